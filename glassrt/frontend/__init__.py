@@ -1,0 +1,1 @@
+"""ONNX in, core graph out. Opset quirks and shape arithmetic end here."""

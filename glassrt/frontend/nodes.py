@@ -1,0 +1,234 @@
+"""Converts ONNX nodes, one at a time, into core ops."""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx
+
+import glassrt.frontend.ops  # noqa: F401 (fills the registry)
+from glassrt.errors import GlassError, ModelError, UnsupportedError
+from glassrt.frontend import function_bodies
+from glassrt.frontend.model_file import tensor_data
+from glassrt.frontend.order import runnable_order, subgraphs
+from glassrt.frontend.registry import Converter, SpecializationNeeded, find_converter
+from glassrt.ir import Graph, Value, ops
+from glassrt.ir.graph import ancestors
+from glassrt.ir.scope import current_scope
+from glassrt.plan import recipes
+from glassrt.plan.source import SourceModel
+
+MAX_NESTING = 32
+Names = ChainMap[str, Any]
+Opsets = Mapping[str, int]
+
+
+def opsets_of(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
+    return {_domain(entry.domain): entry.version for entry in imports}
+
+
+class NodeImporter:
+    def __init__(self, model: onnx.ModelProto, source: SourceModel) -> None:
+        self.source = source
+        self.opsets = opsets_of(model.opset_import)
+        self.functions = {(_domain(f.domain), f.name, f.overload): f for f in model.functions}
+        self.depth = 0
+
+    def refuse_unsupported(self, graph: onnx.GraphProto) -> None:
+        """Name all unsupported operators in one error."""
+        missing: dict[str, list[str]] = {}
+        seen = set()
+        pending = [(node, self.opsets) for node in graph.node][::-1]
+        while pending:
+            node, opsets = pending.pop()
+            pending += [(child, opsets) for inner in subgraphs(node) for child in inner.node]
+            domain = _domain(node.domain)
+            key, opset = (domain, node.op_type, node.overload), opsets.get(domain, 1)
+            if key in self.functions and key not in seen:
+                seen.add(key)
+                inner_opsets = {**opsets, **opsets_of(self.functions[key].opset_import)}
+                pending += [(child, inner_opsets) for child in self.functions[key].node]
+            known = key in self.functions or find_converter(domain, node.op_type, opset)
+            if not known and not function_bodies.standard_schema(domain, node.op_type, opset):
+                name = f"{domain}.{node.op_type}" if domain else f"{node.op_type} (opset {opset})"
+                missing.setdefault(name, []).append(_node_name(node))
+        if missing:
+            lines = [
+                f'  {name}: "{nodes[0]}"' + (f" and {len(nodes) - 1} more" * (len(nodes) > 1))
+                for name, nodes in sorted(missing.items())
+            ]
+            raise UnsupportedError("\n".join(["the model uses unsupported operators:", *lines]))
+
+    def run_graph(self, graph: onnx.GraphProto, names: Names, opsets: Opsets) -> list[Any]:
+        for tensor in graph.initializer:
+            if tensor.name not in names.maps[0]:
+                names[tensor.name] = self.constant(tensor)
+        for sparse in graph.sparse_initializer:
+            names[sparse.values.name] = self.sparse_constant(sparse)
+        return self.run_nodes(graph.node, [info.name for info in graph.output], names, opsets)
+
+    def run_nodes(
+        self,
+        nodes: Sequence[onnx.NodeProto],
+        outputs: Sequence[str],
+        names: Names,
+        opsets: Opsets,
+        caller: str | None = None,
+    ) -> list[Any]:
+        if self.depth >= MAX_NESTING:
+            raise ModelError(f"subgraphs or functions are nested more than {MAX_NESTING} deep")
+        self.depth += 1
+        try:
+            for node in runnable_order(nodes, outputs):
+                NodeSite(self, node, names, opsets, caller or _node_name(node)).convert()
+        finally:
+            self.depth -= 1
+        return [_look_up(names, name, "an output") for name in outputs]
+
+    def constant(self, tensor: onnx.TensorProto) -> Value:
+        array, name = tensor_data(tensor, self.source)
+        return ops.constant(array, recipe=recipes.named(name, array.dtype) if name else None)
+
+    def sparse_constant(self, sparse: onnx.SparseTensorProto) -> Value:
+        values, indices = (tensor_data(t, self.source)[0] for t in (sparse.values, sparse.indices))
+        dense = np.zeros(tuple(sparse.dims), values.dtype)
+        if indices.ndim == 1:
+            dense.flat[indices] = values
+        else:
+            dense[tuple(indices.T)] = values
+        return ops.constant(dense)
+
+    def attribute(self, attribute: onnx.AttributeProto) -> Any:
+        value = onnx.helper.get_attribute_value(attribute)
+        if isinstance(value, onnx.TensorProto):
+            return self.constant(value)
+        if isinstance(value, onnx.SparseTensorProto):
+            return self.sparse_constant(value)
+        if isinstance(value, list):
+            return [v.decode(errors="replace") if isinstance(v, bytes) else v for v in value]
+        return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+
+@dataclass
+class NodeSite:
+    importer: NodeImporter
+    node: onnx.NodeProto
+    names: Names
+    opsets: Opsets
+    origin: str
+
+    def __post_init__(self) -> None:
+        self.opset = self.opsets.get(_domain(self.node.domain), 1)
+        self.label = f'{self.node.op_type} "{self.origin}"'
+        self.inputs = [
+            _look_up(self.names, name, self.label) if name else None for name in self.node.input
+        ]
+
+    def convert(self) -> None:
+        scope = current_scope()
+        outer_label, scope.label = scope.label, self.label
+        earlier_effects = len(scope.effects)
+        try:
+            results = self._results()
+        except SpecializationNeeded as needed:
+            needed.reason = needed.reason or f"{self.label} needs it at build time"
+            raise
+        except GlassError as error:
+            raise self._located(error) from None
+        except (IndexError, ValueError, KeyError) as error:  # attributes that do not fit together
+            raise self._located(ModelError(f"the node is malformed ({error})")) from error
+        finally:
+            scope.label = outer_label
+        wanted = [name for name in self.node.output[len(results) :] if name]
+        if wanted:
+            raise self._located(UnsupportedError(f"its outputs {wanted} are not supported"))
+        self.names.update((name, value) for name, value in zip(self.node.output, results) if name)
+        name_new_nodes([*_flatten(results), *scope.effects[earlier_effects:]], (self.origin,))
+
+    def call(self, graph: onnx.GraphProto, inputs: Sequence[Any]) -> list[Any]:
+        if len(inputs) > len(graph.input):
+            raise ModelError(f'subgraph "{graph.name}" takes {len(graph.input)} inputs')
+        name_new_nodes(_flatten(inputs), (self.origin,))
+        names = self.names.new_child({info.name: x for info, x in zip(graph.input, inputs)})
+        return self.importer.run_graph(graph, names, self.opsets)
+
+    def inline_function_body(self) -> tuple[Any, ...]:
+        return self._inline(function_bodies.standard_body(self.node, self.opset, self.inputs))
+
+    def _results(self) -> tuple[Any, ...]:
+        node, domain = self.node, _domain(self.node.domain)
+        function = self.importer.functions.get((domain, node.op_type, node.overload))
+        if function is not None:
+            return self._inline(function)
+        converter = find_converter(domain, node.op_type, self.opset)
+        if converter is not None:
+            results = self._call(converter)
+            return results if isinstance(results, tuple) else (results,)
+        if function_bodies.standard_schema(domain, node.op_type, self.opset) is None:
+            raise UnsupportedError("the operator is not supported")
+        return self.inline_function_body()
+
+    def _call(self, converter: Converter) -> Any:
+        parameters = converter.signature.parameters
+        keywords = {a.name: self.importer.attribute(a) for a in self.node.attribute}
+        unknown = [name for name in keywords if name not in parameters or name == "site"]
+        if unknown:
+            raise UnsupportedError(f"its attributes {unknown} are not understood")
+        if "site" in parameters:
+            keywords["site"] = self
+        inputs = list(self.inputs)
+        while inputs and inputs[-1] is None:
+            inputs.pop()
+        try:
+            converter.signature.bind(*inputs, **keywords)
+        except TypeError as error:
+            raise ModelError(f"its inputs or attributes do not fit: {error}") from None
+        return converter.function(*inputs, **keywords)
+
+    def _inline(self, function: onnx.FunctionProto) -> tuple[Any, ...]:
+        given = dict.fromkeys(function.input) | dict(zip(function.input, self.inputs))
+        wanted = [inner for inner, outer in zip(function.output, self.node.output) if outer]
+        nodes = function_bodies.instantiate(function, self.node)
+        opsets = {**self.opsets, **opsets_of(function.opset_import)}
+        results = iter(self.importer.run_nodes(nodes, wanted, ChainMap(given), opsets, self.origin))
+        return tuple(next(results, None) if name else None for name in self.node.output)
+
+    def _located(self, error: GlassError) -> GlassError:
+        if getattr(error, "located", False):
+            return error
+        operands = [f"  {name}: {x}" for name, x in zip(self.node.input, self.inputs) if name]
+        located = type(error)("\n".join([f"{self.label}: {error}", *operands[:8]]))
+        located.located = True  # type: ignore[attr-defined]
+        return located
+
+
+def name_new_nodes(values: Iterable[Value], origins: tuple[str, ...]) -> None:
+    for node in ancestors(values, stop=lambda node: node.origins is not None):
+        node.origins = origins
+        for graph in node.op.attributes_of(Graph) if node.op.role.name == "OPAQUE" else ():
+            for inner in graph.all_nodes():
+                inner.origins = origins if inner.origins is None else inner.origins
+
+
+def _flatten(items: Iterable[Any]) -> list[Value]:
+    """Sequences are Python lists, and an empty optional is None."""
+    nested = (item if isinstance(item, list) else [item] for item in items)
+    return [value for group in nested for value in group if isinstance(value, Value)]
+
+
+def _look_up(names: Names, name: str, reader: str) -> Any:
+    if name not in names:
+        raise ModelError(f'{reader} reads "{name}", which nothing produces')
+    return names[name]
+
+
+def _domain(name: str) -> str:
+    return "" if name == "ai.onnx" else name
+
+
+def _node_name(node: onnx.NodeProto) -> str:
+    return node.name or next(filter(None, node.output), node.op_type)

@@ -1,0 +1,68 @@
+"""Operators that make tensors from attributes and sizes."""
+
+from __future__ import annotations
+
+from glassrt import dtypes
+from glassrt import symbolic as sym
+from glassrt.errors import ModelError
+from glassrt.frontend.registry import dims_of, onnx_op
+from glassrt.ir import Value, ops
+
+
+@onnx_op("Constant")
+def constant(
+    *,
+    value: Value | None = None,
+    sparse_value: Value | None = None,
+    value_float: float | None = None,
+    value_floats: list[float] | None = None,
+    value_int: int | None = None,
+    value_ints: list[int] | None = None,
+) -> Value:
+    for tensor in (value, sparse_value):
+        if tensor is not None:
+            return tensor
+    for data in (value_float, value_floats):
+        if data is not None:
+            return ops.constant(data, dtypes.FLOAT32)
+    if value_int is None and value_ints is None:
+        raise ModelError("it has no value")
+    return ops.constant(value_ints if value_int is None else value_int, dtypes.INT64)
+
+
+@onnx_op("ConstantOfShape")
+def constant_of_shape(shape: Value, *, value: Value | None = None) -> Value:
+    fill = ops.constant(0, dtypes.FLOAT32) if value is None else ops.reshape(value, ())
+    sizes = dims_of(shape)
+    for size in sizes:
+        ops.require_le(0, size, "a size is negative")
+    return ops.broadcast_to(fill, sizes)
+
+
+@onnx_op("Shape")
+def shape_of(x: Value, *, start: int = 0, end: int | None = None) -> Value:
+    return ops.dims_tensor(x.shape[start:end])
+
+
+@onnx_op("Size")
+def size_of(x: Value) -> Value:
+    return ops.dims_tensor([x.size], ())
+
+
+@onnx_op("Range")
+def range_(start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> Value:
+    start, limit, delta = (ops.reshape(value, ()) for value in (start, limit, delta))
+    dtype = start.dtype
+    if dtype in dtypes.HALVES and stash_type == 1:
+        start, limit, delta = (ops.cast(v, dtypes.FLOAT32) for v in (start, limit, delta))
+    steps = ops.cast(ops.iota(_range_length(start, limit, delta)), start.dtype)
+    return ops.cast(steps * delta + start, dtype)
+
+
+def _range_length(start: Value, limit: Value, delta: Value) -> sym.Dim:
+    if dtypes.is_float(start.dtype):
+        count = ops.cast(ops.pointwise("ceil", (limit - start) / delta), dtypes.INT64)
+        return ops.as_dim(ops.maximum(count, 0))
+    start, limit, delta = (ops.cast(value, dtypes.INT64) for value in (start, limit, delta))
+    distance, stride = ops.where(delta < 0, start - limit, limit - start), ops.maximum(abs(delta), 1)
+    return ops.as_dim((ops.maximum(distance, 0) + (stride - 1)) / stride)

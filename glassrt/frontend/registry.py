@@ -1,0 +1,103 @@
+"""The table of ONNX operators.
+
+An operator is one function. Its inputs arrive by position (None where omitted) and its attributes
+by keyword, so an attribute that later became an input is one parameter. An attribute that the
+function does not name is an error. A parameter called `site` receives the node's Site.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeVar
+
+import numpy as np
+import onnx
+
+from glassrt import symbolic as sym
+from glassrt.ir import Value, ops
+from glassrt.ir.graph import ancestors
+from glassrt.ir.ops.views import Input
+from glassrt.symbolic import Dim
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class Site(Protocol):
+    """The node being imported."""
+
+    node: onnx.NodeProto
+    opset: int  # of the node's domain
+
+    def call(self, graph: onnx.GraphProto, inputs: Sequence[Any]) -> list[Any]:
+        """Import one of the node's subgraphs on these inputs, with the outer names in scope."""
+
+    def inline_function_body(self) -> tuple[Any, ...]:
+        """Import the node through the definition that the ONNX standard gives."""
+
+
+@dataclass(frozen=True)
+class Converter:
+    function: Callable[..., Any]
+    since: int
+    signature: inspect.Signature
+
+
+CONVERTERS: dict[tuple[str, str], list[Converter]] = {}
+
+
+def onnx_op(*names: str, since: int = 1, domain: str = "") -> Callable[[F], F]:
+    """Register a function for opsets from `since` on. Several outputs are returned as a tuple."""
+
+    def register(function: F) -> F:
+        for name in names:
+            versions = CONVERTERS.setdefault((domain, name), [])
+            versions.append(Converter(function, since, inspect.signature(function)))
+            versions.sort(key=lambda converter: -converter.since)
+        return function
+
+    return register
+
+
+def find_converter(domain: str, name: str, opset: int) -> Converter | None:
+    return next((c for c in CONVERTERS.get((domain, name), []) if c.since <= opset), None)
+
+
+class SpecializationNeeded(Exception):
+    """The graph cannot be built before these inputs' values, or all input shapes, are known."""
+
+    def __init__(self, inputs: frozenset[str] = frozenset(), shapes: bool = False) -> None:
+        self.inputs = inputs
+        self.shapes = shapes
+        self.reason = ""
+
+
+def static_array(value: Value) -> np.ndarray:
+    """Data that decides ranks or axes. If inputs decide it, the engine specializes on them."""
+    if value.array is not None:
+        return value.array
+    nodes = ancestors([value])
+    inputs = frozenset(node.op.label for node in nodes if isinstance(node.op, Input))
+    raise SpecializationNeeded(inputs, shapes=any(node.symbols for node in nodes))
+
+
+def static_ints(value: Value | Sequence[int] | int) -> list[int]:
+    """An attribute, or the input that replaced it in a later opset."""
+    return [int(i) for i in np.ravel(static_array(value) if isinstance(value, Value) else value)]
+
+
+def static_size(dim: Dim) -> int:
+    """A dim that must be known at build time, such as a count of outputs."""
+    if isinstance(dim, int):
+        return dim
+    values = (s for s in dim.symbols if s.source is sym.Source.VALUE)
+    raise SpecializationNeeded(frozenset(getattr(s, "input", "") for s in values), shapes=True)
+
+
+def dims_of(value: Value | Sequence[int], low: int = 0) -> list[Dim]:
+    """Sizes from an attribute or an input. They may stay unknown until run time."""
+    if not isinstance(value, Value):
+        return list(value)
+    static_size(value.size)
+    return ops.as_dims(value, low)

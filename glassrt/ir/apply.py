@@ -1,0 +1,172 @@
+"""Makes nodes. Whatever can be folded or simplified on the spot never becomes one."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from glassrt import dtypes
+from glassrt.dtypes import DType
+from glassrt.ir import small_tensors
+from glassrt.ir.graph import Node, Op, Role, TensorType, Value
+from glassrt.ir.reader import Element, Reader
+from glassrt.plan import recipes
+from glassrt.symbolic import Dim, Expr, Shape, Source, symbols_in
+from glassrt.symbolic.indexing import Index, Within, ravel
+
+# A folded result may be this large even if its operands are small. Larger ones are computed at
+# run time, so a small file cannot ask the importer for terabytes.
+MAX_FOLDED_ELEMENTS = 1 << 22
+
+
+@dataclass(frozen=True, eq=False)
+class Constant(Op):
+    role = Role.LEAF
+    array: np.ndarray = field(repr=False)
+    recipe: recipes.Recipe | None = field(default=None, repr=False)
+
+    def __eq__(self, other: object) -> bool:
+        return self is other
+
+    def __hash__(self) -> int:
+        return id(self)
+
+    def evaluate(self) -> np.ndarray:
+        return self.array
+
+
+@dataclass(frozen=True)
+class Dims(Op):
+    """A small integer or bool tensor whose elements are known as dims."""
+
+    role = Role.LEAF
+    items: tuple[Dim, ...]
+    shape: Shape
+    dtype: DType
+
+    def infer(self) -> TensorType:
+        return TensorType(self.dtype, self.shape)
+
+    def evaluate(self) -> np.ndarray:
+        return np.array(self.items, np.int64).astype(self.dtype).reshape(self.shape)  # type: ignore[arg-type]
+
+    def symbolic(self) -> np.ndarray:
+        return small_tensors.object_array(self.items, self.shape)
+
+    def element(self, reader: Reader, node: Node, index: Index) -> Element:
+        flat = ravel(index, self.shape)
+        result = reader.integer(self.items[-1])
+        for position, item in enumerate(self.items[:-1]):
+            here = reader.holds(Within(flat, position, position + 1))
+            chosen = reader.integer(item)
+            result = reader.call("where", dtypes.INT64, here, chosen, result) if here else chosen
+        return reader.call("cast", self.dtype, result)
+
+
+def constant(data: Any, dtype: DType | None = None, recipe: recipes.Recipe | None = None) -> Value:
+    with np.errstate(all="ignore"):
+        array = np.asarray(data) if dtype is None else np.asarray(data).astype(dtype, copy=False)
+    node = Node(Constant(array, recipe), (), [TensorType(array.dtype, array.shape)])
+    node.origins = ()
+    node.output.symbolic = small_tensors.from_constant(array)
+    return node.output
+
+
+def dims_tensor(
+    items: Sequence[Dim], shape: Sequence[Dim] | None = None, dtype: DType = dtypes.INT64
+) -> Value:
+    """Dims as a tensor: a vector, unless a shape is given."""
+    return apply(Dims(tuple(items), (len(items),) if shape is None else tuple(shape), dtype))
+
+
+def apply(op: Op, *inputs: Value) -> Value:
+    (value,) = apply_many(op, *inputs)
+    return value
+
+
+def apply_many(op: Op, *inputs: Value) -> tuple[Value, ...]:
+    inferred = op.infer(*inputs)
+    types = [inferred] if isinstance(inferred, TensorType) else inferred
+    simpler = op.simplify(*inputs)
+    if simpler is not None:
+        return (simpler,)
+    node = Node(op, inputs, types)
+    if not op.foldable:
+        return node.outputs
+    if len(types) == 1 and node.output.size == 0:
+        return (_empty(node.output),)
+    if all(value.array is not None for value in inputs) and _worth_folding(node):
+        return _fold(node)
+    if len(types) == 1 and all(value.symbolic is not None for value in inputs):
+        return (_with_symbolic_elements(node),)
+    return node.outputs
+
+
+def evaluate_op(op: Op, arrays: Sequence[np.ndarray], types: Sequence[DType]) -> list[np.ndarray]:
+    """Run an op in NumPy. Half types come out as float32."""
+    if not op.moves_elements:
+        arrays = [a.astype(dtypes.compute_type(a.dtype), copy=False) for a in arrays]
+    with np.errstate(all="ignore"):
+        results = op.evaluate(*arrays)
+        if not isinstance(results, list | tuple):
+            results = [results]
+        return [
+            result if result.dtype == dtype else result.astype(dtypes.compute_type(dtype), copy=False)
+            for result, dtype in zip(map(np.asarray, results), types)
+        ]
+
+
+def _empty(like: Value) -> Value:
+    if not symbols_in(*like.shape):
+        return constant(np.zeros(like.shape, like.dtype))  # type: ignore[arg-type]
+    from glassrt.ir.ops.views import Broadcast  # views are defined on top of this module
+
+    zero = constant(np.zeros((1,) * like.rank, like.dtype))
+    return Node(Broadcast(like.shape), [zero], [like.type]).output
+
+
+def _worth_folding(node: Node) -> bool:
+    if node.symbols:
+        return False
+    given = sum(value.array.size for value in node.inputs if value.array is not None)
+    made = sum(math.prod(value.shape) for value in node.outputs)  # type: ignore[arg-type]
+    if node.op.name == "broadcast":  # costs nothing at run time, but memory once folded
+        return made <= small_tensors.MAX_ELEMENTS
+    return made <= max(4 * given, MAX_FOLDED_ELEMENTS)
+
+
+def _fold(node: Node) -> tuple[Value, ...]:
+    sources = [value.op for value in node.inputs if isinstance(value.op, Constant)]
+    types = [value.dtype for value in node.outputs]
+    results = evaluate_op(node.op, [source.array for source in sources], types)
+    recipe = recipes.derive(
+        node.op.name, vars(node.op), types[0], [(s.recipe, s.array) for s in sources]
+    )
+    return tuple(constant(result, dtype, recipe) for result, dtype in zip(results, types))
+
+
+def _with_symbolic_elements(node: Node) -> Value:
+    value = node.output
+    if not small_tensors.is_small(value.shape) or symbols_in(*_shapes_and_attributes(node)):
+        return value
+    elements = node.op.symbolic(*node.inputs)
+    if elements is None:
+        return value
+    value.symbolic = small_tensors.object_array(np.ravel(elements), value.shape)
+    if isinstance(node.op, Dims) or dtypes.is_float(value.dtype):
+        return value
+    # An input's own elements stay on the device, unless something asks for them as dims.
+    items = list(value.symbolic.flat)
+    if any(s.source is Source.VALUE for s in symbols_in(*items)):
+        return value
+    return dims_tensor(items, value.shape, value.dtype)
+
+
+def _shapes_and_attributes(node: Node) -> list[Dim]:
+    if isinstance(node.op, Dims):
+        return []
+    return [dim for value in node.inputs for dim in value.shape] + node.op.attributes_of(Expr)

@@ -1,0 +1,137 @@
+"""Branches and loops. Their subgraphs are closed: what they capture arrives as operands."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from glassrt import dtypes
+from glassrt import symbolic as sym
+from glassrt.errors import ShapeError, UnsupportedError
+from glassrt.ir.apply import apply_many
+from glassrt.ir.graph import Graph, Node, Op, Role, TensorType, Value, ancestors, next_serial
+from glassrt.ir.ops import views
+from glassrt.ir.ops.effects import define_dim, new_device_dim
+from glassrt.ir.scope import Scope, current_scope, new_scope
+from glassrt.symbolic import Dim, Expr, Shape
+
+
+@dataclass(frozen=True)
+class Control(Op):
+    role = Role.OPAQUE
+    foldable = False
+    types: tuple[TensorType, ...]
+
+    def infer(self, *inputs: Value) -> list[TensorType]:
+        return list(self.types)
+
+
+@dataclass(frozen=True)
+class If(Control):
+    """Operands: a bool scalar, then the inputs of either branch."""
+
+    then_branch: Graph
+    else_branch: Graph
+
+
+@dataclass(frozen=True)
+class While(Control):
+    """Operands: the carried values, then the captured ones. The body takes the same.
+
+    It runs while the first carried value, a bool scalar, is true, and returns the next carried
+    values. Device dims in their shapes are defined before the loop, and again by the body's
+    last effects. The results are the final carried values.
+    """
+
+    body: Graph
+
+
+@dataclass
+class Region:
+    """Values built in a scope of their own, not yet closed into a graph."""
+
+    outputs: list[Value]
+    scope: Scope
+    start: int  # nodes from this serial on belong to it
+
+
+def trace(build: Callable[[], Sequence[Value]]) -> Region:
+    start = next_serial()
+    with new_scope(nested=True) as scope:
+        return Region(list(build()), scope, start)
+
+
+def captures_of(*regions: Region) -> list[Value]:
+    found: dict[Value, None] = {}
+    for region in regions:
+        roots = region.outputs + region.scope.effects
+        inside = ancestors(roots, stop=lambda node: node.serial < region.start)  # noqa: B023
+        for value in [value for node in inside for value in node.inputs] + roots:
+            if value.node.serial < region.start and value.array is None:
+                found[value] = None
+    return list(found)
+
+
+def close(region: Region, own_inputs: Sequence[Value], captures: Sequence[Value]) -> Graph:
+    """A graph whose inputs are the region's own placeholders, then one for each capture."""
+    new = {value: views.placeholder(*value.type) for value in [*own_inputs, *captures]}
+    inputs = list(new.values())
+    roots = region.outputs + region.scope.effects
+    for node in ancestors(roots, stop=lambda node: node.serial < region.start):
+        if node.inputs:
+            operands = [new.get(value, value) for value in node.inputs]
+        elif node.output in new or node.output.array is not None:
+            continue
+        else:
+            operands = []
+        clone = Node(node.op, operands, [value.type for value in node.outputs])
+        clone.origins = node.origins
+        new.update(zip(node.outputs, clone.outputs))
+    outputs, effects = ([new.get(v, v) for v in vs] for vs in (region.outputs, region.scope.effects))
+    return Graph(inputs, outputs, effects)
+
+
+def branch(
+    condition: Value,
+    if_true: Callable[[], Sequence[Value]],
+    if_false: Callable[[], Sequence[Value]],
+) -> list[Value]:
+    """Run one of two functions' ops. Dims on which their results differ become device dims."""
+    if condition.scalar is not None:
+        return list(if_true() if condition.scalar else if_false())
+    condition = views.reshape(condition, ())
+    if condition.dtype != dtypes.BOOL:
+        raise ShapeError(f"the condition must be a bool, not {condition}")
+    regions = trace(if_true), trace(if_false)
+    types, definitions = _merged_types(*regions)
+    for side, region in enumerate(regions):
+        with new_scope(nested=True) as scope:
+            for dim, sizes in definitions:
+                define_dim(dim, sizes[side])
+        region.scope.effects += scope.effects
+    captures = captures_of(*regions)
+    op = If(tuple(types), *(close(region, [], captures) for region in regions))
+    results = list(apply_many(op, condition, *captures))
+    if definitions:  # later shapes need the dims even if nothing reads the results
+        current_scope().effects.append(results[0])
+    return results
+
+
+def _merged_types(
+    first: Region, second: Region
+) -> tuple[list[TensorType], list[tuple[Expr, tuple[Dim, Dim]]]]:
+    if len(first.outputs) != len(second.outputs):
+        raise ShapeError("the branches give different numbers of results")
+    merged: dict[tuple[Dim, Dim], Expr] = {}
+    types = []
+    for a, b in zip(first.outputs, second.outputs):
+        if a.dtype != b.dtype:
+            raise ShapeError(f"the branches give {a} and {b}")
+        if a.rank != b.rank:
+            raise UnsupportedError(f"the branches give {a} and {b}: data may not decide a rank")
+        for sizes in zip(a.shape, b.shape):
+            if sizes[0] != sizes[1] and sizes not in merged:
+                merged[sizes] = new_device_dim(sym.maximum(*map(sym.upper_bound, sizes)))
+        shape: Shape = tuple(merged.get(sizes, sizes[0]) for sizes in zip(a.shape, b.shape))
+        types.append(TensorType(a.dtype, shape))
+    return types, [(dim, sizes) for sizes, dim in merged.items()]

@@ -1,0 +1,265 @@
+"""The ops that run on tensor cores: matrix product, convolution and attention."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from glassrt import dtypes
+from glassrt import symbolic as sym
+from glassrt.errors import ShapeError
+from glassrt.ir.apply import apply
+from glassrt.ir.graph import Op, Role, TensorType, Value
+from glassrt.ir.ops import views
+from glassrt.ir.ops.assemble import Pad, pad_space
+from glassrt.ir.ops.reductions import reduce
+from glassrt.ir.ops.requirements import require_equal, require_le
+from glassrt.ir.reader import Element, Reader
+from glassrt.symbolic import Dim, Shape
+from glassrt.symbolic.indexing import Index, Within, unravel
+
+TENSOR_CORE_TYPES = (dtypes.FLOAT32, *dtypes.HALVES)
+
+
+@dataclass(frozen=True)
+class Product:
+    """The sizes of `batch` products of an [m, k] matrix with a [k, n] one."""
+
+    batch: Dim
+    m: Dim
+    n: Dim
+    k: Dim
+
+
+@dataclass(frozen=True)
+class Contraction(Op):
+    """An op that is a batch of matrix products, given by where their elements lie."""
+
+    role = Role.ANCHOR
+
+    def product(self, a: Value, b: Value) -> Product:
+        raise NotImplementedError
+
+    def left(self, reader: Reader, a: Value, b: Value, at: Index, *when: Within) -> Element:
+        """The left matrix's element at (batch, m, k)."""
+        raise NotImplementedError
+
+    def right(self, reader: Reader, a: Value, b: Value, at: Index, *when: Within) -> Element:
+        """The right matrix's element at (batch, n, k)."""
+        raise NotImplementedError
+
+    def result_index(self, a: Value, b: Value, at: Index) -> Index:
+        """Where (batch, m, n) lies in the result."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class MatMul(Contraction):
+    """a[..., m, k] times b[n, k] or b[..., n, k]. Both are read along k, as tensor cores like."""
+
+    def infer(self, a: Value, b: Value) -> TensorType:
+        return TensorType(a.dtype, (*a.shape[:-1], b.shape[-2]))
+
+    def evaluate(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        if b.ndim > 2:
+            return a @ b.swapaxes(-1, -2)
+        rows = a.reshape(math.prod(a.shape[:-1]), a.shape[-1])
+        return (rows @ b.T).reshape(*a.shape[:-1], len(b))
+
+    def simplify(self, a: Value, b: Value) -> Value | None:
+        return views.full(self.infer(a, b).shape, 0, a.dtype) if a.shape[-1] == 0 else None
+
+    def product(self, a: Value, b: Value) -> Product:
+        batch, rows = a.shape[: b.rank - 2], a.shape[b.rank - 2 : -1]
+        return Product(sym.product(batch), sym.product(rows), b.shape[-2], a.shape[-1])
+
+    def left(self, reader: Reader, a: Value, b: Value, at: Index, *when: Within) -> Element:
+        return reader.read(a, self.result_index(a, b, at), *when)
+
+    def right(self, reader: Reader, a: Value, b: Value, at: Index, *when: Within) -> Element:
+        return reader.read(b, (*unravel(at[0], b.shape[:-2]), at[1], at[2]), *when)
+
+    def result_index(self, a: Value, b: Value, at: Index) -> Index:
+        batch, rows = a.shape[: b.rank - 2], a.shape[b.rank - 2 : -1]
+        return (*unravel(at[0], batch), *unravel(at[1], rows), at[2])
+
+
+@dataclass(frozen=True)
+class Conv(Contraction):
+    """Channels last: x[N, *space, C] with w[filters, *kernel, C / groups], padded with zeros."""
+
+    strides: tuple[int, ...]
+    dilations: tuple[int, ...]
+    before: Shape
+    after: Shape
+    groups: int = 1
+
+    def positions(self, space: Sequence[Dim], kernel: Sequence[Dim]) -> Shape:
+        padded = [a + size + b for a, size, b in zip(self.before, space, self.after, strict=True)]
+        return views.window_counts(padded, tuple(kernel), self.strides, self.dilations)
+
+    def infer(self, x: Value, w: Value) -> TensorType:
+        positions = self.positions(x.shape[1:-1], w.shape[1:-1])
+        return TensorType(x.dtype, (x.shape[0], *positions, w.shape[0]))
+
+    def evaluate(self, x: np.ndarray, w: np.ndarray) -> np.ndarray:
+        if any(amount != 0 for amount in self.before + self.after):
+            x = Pad((0, *self.before, 0), (0, *self.after, 0)).evaluate(x)
+        patches = views.Windows(w.shape[1:-1], self.strides, self.dilations).evaluate(x)
+        result = np.zeros((*patches.shape[: x.ndim - 1], len(w)), x.dtype)
+        if result.size == 0 or w.size == 0:
+            return result
+        filters = w.reshape(self.groups, len(w) // self.groups, -1).swapaxes(1, 2)
+        # The patches are copied for BLAS, so take a few rows of them at a time.
+        rows = max(1, (1 << 23) // max(1, patches[0, 0].size))
+        for image, start in np.ndindex(len(x), -(-result.shape[1] // rows)):
+            part = np.s_[image, start * rows : (start + 1) * rows]
+            grouped = patches[part].reshape(-1, math.prod(w.shape[1:-1]), self.groups, w.shape[-1])
+            columns = grouped.transpose(2, 0, 1, 3).reshape(self.groups, len(grouped), -1)
+            result[part] = (columns @ filters).swapaxes(0, 1).reshape(result[part].shape)
+        return result
+
+    def product(self, x: Value, w: Value) -> Product:
+        pixels = sym.product(self.infer(x, w).shape[:-1])
+        filters = sym.floordiv(w.shape[0], self.groups)
+        return Product(self.groups, pixels, filters, sym.product(w.shape[1:]))
+
+    def left(self, reader: Reader, x: Value, w: Value, at: Index, *when: Within) -> Element:
+        group, pixel, k = at
+        image, *position = unravel(pixel, self.infer(x, w).shape[:-1])
+        *tap, channel = unravel(k, w.shape[1:])
+        source = [
+            p * stride + t * gap - before
+            for p, stride, t, gap, before in zip(
+                position, self.strides, tap, self.dilations, self.before
+            )
+        ]
+        inside = [
+            Within(position, 0, size)
+            for position, size, before, after in zip(source, x.shape[1:], self.before, self.after)
+            if (before, after) != (0, 0)
+        ]
+        element = reader.read(x, (image, *source, group * w.shape[-1] + channel), *when, *inside)
+        here = None if element.zero_outside else reader.holds(*inside)
+        if here is None:
+            return element
+        return reader.call("where", x.dtype, here, element, reader.literal(0, x.dtype))
+
+    def right(self, reader: Reader, x: Value, w: Value, at: Index, *when: Within) -> Element:
+        group, n, k = at
+        filter_ = group * sym.floordiv(w.shape[0], self.groups) + n
+        return reader.read(w, (filter_, *unravel(k, w.shape[1:])), *when)
+
+    def result_index(self, x: Value, w: Value, at: Index) -> Index:
+        group, pixel, n = at
+        filter_ = group * sym.floordiv(w.shape[0], self.groups) + n
+        return (*unravel(pixel, self.infer(x, w).shape[:-1]), filter_)
+
+
+@dataclass(frozen=True)
+class Attention(Op):
+    """softmax(where(keep, scale * q k^T, 0) + bias) v, over q, k, v of [..., length, width].
+
+    `bias` and `keep` are optional operands, in that order, of the scores' shape.
+    """
+
+    role = Role.ANCHOR
+    scale: float
+    has_bias: bool = False
+    has_keep: bool = False
+    # Whether a row with no finite score gives zeros, as in PyTorch, or NaN.
+    zero_masked_rows: bool = False
+
+    def infer(self, q: Value, k: Value, v: Value, *masks: Value) -> TensorType:
+        return TensorType(q.dtype, (*q.shape[:-1], v.shape[-1]))
+
+    def evaluate(self, q: np.ndarray, k: np.ndarray, v: np.ndarray, *masks: Any) -> np.ndarray:
+        scores = q @ k.swapaxes(-1, -2)
+        scores *= self.scale
+        if self.has_keep:
+            scores = np.where(masks[-1], scores, 0)
+        if self.has_bias:
+            scores += masks[0]
+        scores -= scores.max(-1, keepdims=True, initial=-np.inf)
+        np.exp(scores, out=scores)
+        total = scores.sum(-1, keepdims=True)
+        result = (scores @ v) / total
+        return np.where(total > 0, result, 0) if self.zero_masked_rows or not k.size else result
+
+
+def matmul(a: Value, b: Value) -> Value:
+    """NumPy's a @ b."""
+    if a.dtype != b.dtype or a.rank == 0 or b.rank == 0:
+        raise ShapeError(f"cannot multiply {a} by {b}")
+    if b.rank == 1:
+        return views.squeeze(matmul(a, views.unsqueeze(b, 1)), -1)
+    if a.rank == 1:
+        return views.squeeze(matmul(views.unsqueeze(a, 0), b), -2)
+    problem = "the inner dims differ"
+    k = require_equal(a.shape[-1], b.shape[-2], problem)
+    a = views.relabel(a, (*a.shape[:-1], k), problem)
+    b = views.move_axis(views.relabel(b, (*b.shape[:-2], k, b.shape[-1]), problem), -1, -2)
+    batch = views.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    a = views.broadcast_to(a, batch + a.shape[-2:])
+    if a.dtype not in TENSOR_CORE_TYPES:
+        return reduce("sum", views.unsqueeze(a, -2) * views.unsqueeze(b, -3), [-1], keep=False)
+    if set(b.shape[:-2]) <= {1}:
+        return apply(MatMul(), a, views.reshape(b, b.shape[-2:]))
+    return apply(MatMul(), a, views.broadcast_to(b, batch + b.shape[-2:]))
+
+
+def conv(
+    x: Value,
+    w: Value,
+    strides: Sequence[int],
+    dilations: Sequence[int],
+    before: Sequence[Dim],
+    after: Sequence[Dim],
+    groups: int = 1,
+) -> Value:
+    """See Conv for the layouts."""
+    if x.dtype != w.dtype or x.rank != w.rank:
+        raise ShapeError(f"cannot convolve {x} with {w}")
+    problem = f"input has {x.shape[-1]} channels, weight expects {w.shape[-1] * groups}"
+    x = views.relabel(x, (*x.shape[:-1], w.shape[-1] * groups), problem)
+    require_equal(sym.modulo(w.shape[0], groups), 0, "the groups do not divide the filters")
+    op = Conv(tuple(strides), tuple(dilations), tuple(before), tuple(after), groups)
+    for count in op.positions(x.shape[1:-1], w.shape[1:-1]):
+        require_le(1, count, "the kernel is larger than the padded input")
+    return apply(op, x, w) if x.dtype in TENSOR_CORE_TYPES else conv_by_reduction(op, x, w)
+
+
+def conv_by_reduction(op: Conv, x: Value, w: Value) -> Value:
+    """The same without tensor cores: for other types, and where a filter sees few channels."""
+    kernel, channels = w.shape[1:-1], w.shape[-1]
+    per_group = sym.floordiv(w.shape[0], op.groups)
+    patches = views.windows(pad_space(x, op.before, op.after), kernel, op.strides, op.dilations)
+    patches = views.reshape(patches, (*patches.shape[:-1], op.groups, channels, 1))
+    filters = views.reshape(w, (op.groups, per_group, *kernel, channels))
+    filters = views.transpose(filters, (*range(2, 2 + len(kernel)), 0, -1, 1))
+    axes = [*range(x.rank - 1, x.rank - 1 + len(kernel)), -2]
+    return views.reshape(reduce("sum", patches * filters, axes), op.infer(x, w).shape)
+
+
+def attention(
+    q: Value,
+    k: Value,
+    v: Value,
+    scale: float,
+    bias: Value | None = None,
+    keep: Value | None = None,
+    zero_masked_rows: bool = False,
+) -> Value:
+    """See Attention. The leading axes and the masks broadcast."""
+    batch = views.broadcast_shapes(q.shape[:-2], k.shape[:-2], v.shape[:-2])
+    q, k, v = (views.broadcast_to(x, batch + x.shape[-2:]) for x in (q, k, v))
+    k = views.relabel(k, (*k.shape[:-1], q.shape[-1]), "queries and keys differ in width")
+    v = views.relabel(v, (*k.shape[:-1], v.shape[-1]), "keys and values differ in length")
+    scores = (*q.shape[:-1], k.shape[-2])
+    masks = [views.broadcast_to(mask, scores) for mask in (bias, keep) if mask is not None]
+    op = Attention(float(scale), bias is not None, keep is not None, zero_masked_rows)
+    return apply(op, q, k, v, *masks)

@@ -1,0 +1,43 @@
+"""What building a graph leaves behind besides values: requirements on dims, and effects."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+
+from glassrt.ir.graph import Value
+from glassrt.plan.signature import Requirement
+
+
+@dataclass
+class Scope:
+    parent: Scope | None = None  # set inside a subgraph, which may never run
+    label: str = ""  # the ONNX node being imported
+    requirements: list[Requirement] = field(default_factory=list)
+    effects: list[Value] = field(default_factory=list)
+    _numbers: Iterator[int] = field(default_factory=itertools.count)
+
+    def fresh_name(self, stem: str) -> str:
+        """A name for a symbol. Names from a model never contain '#'."""
+        return self.parent.fresh_name(stem) if self.parent else f"{stem}#{next(self._numbers)}"
+
+
+_current: ContextVar[Scope] = ContextVar("scope")
+
+
+def current_scope() -> Scope:
+    # Passes run outside any scope: what they require was already required at import.
+    return _current.get(None) or Scope()
+
+
+@contextmanager
+def new_scope(nested: bool = False) -> Iterator[Scope]:
+    scope = Scope(current_scope(), current_scope().label) if nested else Scope()
+    token = _current.set(scope)
+    try:
+        yield scope
+    finally:
+        _current.reset(token)

@@ -1,0 +1,111 @@
+"""What a build is asked to do."""
+
+from __future__ import annotations
+
+import operator
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from glassrt import dtypes
+from glassrt.errors import BuildError
+
+PRECISIONS = ("fp32", "tf32", "fp16", "bf16")
+DEFAULT_OPT_LEVEL = 3
+_IO_DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
+
+
+class Profile(NamedTuple):
+    """The smallest, the typical and the largest shape of an input."""
+
+    low: tuple[int, ...]
+    opt: tuple[int, ...]
+    high: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class BuildOptions:
+    """The part of a build that an engine file keeps, to rebuild from."""
+
+    precision: str = "fp32"
+    shapes: dict[str, Profile] = field(default_factory=dict)
+    io_dtypes: dict[str, str] = field(default_factory=dict)
+    opt_level: int = DEFAULT_OPT_LEVEL
+    force_64bit_indices: bool = False
+
+    @classmethod
+    def parse(
+        cls,
+        precision: str = "fp32",
+        shapes: Mapping[str, Any] | None = None,
+        io_dtypes: Mapping[str, Any] | None = None,
+        opt_level: int = DEFAULT_OPT_LEVEL,
+        force_64bit_indices: bool = False,
+    ) -> BuildOptions:
+        precision = str(precision).lower()
+        if precision in ("int8", "fp8"):
+            raise BuildError(f"precision {precision} is not implemented; choose from {PRECISIONS}")
+        if precision not in PRECISIONS:
+            raise BuildError(f"unknown precision {precision!r}; choose from {PRECISIONS}")
+        if opt_level not in range(6):
+            raise BuildError(f"the optimization level must be 0 to 5, not {opt_level!r}")
+        for what, given in (("shapes", shapes), ("io_dtypes", io_dtypes)):
+            if given is not None and not isinstance(given, Mapping):
+                raise BuildError(f"{what} must be a dict keyed by tensor name, not {given!r}")
+        return cls(
+            precision,
+            {name: _profile(name, given) for name, given in (shapes or {}).items()},
+            {name: _io_dtype(name, given) for name, given in (io_dtypes or {}).items()},
+            int(opt_level),
+            bool(force_64bit_indices),
+        )
+
+
+def parse_shape(text: str) -> tuple[int, ...]:
+    """Reads 1x3x8, 1,3,8 or [1, 3, 8]. An empty text, or "scalar", has no dims."""
+    inner = text.strip().strip("[]()").strip().rstrip(",")
+    if inner.lower() in ("", "scalar"):
+        return ()
+    parts = re.split(r"\s*[xX,\u00d7]\s*", inner)
+    if not all(part.isascii() and part.isdigit() for part in parts):
+        raise BuildError(f"cannot read {text!r} as a shape; write it like 1x3x224x224")
+    return tuple(map(int, parts))
+
+
+def _shape(name: str, given: Any) -> tuple[int, ...]:
+    if isinstance(given, str):
+        return parse_shape(given)
+    try:
+        shape = tuple(operator.index(size) for size in given)
+    except TypeError:
+        raise BuildError(f'the shape for "{name}" must be integers, not {given!r}') from None
+    if any(size < 0 for size in shape):
+        raise BuildError(f'the shape for "{name}" has a negative size: {list(shape)}')
+    return shape
+
+
+def _profile(name: str, given: Any) -> Profile:
+    if isinstance(given, str):
+        given = given.split(":")
+    elif isinstance(given, Mapping):
+        given = [given.get(key) for key in ("min", "opt", "max")]
+    several = isinstance(given, Sequence) and given and hasattr(given[0], "__len__")
+    shapes = [_shape(name, shape) for shape in (given if several else [given])]
+    if len(shapes) not in (1, 3):
+        raise BuildError(f'give "{name}" one shape or three (low, opt, high), not {len(shapes)}')
+    profile = Profile(*(shapes * 3)[:3])
+    if len(set(map(len, profile))) > 1 or not all(a <= b <= c for a, b, c in zip(*profile)):
+        raise BuildError(
+            f'the shapes for "{name}" must have one rank and grow from low to high: '
+            + ", ".join(str(list(shape)) for shape in profile)
+        )
+    return profile
+
+
+def _io_dtype(name: str, given: Any) -> str:
+    text = given.lower() if isinstance(given, str) else getattr(given, "__name__", str(given))
+    text = _IO_DTYPES.get(text, text)
+    if text not in _IO_DTYPES.values():
+        raise BuildError(f'"{name}" can be given as {list(_IO_DTYPES.values())}, not {given!r}')
+    return dtypes.by_name(text).name

@@ -1,0 +1,120 @@
+"""An engine's inputs and outputs, and how concrete inputs give values to its symbols."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+
+from glassrt import symbolic as sym
+from glassrt.dtypes import DType
+from glassrt.errors import InputError
+from glassrt.symbolic import Dim, Expr, Shape, Symbol
+
+Sizes = dict[str, int]  # a value for each symbol
+
+
+class AssumptionError(InputError):
+    """The inputs break something assumed at build time. The model may still be valid for them."""
+
+
+@dataclass(frozen=True)
+class Requirement:
+    """left == right must hold before anything runs."""
+
+    left: Dim
+    right: Dim
+    message: str
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    name: str
+    dtype: DType
+    shape: Shape
+    # The profile of an input, if one was given.
+    low: tuple[int, ...] | None = None
+    high: tuple[int, ...] | None = None
+
+
+@dataclass(frozen=True)
+class HostValue:
+    """A symbol that stands for one element of an input."""
+
+    symbol: Expr
+    input: str
+    position: int
+
+
+@dataclass
+class Signature:
+    inputs: list[TensorSpec]
+    outputs: list[TensorSpec]
+    requirements: list[Requirement] = field(default_factory=list)
+    host_values: list[HostValue] = field(default_factory=list)
+    capacities: list[Expr] = field(default_factory=list)
+
+    @cached_property
+    def shape_symbols(self) -> list[Symbol]:
+        return sorted(sym.symbols_in(*(dim for spec in self.inputs for dim in spec.shape)))
+
+    def typical_sizes(self) -> Sizes:
+        """The sizes that the engine is tuned for."""
+        others = sym.symbols_in(*self.capacities, *(value.symbol for value in self.host_values))
+        return {symbol.key: symbol.hint for symbol in [*self.shape_symbols, *others]}
+
+    def check_names(self, given: Mapping[str, object]) -> None:
+        if not isinstance(given, Mapping):
+            raise InputError(f"inputs must be a dict from name to array, not {type(given).__name__}")
+        names = [spec.name for spec in self.inputs]
+        problems = [f'unknown input "{name}"' for name in given if name not in names]
+        problems += [f'missing input "{name}"' for name in names if name not in given]
+        if problems:
+            raise InputError(f"{', '.join(problems)}; the model takes {names}")
+
+    def solve(
+        self, shapes: Mapping[str, Sequence[int]], read: Callable[[str], np.ndarray]
+    ) -> Sizes:
+        """Values for the host's symbols. `read` fetches a small integer input."""
+        sizes: Sizes = {}
+        first_use: dict[str, str] = {}
+        for spec in self.inputs:
+            _check_profile(spec, tuple(shapes[spec.name]))
+            for axis, (dim, size) in enumerate(zip(spec.shape, shapes[spec.name])):
+                if isinstance(dim, Expr) and isinstance(dim.atom, Symbol):
+                    sizes.setdefault(dim.atom.key, int(size))
+                    first_use.setdefault(dim.atom.key, f'axis {axis} of "{spec.name}"')
+        for spec in self.inputs:
+            for axis, (dim, size) in enumerate(zip(spec.shape, shapes[spec.name])):
+                if sym.evaluate(dim, sizes) != size:
+                    sources = " and ".join(first_use[s.key] for s in sorted(sym.symbols_in(dim)))
+                    raise AssumptionError(
+                        f'input "{spec.name}" has shape {list(shapes[spec.name])}, but axis {axis} '
+                        f"({dim}) should be {sym.evaluate(dim, sizes)}, going by {sources}"
+                    )
+        for value in self.host_values:
+            sizes[str(value.symbol)] = int(read(value.input).flat[value.position])
+        for requirement in self.requirements:
+            left, right = (sym.evaluate(d, sizes) for d in (requirement.left, requirement.right))
+            if left != right:
+                given = ", ".join(f'"{name}" {list(shape)}' for name, shape in shapes.items())
+                raise AssumptionError(f"{requirement.message}, with inputs {given}")
+        return sizes
+
+
+def _check_profile(spec: TensorSpec, shape: tuple[int, ...]) -> None:
+    fixed = all(isinstance(dim, Expr) or dim == size for dim, size in zip(spec.shape, shape))
+    if len(shape) == len(spec.shape) and spec.low is not None and spec.high is not None:
+        inside = all(low <= size <= high for low, size, high in zip(spec.low, shape, spec.high))
+        if not inside:
+            limits = f"{list(spec.low)}" + (f" to {list(spec.high)}" * (spec.low != spec.high))
+            raise InputError(
+                f'input "{spec.name}" has shape {list(shape)}, outside the engine\'s profile '
+                f"({limits}). Build with shapes that cover it."
+            )
+    if len(shape) != len(spec.shape) or not fixed:
+        raise InputError(
+            f'input "{spec.name}" has shape {list(shape)}, but the engine takes {list(spec.shape)}'
+        )

@@ -1,0 +1,14 @@
+"""The lasting part of an engine: its model, in a form that needs no onnx package to hold."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class SourceModel:
+    graph: bytes  # a serialized ModelProto whose larger tensors are references into `weights`
+    weights: Mapping[str, np.ndarray]
