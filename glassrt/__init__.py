@@ -1,0 +1,41 @@
+"""GlassRT compiles ONNX models into fused, autotuned GPU engines and runs them as CUDA graphs."""
+
+import importlib
+from typing import Any
+
+from glassrt.context import Binding, Context
+from glassrt.engine import Engine, build, load
+from glassrt.errors import (
+    BuildError,
+    DeviceError,
+    EngineFileError,
+    GlassError,
+    GlassWarning,
+    InputError,
+    ModelError,
+    UnsupportedError,
+)
+from glassrt.version import __version__
+
+__all__ = [
+    "Binding",
+    "BuildError",
+    "Context",
+    "DeviceError",
+    "Engine",
+    "EngineFileError",
+    "GlassError",
+    "GlassWarning",
+    "InputError",
+    "ModelError",
+    "UnsupportedError",
+    "__version__",
+    "build",
+    "load",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "backend":  # imports onnx, which running an engine must not
+        return importlib.import_module("glassrt.backend")
+    raise AttributeError(f"module 'glassrt' has no attribute {name!r}")

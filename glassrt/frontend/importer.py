@@ -13,7 +13,13 @@ import onnx
 from glassrt import dtypes
 from glassrt import symbolic as sym
 from glassrt.errors import BuildError, ModelError, UnsupportedError
-from glassrt.frontend.inputs import ElementSymbol, declared_inputs, io_dtype, symbolic_inputs
+from glassrt.frontend.inputs import (
+    Declared,
+    ElementSymbol,
+    declared_inputs,
+    io_dtype,
+    symbolic_inputs,
+)
 from glassrt.frontend.nodes import NodeImporter, name_new_nodes
 from glassrt.ir import Graph, Value, ops, small_tensors
 from glassrt.ir.scope import new_scope
@@ -54,6 +60,19 @@ def import_model(
     return _import_graph(importer, model.graph, specs, options, fixed or {})
 
 
+def declared_signature(source: SourceModel, options: BuildOptions) -> Signature:
+    """What the file says of its inputs and outputs, for a model that cannot be imported yet."""
+    graph = onnx.load_model_from_string(source.graph).graph
+
+    def spec(declared: Declared) -> TensorSpec:
+        dims = (d if isinstance(d, int) else sym.symbol(d or "?") for d in declared.dims or ())
+        dtype = io_dtype(declared.name, declared.dtype, options.io_dtypes)
+        return TensorSpec(declared.name, dtype, tuple(dims))
+
+    typed = [Declared.of(info) for info in graph.output if info.type.tensor_type.elem_type]
+    return Signature(list(map(spec, declared_inputs(graph))), list(map(spec, typed)))
+
+
 def _import_graph(
     importer: NodeImporter,
     proto: onnx.GraphProto,
@@ -78,7 +97,9 @@ def _import_graph(
                 raise UnsupportedError(f'output "{info.name}" is not a tensor')
             if not isinstance(result, Value):
                 raise ModelError(f'output "{info.name}" has no value')
-            outputs[info.name] = ops.cast(result, io_dtype(info.name, result.dtype, options.io_dtypes))
+            outputs[info.name] = ops.cast(
+                result, io_dtype(info.name, result.dtype, options.io_dtypes)
+            )
         name_new_nodes(outputs.values(), ())
 
     graph = Graph(inputs, list(outputs.values()), scope.effects)

@@ -58,11 +58,15 @@ class Declared:
             d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else d.dim_param
             for d in tensor.shape.dim
         )
-        return cls(info.name, numpy_dtype(tensor.elem_type), dims if tensor.HasField("shape") else None)
+        return cls(
+            info.name, numpy_dtype(tensor.elem_type), dims if tensor.HasField("shape") else None
+        )
 
 
 def declared_inputs(graph: onnx.GraphProto) -> list[Declared]:
-    weights = {t.name for t in graph.initializer} | {t.values.name for t in graph.sparse_initializer}
+    weights = {t.name for t in graph.initializer} | {
+        t.values.name for t in graph.sparse_initializer
+    }
     return [Declared.of(info) for info in graph.input if info.name not in weights]
 
 
@@ -115,7 +119,9 @@ def _checked_dims(declared: Declared, profile: Profile | None) -> tuple[int | st
         return ("",) * len(profile.opt)
     for shape in profile or ():
         same_rank = len(shape) == len(declared.dims)
-        if not same_rank or any(isinstance(d, int) and d != n for d, n in zip(declared.dims, shape)):
+        if not same_rank or any(
+            isinstance(d, int) and d != n for d, n in zip(declared.dims, shape)
+        ):
             raise BuildError(
                 f'the shape {list(shape)} was given for "{declared.name}", '
                 f"but the model has {list(declared.dims)}"

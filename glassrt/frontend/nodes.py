@@ -16,7 +16,7 @@ from glassrt.frontend import function_bodies
 from glassrt.frontend.model_file import tensor_data
 from glassrt.frontend.order import runnable_order, subgraphs
 from glassrt.frontend.registry import Converter, SpecializationNeeded, find_converter
-from glassrt.ir import Graph, Value, ops
+from glassrt.ir import Value, ops
 from glassrt.ir.graph import ancestors
 from glassrt.ir.scope import current_scope
 from glassrt.plan import recipes
@@ -209,7 +209,7 @@ class NodeSite:
 def name_new_nodes(values: Iterable[Value], origins: tuple[str, ...]) -> None:
     for node in ancestors(values, stop=lambda node: node.origins is not None):
         node.origins = origins
-        for graph in node.op.attributes_of(Graph) if node.op.role.name == "OPAQUE" else ():
+        for graph in node.op.subgraphs():
             for inner in graph.all_nodes():
                 inner.origins = origins if inner.origins is None else inner.origins
 

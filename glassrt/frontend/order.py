@@ -39,7 +39,9 @@ def runnable_order(nodes: Sequence[onnx.NodeProto], outputs: Iterable[str]) -> l
     while pending:
         position = pending.pop()
         if position not in waits_for:
-            waits_for[position] = {producer[n] for n in names_read(nodes[position]) if n in producer}
+            waits_for[position] = {
+                producer[n] for n in names_read(nodes[position]) if n in producer
+            }
             for earlier in waits_for[position]:
                 unblocks.setdefault(earlier, []).append(position)
                 pending.append(earlier)

@@ -115,7 +115,9 @@ def evaluate_op(op: Op, arrays: Sequence[np.ndarray], types: Sequence[DType]) ->
         if not isinstance(results, list | tuple):
             results = [results]
         return [
-            result if result.dtype == dtype else result.astype(dtypes.compute_type(dtype), copy=False)
+            result
+            if result.dtype == dtype
+            else result.astype(dtypes.compute_type(dtype), copy=False)
             for result, dtype in zip(map(np.asarray, results), types)
         ]
 

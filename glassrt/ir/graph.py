@@ -96,6 +96,9 @@ class Op:
         self.map_attributes(kind, found.append)
         return found
 
+    def subgraphs(self) -> list[Graph]:
+        return self.attributes_of(Graph) if self.role is Role.OPAQUE else []
+
 
 _serials = itertools.count()
 
@@ -205,7 +208,7 @@ class Graph:
         """Its nodes and those of its subgraphs."""
         for node in self.nodes:
             yield node
-            for subgraph in node.op.attributes_of(Graph):
+            for subgraph in node.op.subgraphs():
                 yield from subgraph.all_nodes()
 
     def __str__(self) -> str:

@@ -38,6 +38,21 @@ class TensorSpec:
     low: tuple[int, ...] | None = None
     high: tuple[int, ...] | None = None
 
+    @cached_property
+    def most_elements(self) -> Dim:
+        return sym.upper_bound(sym.product(self.shape))
+
+    @cached_property
+    def largest_shape(self) -> Shape:
+        """With device dims at their upper bounds."""
+        return tuple(map(sym.upper_bound, self.shape))
+
+    def shape_at(self, sizes: Sizes) -> tuple[int, ...]:
+        return tuple(max(0, sym.evaluate(dim, sizes)) for dim in self.shape)
+
+    def largest_shape_at(self, sizes: Sizes) -> tuple[int, ...]:
+        return tuple(max(0, sym.evaluate(dim, sizes)) for dim in self.largest_shape)
+
 
 @dataclass(frozen=True)
 class HostValue:
@@ -64,15 +79,6 @@ class Signature:
         """The sizes that the engine is tuned for."""
         others = sym.symbols_in(*self.capacities, *(value.symbol for value in self.host_values))
         return {symbol.key: symbol.hint for symbol in [*self.shape_symbols, *others]}
-
-    def check_names(self, given: Mapping[str, object]) -> None:
-        if not isinstance(given, Mapping):
-            raise InputError(f"inputs must be a dict from name to array, not {type(given).__name__}")
-        names = [spec.name for spec in self.inputs]
-        problems = [f'unknown input "{name}"' for name in given if name not in names]
-        problems += [f'missing input "{name}"' for name in names if name not in given]
-        if problems:
-            raise InputError(f"{', '.join(problems)}; the model takes {names}")
 
     def solve(
         self, shapes: Mapping[str, Sequence[int]], read: Callable[[str], np.ndarray]
@@ -102,6 +108,16 @@ class Signature:
                 given = ", ".join(f'"{name}" {list(shape)}' for name, shape in shapes.items())
                 raise AssumptionError(f"{requirement.message}, with inputs {given}")
         return sizes
+
+
+def check_names(specs: Sequence[TensorSpec], given: Mapping[str, object], kind: str) -> None:
+    if not isinstance(given, Mapping):
+        raise InputError(f"{kind}s must be a dict keyed by name, not {type(given).__name__}")
+    names = [spec.name for spec in specs]
+    problems = [f'unknown {kind} "{name}"' for name in given if name not in names]
+    problems += [f'missing {kind} "{name}"' for name in names if name not in given]
+    if problems:
+        raise InputError(f"{', '.join(problems)}; the model's {kind}s are {names}")
 
 
 def _check_profile(spec: TensorSpec, shape: tuple[int, ...]) -> None:

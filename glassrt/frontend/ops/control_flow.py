@@ -13,5 +13,7 @@ def if_(
     condition: Value, *, then_branch: onnx.GraphProto, else_branch: onnx.GraphProto, site: Site
 ) -> tuple[Value, ...]:
     return tuple(
-        ops.branch(condition, lambda: site.call(then_branch, []), lambda: site.call(else_branch, []))
+        ops.branch(
+            condition, lambda: site.call(then_branch, []), lambda: site.call(else_branch, [])
+        )
     )

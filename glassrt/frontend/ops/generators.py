@@ -64,5 +64,8 @@ def _range_length(start: Value, limit: Value, delta: Value) -> sym.Dim:
         count = ops.cast(ops.pointwise("ceil", (limit - start) / delta), dtypes.INT64)
         return ops.as_dim(ops.maximum(count, 0))
     start, limit, delta = (ops.cast(value, dtypes.INT64) for value in (start, limit, delta))
-    distance, stride = ops.where(delta < 0, start - limit, limit - start), ops.maximum(abs(delta), 1)
+    distance, stride = (
+        ops.where(delta < 0, start - limit, limit - start),
+        ops.maximum(abs(delta), 1),
+    )
     return ops.as_dim((ops.maximum(distance, 0) + (stride - 1)) / stride)

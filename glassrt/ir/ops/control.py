@@ -39,8 +39,7 @@ class While(Control):
     """Operands: the carried values, then the captured ones. The body takes the same.
 
     It runs while the first carried value, a bool scalar, is true, and returns the next carried
-    values. Device dims in their shapes are defined before the loop, and again by the body's
-    last effects. The results are the final carried values.
+    values, of the same types. The results are the final carried values.
     """
 
     body: Graph
@@ -87,7 +86,9 @@ def close(region: Region, own_inputs: Sequence[Value], captures: Sequence[Value]
         clone = Node(node.op, operands, [value.type for value in node.outputs])
         clone.origins = node.origins
         new.update(zip(node.outputs, clone.outputs))
-    outputs, effects = ([new.get(v, v) for v in vs] for vs in (region.outputs, region.scope.effects))
+    outputs, effects = (
+        [new.get(v, v) for v in vs] for vs in (region.outputs, region.scope.effects)
+    )
     return Graph(inputs, outputs, effects)
 
 

@@ -1,0 +1,161 @@
+"""Building, saving and loading engines."""
+
+from __future__ import annotations
+
+import os
+import weakref
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from glassrt.context import Context
+from glassrt.errors import EngineFileError, GlassError, notice
+from glassrt.options import DEFAULT_OPT_LEVEL, BuildOptions
+from glassrt.plan import engine_file
+from glassrt.plan.describe import describe_tensor
+from glassrt.plan.signature import TensorSpec
+from glassrt.programs import Programs
+from glassrt.runtime.program import PlanProgram
+from glassrt.runtime.target import Target
+
+if TYPE_CHECKING:
+    from glassrt.frontend.model_file import ModelLike
+
+
+class Engine:
+    """A compiled model. Make one with `build` or `load`. Any number of threads may use it."""
+
+    def __init__(self, programs: Programs) -> None:
+        self._programs = programs
+        self._contexts: weakref.WeakSet[Context] = weakref.WeakSet()
+        self._idle: list[Context] = []
+        self._closed = False
+
+    @property
+    def target(self) -> str:
+        return self._programs.target.name
+
+    @property
+    def device(self) -> int:
+        return self._programs.target.device
+
+    @property
+    def inputs(self) -> list[TensorSpec]:
+        return self._programs.signature.inputs
+
+    @property
+    def outputs(self) -> list[TensorSpec]:
+        return self._programs.signature.outputs
+
+    def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        """Run and wait. Host arrays give NumPy arrays, and GPU arrays give DeviceArrays."""
+        try:
+            context = self._idle.pop()
+        except IndexError:
+            context = self.context()
+            # The engine owns this one; a strong reference back would delay freeing its memory.
+            context._engine = weakref.proxy(self)
+        try:
+            return context.run(inputs)
+        finally:
+            self._idle.append(context)
+
+    def context(self, graphs: bool = True) -> Context:
+        """`graphs=False` launches kernels one by one, instead of as a CUDA graph."""
+        if self._closed:
+            raise GlassError("the engine is closed")
+        context = Context(self, graphs)
+        self._contexts.add(context)
+        return context
+
+    def describe(self) -> dict[str, Any]:
+        target = self._programs.target
+        return {
+            "target": target.name,
+            "architecture": f"sm_{target.architecture}" if target.architecture else None,
+            "precision": self._programs.options.precision,
+            "inputs": list(map(describe_tensor, self.inputs)),
+            "outputs": list(map(describe_tensor, self.outputs)),
+        } | self._programs.describe()
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """An existing file is replaced only once the new one is whole."""
+        programs, target = self._programs, self._programs.target
+        built_for = f"sm_{target.architecture}" if target.architecture else target.name
+        compiled = isinstance(programs.general, PlanProgram) and target.architecture
+        plan = programs.general.plan if compiled else None  # type: ignore[union-attr]
+        engine_file.write(
+            Path(path), engine_file.Contents(programs.source, programs.options, built_for, plan)
+        )
+
+    def close(self) -> None:
+        """Free the GPU memory of the engine and of all its contexts."""
+        self._closed = True
+        for context in list(self._contexts):
+            context.close()
+        self._programs.close()
+
+    def __enter__(self) -> Engine:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def build(
+    model: ModelLike,
+    precision: str = "fp32",
+    shapes: Mapping[str, Any] | None = None,
+    target: str = "auto",
+    *,
+    device: int = 0,
+    io_dtypes: Mapping[str, Any] | None = None,
+    opt_level: int = DEFAULT_OPT_LEVEL,
+    cache_dir: str | Path | None = None,
+    progress: bool | None = None,
+    force_64bit_indices: bool = False,
+) -> Engine:
+    """Compile an ONNX model, given as a path, as bytes or as a ModelProto.
+
+    precision: fp32, tf32, fp16 or bf16.
+    shapes: for each input, one shape or (low, opt, high). Other dynamic dims stay unbounded.
+    target: auto, cuda, cpu, emulator, or sm_80, sm_90... to build with no GPU.
+    io_dtypes: another float type for named inputs and outputs.
+    opt_level: 0 times nothing; 5 times the most candidates.
+    progress: whether to draw a progress bar; by default, on a terminal.
+    """
+    from glassrt.frontend.model_file import read_model
+
+    options = BuildOptions.parse(precision, shapes, io_dtypes, opt_level, force_64bit_indices)
+    source = read_model(model)
+    return Engine(
+        Programs(source, options, Target.resolve(target, device, cache_dir, progress), None)
+    )
+
+
+def load(
+    path: str | os.PathLike[str],
+    target: str = "auto",
+    rebuild: bool = True,
+    *,
+    device: int = 0,
+    cache_dir: str | Path | None = None,
+    progress: bool | None = None,
+) -> Engine:
+    """Open a saved engine. If it was built for something else, it is rebuilt with a notice.
+
+    target: as for `build`, or "stored" for whatever the file was built for.
+    """
+    stored = engine_file.read(Path(path))
+    wanted = stored.built_for if str(target).lower() == "stored" else target
+    here = Target.resolve(wanted, device, cache_dir, progress)
+    needed = f"sm_{here.architecture}" if here.architecture else here.name
+    reason = stored.stale or (
+        None if needed == stored.built_for else f"was built for {stored.built_for}"
+    )
+    if reason and not rebuild:
+        raise EngineFileError(f"{path} {reason}, and running it on {needed} needs rebuild=True")
+    if reason:
+        notice(f"{path} {reason}; rebuilding it for {needed}")
+    ready = PlanProgram(stored.plan, stored.source, here) if stored.plan and not reason else None
+    return Engine(Programs(stored.source, stored.options, here, ready))

@@ -1,0 +1,72 @@
+"""How a value is read, looking through views. It decides whether recomputing beats storing."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+from glassrt import symbolic as sym
+from glassrt.fusion.precision import matrix_operands
+from glassrt.ir import Graph, Node, Role, Value
+from glassrt.ir.functions import FUNCTIONS
+from glassrt.ir.ops.assemble import Pad
+from glassrt.ir.ops.control import Control
+from glassrt.ir.ops.elementwise import Copy, Elementwise
+from glassrt.ir.ops.reductions import UnrolledReduce
+from glassrt.ir.ops.views import Windows
+
+# Costs are in the unit of FUNCTIONS, with 1 for a load.
+_CHEAP_TO_REPEAT = 3
+_CHEAP_TO_BROADCAST = 10
+_LARGEST_INLINED = 48
+
+
+@dataclass
+class Demand:
+    readers: int = 0
+    repeats: float = 1  # the most times that one reader reads each element
+    from_memory: bool = False  # some reader needs a buffer, or reads it in a hot loop
+
+
+def demands(graph: Graph) -> dict[Value, Demand]:
+    found: dict[Value, Demand] = defaultdict(Demand)
+    for node in reversed(graph.nodes):
+        view = node.op.role is Role.VIEW
+        onward = found[node.output] if view else Demand(readers=1)
+        for value in dict.fromkeys(node.inputs):
+            demand = found[value]
+            demand.readers += onward.readers
+            growth = max(1, sym.hint(node.output.size)) / max(1, sym.hint(value.size))
+            if node.op.role is Role.ANCHOR and value not in matrix_operands(node):
+                growth = 1  # attention reads each element of its (broadcast) masks once
+            demand.repeats = max(demand.repeats, onward.repeats * growth)
+            demand.from_memory |= onward.from_memory or _reads_from_memory(node, value)
+    return found
+
+
+def own_cost(node: Node) -> int:
+    if isinstance(node.op, Elementwise):
+        return FUNCTIONS[node.op.function].cost
+    return int(node.op.role is not Role.VIEW)
+
+
+def needs_own_kernel(node: Node, cost: int, demand: Demand) -> bool:
+    """For a node that cannot join a kernel. `cost` includes what it would pull in."""
+    if isinstance(node.op, Copy | UnrolledReduce):
+        return True
+    if node.op.role in (Role.VIEW, Role.LEAF):
+        return isinstance(node.op, Pad) and cost > _LARGEST_INLINED
+    return (
+        demand.from_memory
+        or cost > _LARGEST_INLINED
+        or (demand.readers > 1 and cost > _CHEAP_TO_REPEAT)
+        or (demand.repeats >= 4 and cost > _CHEAP_TO_BROADCAST)
+    )
+
+
+def _reads_from_memory(node: Node, value: Value) -> bool:
+    if node.op.role is Role.ANCHOR:
+        return value in matrix_operands(node)
+    if isinstance(node.op, Windows):
+        return sym.hint(node.output.size) > sym.hint(value.size)
+    return isinstance(node.op, Control)

@@ -1,0 +1,170 @@
+"""Splits a graph into groups.
+
+Nodes are taken in order. Each joins the latest group that it depends on, if it reads that group's
+values only at the index where the kernel already has them; groups therefore run in the order in
+which they were opened. A node that cannot join opens a group, or floats: each kernel that needs
+a floating node computes it again, through its index form.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from glassrt.dtypes import DType
+from glassrt.fusion.demand import demands, needs_own_kernel, own_cost
+from glassrt.fusion.group import Group, Kind, Schedule
+from glassrt.fusion.precision import Precision
+from glassrt.ir import Graph, Node, Role, Value
+from glassrt.ir.ops.control import If
+from glassrt.ir.ops.elementwise import Copy
+from glassrt.ir.ops.reductions import RowOp
+from glassrt.ir.ops.views import Input, Transpose, View
+from glassrt.symbolic import Source, Symbol
+from glassrt.symbolic.indexing import Index, project
+
+_MOST_MEMBERS = 96
+
+
+def schedule_graph(
+    graph: Graph, precision: str, input_types: Mapping[Value, DType] | None = None
+) -> Schedule:
+    grouper = _Grouper(graph)
+    for node in graph.nodes:
+        grouper.place(node)
+    schedule = Schedule(graph, grouper.finish(), Precision(graph, precision, input_types or {}))
+    for group in schedule.groups:
+        operands = group.root.inputs[isinstance(group.root.op, If) :]
+        for subgraph in group.root.op.subgraphs():
+            types = dict(zip(subgraph.inputs, map(schedule.storage, operands), strict=True))
+            group.subschedules.append(schedule_graph(subgraph, precision, types))
+    return schedule
+
+
+def in_memory_already(value: Value) -> bool:
+    return isinstance(value.op, Input) or value.array is not None
+
+
+class _Grouper:
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.demand = demands(graph)
+        self.groups: list[Group] = []
+        self.group_of: dict[Value, Group] = {}
+        self.latest: dict[Value, int] = {}  # the last group that a value depends on
+        self.cost: dict[Value, int] = {}  # of computing a floating value
+        self.defined_by: dict[Symbol, int] = {}  # the group that sets each device dim
+
+    def place(self, node: Node) -> None:
+        if in_memory_already(node.output):
+            return
+        dims = [self.defined_by.get(s, -1) for s in node.symbols] if self.defined_by else []
+        latest = max([-1, *dims, *(self.latest.get(value, -1) for value in node.inputs)])
+        if latest >= 0:
+            group = self.groups[latest]
+            outcome = self._index_in(group, node)
+            if not isinstance(outcome, str):
+                if isinstance(node.op, RowOp):
+                    group.kind, group.axes = Kind.ROWS, node.op.axes
+                self._add(group, node.output, outcome)
+                return
+            if any(self.group_of.get(value) is group for value in node.inputs):
+                reader = next(iter(node.origins or ()), "an output")
+                group.stopped.append(f'{node.op.name} "{reader}" {outcome}')
+
+        cost = own_cost(node) + sum(self._cost_of(value) for value in set(node.inputs))
+        leads = node.op.role in (Role.ROW, Role.ANCHOR, Role.OPAQUE)
+        if leads or needs_own_kernel(node, cost, self.demand[node.output]):
+            self._open(node)
+        else:
+            self.latest[node.output], self.cost[node.output] = latest, cost
+
+    def finish(self) -> list[Group]:
+        """Work out what each group reads, and so what the earlier ones must store."""
+        for group in reversed(self.groups):
+            always = (
+                v for v in group.members if isinstance(v.op, Copy) or group.kind is Kind.OPAQUE
+            )
+            stores = {*group.stores, *always}
+            group.stores = [value for value in group.members if value in stores]
+            nodes: set[Node] = set()
+            pending = list(group.stores)
+            while pending:
+                node = pending.pop().node
+                if node not in nodes:
+                    nodes.add(node)
+                    pending += [value for value in node.inputs if not self._read(group, value)]
+            group.nodes = sorted(nodes, key=lambda node: node.serial)
+        return [group for group in self.groups if group.stores]
+
+    def _cost_of(self, value: Value) -> int:
+        return self.cost.get(value, int(value.scalar is None))
+
+    def _open(self, node: Node) -> None:
+        op = node.op
+        kinds = {Role.ROW: Kind.ROWS, Role.ANCHOR: Kind.ANCHOR, Role.OPAQUE: Kind.OPAQUE}
+        group = Group(len(self.groups), kinds.get(op.role, Kind.POINTWISE), node, node.output.shape)
+        if op.role is Role.ROW:
+            assert isinstance(op, RowOp)
+            group.shape, group.axes = node.inputs[0].shape, op.axes
+        self.groups.append(group)
+        for value in node.outputs:
+            self._add(group, value, project(group.origin, value.shape))
+        if op.role is Role.OPAQUE:
+            for symbol in node.symbols.union(op.attributes_of(Symbol)):
+                if symbol.source is Source.DEVICE:
+                    self.defined_by.setdefault(symbol, group.number)
+
+    def _add(self, group: Group, value: Value, index: Index) -> None:
+        group.members[value] = index
+        self.group_of[value] = group
+        self.latest[value] = group.number
+
+    def _index_in(self, group: Group, node: Node) -> Index | str:
+        """The node's index in the group's kernel, or why it has none."""
+        op, value = node.op, node.output
+        if group.kind is Kind.OPAQUE or op.role in (Role.ANCHOR, Role.OPAQUE):
+            return "needs a kernel of its own"
+        if len(group.members) >= _MOST_MEMBERS:
+            return "would make the kernel too large"
+        inside = [x for x in node.inputs if self.latest.get(x) == group.number]
+        if not inside or any(x not in group.members for x in inside) or op.role is Role.PULL:
+            return "reads elements that other programs compute"
+        if op.role is Role.VIEW:
+            index = group.members[inside[0]]
+            moved = op.result_index(inside[0], index) if isinstance(op, View) else None
+            return "reads elements that other programs compute" if moved is None else moved
+        if isinstance(op, RowOp):
+            whole = inside[0].shape == group.shape and group.members[inside[0]] == group.origin
+            if whole and (group.kind is Kind.POINTWISE or group.axes == op.axes):
+                return project(group.origin, value.shape)
+            return "needs whole rows, which this kernel does not hold"
+
+        candidates = [group.members[x] for x in inside if x.shape == value.shape]
+        if group.kind is Kind.ROWS and value.shape == group.shape:
+            candidates.append(group.origin)
+        for index in candidates:
+            if all(group.members[x] == project(index, x.shape) for x in inside):
+                return index
+        return "reads elements that other programs compute"
+
+    def _read(self, group: Group, value: Value) -> bool:
+        """Whether the group takes this operand from memory."""
+        owner = self.group_of.get(value)
+        if owner is group or (owner is None and not in_memory_already(value)):
+            return False
+        if owner is not None:
+            if value.op.role is Role.VIEW and not self._worth_storing_as_viewed(value, owner):
+                return False
+            owner.stores.append(value)
+        if value not in group.reads:
+            group.reads.append(value)
+        return True
+
+    def _worth_storing_as_viewed(self, view: Value, owner: Group) -> bool:
+        """True if its producer can write it in that order at no cost, and writes it only so."""
+        while view.op.role is Role.VIEW and view.node is not owner.root:
+            turns = isinstance(view.op, Transpose) and view.op.perm[-1] != view.rank - 1
+            view = view.inputs[0]
+            if turns or self.graph.use_counts[view] > 1:
+                return False
+        return True

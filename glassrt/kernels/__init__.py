@@ -1,0 +1,30 @@
+"""Turns a group and a tactic into Triton source."""
+
+from glassrt.fusion import Group, Kind
+from glassrt.fusion.precision import Precision
+from glassrt.ir.ops.effects import Effect
+from glassrt.ir.ops.linear import Attention, Contraction
+from glassrt.ir.ops.scatter import Scatter
+from glassrt.kernels.attention import AttentionTemplate
+from glassrt.kernels.contraction import ContractionTemplate
+from glassrt.kernels.hardware import Hardware
+from glassrt.kernels.pointwise import PointwiseTemplate
+from glassrt.kernels.rows import RowTemplate
+from glassrt.kernels.scatter import ScatterTemplate
+from glassrt.kernels.template import Template
+
+# For the ops that own their kernel.
+TEMPLATES: dict[type, type[Template]] = {
+    Contraction: ContractionTemplate,
+    Attention: AttentionTemplate,
+    Scatter: ScatterTemplate,
+    Effect: PointwiseTemplate,
+}
+
+
+def template_for(group: Group, precision: Precision, hardware: Hardware) -> Template:
+    if group.kind in (Kind.POINTWISE, Kind.ROWS):
+        kind = RowTemplate if group.kind is Kind.ROWS else PointwiseTemplate
+        return kind(group, precision, hardware)
+    owner = next(base for base in type(group.root.op).__mro__ if base in TEMPLATES)
+    return TEMPLATES[owner](group, precision, hardware)

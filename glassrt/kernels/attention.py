@@ -1,0 +1,141 @@
+"""The flash attention template: a running softmax over blocks of keys."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from glassrt import dtypes
+from glassrt import symbolic as sym
+from glassrt.ir.ops.linear import Attention
+from glassrt.ir.reader import Element
+from glassrt.kernels.template import Sizes, Tactic, Template, ceil_div, power_of_two_above, size_at
+from glassrt.kernels.tensor_cores import dot_options, operand_tile
+from glassrt.kernels.triton_types import register_type
+from glassrt.kernels.writer import KernelWriter
+from glassrt.symbolic import Dim
+from glassrt.symbolic.indexing import Index, Within, unravel
+
+_LOG2_E = math.log2(math.e)
+
+
+@dataclass(frozen=True)
+class AttentionTactic(Tactic):
+    queries: int
+    keys: int
+
+    def __str__(self) -> str:
+        return f"tile {self.queries}x{self.keys}, {self.warps} warps, {self.stages} stages"
+
+
+class AttentionTemplate(Template):
+    name = "attention"
+
+    def work(self) -> Dim:
+        return super().work() * sym.upper_bound(self.group.root.inputs[1].shape[-2])
+
+    def tactics(self, sizes: Sizes) -> list[AttentionTactic]:
+        q, k, v = self.group.root.inputs[:3]
+        batch, queries, keys = (
+            size_at(dim, sizes) for dim in (sym.product(q.shape[:-2]), q.shape[-2], k.shape[-2])
+        )
+        itemsize = self.precision.operand_type(self.group.root).itemsize
+        row_bytes = (_padded(q.shape[-1]) + _padded(v.shape[-1])) * itemsize
+        most_queries, most_keys = (max(16, power_of_two_above(n)) for n in (queries, keys))
+
+        shapes = [
+            (64, 64, 4, 3),
+            (128, 64, 8, 3),
+            (64, 128, 4, 2),
+            (128, 128, 8, 2),
+            (128, 64, 4, 3),
+        ]
+        shapes += [(64, 64, 4, 2), (128, 128, 8, 3), (64, 32, 4, 3)]
+        small = [(16, 128, 4, 2), (32, 128, 4, 2), (16, 64, 4, 3), (16, 256, 4, 2), (32, 64, 2, 3)]
+        idle = batch * ceil_div(queries, 64) < self.hardware.multiprocessors // 2 or queries <= 32
+        found = []
+        for rows, columns, warps, stages in small + shapes if idle else shapes + small:
+            rows, columns = min(rows, most_queries), min(columns, most_keys)
+            while (
+                columns > 16
+                and columns * row_bytes * stages * itemsize > self.hardware.shared_bytes
+            ):
+                columns //= 2
+            found.append(AttentionTactic(rows, columns, warps=warps, stages=stages))
+        return [*dict.fromkeys(found), AttentionTactic(16, 16, stages=1)]
+
+    def write(self, kernel: KernelWriter, tactic: AttentionTactic) -> None:
+        node = self.group.root
+        assert isinstance(node.op, Attention)
+        q, k, v = node.inputs[:3]
+        dtype = self.precision.operand_type(node)
+        options = dot_options(self.precision.mode, dtype)
+        count, queries, keys = sym.product(q.shape[:-2]), q.shape[-2], k.shape[-2]
+        width, value_width = _padded(q.shape[-1]), _padded(v.shape[-1])
+
+        head, block = kernel.programs(count, sym.ceildiv(queries, tactic.queries))
+        head = kernel.bounded("head", head, count)
+        batch = unravel(head, q.shape[:-2])
+        query = kernel.tile("query", block, tactic.queries, queries, axis=0)
+        across = kernel.tile("across", 0, width, q.shape[-1], axis=1)
+        down = kernel.tile("down", 0, width, q.shape[-1], axis=0)
+        channel = kernel.tile("channel", 0, value_width, v.shape[-1], axis=1)
+        kernel.load_early = False
+
+        def matrix(operand: int, at: Index, shape: tuple[int, int]) -> str:
+            x = node.inputs[operand]
+            inside = [Within(position, 0, size) for position, size in zip(at, x.shape[-2:])]
+            return operand_tile(
+                kernel, kernel.read(x, (*batch, *at), *inside), dtype, shape, *inside
+            )
+
+        q_tile = matrix(0, (query, across), (tactic.queries, width))
+        kernel.line(f'peak = tl.full([{tactic.queries}], float("-inf"), tl.float32)')
+        kernel.line(f"mass = tl.zeros([{tactic.queries}], tl.float32)")
+        kernel.line(f"total = tl.zeros([{tactic.queries}, {value_width}], tl.float32)")
+        with kernel.loop("step", sym.ceildiv(keys, tactic.keys)) as step:
+            key = kernel.tile("key", step, tactic.keys, keys, axis=1)
+            value_row = kernel.tile("value_row", step, tactic.keys, keys, axis=0)
+            k_tile = matrix(1, (key, down), (width, tactic.keys))
+            v_tile = matrix(2, (value_row, channel), (tactic.keys, value_width))
+            kernel.line(f"scores = tl.dot({q_tile}, {k_tile}{options})")
+            self._update_softmax(kernel, node.op, (*batch, query, key), keys)
+            weights = f"weights.to({register_type(dtype)})"
+            kernel.line(f"total = tl.dot({weights}, {v_tile}, total * decay[:, None]{options})")
+
+        result = "total * (1 / mass)[:, None]"
+        if node.op.zero_masked_rows:
+            result = f"tl.where(mass[:, None] > 0, {result}, 0.0)"
+        elif not sym.provably_le(1, keys):
+            result = f"tl.where({kernel.as_tensor(keys).text} > 0, {result}, 0.0)"
+        kernel.line(f"result = {result}")
+        kernel.position = (*batch, query, channel)
+        kernel.providers[node.output] = lambda: Element("result", dtypes.FLOAT32, 0b11)
+        kernel.store_members(self.group.stores, head, query, channel)
+
+    def _update_softmax(self, kernel: KernelWriter, op: Attention, at: Index, keys: Dim) -> None:
+        masks = [kernel.read(mask, at) for mask in self.group.root.inputs[3:]]
+        # With no mask, the scale can wait for the exponent's multiplication. A mask may hold the
+        # lowest float, which must not be scaled before the peak is taken off.
+        deferred = not masks and op.scale > 0
+        factor = op.scale * _LOG2_E if deferred else _LOG2_E
+        if not deferred:
+            kernel.line(f"scores *= {op.scale!r}")
+        if op.has_keep:
+            kernel.line(f"scores = tl.where({masks[-1].code}, scores, 0.0)")
+        if op.has_bias:
+            kernel.line(f"scores += {kernel.call('convert', dtypes.FLOAT32, masks[0]).code}")
+        inside = kernel.holds(Within(at[-1], 0, keys))
+        if inside is not None:
+            kernel.line(f'scores = tl.where({inside.code}, scores, float("-inf"))')
+        kernel.line("new_peak = tl.maximum(peak, tl.max(scores, 1))")
+        kernel.line('shift = tl.where(new_peak == float("-inf"), 0.0, new_peak)')
+        kernel.line(f"weights = tl.exp2((scores - shift[:, None]) * {factor!r})")
+        kernel.line(f"decay = tl.exp2((peak - shift) * {factor!r})")
+        kernel.line("mass = mass * decay + tl.sum(weights, 1)")
+        kernel.line("peak = new_peak")
+
+
+def _padded(width: Dim) -> int:
+    assert isinstance(width, int)
+    return max(16, power_of_two_above(width))

@@ -1,0 +1,136 @@
+"""The template for matmul and implicit-GEMM convolution: they differ only in their index forms."""
+
+from __future__ import annotations
+
+from glassrt import dtypes
+from glassrt import symbolic as sym
+from glassrt.fusion import Group
+from glassrt.fusion.precision import Precision
+from glassrt.ir.ops.linear import Contraction
+from glassrt.ir.reader import Element
+from glassrt.kernels.contraction_tactics import ContractionTactic, Problem, ranked_tactics
+from glassrt.kernels.hardware import Hardware
+from glassrt.kernels.source import BEFORE_WAIT
+from glassrt.kernels.template import Sizes, Template, size_at
+from glassrt.kernels.tensor_cores import dot_options, operand_tile
+from glassrt.kernels.writer import KernelWriter, Scratch
+from glassrt.plan.plan import COUNTER_SLOTS
+from glassrt.symbolic import Dim
+from glassrt.symbolic.indexing import Within
+
+# One thread asks L2 for a range. Plain Triton has no way to say so.
+_PREFETCH = '''def prefetch(address, nbytes):
+    tl.inline_asm_elementwise(
+        """{ .reg .pred p; mov.u32 $0, %tid.x; setp.eq.u32 p, $0, 0; setp.gt.and.s32 p, $2, 0, p;
+        @p cp.async.bulk.prefetch.L2.global [$1], $2; }""",
+        "=&r,l,r", [address.to(tl.int64), nbytes], tl.int32, is_pure=False, pack=1)'''
+_LARGEST_PREFETCH = 24 << 20  # about half of L2
+
+
+class ContractionTemplate(Template):
+    def __init__(self, group: Group, precision: Precision, hardware: Hardware) -> None:
+        super().__init__(group, precision, hardware)
+        assert isinstance(group.root.op, Contraction)
+        self.op = group.root.op
+        self.name = self.op.name
+        self.a, self.b = group.root.inputs
+        self.sizes = self.op.product(self.a, self.b)
+        self.dtype = precision.operand_type(group.root)
+
+    def tactics(self, sizes: Sizes) -> list[ContractionTactic]:
+        p = self.sizes
+        problem = Problem(
+            *(size_at(dim, sizes) for dim in (p.batch, p.m, p.n, p.k)),
+            run=size_at(self.a.shape[-1], sizes),
+            itemsize=self.dtype.itemsize,
+            passes=3 if self.dtype == dtypes.FLOAT32 and self.precision.mode == "fp32" else 1,
+            can_split=isinstance(p.k, int),
+        )
+        return ranked_tactics(problem, self.hardware)
+
+    def write(self, kernel: KernelWriter, tactic: ContractionTactic) -> None:
+        p = self.sizes
+        counts = p.batch, sym.ceildiv(p.m, tactic.m), sym.ceildiv(p.n, tactic.n)
+        batch, row_block, column_block, split = kernel.programs(*counts, tactic.splits)
+        batch = kernel.bounded("batch", batch, p.batch) if p.batch != 1 else 0
+        m = kernel.tile("m", row_block, tactic.m, p.m, axis=0)
+        n = kernel.tile("n", column_block, tactic.n, p.n, axis=1)
+        if tactic.prefetch:
+            self._prefetch_weights(kernel)
+
+        kernel.line(f"total = tl.zeros([{tactic.m}, {tactic.n}], tl.float32)")
+        kernel.load_early = False
+        trips = sym.ceildiv(p.k, tactic.k * tactic.splits)
+        with kernel.loop("step", trips) as step:
+            self._multiply(kernel, tactic, (batch, m, n), split * trips + step)
+
+        kernel.load_early = tactic.m * tactic.n <= 16 * 32 * tactic.warps
+        kernel.position = self.op.result_index(self.a, self.b, (batch, m, n))
+        kernel.providers[self.group.root.output] = lambda: Element("total", dtypes.FLOAT32, 0b11)
+        if tactic.splits == 1:
+            kernel.store_members(self.group.stores, batch, m, n)
+            return
+        with kernel.block(self._hand_in_partial_sum(kernel, tactic)):
+            self._add_partial_sums(kernel, tactic)
+            kernel.store_members(self.group.stores, batch, m, n)
+
+    def _multiply(
+        self, kernel: KernelWriter, tactic: ContractionTactic, at: tuple[Dim, ...], block: Dim
+    ) -> None:
+        p, (batch, m, n) = self.sizes, at
+        # Left as block*size + lane, k splits into a tap that all lanes share and a channel.
+        exact = sym.modulo(p.k, tactic.k * tactic.splits) == 0
+        tiles = []
+        for read, free, extent, axis in ((self.op.left, m, p.m, 1), (self.op.right, n, p.n, 0)):
+            name = "k_left" if axis else "k_right"
+            if exact:
+                k = block * tactic.k + kernel.lanes(name, tactic.k, axis)
+            else:
+                k = kernel.tile(name, block, tactic.k, p.k, axis)
+            inside = [Within(k, 0, p.k)]
+            element = read(
+                kernel, self.a, self.b, (batch, free, k), Within(free, 0, extent), *inside
+            )
+            shape = (tactic.m, tactic.k) if axis else (tactic.k, tactic.n)
+            tiles.append(operand_tile(kernel, element, self.dtype, shape, *inside))
+        options = dot_options(self.precision.mode, self.dtype)
+        kernel.line(f"total = tl.dot({tiles[0]}, {tiles[1]}, total{options})")
+
+    def _prefetch_weights(self, kernel: KernelWriter) -> None:
+        """Start the weights on their way from memory while the previous kernel still runs."""
+        if self.b.array is None or self.b.size == 1 or not self.hardware.dependent_launch:
+            return
+        itemsize = self.precision.storage(self.b).itemsize
+        total = min(self.b.array.size * itemsize, _LARGEST_PREFETCH) // 16 * 16
+        first_wave = sym.minimum(kernel.grid, self.hardware.multiprocessors)
+        share = kernel.as_tensor(sym.ceildiv(total // 16, first_wave) * 16).text
+        kernel.helpers[_PREFETCH] = None
+        start = f"tl.minimum(program, {self.hardware.multiprocessors}) * {share}"
+        kernel.line(f"first_byte = ({start}).to(tl.int32)", BEFORE_WAIT)
+        nbytes = f"tl.minimum({share}, {total} - first_byte).to(tl.int32)"
+        kernel.line(
+            f"prefetch({kernel.pointer(self.b)} + first_byte // {itemsize}, {nbytes})", BEFORE_WAIT
+        )
+
+    def _hand_in_partial_sum(self, kernel: KernelWriter, tactic: ContractionTactic) -> str:
+        """Returns the test for being the last of the tile's programs to finish."""
+        area = tactic.m * tactic.n
+        workspace = kernel.pointer(Scratch("workspace", dtypes.FLOAT32, kernel.grid * area))
+        counters = kernel.pointer(Scratch("counters", dtypes.INT32))
+        kernel.guard.append(COUNTER_SLOTS * tactic.splits - kernel.grid)
+        lanes = (
+            f"tl.arange(0, {tactic.m})[:, None] * {tactic.n} + tl.arange(0, {tactic.n})[None, :]"
+        )
+        kernel.line(f"tile = program // {tactic.splits}")
+        kernel.line(f"slots = {workspace} + (tile * {tactic.splits * area} + {lanes})")
+        kernel.line(f"tl.store(slots + program % {tactic.splits} * {area}, total)")
+        kernel.line("tl.debug_barrier()")
+        kernel.line(f"arrivals = {counters} + tile")
+        return f'if tl.atomic_add(arrivals, 1, sem="acq_rel") == {tactic.splits - 1}:'
+
+    def _add_partial_sums(self, kernel: KernelWriter, tactic: ContractionTactic) -> None:
+        """Always in the same order, so that results repeat bit for bit."""
+        kernel.line("tl.store(arrivals, 0)")
+        for split in range(tactic.splits):
+            part = f'tl.load(slots + {split * tactic.m * tactic.n}, cache_modifier=".cg")'
+            kernel.line(f"total {'+=' if split else '='} {part}")

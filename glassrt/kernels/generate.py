@@ -1,0 +1,70 @@
+"""Runs a template, and wraps what it wrote into a whole Triton module."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from glassrt import symbolic as sym
+from glassrt.ir import Role, Value
+from glassrt.kernels.source import AFTER_WAIT, BEFORE_WAIT, BODY
+from glassrt.kernels.template import Tactic, Template
+from glassrt.kernels.writer import STATE, KernelWriter, Scratch, State
+from glassrt.plan.plan import Kernel
+from glassrt.symbolic import Dim
+
+# Below 2**31 by enough that a tile which overhangs its tensor cannot wrap around.
+MAX_32BIT_EXTENT = (1 << 31) - (1 << 20)
+_IMPORTS = {
+    "libdevice.": "from triton.language.extra import libdevice",
+    "gdc_wait": "from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait",
+}
+
+
+@dataclass
+class Candidate:
+    tactic: Tactic
+    kernel: Kernel
+    grid: Dim
+    arguments: list[Value | Scratch | Dim]
+    guard: list[Dim]  # each must be at least 0
+    wide: bool
+
+    @property
+    def label(self) -> str:
+        return f"{self.tactic}" + ", 64-bit" * self.wide
+
+
+def generate(template: Template, tactic: Tactic, state: State, wide: bool) -> Candidate:
+    writer = KernelWriter(template.group, template.precision, state, wide)
+    template.write(writer, tactic)
+
+    early, waited, body = (writer.blocks[depth].lines for depth in (BEFORE_WAIT, AFTER_WAIT, BODY))
+    dependent_launch = template.hardware.dependent_launch
+    if dependent_launch:
+        early = ["gdc_launch_dependents()", *early, "gdc_wait()"]
+    if writer.has_device_dims or template.group.root.op.role is Role.OPAQUE:
+        # After a fault, device dims may be too large for their buffers.
+        early = [*early, f"if tl.load({writer.pointer(STATE)}) != 0:", "    return"]
+    names = [*writer.pointers.values(), *writer.host_dims.values()]
+    lines = [f"def {template.name}({', '.join(names)}):"]
+    lines += [f"    {line}" for line in (*early, *waited, *body)]
+    functions = [f"@triton.jit\n{text}" for text in (*writer.helpers, "\n".join(lines))]
+    imports = [line for mark, line in _IMPORTS.items() if any(mark in f for f in functions)]
+    header = "\n".join(["import triton", "import triton.language as tl", *imports])
+
+    parameters = [writer.pointer_type(target) for target in writer.pointers]
+    parameters += ["i64" if is_wide else "i32" for _, is_wide in writer.host_dims]
+    source = "\n\n\n".join([header, *functions]) + "\n"
+    kernel = Kernel(
+        template.name, source, parameters, tactic.warps, tactic.stages, dependent_launch
+    )
+    arguments: list[Value | Scratch | Dim] = [*writer.pointers, *(d for d, _ in writer.host_dims)]
+    guard = writer.guard + ([] if wide else _fits_32_bits(writer))
+    guard = [dim for dim in dict.fromkeys(guard) if not sym.provably_le(0, dim)]
+    return Candidate(tactic, kernel, writer.grid, arguments, guard, wide)
+
+
+def _fits_32_bits(writer: KernelWriter) -> list[Dim]:
+    narrow = [dim for dim, is_wide in writer.host_dims if not is_wide]
+    extents = {*writer.extents, *narrow, *(-dim for dim in narrow)}
+    return sorted((MAX_32BIT_EXTENT - sym.upper_bound(dim) for dim in extents), key=str)

@@ -1,0 +1,208 @@
+"""Lines of Triton in nested blocks, with index expressions placed as far out as they can go."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from glassrt import symbolic as sym
+from glassrt.symbolic import Atom, Dim, Source, Symbol
+from glassrt.symbolic.expr import Monomial, from_terms, terms_of
+from glassrt.symbolic.indexing import Within
+
+# The blocks that every kernel has. Before its wait, a kernel may read only constants.
+BEFORE_WAIT, AFTER_WAIT, BODY = 0, 1, 2
+
+
+class Code(NamedTuple):
+    text: str
+    axes: int = 0  # a bit for each tile axis that it varies along
+    depth: int = 0  # the outermost block that it can stand in
+
+
+@dataclass
+class Block:
+    lines: list[str] = field(default_factory=list)
+    known: dict[Hashable, Any] = field(default_factory=dict)
+
+
+class SourceWriter:
+    def __init__(self, wide: bool) -> None:
+        self.wide = wide
+        self.index_type = "tl.int64" if wide else "tl.int32"
+        self.blocks = [Block(), Block(), Block()]
+        self.host_dims: dict[tuple[Dim, bool], str] = {}  # by value, and whether it is 64-bit
+        self._variables: dict[Symbol, Code] = {}
+        self._bounds: dict[Symbol, Code] = {}
+        self._counts: Counter[str] = Counter()
+
+    @property
+    def depth(self) -> int:
+        return len(self.blocks) - 1
+
+    def fresh(self, stem: str) -> str:
+        self._counts[stem] += 1
+        return f"{stem}{self._counts[stem] - 1}"
+
+    def line(self, text: str, depth: int | None = None) -> None:
+        self.blocks[self.depth if depth is None else depth].lines.append(text)
+
+    def assign(self, stem: str, code: Code) -> Code:
+        """A variable that holds the code, made once and as far out as its depth allows."""
+        if code.text.isidentifier():
+            return code
+        block = self.blocks[code.depth]
+        if code.text not in block.known:
+            block.known[code.text] = code._replace(text=self.fresh(stem))
+            block.lines.append(f"{block.known[code.text].text} = {code.text}")
+        return block.known[code.text]
+
+    def recall(self, key: Hashable) -> Any:
+        return next((b.known[key] for b in reversed(self.blocks) if key in b.known), None)
+
+    @contextmanager
+    def block(self, header: str) -> Iterator[None]:
+        self.blocks.append(Block())
+        yield
+        inner = self.blocks.pop()
+        self.blocks[-1].lines += [header, *(f"    {line}" for line in inner.lines or ["pass"])]
+
+    def declare(self, name: str, code: Code, extent: Dim, bound: Code | None = None) -> Dim:
+        """An index in 0..extent-1. Lanes where `bound` fails are masked wherever it is used."""
+        symbol = Symbol(name, Source.INDEX, 0, extent - 1, 0)
+        if code.text != name:
+            self.line(f"{name} = {code.text}", code.depth)
+        self._variables[symbol] = code._replace(text=name)
+        self._bounds.pop(symbol, None)
+        if bound is not None:
+            self._bounds[symbol] = bound
+        return symbol.expr
+
+    @contextmanager
+    def loop(self, name: str, trips: Dim) -> Iterator[Dim]:
+        with self.block(f"for {name}_trip in range({self.format(trips).text}):"):
+            counter = f"tl.cast({name}_trip, {self.index_type})"
+            yield self.declare(name, Code(counter, 0, self.depth), trips)
+
+    def lanes(self, name: str, size: int, axis: int, rank: int = 2) -> Dim:
+        """0..size-1 along one axis of the tile."""
+        spread = "" if rank == 1 else ("[:, None]", "[None, :]")[axis]
+        text = f"tl.arange(0, {size}){spread}" + ".to(tl.int64)" * self.wide
+        return self.declare(name, Code(text, 1 << axis), size)
+
+    def bounded(self, name: str, position: Dim, extent: Dim) -> Dim:
+        """Name a position that may run past its extent, such as that of a tile's lane."""
+        code = self.format(position)
+        if sym.provably_le(position + 1, extent):
+            return self.declare(name, code, extent)
+        limit = self.format(extent)
+        bound = Code(f"{name} < {limit.text}", code.axes, max(code.depth, limit.depth))
+        return self.declare(name, code, extent, bound)
+
+    def bounds_of(self, *dims: Dim) -> list[Code]:
+        symbols = sorted(sym.symbols_in(*dims))
+        return [self.assign("inside", self._bounds[s]) for s in symbols if s in self._bounds]
+
+    def tests_for(self, condition: Within) -> list[Code]:
+        position, low, high = condition.position, condition.low, condition.high
+        atom = position.atom if isinstance(position, sym.Expr) else None
+        if (
+            isinstance(atom, Symbol)
+            and atom in self._variables
+            and (low, high - 1) == (0, atom.high)
+        ):
+            return self.bounds_of(position)
+        tests = []
+        for limit, operator, known in (
+            (low, ">=", sym.provably_le(low, position)),
+            (high, "<", sym.provably_le(position + 1, high)),
+        ):
+            if not known:
+                left, right = self.as_tensor(position), self.format(limit)
+                tests.append(self.assign("inside", _joined(f" {operator} ", [left, right])))
+        return tests
+
+    def all_of(self, tests: Sequence[Code]) -> Code | None:
+        # Outermost first, so that the compiler can lift their conjunction out of a loop.
+        ordered = sorted(set(tests), key=lambda test: (test.depth, test.axes, test.text))
+        return self.assign("mask", _joined(" & ", ordered)) if tests else None
+
+    def as_tensor(self, dim: Dim) -> Code:
+        if isinstance(dim, int):
+            return self.assign("i", Code(f"tl.full([], {dim}, tl.int64)"))
+        return self.assign("i", self.format(dim))
+
+    def format(self, dim: Dim) -> Code:
+        """Parts that the host can compute become arguments, with constant factors left visible."""
+        weights: dict[Monomial, Dim] = {}
+        for monomial, coefficient in terms_of(dim).items():
+            inner = tuple(atom for atom in monomial if _in_kernel(atom))
+            outer = tuple(atom for atom in monomial if not _in_kernel(atom))
+            weights[inner] = weights.get(inner, 0) + from_terms({outer: coefficient})
+        sums: dict[tuple[int, int], list[Code]] = {}
+        for inner, weight in weights.items():
+            factors = [*map(self._atom, inner), *self._weight(weight, keep_one=not inner)]
+            term = _joined(" * ", factors)
+            sums.setdefault((term.depth, term.axes), []).append(term)
+        parts = [_joined(" + ", sums[key]) for key in sorted(sums)]
+        if len(parts) > 1:
+            parts = [p._replace(text=f"({p.text})") if " + " in p.text else p for p in parts]
+        return _joined(" + ", parts) if parts else Code("0")
+
+    def host_dim(self, dim: Dim, wide: bool) -> Code:
+        return Code(self.host_dims.setdefault((dim, wide), f"dim{len(self.host_dims)}"))
+
+    def device_dim(self, symbol: Symbol) -> Code:
+        raise NotImplementedError
+
+    def _weight(self, weight: Dim, keep_one: bool) -> list[Code]:
+        if isinstance(weight, int):
+            return [Code(str(weight))] if weight != 1 or keep_one else []
+        factor = 1
+        while all(coefficient % (2 * factor) == 0 for coefficient in weight.terms.values()):
+            factor *= 2
+        argument = self.host_dim(sym.floordiv(weight, factor), self.wide)
+        return [argument, *self._weight(factor, keep_one=False)]
+
+    def _atom(self, atom: Atom) -> Code:
+        if isinstance(atom, Symbol):
+            return self.device_dim(atom) if atom.source is Source.DEVICE else self._variables[atom]
+        args = [self.format(a) if isinstance(a, int) else self.as_tensor(a) for a in atom.args]
+        names = [f"({arg.text})" if arg.text.startswith("-") else arg.text for arg in args]
+        if atom.kind in ("floordiv", "mod"):
+            text = _division(atom, *names)
+        elif atom.kind == "negative":
+            text = f"({names[0]} < 0).to({self.index_type})"
+        else:
+            text = _folded("minimum" if atom.kind == "min" else "maximum", names)
+            if atom.kind == "broadcast":
+                text = f"tl.where({_folded('minimum', names)} > 0, {text}, 0)"
+        return self.assign("i", _joined("", args)._replace(text=text))
+
+
+def _in_kernel(atom: Atom) -> bool:
+    return any(s.source in (Source.INDEX, Source.DEVICE) for s in atom.symbols)
+
+
+def _joined(operator: str, parts: Sequence[Code]) -> Code:
+    axes = 0
+    for part in parts:
+        axes |= part.axes
+    text = operator.join(part.text for part in parts)
+    return Code(text, axes, max(part.depth for part in parts))
+
+
+def _folded(function: str, names: Sequence[str]) -> str:
+    first, *rest = names
+    return f"tl.{function}({first}, {_folded(function, rest)})" if rest else first
+
+
+def _division(atom: Atom, x: str, divisor: str) -> str:
+    """Triton's // and % round toward zero, and dims round down."""
+    if sym.provably_le(0, atom.args[0]):
+        return f"{x} {'//' if atom.kind == 'floordiv' else '%'} {divisor}"
+    remainder = f"({x} % {divisor} + {divisor}) % {divisor}"
+    return f"({x} - {remainder}) // {divisor}" if atom.kind == "floordiv" else remainder

@@ -1,0 +1,56 @@
+"""What every kernel template provides."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from glassrt import symbolic as sym
+from glassrt.fusion import Group
+from glassrt.fusion.precision import Precision
+from glassrt.kernels.hardware import Hardware
+from glassrt.kernels.writer import KernelWriter
+from glassrt.symbolic import Dim
+
+Sizes = Mapping[str, int]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tactic:
+    """A template's free choices."""
+
+    warps: int = 4
+    stages: int = 1
+
+
+class Template:
+    name: str
+
+    def __init__(self, group: Group, precision: Precision, hardware: Hardware) -> None:
+        self.group = group
+        self.precision = precision
+        self.hardware = hardware
+
+    def tactics(self, sizes: Sizes) -> list[Any]:
+        """Candidates for these sizes, the most promising first. Each is right at any size."""
+        raise NotImplementedError
+
+    def write(self, kernel: KernelWriter, tactic: Any) -> None:
+        raise NotImplementedError
+
+    def work(self) -> Dim:
+        """Grows with the kernel's running time. Guards choose between variants by it."""
+        return sym.upper_bound(sym.product(self.group.shape))
+
+
+def size_at(dim: Dim, sizes: Sizes) -> int:
+    return max(1, sym.evaluate(sym.upper_bound(dim), sizes))
+
+
+def power_of_two_above(number: int) -> int:
+    return 1 << (max(1, number) - 1).bit_length()
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)

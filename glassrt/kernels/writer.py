@@ -1,0 +1,264 @@
+"""Writes one kernel. A template lays out the tiles; this follows index forms down to loads."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Protocol
+
+from glassrt import dtypes
+from glassrt import symbolic as sym
+from glassrt.dtypes import DType
+from glassrt.fusion import Group
+from glassrt.fusion.precision import Precision
+from glassrt.ir import Node, Value
+from glassrt.ir.functions import FUNCTIONS
+from glassrt.ir.reader import Element
+from glassrt.kernels.source import AFTER_WAIT, BEFORE_WAIT, Code, SourceWriter
+from glassrt.kernels.triton_types import memory_type, register_type
+from glassrt.plan.plan import FIRST_FAULT
+from glassrt.symbolic import Dim, Source, Symbol
+from glassrt.symbolic.indexing import Index, Within, ravel, unravel
+
+
+class State(Protocol):
+    """The plan's table of device dims and faults."""
+
+    def word_of(self, symbol: Symbol) -> int: ...
+
+    def fault_number(self, node: Node, message: str) -> int: ...
+
+
+@dataclass(frozen=True)
+class Scratch:
+    """Memory that is no tensor of the graph: "state", "counters" or "workspace"."""
+
+    kind: str
+    dtype: DType = field(compare=False)
+    count: Dim = field(default=0, compare=False)
+
+
+STATE = Scratch("state", dtypes.INT64)
+
+
+class KernelWriter(SourceWriter):
+    def __init__(self, group: Group, precision: Precision, state: State, wide: bool) -> None:
+        super().__init__(wide)
+        self.group = group
+        self.precision = precision
+        self.state = state
+        self.pointers: dict[Value | Scratch, str] = {}
+        self.grid: Dim = 1
+        self.guard: list[Dim] = []  # each must be at least 0 for this kernel to be right
+        self.extents: set[Dim] = set()  # each must fit the index type
+        self.helpers: dict[str, None] = {}  # source of device functions
+        self.has_device_dims = False
+        # Where the kernel is in the group's space, and the elements that the template computes.
+        self.position: Index = ()
+        self.providers: dict[Value, Callable[[], Element]] = {}
+        # Whether loads that do not depend on a loop go ahead of it, which hides their latency but
+        # holds registers. Vectors of constants always do.
+        self.load_early = True
+        self._conditions: tuple[Within, ...] = ()
+
+    # For templates
+
+    def programs(self, *counts: Dim) -> Index:
+        """Launch a grid of this shape. The last axis varies fastest."""
+        limits = [sym.upper_bound(count) for count in counts]
+        self.grid = sym.product(limits)
+        program = self.declare(
+            "program", Code("tl.program_id(0)" + ".to(tl.int64)" * self.wide), self.grid
+        )
+        return unravel(program, limits)
+
+    def tile(self, name: str, block: Dim, size: int, extent: Dim, axis: int, rank: int = 2) -> Dim:
+        """The positions of block number `block` along one axis."""
+        self.extents.add(extent + size)
+        lanes = self.lanes(self.fresh(f"{name}_lane"), size, axis, rank)
+        return self.bounded(name, block * size + lanes, extent)
+
+    def pointer(self, target: Value | Scratch) -> str:
+        if target not in self.pointers:
+            written = isinstance(target, Value) and target in self.group.members
+            stem = (
+                "out" if written else "in" if getattr(target, "array", None) is None else "weight"
+            )
+            self.pointers[target] = target.kind if isinstance(target, Scratch) else self.fresh(stem)
+        return self.pointers[target]
+
+    def member(self, value: Value) -> Element:
+        """A value of the group, at the kernel's position."""
+        known = self.recall(value)
+        if known is None:
+            outer, self._conditions = self._conditions, ()
+            if value in self.providers:
+                known = self.providers[value]()
+            else:
+                known = value.op.element(
+                    self, value.node, self.group.index_of(value, self.position)
+                )
+            self._conditions = outer
+            self.blocks[-1].known[value] = known
+        return known
+
+    def store_members(self, values: Sequence[Value], *lanes: Dim) -> None:
+        """`lanes` are the tile's positions, for their bounds."""
+        for value in values:
+            self.store(value, self.group.index_of(value, self.position), self.member(value), *lanes)
+
+    def store(self, value: Value, index: Index, element: Element, *lanes: Dim) -> None:
+        self.extents.add(value.size)
+        dtype = self.precision.storage(value)
+        offset = ravel(index, value.shape)
+        mask = self.all_of(self.bounds_of(offset, *lanes))
+        address = self._address(self.pointer(value), offset, mask, *lanes)
+        data = self.call("convert", dtype, element).code + ".to(tl.uint8)" * (dtype == dtypes.BOOL)
+        self.line(f"tl.store({address.text}, {data}{_mask_argument(mask)})")
+
+    def filled(self, element: Element, rows: int, columns: int) -> str:
+        """Code for the element as a whole two-dimensional tile."""
+        if element.axes == 0b11:
+            return element.code
+        return f"tl.broadcast_to({element.code}, [{rows}, {columns}])"
+
+    def masked(self, element: Element, fill: float, *conditions: Within) -> Element:
+        """The element where the conditions hold, and `fill` elsewhere."""
+        here = None if element.zero_outside and fill == 0 else self.holds(*conditions)
+        if here is None:
+            return element
+        return self.call("where", element.dtype, here, element, self.literal(fill, element.dtype))
+
+    # The Reader protocol
+
+    def read(self, value: Value, index: Index, *conditions: Within) -> Element:
+        if value in self.group.members:
+            return self.member(value)
+        outer = self._conditions
+        self._conditions = tuple(dict.fromkeys(outer + conditions))
+        key = (value, index, self._conditions)
+        known = self.recall(key)
+        if known is None:
+            self.extents.add(value.size)
+            if value.array is not None and value.size == 1 and not dtypes.is_narrow(value.dtype):
+                known = self.literal(value.scalar, value.dtype)
+            elif value in self.group.reads:
+                known = self._load(value, index)
+            else:
+                known = value.op.element(self, value.node, index)
+            self.blocks[-1].known[key] = known
+        self._conditions = outer
+        return known
+
+    def compute(self, code: str, dtype: DType, *operands: Element) -> Element:
+        wide = [self.call("convert", dtypes.compute_type(x.dtype), x) for x in operands]
+        return self._value(
+            code.format(*(x.code for x in wide)), dtypes.compute_type(dtype), operands
+        )
+
+    def call(self, function: str, dtype: DType, *operands: Element) -> Element:
+        """Besides FUNCTIONS: "cast" is ONNX's, and "convert" only changes the register's type."""
+        x = operands[-1]
+        if function not in ("cast", "convert"):
+            fast = self.precision.half is not None
+            code = FUNCTIONS[function].code_for(dtypes.compute_type(x.dtype), fast)
+            if dtypes.is_integer(dtype) and dtype.itemsize < 4:  # Triton may widen these
+                code = f"({code}).to({register_type(dtype)})"
+            return self.compute(code, dtype, *operands)
+        if register_type(x.dtype) == register_type(dtype):
+            return replace(x, dtype=dtype)
+        source = x.code
+        if x.dtype != dtypes.FLOAT32 and not {x.dtype, dtype}.isdisjoint(dtypes.HALVES):
+            source += ".to(tl.float32)" * (dtype != dtypes.FLOAT32)
+        code = f"{source} != 0" if dtype == dtypes.BOOL else f"{source}.to({register_type(dtype)})"
+        return replace(self._value(code, dtype, [x]), zero_outside=x.zero_outside)
+
+    def literal(self, number: float, dtype: DType) -> Element:
+        dtype = dtypes.compute_type(dtype)
+        if not dtypes.is_float(dtype):
+            text = str(int(number))
+        else:
+            text = repr(float(number)) if math.isfinite(number) else f'float("{float(number)}")'
+        return Element(
+            self.assign("c", Code(f"tl.full([], {text}, {register_type(dtype)})")).text, dtype
+        )
+
+    def integer(self, dim: Dim) -> Element:
+        if isinstance(dim, int):
+            return self.literal(dim, dtypes.INT64)
+        if all(s.source not in (Source.INDEX, Source.DEVICE) for s in dim.symbols):
+            return Element(self.host_dim(dim, wide=True).text, dtypes.INT64)
+        self.extents.update(
+            (dim, -dim) if all(s.source is not Source.INDEX for s in dim.symbols) else ()
+        )
+        code = self.as_tensor(dim)
+        code = self.assign("i", code._replace(text=f"{code.text}.to(tl.int64)"))
+        return Element(code.text, dtypes.INT64, code.axes)
+
+    def holds(self, *conditions: Within) -> Element | None:
+        mask = self.all_of([test for condition in conditions for test in self.tests_for(condition)])
+        return None if mask is None else Element(mask.text, dtypes.BOOL, mask.axes)
+
+    def as_index(self, element: Element, size: Dim) -> Within:
+        valid = self.compute("({0} >= 0) & ({0} < {1})", dtypes.BOOL, element, self.integer(size))
+        code = Code(f"{element.code}.to({self.index_type})", element.axes, self.depth)
+        bound = Code(valid.code, valid.axes, self.depth)
+        return Within(self.declare(self.fresh("at"), code, size, bound), 0, size)
+
+    def report(self, failed: Element, index: Index, node: Node, message: str) -> None:
+        tests = [Code(failed.code, failed.axes, self.depth), *self._active_tests(*index)]
+        mask = self.all_of(tests)
+        address = self._address(self.pointer(STATE), 0, mask)
+        status = FIRST_FAULT - self.state.fault_number(node, message)
+        self.line(f'tl.atomic_max({address.text}, {status}{_mask_argument(mask)}, sem="relaxed")')
+
+    def device_dim(self, symbol: Symbol) -> Code:
+        self.has_device_dims = True
+        self.extents.add(symbol.expr)
+        text = (
+            f"tl.load({self.pointer(STATE)} + {self.state.word_of(symbol)}).to({self.index_type})"
+        )
+        return self.assign("count", Code(text, 0, AFTER_WAIT))
+
+    def _value(self, code: str, dtype: DType, operands: Sequence[Element]) -> Element:
+        axes = 0
+        for operand in operands:
+            axes |= operand.axes
+        return Element(self.assign("v", Code(code, axes, self.depth)).text, dtype, axes)
+
+    def _active_tests(self, *dims: Dim) -> list[Code]:
+        tests = [test for condition in self._conditions for test in self.tests_for(condition)]
+        return tests + self.bounds_of(*dims)
+
+    def _address(self, pointer: str, offset: Dim, mask: Code | None, *lanes: Dim) -> Code:
+        code = self.format(offset)
+        text = pointer if offset == 0 else f"{pointer} + ({code.text})"
+        axes, depth = code.axes, max(code.depth, mask.depth if mask else 0)
+        # The pointer sets the shape, so it must span every axis of the mask and the data.
+        for other in [*map(self.as_tensor, filter(sym.symbols_in, lanes)), *filter(None, [mask])]:
+            if other.axes & ~axes:
+                text, axes = f"{text} + {other.text}.to(tl.int32) * 0", axes | other.axes
+        return Code(text, axes, depth)
+
+    def _load(self, value: Value, index: Index) -> Element:
+        dtype = self.precision.storage(value)
+        offset = ravel(index, value.shape)
+        mask = self.all_of(self._active_tests(offset))
+        address = self._address(self.pointer(value), offset, mask)
+        text = f"tl.load({address.text}{_mask_argument(mask)}{', other=0' * (mask is not None)})"
+        constant = value.array is not None
+        if self.load_early or (constant and address.axes != 0b11):
+            depth = max(address.depth, BEFORE_WAIT if constant else AFTER_WAIT)
+        else:
+            depth = self.depth
+        code = self.assign("v", Code(text + " != 0" * (dtype == dtypes.BOOL), address.axes, depth))
+        return Element(code.text, dtype, code.axes, zero_outside=True)
+
+    def pointer_type(self, target: Value | Scratch) -> str:
+        dtype = target.dtype if isinstance(target, Scratch) else self.precision.storage(target)
+        return f"*{memory_type(dtype)}"
+
+
+def _mask_argument(mask: Code | None) -> str:
+    return "" if mask is None else f", mask={mask.text}"

@@ -1,0 +1,183 @@
+"""Gives each stored value a buffer and each group a step. Kernels are chosen afterwards."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+from glassrt import dtypes
+from glassrt import symbolic as sym
+from glassrt.dtypes import DType
+from glassrt.fusion import Group, Schedule
+from glassrt.ir import Node, Value
+from glassrt.ir.apply import Constant
+from glassrt.ir.ops.control import If, While
+from glassrt.ir.ops.effects import DefineDim
+from glassrt.kernels import template_for
+from glassrt.kernels.generate import Candidate
+from glassrt.kernels.hardware import Hardware
+from glassrt.kernels.template import Template
+from glassrt.kernels.writer import Scratch
+from glassrt.plan import recipes
+from glassrt.plan.plan import (
+    COUNTER_SLOTS,
+    Buffer,
+    BufferArgument,
+    CopyStep,
+    Fault,
+    IfStep,
+    KernelStep,
+    LoopStep,
+    Place,
+    Plan,
+    Step,
+    Variant,
+)
+from glassrt.plan.signature import Signature
+from glassrt.symbolic import Dim, Symbol
+
+
+@dataclass(eq=False)
+class OpenStep:
+    """A step that still needs its variants."""
+
+    step: KernelStep
+    template: Template
+
+
+class PlanBuilder:
+    def __init__(self, schedule: Schedule, signature: Signature, hardware: Hardware) -> None:
+        self.hardware = hardware
+        self.plan = Plan(hardware.architecture, signature)
+        self.open_steps: list[OpenStep] = []
+        self._buffers: dict[Value, int] = {}
+        self._weights: dict[tuple[Value, DType], int] = {}
+        self._faults: dict[tuple[Node, str], int] = {}
+        self._kernels: dict[tuple[Any, ...], int] = {}
+        self._names: Counter[str] = Counter()
+        self._state = self._new_buffer(Buffer(Place.STATE, dtypes.INT64, 1))
+        self._counters = self._new_buffer(Buffer(Place.COUNTERS, dtypes.INT32, COUNTER_SLOTS))
+
+        graph = schedule.graph
+        for place, values in ((Place.INPUT, graph.inputs), (Place.OUTPUT, graph.outputs)):
+            for position, value in enumerate(values):
+                buffer = Buffer(place, value.dtype, sym.upper_bound(value.size), position)
+                self._buffers[value] = self._new_buffer(buffer)
+        self.plan.steps = self._steps(schedule)
+
+    def word_of(self, symbol: Symbol) -> int:
+        if symbol.expr not in self.plan.device_dims:
+            self.plan.device_dims.append(symbol.expr)
+            self.plan.buffers[self._state].count = 1 + len(self.plan.device_dims)
+        return 1 + self.plan.device_dims.index(symbol.expr)
+
+    def fault_number(self, node: Node, message: str) -> int:
+        if (node, message) not in self._faults:
+            self._faults[node, message] = len(self.plan.faults)
+            fault = Fault(f'node "{next(iter(node.origins or ()), "")}": {message}')
+            if isinstance(node.op, DefineDim) and node.op.capacity:
+                fault = Fault(fault.message, node.op.capacity.expr, node.op.symbol.expr)
+            self.plan.faults.append(fault)
+        return self._faults[node, message]
+
+    def add_variant(self, open_step: OpenStep, candidate: Candidate, guard: list[Dim]) -> None:
+        step, kernel = open_step.step, candidate.kernel
+        identity = (kernel.source, *kernel.parameters, kernel.warps, kernel.stages)
+        if identity not in self._kernels:
+            self._kernels[identity] = len(self.plan.kernels)
+            self.plan.kernels.append(kernel)
+        arguments: list[BufferArgument | Dim] = []
+        for argument in candidate.arguments:
+            if isinstance(argument, Scratch):
+                arguments.append(BufferArgument(self._scratch(argument, step)))
+            elif isinstance(argument, Value):
+                dtype = open_step.template.precision.storage(argument)
+                arguments.append(BufferArgument(self._buffer(argument, dtype)))
+            else:
+                arguments.append(argument)
+        number = self._kernels[identity]
+        step.variants.append(Variant(guard, number, candidate.grid, arguments, candidate.label))
+
+    def _new_buffer(self, buffer: Buffer) -> int:
+        self.plan.buffers.append(buffer)
+        return len(self.plan.buffers) - 1
+
+    def _scratch(self, scratch: Scratch, step: KernelStep) -> int:
+        if scratch.kind != "workspace":
+            return self._state if scratch.kind == "state" else self._counters
+        step.writes.append(self._new_buffer(Buffer(Place.ARENA, scratch.dtype, scratch.count)))
+        return step.writes[-1]
+
+    def _buffer(self, value: Value, dtype: DType) -> int:
+        if isinstance(value.op, Constant):
+            return self._weight(value, value.op, dtype)
+        if value not in self._buffers:
+            buffer = Buffer(Place.ARENA, dtype, sym.upper_bound(value.size))
+            if isinstance(value.op, DefineDim):
+                buffer = Buffer(Place.STATE, dtype, 1, self.word_of(value.op.symbol))
+            self._buffers[value] = self._new_buffer(buffer)
+        return self._buffers[value]
+
+    def _weight(self, value: Value, constant: Constant, dtype: DType) -> int:
+        if (value, dtype) not in self._weights:
+            recipe = constant.recipe or recipes.literal(constant.array)
+            if dtype != value.dtype:
+                recipe = recipes.Recipe("cast", dtype, {}, (recipe,))
+            buffer = Buffer(Place.WEIGHT, dtype, value.size, len(self.plan.weights))
+            self.plan.weights.append(recipe)
+            self._weights[value, dtype] = self._new_buffer(buffer)
+        return self._weights[value, dtype]
+
+    def _steps(self, schedule: Schedule) -> list[Step]:
+        return [self._step(group, schedule) for group in schedule.groups]
+
+    def _step(self, group: Group, schedule: Schedule) -> Step:
+        def buffers(values: Any) -> list[int]:
+            return [self._buffer(value, schedule.storage(value)) for value in values]
+
+        node = group.root
+        # These results take over their operands' buffers, which are copies made for them.
+        owned = len(node.outputs) if isinstance(node.op, While) else int(node.op.in_place)
+        self._buffers.update(zip(node.outputs, buffers(node.inputs[:owned])))
+        reads = buffers(value for value in group.reads if value.scalar is None)
+        common: dict[str, Any] = {
+            "name": self._name(group.title),
+            "nodes": group.origins,
+            "reads": reads,
+            "writes": buffers(group.stores),
+        }
+        if isinstance(node.op, If):
+            condition, *captured = buffers(node.inputs)
+            results = buffers(node.outputs)
+            then_steps, else_steps = (
+                self._inline(s, captured, results) for s in group.subschedules
+            )
+            return IfStep(
+                **common, condition=condition, then_steps=then_steps, else_steps=else_steps
+            )
+        if isinstance(node.op, While):
+            body = self._loop_body(group.subschedules[0], buffers(node.inputs))
+            return LoopStep(**common, condition=self._buffers[node.output], body=body)
+        step = KernelStep(**common, stopped=list(dict.fromkeys(group.stopped)))
+        self.open_steps.append(
+            OpenStep(step, template_for(group, schedule.precision, self.hardware))
+        )
+        return step
+
+    def _inline(self, schedule: Schedule, inputs: list[int], outputs: list[int]) -> list[Step]:
+        self._buffers.update(zip(schedule.graph.inputs, inputs))
+        self._buffers.update(zip(schedule.graph.outputs, outputs))
+        return self._steps(schedule)
+
+    def _loop_body(self, schedule: Schedule, inputs: list[int]) -> list[Step]:
+        """The body writes the next values aside, since it may still need the current ones."""
+        steps = self._inline(schedule, inputs, [])
+        for value, carried in zip(schedule.graph.outputs, inputs):
+            name = self._name("carry")
+            steps.append(CopyStep(name=name, reads=[self._buffers[value]], writes=[carried]))
+        return steps
+
+    def _name(self, title: str) -> str:
+        self._names[title] += 1
+        return f"{title} #{self._names[title]}"

@@ -1,0 +1,106 @@
+"""Finds GELU, normalization and softmax in the arithmetic that exporters spell them with."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from glassrt import dtypes
+from glassrt.ir import Graph, Value, ops
+from glassrt.ir.functions import FUNCTIONS
+from glassrt.ir.ops.elementwise import Elementwise, is_function
+from glassrt.ir.ops.reductions import Reduce
+from glassrt.passes.rewrite import Rewriter, rewrite
+
+_PROBES = np.concatenate([np.linspace(-6, 6, 49), [-1e3, -40, -11, 11, 40, 1e3]])
+_LARGEST_SPELLING = 12
+
+
+def recover_functions(graph: Graph) -> Graph:
+    return rewrite(graph, _gelu, _normalization, _softmax)
+
+
+def _gelu(value: Value, rewriter: Rewriter) -> Value | None:
+    """Any formula in one tensor that computes GELU is GELU, whatever its spelling."""
+    if not is_function(value, "mul", "add", "div") or value.dtype == dtypes.FLOAT64:
+        return None
+    # Open up the newest operand until one tensor is left and the formula has its S-curve.
+    frontier: set[Value] = {value}
+    formula: list[Value] = []
+    while len(frontier) > 1 or not any(is_function(x, "erf", "tanh") for x in formula):
+        if not frontier or len(formula) == _LARGEST_SPELLING:
+            return None
+        newest = max(frontier, key=lambda x: x.node.serial)
+        if not isinstance(newest.op, Elementwise):
+            return None
+        formula.append(newest)
+        frontier = frontier - {newest} | {x for x in newest.inputs if x.scalar is None}
+    if [x.type for x in frontier] != [value.type]:
+        return None
+    (x,) = frontier
+    known = {x: _PROBES}
+    with np.errstate(all="ignore"):
+        for step in reversed(formula):
+            known[step] = step.op.evaluate(
+                *(np.asarray(known.get(v, v.scalar)) for v in step.inputs)
+            )
+    # Its constants were rounded to the model's type.
+    tolerance = 2e-3 if x.dtype in dtypes.HALVES else 1e-6
+    function = "gelu" if any(is_function(step, "erf") for step in formula) else "gelu_tanh"
+    if np.allclose(known[value], FUNCTIONS[function].numpy(_PROBES), tolerance, tolerance):
+        return ops.pointwise(function, x)
+    return None
+
+
+def _quotient(value: Value) -> tuple[Value, Value] | None:
+    """a / b, also when spelled a * (1 / b)."""
+    if is_function(value, "div"):
+        return value.inputs[0], value.inputs[1]
+    if is_function(value, "mul"):
+        for a, factor in (value.inputs, value.inputs[::-1]):
+            if is_function(factor, "div") and factor.inputs[0].scalar == 1:
+                return a, factor.inputs[1]
+    return None
+
+
+def _reduced(value: Value, kind: str) -> tuple[Value, tuple[int, ...]] | None:
+    if isinstance(value.op, Reduce) and value.op.kind == kind:
+        return value.inputs[0], value.op.axes
+    if kind == "mean" and is_function(value, "div", "mul"):
+        total, count = value.inputs[0], value.inputs[1].scalar
+        if isinstance(total.op, Reduce) and count:
+            count = count if is_function(value, "div") else 1 / count
+            if count == total.op.row_length(total.inputs[0]):
+                return _reduced(total, "sum")
+    return None
+
+
+def _less_its(value: Value, kind: str, axes: tuple[int, ...]) -> Value | None:
+    """x, if the value is x minus its own mean or maximum."""
+    if is_function(value, "sub") and _reduced(value.inputs[1], kind) == (value.inputs[0], axes):
+        return value.inputs[0]
+    return None
+
+
+def _normalization(value: Value, rewriter: Rewriter) -> Value | None:
+    quotient = _quotient(value)
+    if quotient is None or not is_function(quotient[1], "sqrt"):
+        return None
+    centered, variance, epsilon = quotient[0], quotient[1].inputs[0], 0.0
+    if is_function(variance, "add") and variance.inputs[1].scalar is not None:
+        variance, epsilon = variance.inputs[0], variance.inputs[1].scalar
+    mean = _reduced(variance, "mean")
+    if mean is None or not is_function(mean[0], "mul") or mean[0].inputs != (centered, centered):
+        return None
+    x = _less_its(centered, "mean", mean[1])
+    return ops.normalize(centered if x is None else x, mean[1], epsilon, center=x is not None)
+
+
+def _softmax(value: Value, rewriter: Rewriter) -> Value | None:
+    quotient = _quotient(value)
+    if quotient is None or not is_function(quotient[0], "exp"):
+        return None
+    total = _reduced(quotient[1], "sum")
+    if total is None or total[0] is not quotient[0]:
+        return None
+    x = _less_its(quotient[0].inputs[0], "max", total[1])
+    return None if x is None else ops.softmax(x, total[1])

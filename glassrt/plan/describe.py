@@ -1,0 +1,70 @@
+"""A plan, as JSON-ready data for people and tools."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+from glassrt import symbolic as sym
+from glassrt.plan.plan import CopyStep, IfStep, KernelStep, LoopStep, Place, Plan, Step, walk
+from glassrt.plan.signature import Sizes, TensorSpec
+
+_KINDS = {KernelStep: "kernel", CopyStep: "copy", IfStep: "if", LoopStep: "loop"}
+
+
+def describe_tensor(spec: TensorSpec) -> dict[str, Any]:
+    entry = {
+        "name": spec.name,
+        "dtype": spec.dtype.name,
+        "shape": [dim if isinstance(dim, int) else str(dim) for dim in spec.shape],
+        "opt": [sym.hint(dim) for dim in spec.shape],
+    }
+    if spec.low is not None and spec.high is not None:
+        entry |= {"min": list(spec.low), "max": list(spec.high)}
+    return entry
+
+
+def describe_plan(plan: Plan) -> dict[str, Any]:
+    sizes = plan.signature.typical_sizes()
+    parents = {
+        id(child): step.name
+        for step in walk(plan.steps)
+        for block in step.blocks
+        for child in block
+    }
+    return {
+        "arena_bytes": plan.arena_layout(sizes)[1],
+        "weight_bytes": sum(b.nbytes(sizes) for b in plan.buffers if b.place is Place.WEIGHT),
+        "steps": [_step(plan, step, sizes, parents.get(id(step))) for step in walk(plan.steps)],
+        "kernels": [
+            {"name": k.name, "source": k.source, "warps": k.warps, "shared_bytes": k.shared_bytes}
+            for k in plan.kernels
+        ],
+    }
+
+
+def _step(plan: Plan, step: Step, sizes: Sizes, parent: str | None) -> dict[str, Any]:
+    kind = _KINDS[type(step)]
+    entry = {
+        "name": step.name,
+        "kind": kind,
+        "nodes": list(step.nodes),
+        "tactic": kind,
+        "place": "device",
+        "inside": parent,
+        "writes": [f"{plan.buffers[n].dtype}[{plan.buffers[n].count}]" for n in step.writes],
+    }
+    if not isinstance(step, KernelStep):
+        return entry
+    typical = step.variant_for(sizes)
+    return entry | {
+        "tactic": f"{plan.kernels[typical.kernel].name}: {typical.tactic}",
+        "kernel": typical.kernel,
+        "grid": sym.evaluate(typical.grid, sizes),
+        "variants": [
+            {"tactic": v.tactic, "kernel": v.kernel, "guard": [f"{dim} >= 0" for dim in v.guard]}
+            for v in step.variants
+        ],
+        "tried": [dataclasses.asdict(trial) for trial in step.trials],
+        "fusion_stopped": list(step.stopped),
+    }

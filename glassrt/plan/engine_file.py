@@ -1,0 +1,154 @@
+"""The engine file: a zip of JSON and safetensors, each member with the zip's CRC-32.
+
+The model, its weights and the build options last. The plan is a cache of them, which a release
+with another PLAN_FORMAT makes again.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import struct
+import zipfile
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from glassrt import dtypes
+from glassrt.errors import EngineFileError, GlassError
+from glassrt.files import replacing
+from glassrt.options import BuildOptions
+from glassrt.plan.codec import Decoder, Encoder
+from glassrt.plan.plan import Plan
+from glassrt.plan.source import SourceModel
+from glassrt.version import __version__
+
+FILE_FORMAT = 1
+PLAN_FORMAT = 1
+_SHARD_BYTES = 64 << 20
+_OTHER_FILES = {
+    b"\x08": "it looks like an ONNX model, which has to be built first",
+    b"ftrt": "it is TensorRT's; build from the ONNX file instead",
+}
+_DAMAGE = (
+    zipfile.BadZipFile,
+    safetensors.SafetensorError,
+    struct.error,
+    zlib.error,
+    EOFError,
+    LookupError,
+    ValueError,
+    TypeError,
+    AttributeError,
+    NotImplementedError,
+    RuntimeError,
+    OverflowError,
+    OSError,
+    GlassError,
+)
+
+
+@dataclass
+class Contents:
+    source: SourceModel
+    options: BuildOptions
+    built_for: str  # cpu, emulator or sm_NN
+    plan: Plan | None
+    stale: str | None = None  # why a stored plan was left out
+
+
+def write(path: Path, contents: Contents) -> None:
+    try:
+        with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
+            manifest = {
+                "format": FILE_FORMAT,
+                "written_by": f"glassrt {__version__}",
+                "built_for": contents.built_for,
+                "options": dataclasses.asdict(contents.options),
+                "weight_names": list(contents.source.weights),
+                "weights": _write_arrays(
+                    archive, "weights", list(contents.source.weights.values())
+                ),
+                "plan_format": PLAN_FORMAT if contents.plan else None,
+            }
+            _write(archive, "graph.onnx", contents.source.graph)
+            if contents.plan:
+                encoder = Encoder()
+                plan = {"plan": encoder.encode(contents.plan), "atoms": encoder.atoms}
+                plan["arrays"] = _write_arrays(archive, "plan", encoder.arrays)
+                _write(archive, "plan.json", json.dumps(plan).encode())
+            _write(archive, "manifest.json", json.dumps(manifest, indent=1).encode())
+    except (OSError, ValueError) as error:
+        raise EngineFileError(f"cannot write {path}: {getattr(error, 'strerror', error)}") from None
+
+
+def read(path: Path) -> Contents:
+    try:
+        with path.open("rb") as file:
+            start = file.read(4)
+    except OSError as error:
+        raise EngineFileError(f"cannot read {path}: {error.strerror}") from None
+    if start != b"PK\x03\x04":
+        hints = [hint for magic, hint in _OTHER_FILES.items() if start.startswith(magic)]
+        raise EngineFileError(": ".join([f"{path} is not a GlassRT engine", *hints]))
+    try:
+        with zipfile.ZipFile(path) as archive:
+            manifest = json.loads(archive.read("manifest.json"))
+            if manifest["format"] == FILE_FORMAT:
+                return _read_contents(archive, manifest)
+    except _DAMAGE as error:
+        raise EngineFileError(f"{path} is truncated, damaged or not an engine: {error}") from None
+    raise EngineFileError(
+        f"{path} has format {manifest['format']}, from a newer GlassRT than this one"
+    )
+
+
+def _read_contents(archive: zipfile.ZipFile, manifest: dict[str, Any]) -> Contents:
+    weights = dict(
+        zip(manifest["weight_names"], _read_arrays(archive, manifest["weights"]), strict=True)
+    )
+    source = SourceModel(archive.read("graph.onnx"), weights)
+    contents = Contents(
+        source, BuildOptions.parse(**manifest["options"]), manifest["built_for"], None
+    )
+    if manifest["plan_format"] == PLAN_FORMAT:
+        stored = json.loads(archive.read("plan.json"))
+        decoder = Decoder(stored["atoms"], _read_arrays(archive, stored["arrays"]))
+        contents.plan = decoder.decode(stored["plan"])
+    elif manifest["plan_format"] is not None:
+        contents.stale = f"was built by {manifest['written_by']}"
+    return contents
+
+
+def _write(archive: zipfile.ZipFile, name: str, data: bytes) -> None:
+    # A ZipInfo has a fixed date, so the same engine gives the same bytes.
+    with archive.open(zipfile.ZipInfo(name), "w", force_zip64=True) as member:
+        member.write(data)
+
+
+def _write_arrays(archive: zipfile.ZipFile, stem: str, arrays: Sequence[np.ndarray]) -> list[Any]:
+    """Returns each array's member, key and dtype. Shards bound the memory that copying takes."""
+    table: list[Any] = []
+    shard: dict[str, np.ndarray] = {}
+    member = f"{stem}-0.safetensors"
+    for number, array in enumerate(arrays):
+        plain = array.dtype.kind in "biu" or array.dtype in (np.float16, np.float32, np.float64)
+        bits = array if plain else array.view(f"u{array.dtype.itemsize}")
+        shard[str(number)] = np.asarray(bits, order="C")
+        table.append([member, str(number), array.dtype.name])
+        if number + 1 == len(arrays) or sum(x.nbytes for x in shard.values()) >= _SHARD_BYTES:
+            _write(archive, member, safetensors.numpy.save(shard))
+            shard, member = {}, f"{stem}-{number + 1}.safetensors"
+    return table
+
+
+def _read_arrays(archive: zipfile.ZipFile, table: list[Any]) -> list[np.ndarray]:
+    members = dict.fromkeys(member for member, _, _ in table)
+    shards = {member: safetensors.numpy.load(archive.read(member)) for member in members}
+    return [shards[member][key].view(dtypes.by_name(dtype)) for member, key, dtype in table]

@@ -1,0 +1,135 @@
+"""An engine's programs: normally one. Inputs that decide ranks or axes each get their own."""
+
+from __future__ import annotations
+
+import dataclasses
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import numpy as np
+
+from glassrt.errors import InputError, ModelError, UnsupportedError, notice
+from glassrt.options import BuildOptions, Profile
+from glassrt.plan.signature import AssumptionError, Sizes
+from glassrt.plan.source import SourceModel
+from glassrt.runtime.program import Program, Shapes
+from glassrt.runtime.target import Target
+
+_MOST_KEPT = 32
+# Specializing on more would be computing the model at build time.
+_LARGEST_FIXED_INPUT = 256
+
+
+class Programs:
+    def __init__(
+        self, source: SourceModel, options: BuildOptions, target: Target, ready: Program | None
+    ) -> None:
+        self.source, self.options, self.target = source, options, target
+        self._fixed_inputs: frozenset[str] = frozenset()
+        self._fixed_shapes = False
+        self._special: OrderedDict[Hashable, Program] = OrderedDict()
+        self._lock = threading.Lock()
+        self.general = ready or self._compile(options, {})
+        if self.general is None:
+            from glassrt.frontend.importer import declared_signature
+
+            self.signature = declared_signature(source, options)
+        else:
+            self.signature = self.general.signature
+
+    def __contains__(self, program: Program) -> bool:
+        return program is self.general or program in list(self._special.values())
+
+    def describe(self) -> dict[str, Any]:
+        program = self.general or next(reversed(self._special.values()), None)
+        empty = {"arena_bytes": 0, "weight_bytes": 0, "steps": [], "kernels": []}
+        fixed = {"specialized_on": sorted(self._fixed_inputs)} if self.general is None else {}
+        return fixed | (program.describe() if program else empty)
+
+    def close(self) -> None:
+        for program in filter(None, [self.general, *self._special.values()]):
+            program.close()
+
+    def select(self, shapes: Shapes, read: Callable[[str], np.ndarray]) -> tuple[Program, Sizes]:
+        broken = None
+        try:
+            program = self.general or self._specialized(shapes, read, self._fixed_shapes, None)
+            return program, program.signature.solve(shapes, read)
+        except AssumptionError as error:
+            broken = error
+        # Dim names are only hints, so the model itself decides whether these inputs are valid.
+        try:
+            program = self._specialized(shapes, read, True, broken)
+        except ImportError:
+            raise broken from None
+        except InputError as error:
+            raise InputError(f"{broken}\n{error}") from None
+        return program, program.signature.solve(shapes, read)
+
+    def _specialized(
+        self,
+        shapes: Shapes,
+        read: Callable[[str], np.ndarray],
+        by_shape: bool,
+        cause: AssumptionError | None,
+    ) -> Program:
+        with self._lock:
+            while True:
+                by_shape |= self._fixed_shapes
+                fixed = {
+                    name: self._value(name, shapes, read) for name in sorted(self._fixed_inputs)
+                }
+                values = tuple((name, x.shape, x.tobytes()) for name, x in fixed.items())
+                key = values, tuple(sorted(shapes.items())) if by_shape else None
+                if key in self._special:
+                    self._special.move_to_end(key)
+                    return self._special[key]
+                exact = {n: Profile(s, s, s) for n, s in shapes.items() if by_shape or n in fixed}
+                options = dataclasses.replace(self.options, shapes=self.options.shapes | exact)
+                try:
+                    program = self._compile(options, fixed, by_shape)
+                except UnsupportedError:
+                    raise
+                except ModelError as error:
+                    raise InputError(str(error)) from None
+                if program is not None:
+                    self._keep(key, program)
+                    what = [f'"{name}" = {x.tolist()}' for name, x in fixed.items()]
+                    what += [f"shapes {list(map(list, shapes.values()))}"] * by_shape
+                    notice(
+                        f"specialized the engine for {', '.join(what)}" + f": {cause}" * bool(cause)
+                    )
+                    return program
+
+    def _value(self, name: str, shapes: Shapes, read: Callable[[str], np.ndarray]) -> np.ndarray:
+        if np.prod(shapes[name]) > _LARGEST_FIXED_INPUT:
+            raise UnsupportedError(
+                f'the data of "{name}" decides a rank or an axis, and is too large'
+            )
+        return np.array(read(name))
+
+    def _keep(self, key: Hashable, program: Program) -> None:
+        self._special[key] = program
+        if len(self._special) > _MOST_KEPT:
+            self._special.popitem(last=False)
+
+    def _compile(
+        self, options: BuildOptions, fixed: dict[str, np.ndarray], by_shape: bool = False
+    ) -> Program | None:
+        """None if more has to be fixed first; what that is gets remembered."""
+        from glassrt.compiler import compile_program
+        from glassrt.frontend.registry import SpecializationNeeded
+
+        try:
+            return compile_program(self.source, options, self.target, fixed)
+        except SpecializationNeeded as needed:
+            new_inputs = needed.inputs - self._fixed_inputs - {""}
+            if not new_inputs and (by_shape or not needed.shapes):
+                raise UnsupportedError(f"data decides a rank or an axis: {needed.reason}") from None
+            self._fixed_inputs |= new_inputs
+            self._fixed_shapes |= needed.shapes and not new_inputs
+            what = f"the values of {sorted(new_inputs)}" if new_inputs else "the input shapes"
+            notice(f"the engine is compiled at first use, for {what}: {needed.reason}")
+            return None

@@ -1,0 +1,1 @@
+"""Loads and runs plans. Nothing here imports the compiler, Triton or ONNX."""

@@ -1,0 +1,1 @@
+"""The cuda target, on the driver API."""

@@ -1,0 +1,78 @@
+"""Calls into the CUDA driver, with failures as DeviceErrors."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+from cuda.bindings import driver as cu
+
+from glassrt.errors import DeviceError
+
+
+def check(returned: tuple[Any, ...], doing: str = "") -> Any:
+    """What a cuda-bindings call gave after its status."""
+    if returned[0]:
+        status = cu.CUresult(returned[0])
+        name = status.name.removeprefix("CUDA_ERROR_").lower().replace("_", " ")
+        raise DeviceError(f"CUDA error {int(status)} ({name})" + f" while {doing}" * bool(doing))
+    return returned[1] if len(returned) == 2 else returned[1:]
+
+
+@dataclass(frozen=True)
+class GpuProperties:
+    name: str
+    architecture: int
+    multiprocessors: int
+    shared_bytes: int
+    memory_bytes: int
+    l2_bytes: int
+    driver: int
+
+
+@functools.cache
+def gpu_properties(number: int) -> GpuProperties:
+    try:
+        check(cu.cuInit(0))
+    except DeviceError as error:
+        raise DeviceError(f"no NVIDIA GPU was found: {error}") from None
+    except Exception:  # cuda-bindings has raised several kinds for a missing libcuda
+        raise DeviceError("no NVIDIA driver was found") from None
+    count = check(cu.cuDeviceGetCount())
+    if number >= count:
+        raise DeviceError(f"there is no GPU {number}; this machine shows {count}")
+    device = check(cu.cuDeviceGet(number))
+
+    def attribute(name: str) -> int:
+        key = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return int(check(cu.cuDeviceGetAttribute(key, device)))
+
+    return GpuProperties(
+        check(cu.cuDeviceGetName(256, device)).split(b"\0")[0].decode(),
+        10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR"),
+        attribute("MULTIPROCESSOR_COUNT"),
+        attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
+        int(check(cu.cuDeviceTotalMem(device))),
+        attribute("L2_CACHE_SIZE"),
+        int(check(cu.cuDriverGetVersion())),
+    )
+
+
+class Current:
+    """Makes a GPU's primary context, which PyTorch also uses, current for a `with` block."""
+
+    def __init__(self, number: int) -> None:
+        gpu_properties(number)
+        self.context = check(cu.cuDevicePrimaryCtxRetain(check(cu.cuDeviceGet(number))))
+
+    def __enter__(self) -> None:
+        check(cu.cuCtxPushCurrent(self.context))
+
+    def __exit__(self, *exception: object) -> None:
+        cu.cuCtxPopCurrent()
+
+
+@functools.cache
+def current(number: int) -> Current:
+    return Current(number)

@@ -1,0 +1,130 @@
+"""The one routine that puts commands into a stream. Our CUDA graphs are captures of it."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from cuda.bindings import driver as cu
+
+from glassrt.dtypes import DType
+from glassrt.runtime.commands import Branch, Command, Copy, Launch, Loop, StridedCopy
+from glassrt.runtime.cuda.driver import check, current
+from glassrt.runtime.cuda.functions import launch_strided_copy, support_functions
+from glassrt.runtime.device import drive_from_host
+
+_THREAD_LOCAL = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
+_NODE = cu.CUgraphConditionalNodeType
+
+
+def new_stream() -> int:
+    return int(check(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING)))
+
+
+def is_capturing(stream: int) -> bool:
+    return bool(check(cu.cuStreamIsCapturing(stream)))
+
+
+def download(stream: int, address: int, dtype: DType, shape: Sequence[int]) -> np.ndarray:
+    array = np.empty(shape, dtype)
+    if array.size:
+        check(
+            cu.cuMemcpyDtoHAsync(array.ctypes.data, address, array.nbytes, stream),
+            "running the engine",
+        )
+    check(cu.cuStreamSynchronize(stream), "running the engine")
+    return array
+
+
+def emit(number: int, commands: Sequence[Command], stream: int) -> None:
+    """The GPU's context must be current."""
+    after_our_kernel = False
+    for command in commands:
+        if isinstance(command, Launch):
+            words = [a if isinstance(a, int) else a.address for a in command.arguments]
+            command.function.launch(command.grid, words, stream, after_our_kernel, command.name)
+        elif isinstance(command, Copy):
+            if command.source.nbytes:
+                check(cu.cuMemcpyDtoDAsync(command.target.address, *command.source, stream))
+        elif isinstance(command, StridedCopy):
+            launch_strided_copy(number, command, stream)
+        elif is_capturing(stream):
+            _emit_conditional_nodes(number, command, stream)
+        else:
+            drive_from_host(
+                command, lambda *a: download(stream, *a), lambda inner: emit(number, inner, stream)
+            )
+        after_our_kernel = isinstance(command, Launch)
+
+
+class Graph:
+    """Commands captured once, to be launched many times."""
+
+    def __init__(self, number: int, record: Callable[[int], None], stream: int) -> None:
+        """`stream` must be idle as far as this thread's captures go; nothing runs on it."""
+        check(cu.cuStreamBeginCapture(stream, _THREAD_LOCAL))
+        try:
+            record(stream)
+        finally:
+            ended = cu.cuStreamEndCapture(stream)
+        graph = check(ended, "capturing a CUDA graph")
+        try:
+            self.handle = check(cu.cuGraphInstantiate(graph, 0), "instantiating a CUDA graph")
+        finally:
+            cu.cuGraphDestroy(graph)
+        weakref.finalize(self, cu.cuGraphExecDestroy, self.handle).atexit = False
+
+    def launch(self, stream: int) -> None:
+        check(cu.cuGraphLaunch(self.handle, stream), "launching a CUDA graph")
+
+
+def _emit_conditional_nodes(number: int, command: Branch | Loop, stream: int) -> None:
+    if isinstance(command, Loop):
+        _emit_conditional(number, command, stream, command.body, wanted=True)
+    else:
+        _emit_conditional(number, command, stream, command.if_true, wanted=True)
+        _emit_conditional(number, command, stream, command.if_false, wanted=False)
+
+
+def _emit_conditional(
+    number: int, command: Branch | Loop, stream: int, body: Sequence[Command], wanted: bool
+) -> None:
+    if not body:
+        return
+    context, doing = current(number).context, f'capturing "{command.name}"'
+    graph = check(cu.cuStreamGetCaptureInfo(stream))[2]
+    handle = check(cu.cuGraphConditionalHandleCreate(graph, context, 0, 0), doing)
+
+    def set_condition(on: int) -> None:
+        words = [int(handle), command.condition, command.status, int(wanted)]
+        support_functions(number)["set_condition"].launch(1, words, on, name=command.name)
+
+    set_condition(stream)
+    parameters: Any = cu.CUgraphNodeParams()
+    parameters.type = cu.CUgraphNodeType.CU_GRAPH_NODE_TYPE_CONDITIONAL
+    conditional = parameters.conditional
+    is_loop = isinstance(command, Loop)
+    conditional.type = _NODE.CU_GRAPH_COND_TYPE_WHILE if is_loop else _NODE.CU_GRAPH_COND_TYPE_IF
+    conditional.handle, conditional.size, conditional.ctx = handle, 1, context
+    earlier = list(check(cu.cuStreamGetCaptureInfo(stream))[3])
+    node = check(cu.cuGraphAddNode(graph, earlier, None, len(earlier), parameters), doing)
+    replace = cu.CUstreamUpdateCaptureDependencies_flags.CU_STREAM_SET_CAPTURE_DEPENDENCIES
+    check(cu.cuStreamUpdateCaptureDependencies(stream, [node], None, 1, replace), doing)
+
+    inner = new_stream()
+    try:
+        body_graph = parameters.conditional.phGraph_out[0]
+        check(
+            cu.cuStreamBeginCaptureToGraph(inner, body_graph, None, None, 0, _THREAD_LOCAL), doing
+        )
+        try:
+            emit(number, body, inner)
+            if is_loop:
+                set_condition(inner)
+        finally:
+            ended = cu.cuStreamEndCapture(inner)
+        check(ended, doing)
+    finally:
+        cu.cuStreamDestroy(inner)

@@ -1,0 +1,163 @@
+"""Runs a plan on a GPU, as cached CUDA graphs, on the caller's arrays where they allow it."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import numpy as np
+from cuda.bindings import driver as cu
+
+from glassrt.plan.plan import Plan, walk
+from glassrt.plan.signature import Sizes, TensorSpec
+from glassrt.runtime.commands import Command
+from glassrt.runtime.cuda import emit
+from glassrt.runtime.cuda.arrays import DeviceArray, gather_into, scatter_from
+from glassrt.runtime.cuda.device import CudaDevice
+from glassrt.runtime.cuda.driver import check
+from glassrt.runtime.cuda.functions import support_functions
+from glassrt.runtime.device_arrays import DeviceView
+from glassrt.runtime.executor import PlanExecutor, room_for
+from glassrt.runtime.program import LoadedPlan
+
+MOST_GRAPHS = 64
+_KERNEL_ALIGNMENT = 16  # what kernels are compiled to assume
+_LEGACY_STREAM = 1
+
+
+class _Run:
+    """The commands for one set of sizes and addresses, and their graph once it is needed."""
+
+    def __init__(self, commands: list[Command]) -> None:
+        self.commands = commands
+        self.graph: emit.Graph | None = None
+
+
+class CudaExecutor(PlanExecutor):
+    device: CudaDevice
+
+    def __init__(self, plan: Plan, loaded: LoadedPlan, number: int, graphs: bool) -> None:
+        super().__init__(plan, loaded, CudaDevice(number))
+        self._graphs = graphs
+        self._runs: OrderedDict[Hashable, _Run] = OrderedDict()
+        self._last_stream = self.device.stream
+        if any(step.blocks for step in walk(plan.steps)):
+            support_functions(number)  # loading is not allowed during a capture
+
+    def close(self) -> None:
+        self._runs.clear()
+        super().close()
+
+    def run(self, inputs: Sequence[Any], sizes: Sizes) -> list[Any]:
+        if all(isinstance(array, np.ndarray) for array in inputs):
+            return super().run(inputs, sizes)
+        specs = self.plan.signature.outputs
+        results = [
+            DeviceArray(self.device.number, s.dtype, s.largest_shape_at(sizes)) for s in specs
+        ]
+        self._wait_for(inputs)
+        staged = self.staging_addresses(sizes)
+        views = [self._on_device(array, address) for array, address in zip(inputs, staged)]
+        self.bind(views, [result.view for result in results], sizes)(self.device.stream)
+        final = self.result_sizes()
+        for result, spec in zip(results, specs):
+            result.shape = spec.shape_at(final)
+        return results
+
+    def bind(
+        self, inputs: Sequence[Any], outputs: Sequence[Any], sizes: Sizes
+    ) -> Callable[[int], None]:
+        views: list[DeviceView] = [*inputs, *outputs]
+        key = (*sizes.values(), *((view.address, view.strides) for view in views))
+        run = self._cached(key, lambda: self._commands_in_place(inputs, outputs, sizes))
+
+        def launch(stream: int, keep_alive: object = views) -> None:
+            self.last_sizes = sizes
+            self._launch(run, stream)
+
+        return launch
+
+    def result_sizes(self) -> Sizes:
+        with self.device.current:
+            check(cu.cuStreamSynchronize(self._last_stream), "running the engine")
+        return super().result_sizes()
+
+    def stage(self, inputs: Sequence[Any], sizes: Sizes) -> list[int]:
+        self._wait_for(inputs)
+        addresses = self.staging_addresses(sizes)
+        for spec, array, address in zip(self.plan.signature.inputs, inputs, addresses):
+            if isinstance(array, DeviceView):
+                self.device.execute([gather_into(spec.name, address, array)])
+            else:
+                self.device.upload(address, array)
+        return addresses
+
+    def execute(self, sizes: Sizes, addresses: Sequence[int]) -> None:
+        run = self._cached(tuple(sizes.values()), lambda: self.commands(sizes, addresses))
+        self._launch(run, self.device.stream)
+
+    def _on_device(self, array: Any, address: int) -> DeviceView:
+        if isinstance(array, DeviceView):
+            return array
+        dense = np.asarray(array, order="C")
+        self.device.upload(address, dense)
+        return DeviceView(address, dense.dtype, dense.shape, dense.strides, None, None)
+
+    def _wait_for(self, inputs: Sequence[Any]) -> None:
+        """GPU arrays were ordered before the legacy stream, or name a stream of their own."""
+        streams = {a.pending_stream or _LEGACY_STREAM for a in inputs if isinstance(a, DeviceView)}
+        with self.device.current:
+            for stream in (streams | {self._last_stream}) - {self.device.stream}:
+                cu.cuStreamSynchronize(stream)
+
+    def _commands_in_place(
+        self, inputs: Sequence[DeviceView], outputs: Sequence[DeviceView], sizes: Sizes
+    ) -> list[Command]:
+        """Arrays that kernels cannot use as they are go through the engine's own buffers."""
+        specs = self.plan.signature.inputs + self.plan.signature.outputs
+        before: list[Command] = []
+        after: list[Command] = []
+        addresses = []
+        for position, (spec, view) in enumerate(zip(specs, [*inputs, *outputs])):
+            is_output = position >= len(inputs)
+            usable = view.contiguous and view.address % _KERNEL_ALIGNMENT == 0
+            if usable and not (is_output and any(map(view.overlaps, inputs))):
+                addresses.append(view.address)
+                continue
+            support_functions(self.device.number)
+            addresses.append(self.staging_addresses(sizes)[position])
+            if is_output:
+                after.append(
+                    scatter_from(spec.name, addresses[-1], _written_part(view, spec, sizes))
+                )
+            else:
+                before.append(gather_into(spec.name, addresses[-1], view))
+        return before + self.commands(sizes, addresses) + after
+
+    def _cached(self, key: Hashable, make: Callable[[], list[Command]]) -> _Run:
+        if key not in self._runs:
+            self._runs[key] = _Run(make())
+            if len(self._runs) > MOST_GRAPHS:
+                self._runs.popitem(last=False)
+        self._runs.move_to_end(key)
+        return self._runs[key]
+
+    def _launch(self, run: _Run, stream: int) -> None:
+        with self.device.current:
+            # A graph cannot be launched into a capture, so there the caller's graph gets the steps.
+            if not self._graphs or not run.commands or emit.is_capturing(stream):
+                emit.emit(self.device.number, run.commands, stream)
+            else:
+                run.graph = run.graph or self.device.capture(run.commands)
+                run.graph.launch(stream)
+        self._last_stream = stream
+
+
+def _written_part(view: DeviceView, spec: TensorSpec, sizes: Sizes) -> DeviceView:
+    """The array for a data-dependent result is dense, and may be larger than needed."""
+    if spec.shape == spec.largest_shape:
+        return view
+    count = min(view.size, room_for(spec, sizes) // view.dtype.itemsize)
+    return dataclasses.replace(view, shape=(count,), strides=(view.dtype.itemsize,))

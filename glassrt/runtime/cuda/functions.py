@@ -1,0 +1,92 @@
+"""Kernels loaded on a GPU, and launching them."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib import resources
+from typing import Any
+
+import numpy as np
+from cuda.bindings import driver as cu
+
+from glassrt.errors import InputError
+from glassrt.plan.plan import Kernel
+from glassrt.runtime.commands import StridedCopy
+from glassrt.runtime.cuda.driver import check, current
+
+_TRITON_SCRATCH_POINTERS = (0, 0)  # every Triton kernel ends with two, which ours never use
+_MOST_AXES = 16
+_COPY_THREADS = 256
+
+
+@dataclass(frozen=True)
+class Function:
+    module: Any
+    handle: Any
+    threads: int
+    shared_bytes: int = 0
+    waits: bool = False  # for the kernel before it, and so may be launched early
+
+    @classmethod
+    def load(cls, kernel: Kernel) -> Function:
+        module = check(cu.cuModuleLoadData(kernel.cubin), f"loading a {kernel.name} kernel")
+        handle = check(cu.cuModuleGetFunction(module, kernel.name.encode()))
+        if kernel.shared_bytes > 48 << 10:
+            limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            check(cu.cuFuncSetAttribute(handle, limit, kernel.shared_bytes))
+        return cls(
+            module, handle, 32 * kernel.launch_warps, kernel.shared_bytes, kernel.dependent_launch
+        )
+
+    def launch(
+        self, grid: int, words: Sequence[int], stream: int, early: bool = False, name: str = ""
+    ) -> None:
+        """Each argument takes one 64-bit word; the driver reads only as many bytes as it has."""
+        values = np.array([*words, *_TRITON_SCRATCH_POINTERS], np.int64)
+        pointers = np.arange(values.ctypes.data, values.ctypes.data + values.nbytes, 8, np.int64)
+        config = cu.CUlaunchConfig()
+        config.gridDimX, config.gridDimY, config.gridDimZ = grid, 1, 1
+        config.blockDimX, config.blockDimY, config.blockDimZ = self.threads, 1, 1
+        config.sharedMemBytes, config.hStream = self.shared_bytes, stream
+        if early and self.waits:
+            config.attrs, config.numAttrs = [_early_launch()], 1
+        check(
+            cu.cuLaunchKernelEx(config, self.handle, pointers.ctypes.data, 0), f'launching "{name}"'
+        )
+
+
+@functools.cache
+def _early_launch() -> Any:
+    attribute = cu.CUlaunchAttribute()
+    attribute.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    attribute.value.programmaticStreamSerializationAllowed = 1
+    return attribute
+
+
+@functools.cache
+def support_functions(number: int) -> dict[str, Function]:
+    text = resources.files(__package__).joinpath("support.ptx").read_bytes() + b"\0"
+    with current(number):
+        module = check(cu.cuModuleLoadData(text), "loading the runtime's own kernels")
+        return {
+            name: Function(module, check(cu.cuModuleGetFunction(module, name.encode())), threads)
+            for name, threads in (("set_condition", 1), ("strided_copy", _COPY_THREADS))
+        }
+
+
+def launch_strided_copy(number: int, copy: StridedCopy, stream: int) -> None:
+    axes = [
+        axis for axis in zip(copy.shape, copy.target_strides, copy.source_strides) if axis[0] != 1
+    ]
+    if len(axes) > _MOST_AXES:
+        raise InputError(f'"{copy.name}" is strided and has more than {_MOST_AXES} axes')
+    count = int(np.prod(copy.shape, dtype=np.int64))
+    table = [word for axis in reversed(axes) for word in axis]
+    # The table is the last argument, so its words simply follow.
+    words = [copy.target, copy.source, count, copy.itemsize, len(axes), *table]
+    words += [0] * (3 * _MOST_AXES - len(table))
+    if count:
+        function = support_functions(number)["strided_copy"]
+        function.launch(-(-count // _COPY_THREADS), words, stream, name=copy.name)

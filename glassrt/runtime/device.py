@@ -1,0 +1,87 @@
+"""What running a plan needs from a GPU, or from the emulator that stands in for one."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+from glassrt import dtypes
+from glassrt.dtypes import DType
+from glassrt.plan.plan import Kernel
+from glassrt.runtime.commands import Branch, Command, Loop, Region
+
+
+class Arena(Protocol):
+    def reserve(self, nbytes: int) -> int:
+        """The address of at least this much memory."""
+
+    def close(self) -> None: ...
+
+
+class Device:
+    """Its calls happen in order. `download` and `execute` return when the work is done."""
+
+    def allocate(self, nbytes: int) -> int:
+        raise NotImplementedError
+
+    def free(self, address: int) -> None:
+        raise NotImplementedError
+
+    def new_arena(self) -> Arena:
+        raise NotImplementedError
+
+    def upload(self, address: int, array: np.ndarray) -> None:
+        raise NotImplementedError
+
+    def download(self, address: int, dtype: DType, shape: Sequence[int]) -> np.ndarray:
+        raise NotImplementedError
+
+    def fill(self, region: Region, byte: int) -> None:
+        raise NotImplementedError
+
+    def copy(self, target: int, source: int, nbytes: int) -> None:
+        raise NotImplementedError
+
+    def load(self, kernel: Kernel) -> Any:
+        raise NotImplementedError
+
+    def unload(self, function: Any) -> None:
+        raise NotImplementedError
+
+    def execute(self, commands: Sequence[Command]) -> None:
+        raise NotImplementedError
+
+    def close(self) -> None:
+        """Release what the device object itself holds."""
+
+    def time(self, commands: Sequence[Command], runs: int, cold: bool) -> list[float]:
+        """Microseconds for each of several runs. `cold` empties the cache before each."""
+        return wall_times(lambda: self.execute(commands), runs)
+
+
+def wall_times(work: Callable[[], object], runs: int) -> list[float]:
+    times = []
+    for _ in range(runs):
+        start = time.perf_counter()
+        work()
+        times.append((time.perf_counter() - start) * 1e6)
+    return times
+
+
+def drive_from_host(
+    command: Branch | Loop,
+    download: Callable[[int, DType, Sequence[int]], np.ndarray],
+    run: Callable[[Sequence[Command]], None],
+) -> None:
+    """Run a branch or a loop by reading its condition back each time."""
+    while not download(command.status, dtypes.INT64, ()):
+        holds = download(command.condition, dtypes.UINT8, ())
+        if isinstance(command, Branch):
+            run(command.if_true if holds else command.if_false)
+        elif holds:
+            run(command.body)
+            continue
+        return

@@ -1,0 +1,113 @@
+"""Finds the memory behind other libraries' GPU arrays, through DLPack or the CUDA array interface."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from glassrt import dtypes
+from glassrt.dtypes import DType
+from glassrt.errors import InputError
+
+DLPACK_CUDA = 2
+_DLPACK_ON_GPU = (DLPACK_CUDA, 13)  # 13 is managed memory
+DLPACK_KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 6: "bool"}
+
+
+class DLTensor(ctypes.Structure):
+    _fields_ = (
+        ("data", ctypes.c_void_p),
+        ("device_type", ctypes.c_int32),
+        ("device_id", ctypes.c_int32),
+        ("ndim", ctypes.c_int32),
+        ("code", ctypes.c_uint8),
+        ("bits", ctypes.c_uint8),
+        ("lanes", ctypes.c_uint16),
+        ("shape", ctypes.POINTER(ctypes.c_int64)),
+        ("strides", ctypes.POINTER(ctypes.c_int64)),
+        ("byte_offset", ctypes.c_uint64),
+    )
+
+
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+@dataclass(frozen=True)
+class DeviceView:
+    address: int
+    dtype: DType
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # in bytes
+    device: int | None  # None if the array does not say
+    owner: Any  # keeps the memory alive
+    pending_stream: int | None = None  # may still be writing it
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def contiguous(self) -> bool:
+        dense = dense_strides(self.shape, self.dtype.itemsize)
+        return self.size == 0 or all(
+            a == b or n == 1 for a, b, n in zip(self.strides, dense, self.shape)
+        )
+
+    def overlaps(self, other: DeviceView) -> bool:
+        (a, b), (c, d) = self._extent(), other._extent()
+        return a < d and c < b
+
+    def _extent(self) -> tuple[int, int]:
+        reaches = [(n - 1) * stride for n, stride in zip(self.shape, self.strides)]
+        low, high = sum(r for r in reaches if r < 0), sum(r for r in reaches if r > 0)
+        return self.address + low, self.address + (high + self.dtype.itemsize) * (self.size > 0)
+
+
+def dense_strides(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) * itemsize for axis in range(len(shape)))
+
+
+def is_device_array(given: Any) -> bool:
+    if isinstance(given, np.ndarray):
+        return False
+    if hasattr(given, "__dlpack_device__"):
+        return given.__dlpack_device__()[0] in _DLPACK_ON_GPU
+    return hasattr(given, "__cuda_array_interface__")
+
+
+def view_of(given: Any, name: str, stream: int | None) -> DeviceView:
+    """With a stream, work queued on it will see what the array's library has queued so far."""
+    try:
+        if hasattr(given, "__dlpack__"):
+            # In DLPack, -1 asks for no ordering and 1 is the legacy default stream.
+            return _from_dlpack(given.__dlpack__(stream=-1 if stream is None else stream or 1))
+        interface = given.__cuda_array_interface__
+    except (BufferError, RuntimeError, KeyError, TypeError) as error:
+        raise InputError(f'cannot use the GPU array given for "{name}": {error}') from None
+    dtype, shape = np.dtype(interface["typestr"]), tuple(interface["shape"])
+    strides = tuple(interface.get("strides") or dense_strides(shape, dtype.itemsize))
+    pending = None if stream is None else interface.get("stream", 1)
+    return DeviceView(interface["data"][0] or 0, dtype, shape, strides, None, given, pending)
+
+
+def tensor_in(capsule: Any) -> DLTensor:
+    return DLTensor.from_address(_capsule_pointer(capsule, b"dltensor"))
+
+
+def _from_dlpack(capsule: Any) -> DeviceView:
+    # The capsule is not marked as used, so dropping it releases the tensor.
+    tensor = tensor_in(capsule)
+    kind = DLPACK_KINDS[tensor.code]
+    dtype = dtypes.by_name(kind if kind == "bool" else f"{kind}{tensor.bits}")
+    shape = tuple(tensor.shape[: tensor.ndim]) if tensor.ndim else ()
+    strides = dense_strides(shape, dtype.itemsize)
+    if tensor.strides:
+        strides = tuple(stride * dtype.itemsize for stride in tensor.strides[: tensor.ndim])
+    address = (tensor.data or 0) + tensor.byte_offset
+    return DeviceView(address, dtype, shape, strides, tensor.device_id, capsule)

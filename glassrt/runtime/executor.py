@@ -1,0 +1,148 @@
+"""Runs a plan on a device: lays out memory, moves host arrays, and reports what kernels found."""
+
+from __future__ import annotations
+
+import functools
+import statistics
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from glassrt import dtypes
+from glassrt import symbolic as sym
+from glassrt.errors import InputError
+from glassrt.plan.plan import COUNTER_SLOTS, FIRST_FAULT, Place, Plan, aligned
+from glassrt.plan.signature import Sizes, TensorSpec
+from glassrt.runtime.commands import Command, Region, commands_for
+from glassrt.runtime.device import Arena, Device
+from glassrt.runtime.program import LoadedPlan, OutOfRoom
+
+
+def room_for(spec: TensorSpec, sizes: Sizes) -> int:
+    """Bytes, with any device dims at their upper bounds."""
+    return max(0, sym.evaluate(spec.most_elements, sizes)) * spec.dtype.itemsize
+
+
+def copy_results(results: Sequence[np.ndarray], outputs: Sequence[np.ndarray]) -> None:
+    """A result smaller than its array, as data-dependent ones are, fills it from the start."""
+    for result, output in zip(results, outputs):
+        if result.shape == output.shape:
+            output[...] = result
+        else:
+            output.flat[: result.size] = result.ravel()
+
+
+class PlanExecutor:
+    def __init__(self, plan: Plan, loaded: LoadedPlan, device: Device) -> None:
+        self.plan = plan
+        self.loaded = loaded
+        self.device = device
+        self.arena, self.staging = device.new_arena(), device.new_arena()
+        self.last_sizes: Sizes | None = None
+        self._words = 1 + len(plan.device_dims)
+        nbytes = aligned(8 * self._words) + 4 * COUNTER_SLOTS
+        self.state = device.allocate(nbytes)
+        self._counters = self.state + aligned(8 * self._words)
+        device.fill(Region(self.state, nbytes), 0)
+        device.execute([])
+        self._release = weakref.finalize(
+            self, _release, device, self.state, [self.arena, self.staging]
+        )
+        self._release.atexit = False
+
+    def close(self) -> None:
+        self._release()
+
+    def run(self, inputs: Sequence[Any], sizes: Sizes) -> list[Any]:
+        addresses = self.stage(inputs, sizes)
+        self.last_sizes = sizes
+        self.execute(sizes, addresses)
+        final = self.result_sizes()
+        return [
+            self.device.download(address, spec.dtype, spec.shape_at(final))
+            for spec, address in zip(self.plan.signature.outputs, addresses[len(inputs) :])
+        ]
+
+    def bind(
+        self, inputs: Sequence[Any], outputs: Sequence[Any], sizes: Sizes
+    ) -> Callable[[int], None]:
+        return lambda stream: copy_results(self.run(inputs, sizes), outputs)
+
+    def result_sizes(self) -> Sizes:
+        if self.last_sizes is None:
+            raise InputError("nothing has been run yet")
+        if not self.plan.faults and not self.plan.device_dims:
+            return self.last_sizes
+        status, *counts = self.device.download(self.state, dtypes.INT64, (self._words,)).tolist()
+        sizes = self.last_sizes | dict(zip(map(str, self.plan.device_dims), counts))
+        if status:
+            self.device.fill(Region(self.state, 8 * self._words), 0)
+            self.device.execute([])
+            fault = self.plan.faults[FIRST_FAULT - status]
+            if fault.capacity is not None:
+                raise OutOfRoom(str(fault.capacity), sizes[str(fault.dim)])
+            raise InputError(fault.message)
+        return sizes
+
+    def time(self, inputs: Sequence[Any], sizes: Sizes, runs: int) -> list[float]:
+        return self.device.time(self.commands(sizes, self.stage(inputs, sizes)), runs, cold=False)
+
+    def time_steps(self, inputs: Sequence[Any], sizes: Sizes, runs: int) -> dict[str, float]:
+        """What each step adds to the steps before it. Timers between them would undo their overlap."""
+        commands = self.commands(sizes, self.stage(inputs, sizes))
+        totals = [
+            statistics.median(self.device.time(commands[:count], runs, cold=False))
+            for count in range(len(commands) + 1)
+        ]
+        return {c.name: max(0.0, b - a) for c, a, b in zip(commands, totals, totals[1:])}
+
+    def staging_addresses(self, sizes: Sizes) -> list[int]:
+        """The engine's own place for each input and output."""
+        specs = self.plan.signature.inputs + self.plan.signature.outputs
+        offsets = np.cumsum([0] + [aligned(room_for(spec, sizes)) for spec in specs]).tolist()
+        base = self.staging.reserve(offsets[-1])
+        return [base + offset for offset in offsets[:-1]]
+
+    def stage(self, inputs: Sequence[Any], sizes: Sizes) -> list[int]:
+        addresses = self.staging_addresses(sizes)
+        for address, array in zip(addresses, inputs):
+            self.device.upload(address, array)
+        return addresses
+
+    def execute(self, sizes: Sizes, addresses: Sequence[int]) -> None:
+        self.device.execute(self.commands(sizes, addresses))
+
+    def commands(self, sizes: Sizes, addresses: Sequence[int]) -> list[Command]:
+        """`addresses` are those of the inputs, then the outputs."""
+        offsets, total = self.plan.arena_layout(sizes)
+        arena = self.arena.reserve(total)
+        first_output = len(self.plan.signature.inputs)
+
+        @functools.cache
+        def region_of(number: int) -> Region:
+            buffer = self.plan.buffers[number]
+            match buffer.place:
+                case Place.ARENA:
+                    address = arena + offsets[number]
+                case Place.WEIGHT:
+                    address = self.loaded.weights[buffer.position]
+                case Place.INPUT | Place.OUTPUT:
+                    address = addresses[
+                        buffer.position + first_output * (buffer.place is Place.OUTPUT)
+                    ]
+                case Place.STATE:
+                    address = self.state + 8 * buffer.position
+                case Place.COUNTERS:
+                    address = self._counters
+            return Region(address, buffer.nbytes(sizes))
+
+        return commands_for(self.plan, sizes, region_of, self.loaded.functions, self.state)
+
+
+def _release(device: Device, state: int, arenas: list[Arena]) -> None:
+    device.free(state)  # first, because it waits for the work in flight
+    for arena in arenas:
+        arena.close()
+    device.close()

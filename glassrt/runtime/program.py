@@ -1,0 +1,144 @@
+"""A compiled model. It is shared; each context runs it through an executor of its own."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Protocol
+
+import numpy as np
+
+from glassrt.errors import DeviceError
+from glassrt.plan import recipes
+from glassrt.plan.describe import describe_plan
+from glassrt.plan.plan import Plan, aligned
+from glassrt.plan.signature import Signature, Sizes
+from glassrt.plan.source import SourceModel
+from glassrt.runtime.device import Device
+from glassrt.runtime.target import Target, gpu_architecture
+
+Shapes = dict[str, tuple[int, ...]]
+
+
+class OutOfRoom(Exception):
+    """A size that only the data decides outgrew its capacity. The run can be repeated with more."""
+
+    def __init__(self, capacity: str, needed: int) -> None:
+        self.capacity = capacity
+        self.needed = needed
+
+
+class Executor(Protocol):
+    """Arrays are NumPy's or, on a GPU, DeviceViews; they come in the signature's order."""
+
+    def run(self, inputs: Sequence[Any], sizes: Sizes) -> list[Any]: ...
+
+    def bind(
+        self, inputs: Sequence[Any], outputs: Sequence[Any], sizes: Sizes
+    ) -> Callable[[int], None]:
+        """A function that launches on a stream."""
+
+    def result_sizes(self) -> Sizes:
+        """Waits for the last launch, raises its fault if it had one, and adds the device dims."""
+
+    def time(self, inputs: Sequence[Any], sizes: Sizes, runs: int) -> list[float]: ...
+
+    def time_steps(self, inputs: Sequence[Any], sizes: Sizes, runs: int) -> dict[str, float]: ...
+
+    def close(self) -> None: ...
+
+
+class Program(Protocol):
+    signature: Signature
+
+    def executor(self, graphs: bool) -> Executor: ...
+
+    def describe(self) -> dict[str, Any]: ...
+
+    def close(self) -> None: ...
+
+
+class LoadedPlan:
+    """A plan's weights and kernels, on a device."""
+
+    def __init__(self, plan: Plan, weights: Mapping[str, np.ndarray], device: Device) -> None:
+        self.functions: list[Any] = []
+        allocations: list[int] = []
+        self.close = weakref.finalize(self, _release, device, allocations, self.functions)
+        self.close.atexit = False
+        sizes = {b.position: b.nbytes({}) for b in plan.buffers if b.place == "weight"}
+        offsets = np.cumsum([0] + [aligned(sizes[i]) for i in range(len(plan.weights))]).tolist()
+        allocations.append(device.allocate(offsets[-1]))
+        self.weights = [allocations[0] + offset for offset in offsets[:-1]]
+
+        def pack(recipe: recipes.Recipe) -> np.ndarray:
+            return np.asarray(recipes.cook(recipe, weights), order="C")
+
+        with ThreadPoolExecutor() as pool:  # NumPy lets go of the interpreter while it copies
+            packed = pool.map(pack, plan.weights)
+            self.functions.extend(map(device.load, plan.kernels))
+            for address, array in zip(self.weights, packed):
+                device.upload(address, array)
+        device.execute([])
+
+
+def _release(device: Device, allocations: list[int], functions: list[Any]) -> None:
+    for address in allocations:
+        device.free(address)
+    for function in functions:
+        device.unload(function)
+    device.close()
+
+
+class PlanProgram:
+    def __init__(self, plan: Plan, source: SourceModel, target: Target) -> None:
+        self.plan = plan
+        self.signature = plan.signature
+        self._source = source
+        self._target = target
+        self._loaded: LoadedPlan | None = None
+        self._lock = threading.Lock()
+        if target.name == "cuda":
+            self._load()
+
+    def describe(self) -> dict[str, Any]:
+        return describe_plan(self.plan)
+
+    def executor(self, graphs: bool) -> Executor:
+        loaded = self._load()
+        if self._target.name == "emulator":
+            from glassrt.runtime.executor import PlanExecutor
+
+            return PlanExecutor(self.plan, loaded, self._new_device())
+        from glassrt.runtime.cuda.executor import CudaExecutor
+
+        return CudaExecutor(self.plan, loaded, self._target.device, graphs)
+
+    def close(self) -> None:
+        if self._loaded is not None:
+            self._loaded.close()
+
+    def _load(self) -> LoadedPlan:
+        with self._lock:
+            if self._loaded is None:
+                self._loaded = LoadedPlan(self.plan, self._source.weights, self._new_device())
+            return self._loaded
+
+    def _new_device(self) -> Device:
+        if self._target.name == "emulator":
+            from glassrt.targets.emulator import EmulatorDevice
+
+            return EmulatorDevice()
+        advice = "Save it, and load it with target='auto' to rebuild it for this machine."
+        built_for = f"this engine was built for sm_{self.plan.architecture}"
+        try:
+            here = gpu_architecture(self._target.device)
+        except DeviceError as error:
+            raise DeviceError(f"{built_for}, and {error}. {advice}") from None
+        if here != self.plan.architecture:
+            raise DeviceError(f"{built_for}, but the GPU is sm_{here}. {advice}")
+        from glassrt.runtime.cuda.device import CudaDevice
+
+        return CudaDevice(self._target.device)

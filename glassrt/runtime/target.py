@@ -1,0 +1,56 @@
+"""Where an engine is built for and runs."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from glassrt.errors import BuildError, DeviceError, notice
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str  # cuda, cpu, emulator, or sm_NN: a GPU that need not be here
+    architecture: int = 0
+    device: int = 0
+    # For any building that this target has to do.
+    cache_folder: Path | None = None
+    progress: bool | None = None
+
+    @classmethod
+    def resolve(
+        cls,
+        name: str,
+        device: int = 0,
+        cache_dir: str | Path | None = None,
+        progress: bool | None = None,
+    ) -> Target:
+        name = str(name).lower()
+        architecture = 0
+        if not isinstance(device, int) or device < 0:
+            raise BuildError(f"device must be a GPU's number, not {device!r}")
+        if name in ("auto", "cuda"):
+            try:
+                architecture, name = gpu_architecture(device), "cuda"
+            except DeviceError as error:
+                if name == "cuda" or device != 0:
+                    raise
+                notice(f"using the CPU: {error}")
+                name = "cpu"
+        elif match := re.fullmatch(r"sm_?(\d{2,3})a?", name):
+            architecture, name = int(match[1]), f"sm_{match[1]}"
+        elif name not in ("cpu", "emulator"):
+            raise BuildError(f"unknown target {name!r}; choose auto, cuda, cpu, emulator or sm_NN")
+        return cls(name, architecture, device, Path(cache_dir) if cache_dir else None, progress)
+
+
+def gpu_architecture(device: int) -> int:
+    try:
+        from glassrt.runtime.cuda.driver import gpu_properties
+    except ImportError:
+        raise DeviceError("no GPU can be used without the cuda-bindings package") from None
+    gpu = gpu_properties(device)
+    if gpu.architecture < 80:
+        raise DeviceError(f"the {gpu.name} is sm_{gpu.architecture}; GlassRT needs sm_80 or newer")
+    return gpu.architecture

@@ -1,0 +1,1 @@
+"""The two targets that need no GPU."""

@@ -1,0 +1,92 @@
+"""The emulator target: the real plan and kernels, in Triton's interpreter, on host memory."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from glassrt.dtypes import DType
+from glassrt.errors import DeviceError
+from glassrt.plan.plan import ALIGNMENT, Kernel
+from glassrt.runtime.commands import Branch, Command, Copy, Launch, Loop, Region
+from glassrt.runtime.device import Device, drive_from_host
+
+_POISON = 0xFF  # NaN in every float type, and -1 in every integer type
+
+
+def _bytes_at(region: Region) -> np.ndarray:
+    return np.frombuffer((ctypes.c_ubyte * region.nbytes).from_address(region.address), np.uint8)
+
+
+class _Arena:
+    def __init__(self, device: EmulatorDevice) -> None:
+        self._device = device
+        self._region = Region(0, -1)
+
+    def reserve(self, nbytes: int) -> int:
+        if nbytes > self._region.nbytes:
+            self.close()
+            self._region = Region(self._device.allocate(nbytes), nbytes)
+        self._device.fill(self._region, _POISON)
+        return self._region.address
+
+    def close(self) -> None:
+        self._device.free(self._region.address)
+
+
+class EmulatorDevice(Device):
+    def __init__(self) -> None:
+        try:
+            from glassrt.targets import interpreter
+        except ImportError:
+            raise DeviceError("the emulator needs Triton: pip install triton") from None
+        self._interpreter = interpreter
+        self._memory: dict[int, np.ndarray] = {}
+
+    def allocate(self, nbytes: int) -> int:
+        block = np.full(nbytes + ALIGNMENT, _POISON, np.uint8)
+        address = -(-block.ctypes.data // ALIGNMENT) * ALIGNMENT
+        self._memory[address] = block
+        return address
+
+    def free(self, address: int) -> None:
+        self._memory.pop(address, None)
+
+    def new_arena(self) -> _Arena:
+        return _Arena(self)
+
+    def upload(self, address: int, array: np.ndarray) -> None:
+        _bytes_at(Region(address, array.nbytes))[:] = np.frombuffer(array.tobytes(), np.uint8)
+
+    def download(self, address: int, dtype: DType, shape: Sequence[int]) -> np.ndarray:
+        region = Region(address, math.prod(shape) * dtype.itemsize)
+        return _bytes_at(region).copy().view(dtype).reshape(shape)
+
+    def fill(self, region: Region, byte: int) -> None:
+        _bytes_at(region)[:] = byte
+
+    def copy(self, target: int, source: int, nbytes: int) -> None:
+        ctypes.memmove(target, source, nbytes)
+
+    def load(self, kernel: Kernel) -> Any:
+        return self._interpreter.InterpretedKernel(kernel)
+
+    def unload(self, function: Any) -> None:
+        pass
+
+    def execute(self, commands: Sequence[Command]) -> None:
+        for command in commands:
+            if isinstance(command, Launch):
+                arguments = [a if isinstance(a, int) else _bytes_at(a) for a in command.arguments]
+                command.function.run(command.name, command.grid, arguments)
+            elif isinstance(command, Copy):
+                self.copy(command.target.address, *command.source)
+            else:
+                assert isinstance(command, Branch | Loop)
+                drive_from_host(command, self.download, self.execute)
+            for region in command.frees:
+                self.fill(region, _POISON)

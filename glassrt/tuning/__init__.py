@@ -1,0 +1,1 @@
+"""Compiles candidate kernels and times them, in worker processes."""

@@ -1,0 +1,63 @@
+"""The cache of cubins and timings: one checksummed file for each entry, so builds can share it."""
+
+from __future__ import annotations
+
+import hashlib
+import importlib.metadata
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from glassrt.errors import BuildError, notice
+from glassrt.files import replacing
+
+FORMAT = 1
+
+
+def default_folder() -> Path:
+    if chosen := os.environ.get("GLASSRT_CACHE_DIR"):
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "glassrt"
+
+
+def toolchain() -> str:
+    try:
+        return f"triton {importlib.metadata.version('triton')}"
+    except importlib.metadata.PackageNotFoundError:
+        raise BuildError("building for a GPU needs Triton: pip install triton") from None
+
+
+def key_of(*parts: Any) -> str:
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
+
+
+class Cache:
+    def __init__(self, folder: Path, kind: str) -> None:
+        self.folder = folder / f"v{FORMAT}" / kind
+        self._complained = False
+
+    def get(self, key: str) -> Any:
+        path = self.folder / f"{key}.json"
+        try:
+            checksum, _, text = path.read_bytes().partition(b"\n")
+        except OSError:
+            return None
+        if checksum != hashlib.sha256(text).hexdigest().encode():
+            self._complain(f"the cache entry {path} is damaged, and will be made again")
+            return None
+        return json.loads(text)
+
+    def put(self, key: str, entry: Any) -> None:
+        text = json.dumps(entry).encode()
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            with replacing(self.folder / f"{key}.json") as file:
+                file.write(hashlib.sha256(text).hexdigest().encode() + b"\n" + text)
+        except OSError as error:
+            self._complain(f"cannot write to the cache {self.folder}: {error.strerror}")
+
+    def _complain(self, message: str) -> None:
+        if not self._complained:
+            self._complained = True
+            notice(message)

@@ -1,0 +1,53 @@
+"""The process that turns Triton source into cubins. It needs neither a GPU nor PyTorch."""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+import linecache
+import sys
+import types
+from typing import Any
+
+from glassrt.tuning.process import serve
+
+
+def compile_kernel(request: dict[str, Any]) -> dict[str, Any]:
+    import triton
+    from triton.backends.compiler import GPUTarget
+    from triton.compiler import ASTSource
+
+    function = getattr(_module_from(request["source"]), request["name"])
+    types_ = request["parameters"]
+    aligned = {(i,): [["tt.divisibility", 16]] for i, kind in enumerate(types_) if kind[0] == "*"}
+    source = ASTSource(function, dict(zip(function.arg_names, types_, strict=True)), {}, aligned)
+    options = {
+        "num_warps": request["warps"],
+        "num_stages": request["stages"],
+        "enable_fp_fusion": True,
+        "enable_reflect_ftz": False,
+        "sanitize_overflow": False,
+    }
+    compiled = triton.compile(source, GPUTarget("cuda", request["architecture"], 32), options)
+    if getattr(compiled.metadata, "global_scratch_size", 0):
+        raise RuntimeError("the kernel asks for scratch memory that the plan does not give it")
+    return {
+        "cubin": base64.b64encode(compiled.asm["cubin"]).decode(),
+        "shared_bytes": compiled.metadata.shared,
+        "warps": compiled.metadata.num_warps,
+    }
+
+
+def _module_from(source: str) -> types.ModuleType:
+    """Triton reads a function's text through linecache, so no file is needed."""
+    name = f"kernel_{hashlib.sha256(source.encode()).hexdigest()[:16]}"
+    path = f"/glassrt/{name}.py"
+    linecache.cache[path] = (len(source), None, source.splitlines(keepends=True), path)
+    module = sys.modules[name] = types.ModuleType(name)
+    exec(compile(source, path, "exec"), vars(module))
+    return module
+
+
+if __name__ == "__main__":
+    sys.modules["torch"] = None  # type: ignore[assignment]  # Triton would import it if it could
+    serve(compile_kernel)

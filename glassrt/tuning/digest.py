@@ -1,0 +1,56 @@
+"""Checks candidates against each other through small digests of their whole outputs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from glassrt.plan.plan import Kernel
+
+PARTS = 256
+# Summing in another order flips the last bit of a few results. A wrong element moves more.
+_TOLERANCE = {"*fp16": 2e-3, "*bf16": 1.6e-2}
+_FULL_PRECISION_TOLERANCE = 1e-3
+
+_SOURCE = """import triton
+import triton.language as tl
+
+
+@triton.jit
+def digest(data, result, count, share):
+    part = tl.program_id(0)
+    signed = tl.zeros([1024], tl.float32)
+    squares = tl.zeros([1024], tl.float32)
+    strange = tl.zeros([1024], tl.float32)
+    for step in range(share):
+        at = (part * share + step) * 1024 + tl.arange(0, 1024)
+        x = tl.load(data + at, mask=at < count, other=0).to(tl.float32)
+        ordinary = tl.abs(x) < 1e15
+        x = tl.where(ordinary, x, 0.0)
+        signed += tl.where(((at * 2654435761) >> 20) % 2 == 0, x, -x)
+        squares += x * x
+        strange += tl.where(ordinary, 0.0, 1.0)
+    tl.store(result + 3 * part, tl.sum(signed, 0))
+    tl.store(result + 3 * part + 1, tl.sum(squares, 0))
+    tl.store(result + 3 * part + 2, tl.sum(strange, 0))
+"""
+
+Digest = list[list[float]]  # for each output: signed sum, sum of squares, NaN count, by part
+
+
+def digest_kernel(pointer_type: str) -> Kernel:
+    return Kernel("digest", _SOURCE, [pointer_type, "*fp32", "i64", "i64"], 4, 1, False)
+
+
+def majority(digests: Sequence[Digest], pointer_types: Sequence[str]) -> list[bool]:
+    """Which candidates side with the largest group that agrees; the earliest wins a tie."""
+    agree = np.ones((len(digests), len(digests)), bool)
+    for output, pointer_type in enumerate(pointer_types):
+        signed, squares, strange = (
+            np.array([d[output] for d in digests]).reshape(len(digests), -1, 3).transpose(2, 0, 1)
+        )
+        room = _TOLERANCE.get(pointer_type, _FULL_PRECISION_TOLERANCE) * np.sqrt(squares)[:, None]
+        agree &= (np.abs(signed[:, None] - signed) <= room + 1e-6).all(-1)
+        agree &= (strange[:, None] == strange).all(-1)
+    return agree[agree.sum(1).argmax()].tolist()

@@ -1,0 +1,126 @@
+"""Has the timing worker run a contest's candidates, and checks what they computed."""
+
+from __future__ import annotations
+
+import base64
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from glassrt import dtypes
+from glassrt import symbolic as sym
+from glassrt.errors import BuildError
+from glassrt.ir import Value
+from glassrt.kernels.generate import Candidate
+from glassrt.kernels.triton_types import memory_type
+from glassrt.kernels.writer import Scratch
+from glassrt.lowering.variants import Contest
+from glassrt.plan.plan import COUNTER_SLOTS, Kernel, Plan, Trial
+from glassrt.tuning.digest import majority
+from glassrt.tuning.process import Worker, WorkerFailure
+
+DEADLINE = 10.0
+_START_DEADLINE = 120.0
+
+
+class Workload:
+    """The buffers that a contest's candidates need, and each one's launch."""
+
+    def __init__(self, contest: Contest, plan: Plan) -> None:
+        self.contest = contest
+        self._plan = plan
+        self._buffers: dict[Value | Scratch, dict[str, Any]] = {}
+
+    @property
+    def buffers(self) -> list[dict[str, Any]]:
+        return list(self._buffers.values())
+
+    @property
+    def output_types(self) -> list[str]:
+        return [buffer["pointer"] for buffer in self.buffers if buffer["role"] == "output"]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(b["count"] * dtypes.by_name(b["dtype"]).itemsize for b in self.buffers)
+
+    def launch_of(self, candidate: Candidate) -> dict[str, Any]:
+        arguments = [
+            self._buffer(a) if isinstance(a, Value | Scratch) else self._size(a)
+            for a in candidate.arguments
+        ]
+        return {"grid": self._size(candidate.grid), "arguments": arguments}
+
+    def _size(self, dim: sym.Dim) -> int:
+        return sym.evaluate(sym.upper_bound(dim), self.contest.sizes)
+
+    def _buffer(self, target: Value | Scratch) -> dict[str, int]:
+        template = self.contest.step.template
+        entry = self._buffers.setdefault(target, {"count": 0})
+        if isinstance(target, Value):
+            dtype, count = template.precision.storage(target), self._size(target.size)
+            source = "input" if target.array is None else "weight"
+            entry["role"] = "output" if target in template.group.stores else source
+        else:
+            dtype, entry["role"] = target.dtype, target.kind
+            count = COUNTER_SLOTS if target.kind == "counters" else self._size(target.count)
+            if target.kind == "state":
+                entry["words"] = [0, *map(self._size, self._plan.device_dims)]
+                count = len(entry["words"])
+        entry.update(
+            dtype=dtype.name, pointer=f"*{memory_type(dtype)}", count=max(count, entry["count"])
+        )
+        return {"buffer": list(self._buffers).index(target)}
+
+
+class Timer:
+    """`device` is a GPU's number, or None for the emulator."""
+
+    def __init__(
+        self, device: int | None, digest_kernels: Mapping[str, Kernel], deadline: float = DEADLINE
+    ) -> None:
+        self._worker = Worker("glassrt.tuning.timing_worker")
+        kernels = {pointer: _as_json(kernel) for pointer, kernel in digest_kernels.items()}
+        self._greeting = {"action": "start", "device": device, "digest_kernels": kernels}
+        self._deadline = deadline
+
+    def close(self) -> None:
+        self._worker.stop()
+
+    def trials(self, workload: Workload, candidates: Sequence[Candidate]) -> list[Trial]:
+        """Raises WorkerFailure if the buffers cannot be had."""
+        launches = [workload.launch_of(candidate) for candidate in candidates]
+        results: list[Any] = []
+        prepared = False
+        for candidate, launch in zip(candidates, launches):
+            if not prepared:
+                self._prepare(workload)
+                prepared = True
+            try:
+                request = {"action": "run", "kernel": _as_json(candidate.kernel), **launch}
+                results.append(self._worker.ask(request, self._deadline))
+            except WorkerFailure as failure:
+                self._worker.stop()  # a fault spoils the whole CUDA context
+                results.append(str(failure))
+                prepared = False
+
+        digests = [result["digest"] for result in results if isinstance(result, dict)]
+        verdicts = iter(majority(digests, workload.output_types) if digests else [])
+        trials = []
+        for candidate, result in zip(candidates, results):
+            if isinstance(result, dict) and not next(verdicts):
+                result = "its output differs from the other candidates'"
+            outcome = (None, result) if isinstance(result, str) else (result["microseconds"], None)
+            trials.append(Trial(workload.contest.point, candidate.label, *outcome))
+        return trials
+
+    def _prepare(self, workload: Workload) -> None:
+        if not self._worker.running:
+            try:
+                self._worker.ask(self._greeting, _START_DEADLINE)
+            except WorkerFailure as failure:
+                raise BuildError(f"the timing worker could not start: {failure}") from None
+        self._worker.ask({"action": "prepare", "buffers": workload.buffers}, _START_DEADLINE)
+
+
+def _as_json(kernel: Kernel) -> dict[str, Any]:
+    return dataclasses.asdict(kernel) | {"cubin": base64.b64encode(kernel.cubin).decode()}

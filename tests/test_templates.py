@@ -1,0 +1,85 @@
+import itertools
+from dataclasses import replace
+
+import pytest
+
+import glassrt
+from glassrt.lowering import variants
+from tests.support import check, model, normal
+from tests.template_models import MODELS
+
+
+@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize(("precision", "wide"), [("fp32", False), ("fp16", False), ("fp16", True)])
+def test_template_matches_onnx_runtime(name, precision, wide, target):
+    proto, feed = MODELS[name]()
+    engine = check(proto, feed, target=target, precision=precision, force_64bit_indices=wide)
+    if wide and target != "cpu":
+        assert all("64-bit" in step["tactic"] for step in engine.describe()["steps"])
+
+
+@pytest.mark.parametrize("name", ["matmul", "conv", "attention-added-mask", "layer-norm"])
+@pytest.mark.parametrize("precision", ["tf32", "bf16"])
+def test_other_precisions(name, precision, target):
+    check(*MODELS[name](), target=target, precision=precision)
+
+
+@pytest.fixture
+def tactic_order(monkeypatch):
+    """Lets a test reorder the tactics that each step chooses from."""
+
+    def install(reorder):
+        original = variants._Chooser._add
+
+        def add(self, key, contest):
+            contest.tactics = reorder(contest.tactics) + contest.tactics
+            original(self, key, contest)
+
+        monkeypatch.setattr(variants._Chooser, "_add", add)
+
+    return install
+
+
+@pytest.mark.parametrize("name", ["transpose", "layer-norm", "scan", "matmul", "conv", "attention"])
+@pytest.mark.parametrize("rank", [1, 3, 7, -1])
+def test_later_tactics_are_right_too(name, rank, kernel_target, tactic_order):
+    tactic_order(lambda tactics: [tactics[rank % len(tactics)]])
+    proto, feed = MODELS[name]()
+    shapes = {name: array.shape for name, array in feed.items()}
+    check(proto, feed, target=kernel_target, precision="fp16", shapes=shapes)
+
+
+@pytest.mark.parametrize("splits", [2, 3])
+def test_split_sums_repeat_bit_for_bit(splits, kernel_target, tactic_order):
+    tactic_order(lambda tactics: [replace(tactics[0], m=16, n=32, k=64, warps=4, splits=splits)])
+    proto, feed = MODELS["matmul-deep"]()
+    engine = check(proto, feed, target=kernel_target, precision="fp16")
+    assert f"split {splits}" in engine.describe()["steps"][0]["tactic"]
+    assert len({engine.run(feed)["y"].tobytes() for _ in range(5)}) == 1
+
+
+def test_each_side_of_an_if(target):
+    proto = model(
+        """(float[n,4] x) => (y) {
+            total = ReduceSum<keepdims=0>(x)  positive = Greater(total, zero)  t = Tanh(x)
+            picked = If(positive) <
+                then_branch = a () => (wide) { wide = Concat<axis=1>(t, x) },
+                else_branch = b () => (narrow) { narrow = MatMul(t, w) }>
+            y = Softmax<axis=1>(picked) }""",
+        zero=0.0,
+        w=normal(4, 3),
+    )
+    feeds = [{"x": abs(normal(n, 4)) * sign} for n, sign in itertools.product((5, 2), (1, -1))]
+    check(proto, *feeds, target=target)
+
+
+@pytest.mark.parametrize("architecture", ["sm_86", "sm_90"])
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+@pytest.mark.parametrize("name", MODELS)
+def test_template_compiles(name, precision, architecture):
+    engine = glassrt.build(MODELS[name]()[0], precision, target=architecture)
+    limit = {"sm_86": 99, "sm_90": 227}[architecture] << 10
+    assert all(kernel["shared_bytes"] <= limit for kernel in engine.describe()["kernels"])
+    assert all(
+        kernel.cubin.startswith(b"\x7fELF") for kernel in engine._programs.general.plan.kernels
+    )
