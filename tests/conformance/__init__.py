@@ -1,0 +1,1 @@
+"""ONNX's node tests. `python -m tests.conformance --help` says how to run them."""
