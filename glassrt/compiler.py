@@ -47,8 +47,7 @@ def compile_program(
     folder = target.cache_folder or default_folder()
     with contextlib.closing(Progress(target.progress)) as progress:
         tuner = Tuner(builder.plan, hardware, card, options.opt_level, folder, progress)
-        with contextlib.closing(tuner):
-            return PlanProgram(finish_plan(builder, options, tuner), source, target)
+        return PlanProgram(finish_plan(builder, options, tuner), source, target)
 
 
 def start_plan(model: ImportedModel, options: BuildOptions, hardware: Hardware) -> PlanBuilder:

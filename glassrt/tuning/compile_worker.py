@@ -6,6 +6,7 @@ import base64
 import hashlib
 import linecache
 import sys
+import tempfile
 import types
 from typing import Any
 
@@ -28,7 +29,10 @@ def compile_kernel(request: dict[str, Any]) -> dict[str, Any]:
         "enable_reflect_ftz": False,
         "sanitize_overflow": False,
     }
-    compiled = triton.compile(source, GPUTarget("cuda", request["architecture"], 32), options)
+    # Triton's own cache would keep a second, larger copy of everything.
+    with tempfile.TemporaryDirectory(prefix="glassrt-") as folder:
+        triton.knobs.cache.dir = folder
+        compiled = triton.compile(source, GPUTarget("cuda", request["architecture"], 32), options)
     if getattr(compiled.metadata, "global_scratch_size", 0):
         raise RuntimeError("the kernel asks for scratch memory that the plan does not give it")
     return {

@@ -4,25 +4,62 @@ from __future__ import annotations
 
 import base64
 import os
-import queue
-import tempfile
+import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 from typing import Any
 
+from glassrt.errors import BuildError
 from glassrt.kernels.hardware import Hardware
 from glassrt.plan.plan import Kernel
 from glassrt.tuning.cache import Cache, key_of, toolchain
 from glassrt.tuning.process import Worker, WorkerFailure
 
 _DEADLINE = 180.0
+_LINGER = 10.0
 
 
 def usable_cores() -> int:
     if chosen := os.environ.get("GLASSRT_JOBS", "").strip():
+        if not chosen.isdecimal():
+            raise BuildError(f"GLASSRT_JOBS must be a number of processes, not {chosen!r}")
         return max(1, int(chosen))
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+class _WorkerPool:
+    """Workers take a second to start, so they stay for a while in case another build follows."""
+
+    def __init__(self) -> None:
+        self._idle: list[tuple[Worker, threading.Timer]] = []
+        self._lock = threading.Lock()
+
+    def ask(self, request: dict[str, Any]) -> Any:
+        with self._lock:
+            worker, timer = self._idle.pop() if self._idle else (None, None)
+        if timer:
+            timer.cancel()
+        worker = worker or Worker("glassrt.tuning.compile_worker", {"TRITON_INTERPRET": "0"})
+        try:
+            return worker.ask(request, _DEADLINE)
+        finally:
+            timer = threading.Timer(_LINGER, self._retire, [worker])
+            timer.daemon = True
+            with self._lock:
+                self._idle.append((worker, timer))
+            timer.start()
+
+    def _retire(self, worker: Worker) -> None:
+        with self._lock:
+            if any(idle is worker for idle, _ in self._idle):
+                self._idle = [entry for entry in self._idle if entry[0] is not worker]
+                worker.stop()
+
+
+_workers = _WorkerPool()
+if hasattr(os, "register_at_fork"):  # a child must not talk to its parent's workers
+    os.register_at_fork(after_in_child=_workers.__init__)  # type: ignore[misc]
 
 
 class KernelCompiler:
@@ -30,20 +67,6 @@ class KernelCompiler:
         self.hardware = hardware
         self._toolchain = toolchain()
         self._cache = Cache(cache_folder, "cubins")
-        # Triton's own cache would keep a second, larger copy of everything.
-        self._scratch = tempfile.TemporaryDirectory(prefix="glassrt-", ignore_cleanup_errors=True)
-        environment = {"TRITON_CACHE_DIR": self._scratch.name, "TRITON_INTERPRET": "0"}
-        self._workers = [
-            Worker("glassrt.tuning.compile_worker", environment) for _ in range(usable_cores())
-        ]
-        self._idle: queue.LifoQueue[Worker] = queue.LifoQueue()
-        for worker in self._workers:
-            self._idle.put(worker)
-
-    def close(self) -> None:
-        for worker in self._workers:
-            worker.stop()
-        self._scratch.cleanup()
 
     def key(self, kernel: Kernel) -> str:
         return key_of(self._toolchain, self._request(kernel))
@@ -56,7 +79,7 @@ class KernelCompiler:
         unique = dict(zip(keys, kernels))
         results = {key: self._cache.get(key) for key in unique}
         missing = [key for key, result in results.items() if result is None]
-        pool = ThreadPoolExecutor(len(self._workers))
+        pool = ThreadPoolExecutor(usable_cores())
         try:
             futures = {pool.submit(self._compile_one, key, unique[key]): key for key in missing}
             for done, future in enumerate(as_completed(futures), 1):
@@ -73,13 +96,10 @@ class KernelCompiler:
         }
 
     def _compile_one(self, key: str, kernel: Kernel) -> dict[str, Any]:
-        worker = self._idle.get()
         try:
-            result = worker.ask(self._request(kernel), _DEADLINE)
+            result = _workers.ask(self._request(kernel))
         except WorkerFailure as failure:
             return {"failure": f"does not compile: {failure}"}
-        finally:
-            self._idle.put(worker)
         self._cache.put(key, result)
         return result
 

@@ -59,9 +59,6 @@ class Tuner:
         self._compiler = KernelCompiler(hardware, cache_folder)
         self._timings = Cache(cache_folder, "timings")
 
-    def close(self) -> None:
-        self._compiler.close()
-
     def __call__(self, contests: Sequence[Contest]) -> None:
         races = [race for contest in contests if (race := self._race(contest))]
         self._time([race for race in races if race.trials is None])
