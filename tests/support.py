@@ -43,13 +43,17 @@ def relative_error(got, expected):
 
 
 def assert_matches(got, expected, tolerance=TOLERANCE["fp32"]):
+    """Returns the largest relative error."""
     assert list(got) == list(expected)
+    errors = [0.0]
     for name, wanted in expected.items():
         assert (got[name].dtype, got[name].shape) == (wanted.dtype, wanted.shape), name
         if wanted.dtype.kind in "biu":
             np.testing.assert_array_equal(got[name], wanted, name)
         else:
-            assert relative_error(got[name], wanted) <= tolerance, name
+            errors.append(relative_error(got[name], wanted))
+            assert errors[-1] <= tolerance, name
+    return max(errors)
 
 
 def check(proto, *feeds, target, precision="fp32", opt_level=0, **options):

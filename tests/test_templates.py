@@ -58,6 +58,25 @@ def test_split_sums_repeat_bit_for_bit(splits, kernel_target, tactic_order):
     assert len({engine.run(feed)["y"].tobytes() for _ in range(5)}) == 1
 
 
+@pytest.mark.parametrize(("copy_engine", "resident", "splits"), [(1, 0, 2), (2, 0, 1), (2, 1, 1)])
+@pytest.mark.parametrize("wide", [False, True])
+def test_copy_engine_tactics(copy_engine, resident, splits, wide, kernel_target, tactic_order):
+    choice = {"copy_engine": copy_engine, "resident": resident, "splits": splits}
+    choice |= {"m": 64, "n": 64, "k": 64, "warps": 4, "stages": 3}
+    tactic_order(lambda tactics: [replace(tactics[0], **choice)])
+    proto = model(
+        "(float[n,128] x) => (y) { h = MatMul(x, a)  r = Relu(h)  g = MatMul(r, b)  y = MatMul(g, c) }",
+        a=normal(128, 200, scale=0.1),
+        b=normal(200, 72, scale=0.1),
+        c=normal(72, 24),
+    )
+    rows = 150 if kernel_target == "emulator" else 15001
+    options = {"precision": "fp16", "force_64bit_indices": wide}
+    engine = check(proto, {"x": normal(rows, 128)}, target=kernel_target, **options)
+    if engine.describe()["architecture"] in (None, "sm_90"):
+        assert any(".load([" in kernel["source"] for kernel in engine.describe()["kernels"])
+
+
 def test_each_side_of_an_if(target):
     proto = model(
         """(float[n,4] x) => (y) {

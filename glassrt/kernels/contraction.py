@@ -2,13 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
 from glassrt import dtypes
 from glassrt import symbolic as sym
 from glassrt.fusion import Group
 from glassrt.fusion.precision import Precision
+from glassrt.ir import Value
 from glassrt.ir.ops.linear import Contraction
 from glassrt.ir.reader import Element
 from glassrt.kernels.contraction_tactics import ContractionTactic, Problem, ranked_tactics
+from glassrt.kernels.descriptors import Matrix, is_aligned, matrix_at, matrix_read
 from glassrt.kernels.hardware import Hardware
 from glassrt.kernels.source import BEFORE_WAIT
 from glassrt.kernels.template import Sizes, Template, size_at
@@ -16,7 +23,7 @@ from glassrt.kernels.tensor_cores import dot_options, operand_tile
 from glassrt.kernels.writer import KernelWriter, Scratch
 from glassrt.plan.plan import COUNTER_SLOTS
 from glassrt.symbolic import Dim
-from glassrt.symbolic.indexing import Within
+from glassrt.symbolic.indexing import Index, Within
 
 # One thread asks L2 for a range. Plain Triton has no way to say so.
 _PREFETCH = '''def prefetch(address, nbytes):
@@ -37,6 +44,33 @@ class ContractionTemplate(Template):
         self.sizes = self.op.product(self.a, self.b)
         self.dtype = precision.operand_type(group.root)
 
+    @cached_property
+    def matrices(self) -> tuple[Matrix | None, Matrix | None]:
+        """Each operand, if the copy engine can load it."""
+        p = self.sizes
+        if self.hardware.architecture != 90 or p.batch != 1 or self.dtype.itemsize != 2:
+            return None, None
+
+        def plain(read: Callable[..., Element], rows: Dim) -> Matrix | None:
+            def access(reader: Any, row: Dim, k: Dim) -> Element:
+                return read(reader, self.a, self.b, (0, row, k))
+
+            matrix = matrix_read(self.group, access, rows, p.k) if isinstance(p.k, int) else None
+            fits = matrix and self.precision.storage(matrix.value) == self.dtype
+            return matrix if matrix and fits and is_aligned(matrix, self.dtype) else None
+
+        return plain(self.op.left, p.m), plain(self.op.right, p.n)
+
+    def _result_matrix(self, value: Value) -> Matrix | None:
+        def locate(m: Dim, n: Dim) -> tuple[Value, Index]:
+            return value, self.group.index_of(
+                value, self.op.result_index(self.a, self.b, (0, m, n))
+            )
+
+        dtype = self.precision.storage(value)
+        matrix = matrix_at(locate, self.sizes.m, self.sizes.n) if dtype in dtypes.HALVES else None
+        return matrix if matrix and is_aligned(matrix, dtype) else None
+
     def tactics(self, sizes: Sizes) -> list[ContractionTactic]:
         p = self.sizes
         problem = Problem(
@@ -45,16 +79,36 @@ class ContractionTemplate(Template):
             itemsize=self.dtype.itemsize,
             passes=3 if self.dtype == dtypes.FLOAT32 and self.precision.mode == "fp32" else 1,
             can_split=isinstance(p.k, int),
+            plain_operands=sum(matrix is not None for matrix in self.matrices),
         )
         return ranked_tactics(problem, self.hardware)
 
     def write(self, kernel: KernelWriter, tactic: ContractionTactic) -> None:
         p = self.sizes
-        counts = p.batch, sym.ceildiv(p.m, tactic.m), sym.ceildiv(p.n, tactic.n)
-        batch, row_block, column_block, split = kernel.programs(*counts, tactic.splits)
+        counts = p.batch, sym.ceildiv(p.m, tactic.m), sym.ceildiv(p.n, tactic.n), tactic.splits
+        if tactic.copy_engine:
+            kernel.guard.append((1 << 31) - 1 - tactic.m - sym.maximum(p.m, p.n))
+        if tactic.resident:
+            resident = tactic.resident * self.hardware.multiprocessors
+            with kernel.persistent_programs(resident, *counts) as blocks:
+                self._write_tile(kernel, tactic, *blocks)
+        else:
+            self._write_tile(kernel, tactic, *kernel.programs(*counts))
+
+    def _write_tile(
+        self,
+        kernel: KernelWriter,
+        tactic: ContractionTactic,
+        batch: Dim,
+        row_block: Dim,
+        column_block: Dim,
+        split: Dim,
+    ) -> None:
+        p = self.sizes
         batch = kernel.bounded("batch", batch, p.batch) if p.batch != 1 else 0
         m = kernel.tile("m", row_block, tactic.m, p.m, axis=0)
         n = kernel.tile("n", column_block, tactic.n, p.n, axis=1)
+        corner = row_block * tactic.m, column_block * tactic.n
         if tactic.prefetch:
             self._prefetch_weights(kernel)
 
@@ -62,39 +116,49 @@ class ContractionTemplate(Template):
         kernel.load_early = False
         trips = sym.ceildiv(p.k, tactic.k * tactic.splits)
         with kernel.loop("step", trips) as step:
-            self._multiply(kernel, tactic, (batch, m, n), split * trips + step)
+            block = split * trips + step
+            left = self._operand(kernel, tactic, 0, (batch, m, block), corner[0])
+            right = self._operand(kernel, tactic, 1, (batch, n, block), corner[1])
+            options = dot_options(self.precision.mode, self.dtype)
+            kernel.line(f"total = tl.dot({left}, {right}, total{options})")
 
-        kernel.load_early = tactic.m * tactic.n <= 16 * 32 * tactic.warps
+        kernel.load_early = tactic.m * tactic.n <= tactic.early * 32 * tactic.warps
         kernel.position = self.op.result_index(self.a, self.b, (batch, m, n))
         kernel.providers[self.group.root.output] = lambda: Element("total", dtypes.FLOAT32, 0b11)
-        if tactic.splits == 1:
-            kernel.store_members(self.group.stores, batch, m, n)
-            return
-        with kernel.block(self._hand_in_partial_sum(kernel, tactic)):
-            self._add_partial_sums(kernel, tactic)
-            kernel.store_members(self.group.stores, batch, m, n)
+        with contextlib.ExitStack() as blocks:
+            if tactic.splits > 1:
+                blocks.enter_context(kernel.block(self._hand_in_partial_sum(kernel, tactic)))
+                self._add_partial_sums(kernel, tactic)
+            for value in self.group.stores:
+                matrix = self._result_matrix(value) if tactic.copy_engine > 1 else None
+                if matrix is None:
+                    kernel.store_members([value], batch, m, n)
+                    continue
+                data = kernel.call("convert", self.precision.storage(value), kernel.member(value))
+                target = kernel.descriptor(matrix, tactic.m, tactic.n)
+                tile = kernel.filled(data, tactic.m, tactic.n)
+                kernel.line(f"{target}.store({_coordinates(kernel, *corner)}, {tile})")
 
-    def _multiply(
-        self, kernel: KernelWriter, tactic: ContractionTactic, at: tuple[Dim, ...], block: Dim
-    ) -> None:
-        p, (batch, m, n) = self.sizes, at
-        # Left as block*size + lane, k splits into a tap that all lanes share and a channel.
-        exact = sym.modulo(p.k, tactic.k * tactic.splits) == 0
-        tiles = []
-        for read, free, extent, axis in ((self.op.left, m, p.m, 1), (self.op.right, n, p.n, 0)):
-            name = "k_left" if axis else "k_right"
-            if exact:
-                k = block * tactic.k + kernel.lanes(name, tactic.k, axis)
-            else:
-                k = kernel.tile(name, block, tactic.k, p.k, axis)
-            inside = [Within(k, 0, p.k)]
-            element = read(
-                kernel, self.a, self.b, (batch, free, k), Within(free, 0, extent), *inside
-            )
-            shape = (tactic.m, tactic.k) if axis else (tactic.k, tactic.n)
-            tiles.append(operand_tile(kernel, element, self.dtype, shape, *inside))
-        options = dot_options(self.precision.mode, self.dtype)
-        kernel.line(f"total = tl.dot({tiles[0]}, {tiles[1]}, total{options})")
+    def _operand(
+        self, kernel: KernelWriter, tactic: ContractionTactic, side: int, at: Index, first: Dim
+    ) -> str:
+        """The left or the right tile of one product. `at` is the batch, the lanes and k's block."""
+        p, (batch, free, block) = self.sizes, at
+        read, extent, width = ((self.op.left, p.m, tactic.m), (self.op.right, p.n, tactic.n))[side]
+        matrix = self.matrices[side] if tactic.copy_engine else None
+        if matrix is not None:
+            source = kernel.descriptor(matrix, width, tactic.k)
+            return f"{source}.load({_coordinates(kernel, first, block * tactic.k)}){'.T' * side}"
+        name, axis = ("k_left", "k_right")[side], 1 - side
+        if sym.modulo(p.k, tactic.k * tactic.splits) == 0:
+            # Left as block*size + lane, k splits into a tap that all lanes share and a channel.
+            k = block * tactic.k + kernel.lanes(name, tactic.k, axis)
+        else:
+            k = kernel.tile(name, block, tactic.k, p.k, axis)
+        inside = Within(k, 0, p.k)
+        element = read(kernel, self.a, self.b, (batch, free, k), Within(free, 0, extent), inside)
+        shape = (tactic.k, width) if side else (width, tactic.k)
+        return operand_tile(kernel, element, self.dtype, shape, inside)
 
     def _prefetch_weights(self, kernel: KernelWriter) -> None:
         """Start the weights on their way from memory while the previous kernel still runs."""
@@ -134,3 +198,9 @@ class ContractionTemplate(Template):
         for split in range(tactic.splits):
             part = f'tl.load(slots + {split * tactic.m * tactic.n}, cache_modifier=".cg")'
             kernel.line(f"total {'+=' if split else '='} {part}")
+
+
+def _coordinates(kernel: KernelWriter, *position: Dim) -> str:
+    """The copy engine counts in 32 bits, whatever the kernel's index type."""
+    parts = [kernel.format(dim).text for dim in position]
+    return f"[{', '.join(f'tl.cast({part}, tl.int32)' if kernel.wide else part for part in parts)}]"

@@ -45,7 +45,7 @@ def generate(template: Template, tactic: Tactic, state: State, wide: bool) -> Ca
     if writer.has_device_dims or template.group.root.op.role is Role.OPAQUE:
         # After a fault, device dims may be too large for their buffers.
         early = [*early, f"if tl.load({writer.pointer(STATE)}) != 0:", "    return"]
-    names = [*writer.pointers.values(), *writer.host_dims.values()]
+    names = [*writer.pointers.values(), *writer.host_dims.values(), *writer.descriptors.values()]
     lines = [f"def {template.name}({', '.join(names)}):"]
     lines += [f"    {line}" for line in (*early, *waited, *body)]
     functions = [f"@triton.jit\n{text}" for text in (*writer.helpers, "\n".join(lines))]
@@ -54,11 +54,15 @@ def generate(template: Template, tactic: Tactic, state: State, wide: bool) -> Ca
 
     parameters = [writer.pointer_type(target) for target in writer.pointers]
     parameters += ["i64" if is_wide else "i32" for _, is_wide in writer.host_dims]
+    arguments: list[Value | Scratch | Dim] = [*writer.pointers, *(d for d, _ in writer.host_dims)]
+    for descriptor in writer.descriptors:
+        matrix, (rows, columns) = descriptor.matrix, descriptor.tile
+        parameters.append(f"tensordesc<{writer.pointer_type(matrix.value)[1:]}[{rows},{columns}]>")
+        arguments += [matrix.value, matrix.offset, matrix.rows, matrix.columns, matrix.stride]
     source = "\n\n\n".join([header, *functions]) + "\n"
     kernel = Kernel(
         template.name, source, parameters, tactic.warps, tactic.stages, dependent_launch
     )
-    arguments: list[Value | Scratch | Dim] = [*writer.pointers, *(d for d, _ in writer.host_dims)]
     guard = writer.guard + ([] if wide else _fits_32_bits(writer))
     guard = [dim for dim in dict.fromkeys(guard) if not sym.provably_le(0, dim)]
     return Candidate(tactic, kernel, writer.grid, arguments, guard, wide)

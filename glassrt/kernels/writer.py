@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
@@ -15,6 +16,7 @@ from glassrt.fusion.precision import Precision
 from glassrt.ir import Node, Value
 from glassrt.ir.functions import FUNCTIONS
 from glassrt.ir.reader import Element
+from glassrt.kernels.descriptors import Descriptor, Matrix
 from glassrt.kernels.source import AFTER_WAIT, BEFORE_WAIT, Code, SourceWriter
 from glassrt.kernels.triton_types import memory_type, register_type
 from glassrt.plan.plan import FIRST_FAULT
@@ -49,6 +51,7 @@ class KernelWriter(SourceWriter):
         self.precision = precision
         self.state = state
         self.pointers: dict[Value | Scratch, str] = {}
+        self.descriptors: dict[Descriptor, str] = {}
         self.grid: Dim = 1
         self.guard: list[Dim] = []  # each must be at least 0 for this kernel to be right
         self.extents: set[Dim] = set()  # each must fit the index type
@@ -72,6 +75,21 @@ class KernelWriter(SourceWriter):
             "program", Code("tl.program_id(0)" + ".to(tl.int64)" * self.wide), self.grid
         )
         return unravel(program, limits)
+
+    @contextmanager
+    def persistent_programs(self, resident: int, *counts: Dim) -> Iterator[Index]:
+        """Like `programs`, but at most `resident` are launched, and each loops over its share."""
+        limits = [sym.upper_bound(count) for count in counts]
+        turns = sym.product(limits)
+        self.programs(sym.minimum(turns, resident))
+        loop = f"tl.range(program, {self.format(turns).text}, {resident}, flatten=True)"
+        with self.block(f"for turn_trip in {loop}:"):
+            counter = Code(f"tl.cast(turn_trip, {self.index_type})", 0, self.depth)
+            yield unravel(self.declare("turn", counter, turns), limits)
+
+    def descriptor(self, matrix: Matrix, rows: int, columns: int) -> str:
+        key = Descriptor(matrix, (rows, columns))
+        return self.descriptors.setdefault(key, f"matrix{len(self.descriptors)}")
 
     def tile(self, name: str, block: Dim, size: int, extent: Dim, axis: int, rank: int = 2) -> Dim:
         """The positions of block number `block` along one axis."""

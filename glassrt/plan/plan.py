@@ -46,13 +46,17 @@ class Buffer:
 class Kernel:
     name: str
     source: str
-    parameters: list[str]  # Triton's types: *fp16, i32...
+    # Triton's types: *fp16, i32... Any tensordesc<...> come last, and each takes five arguments:
+    # a buffer, and a matrix's offset, rows, columns and row stride, in elements.
+    parameters: list[str]
     warps: int
     stages: int
     dependent_launch: bool
     cubin: bytes = b""
     shared_bytes: int = 0
     launch_warps: int = 0  # the compiler may add warps of its own
+    # For each tensordesc, as the compiler laid it out: element size, swizzle, box rows and columns.
+    descriptors: list[list[int]] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import ast
 import contextlib
+import itertools
+import re
 import threading
 import types
 from collections.abc import Callable, Iterator, Sequence
@@ -47,11 +49,16 @@ class InterpretedKernel:
         self.function = namespace[kernel.name]
 
     def run(self, step: str, grid: int, arguments: Sequence[np.ndarray | int]) -> None:
-        memory = _Memory(step, self.argument_names, arguments)
+        remaining = iter(arguments)
+        parameters = self.kernel.parameters
+        grouped = [
+            list(itertools.islice(remaining, 5 if "<" in kind else 1)) for kind in parameters
+        ]
+        memory = _Memory(step, self.argument_names, [group[0] for group in grouped])
         with _ONE_AT_A_TIME, np.errstate(all="ignore"), _interpreting(memory):
             tensors = [
-                _argument(kind, (number << _RANGE_BITS) + _START if kind[0] == "*" else value)
-                for number, (kind, value) in enumerate(zip(self.kernel.parameters, arguments))
+                _parameter(kind, (number << _RANGE_BITS) + _START, *group)
+                for number, (kind, group) in enumerate(zip(parameters, grouped))
             ]
             _builder.set_grid_dim(grid, 1, 1)
             for program in range(grid):
@@ -61,6 +68,17 @@ class InterpretedKernel:
 
 def _nothing(*arguments: Any) -> None:
     pass
+
+
+def _parameter(kind: str, address: int, value: Any, *matrix: Any) -> Any:
+    if not matrix:
+        return _argument(kind, address if kind[0] == "*" else value)
+    _, element, *tile = re.findall(r"\w+", kind)
+    offset, rows, columns, stride = matrix
+    start = _argument(f"*{element}", address) + offset
+    sizes = [_argument("i32", rows), _argument("i32", columns)]
+    strides = [_argument("i64", stride), tl.constexpr(1)]
+    return tl.make_tensor_descriptor(start, sizes, strides, [tl.constexpr(int(n)) for n in tile])
 
 
 def _argument(kind: str, value: Any) -> Any:

@@ -35,7 +35,16 @@ def compile_kernel(request: dict[str, Any]) -> dict[str, Any]:
         compiled = triton.compile(source, GPUTarget("cuda", request["architecture"], 32), options)
     if getattr(compiled.metadata, "global_scratch_size", 0):
         raise RuntimeError("the kernel asks for scratch memory that the plan does not give it")
+    descriptors = [
+        [meta["elem_size"], meta["swizzle"], *meta["block_size"]]
+        for meta in getattr(compiled.metadata, "tensordesc_meta", None) or []
+    ]
+    # The launcher passes a descriptor with its two sizes and two strides, then two scratch pointers.
+    entry = compiled.asm["ptx"].partition(".entry")[2].partition(")")[0]
+    if entry.count(".param ") != len(types_) + 4 * len(descriptors) + 2:
+        raise RuntimeError("this version of Triton passes kernel arguments in an unknown way")
     return {
+        "descriptors": descriptors,
         "cubin": base64.b64encode(compiled.asm["cubin"]).decode(),
         "shared_bytes": compiled.metadata.shared,
         "warps": compiled.metadata.num_warps,

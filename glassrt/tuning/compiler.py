@@ -112,5 +112,5 @@ class KernelCompiler:
             base64.b64decode(result["cubin"]),
             result["shared_bytes"],
         )
-        kernel.launch_warps = result["warps"]
+        kernel.launch_warps, kernel.descriptors = result["warps"], result["descriptors"]
         return None

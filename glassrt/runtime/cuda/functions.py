@@ -28,6 +28,7 @@ class Function:
     threads: int
     shared_bytes: int = 0
     waits: bool = False  # for the kernel before it, and so may be launched early
+    descriptors: Sequence[Sequence[int]] = ()
 
     @classmethod
     def load(cls, kernel: Kernel) -> Function:
@@ -36,16 +37,24 @@ class Function:
         if kernel.shared_bytes > 48 << 10:
             limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             check(cu.cuFuncSetAttribute(handle, limit, kernel.shared_bytes))
-        return cls(
-            module, handle, 32 * kernel.launch_warps, kernel.shared_bytes, kernel.dependent_launch
-        )
+        threads, waits = 32 * kernel.launch_warps, kernel.dependent_launch
+        return cls(module, handle, threads, kernel.shared_bytes, waits, kernel.descriptors)
 
     def launch(
         self, grid: int, words: Sequence[int], stream: int, early: bool = False, name: str = ""
     ) -> None:
         """Each argument takes one 64-bit word; the driver reads only as many bytes as it has."""
-        values = np.array([*words, *_TRITON_SCRATCH_POINTERS], np.int64)
+        plain = len(words) - 5 * len(self.descriptors)
+        expanded, tensor_maps = list(words[:plain]), {}
+        for number, layout in enumerate(self.descriptors):
+            address, offset, rows, columns, stride = words[plain + 5 * number :][:5]
+            start = address + offset * layout[0]
+            tensor_maps[len(expanded)] = _tensor_map(start, rows, columns, stride, *layout)
+            expanded += [0, rows, columns, stride, 1]
+        values = np.array([*expanded, *_TRITON_SCRATCH_POINTERS], np.int64)
         pointers = np.arange(values.ctypes.data, values.ctypes.data + values.nbytes, 8, np.int64)
+        for position, tensor_map in tensor_maps.items():
+            pointers[position] = tensor_map.getPtr()
         config = cu.CUlaunchConfig()
         config.gridDimX, config.gridDimY, config.gridDimZ = grid, 1, 1
         config.blockDimX, config.blockDimY, config.blockDimZ = self.threads, 1, 1
@@ -55,6 +64,27 @@ class Function:
         check(
             cu.cuLaunchKernelEx(config, self.handle, pointers.ctypes.data, 0), f'launching "{name}"'
         )
+
+
+@functools.lru_cache(maxsize=4096)
+def _tensor_map(
+    address: int, rows: int, columns: int, stride: int, itemsize: int, swizzle: int, *box: int
+) -> Any:
+    kinds = {1: "UINT8", 2: "UINT16", 4: "UINT32"}  # only the size matters to a copy
+    encoded = cu.cuTensorMapEncodeTiled(
+        getattr(cu.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{kinds[itemsize]}"),
+        2,
+        address,
+        [cu.cuuint64_t(columns), cu.cuuint64_t(rows)],
+        [cu.cuuint64_t(stride * itemsize)],
+        [cu.cuuint32_t(size) for size in reversed(box)],
+        [cu.cuuint32_t(1), cu.cuuint32_t(1)],
+        cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+        cu.CUtensorMapSwizzle(swizzle),
+        cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+        cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+    )
+    return check(encoded, "describing a matrix to the copy engine")
 
 
 @functools.cache

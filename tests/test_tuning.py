@@ -1,0 +1,105 @@
+"""The timing worker's defences, and the cache."""
+
+import dataclasses
+
+import pytest
+
+import glassrt
+from glassrt import compiler
+from glassrt.frontend.importer import import_model
+from glassrt.frontend.model_file import read_model
+from glassrt.kernels.hardware import Hardware
+from glassrt.options import BuildOptions
+from glassrt.runtime.target import gpu_architecture
+from glassrt.tuning.cache import default_folder
+from glassrt.tuning.compiler import KernelCompiler
+from glassrt.tuning.digest import digest_kernel
+from glassrt.tuning.timer import Timer, Workload
+from tests.support import check, model, normal
+from tests.template_models import MODELS
+
+# Each spoils the kernel's last line, which is its store.
+SABOTAGE = {
+    "differs": lambda store: store.replace(", mask=", " * 1.01, mask="),
+    "unwritten": lambda store: store.replace("mask=", "mask=(item != 77) & "),
+    "stray": lambda store: store.replace("out0 +", "out0 + (1 << 42) +"),
+    # Bounded: about 20 s on a GPU, and until it is killed in the emulator's loop.
+    "slow": lambda store: (
+        "    for _ in range(40_000_000):\n"
+        "        tl.store(out0, tl.load(out0, volatile=True) + 1)\n" + store
+    ),
+}
+
+
+def trials_with(sabotage, target):
+    """The trials of three good candidates, and of a spoiled one that runs before them."""
+    options = BuildOptions.parse(shapes={"x": [1000]})
+    imported = import_model(read_model(model("(float[n] x) => (y) { y = Tanh(x) }")), options)
+    hardware = Hardware.typical(gpu_architecture(0) if target == "cuda" else 90)
+    builder = compiler.start_plan(imported, options, hardware)
+    trials = []
+
+    def judge(contests):
+        for contest in contests:
+            bad, *good = contest.candidates(4)
+            *head, store = bad.kernel.source.splitlines()
+            spoiled = "\n".join([*head, SABOTAGE[sabotage](store), ""])
+            assert spoiled != bad.kernel.source
+            bad.kernel = dataclasses.replace(bad.kernel, source=spoiled)
+            digest = digest_kernel("*fp32")
+            if target == "cuda":
+                kernels = [digest, *(candidate.kernel for candidate in (bad, *good))]
+                failures = KernelCompiler(hardware, default_folder()).compile(
+                    kernels, lambda *_: None
+                )
+                assert not any(failures)
+            timer = Timer(0 if target == "cuda" else None, {"*fp32": digest}, deadline=5)
+            trials.extend(timer.trials(Workload(contest, builder.plan), [bad, *good]))
+            timer.close()
+            contest.winner = good[0]
+
+    compiler.finish_plan(builder, options, judge)
+    return trials
+
+
+@pytest.mark.parametrize(
+    ("sabotage", "reason"),
+    [
+        ("differs", "output differs"),
+        ("unwritten", "output differs"),
+        ("stray", "DeviceError"),
+        ("slow", "did not finish within 5 s"),
+    ],
+)
+def test_a_bad_candidate_costs_only_itself(sabotage, reason, kernel_target):
+    bad, *good = trials_with(sabotage, kernel_target)
+    assert bad.microseconds is None and reason in bad.failure
+    assert len(good) == 3 and all(trial.microseconds > 0 for trial in good)
+
+
+def test_a_damaged_cache_is_made_again_with_a_warning(tmp_path):
+    proto, _ = MODELS["pointwise"]()
+    glassrt.build(proto, target="sm_90", cache_dir=tmp_path).save(tmp_path / "first")
+    entries = list(tmp_path.rglob("*.json"))
+    assert entries
+    for entry in entries:
+        entry.write_bytes(entry.read_bytes()[:-9])
+    with pytest.warns(glassrt.GlassWarning, match="damaged"):
+        glassrt.build(proto, target="sm_90", cache_dir=tmp_path).save(tmp_path / "second")
+    assert (tmp_path / "first").read_bytes() == (tmp_path / "second").read_bytes()
+
+
+def test_variants_cover_a_range_of_shapes(kernel_target):
+    proto = model("(float[n,64] x) => (y) { y = MatMul(x, w) }", w=normal(64, 96))
+    feeds = [{"x": normal(rows, 64)} for rows in (1, 7, 64, 300, 2000)]
+    shapes = {"x": ((1, 64), (64, 64), (2000, 64))}
+    engine = check(proto, *feeds, target=kernel_target, shapes=shapes)
+    *guarded, last = engine.describe()["steps"][0]["variants"]
+    assert guarded and all(variant["guard"] for variant in guarded) and not last["guard"]
+
+
+def test_an_unbounded_dim_falls_back_to_64_bit_indices():
+    steps = glassrt.build(MODELS["pointwise"]()[0], target="emulator").describe()["steps"]
+    narrow, wide = steps[0]["variants"]
+    assert narrow["guard"] and "64-bit" not in narrow["tactic"]
+    assert not wide["guard"] and "64-bit" in wide["tactic"]

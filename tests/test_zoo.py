@@ -1,0 +1,125 @@
+"""Real exported models, against ONNX Runtime."""
+
+import functools
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from zoo import zoo
+
+import glassrt
+from tests.support import TOLERANCE, assert_matches, oracle
+
+SIZES = {
+    "resnet50": [
+        {"batch": 1, "height": 224, "width": 224},
+        {"batch": 3, "height": 97, "width": 130},
+        {"batch": 1, "height": 64, "width": 64},
+    ],
+    "bert-base": [
+        {"batch": 1, "sequence": 128},
+        {"batch": 3, "sequence": 77},
+        {"batch": 1, "sequence": 1},
+    ],
+    "token-embedding": [{}],
+    "vit-base": [{"batch": 1}, {"batch": 2}],
+    "gpt2": [{"batch": 2, "sequence": 1, "past": 37}, {"batch": 1, "sequence": 9, "past": 0}],
+    "whisper-tiny-encoder": [{"batch": 1}, {"batch": 2}],
+    "detr-resnet50": [
+        {"batch": 1, "height": 256, "width": 320},
+        {"batch": 2, "height": 289, "width": 256},
+    ],
+    "nnunet3d": [
+        {"batch": 1, "depth": 64, "height": 64, "width": 64},
+        {"batch": 1, "depth": 64, "height": 96, "width": 64},
+    ],
+    "mobilenet-v2": [
+        {"batch": 1, "height": 224, "width": 224},
+        {"batch": 3, "height": 96, "width": 160},
+    ],
+}
+SIZES["bert-base-dynamo"] = SIZES["bert-base"]
+SIZES["deformable-detr"] = SIZES["detr-resnet50"]
+# The most launches in FP16.
+CORE_MODELS = {"resnet50": 60, "bert-base": 92, "bert-base-dynamo": 92, "token-embedding": 2}
+
+RUN_SAVED = """
+import json, sys
+import numpy as np
+import glassrt
+
+engine = glassrt.load(sys.argv[1], target="cuda", rebuild=False)
+for feed in sys.argv[2:]:
+    np.savez(feed + ".out.npz", **engine.run(dict(np.load(feed))))
+print(json.dumps([name for name in ("triton", "onnx", "torch") if name in sys.modules]))
+"""
+
+
+def profile(name):
+    entry = zoo.manifest()[name]
+
+    def shape(spec, sizes):
+        return [
+            d if isinstance(d, int) else sum(map(sizes.get, d.split("+"))) for d in spec["shape"]
+        ]
+
+    points = [entry["profile"][point] for point in ("min", "opt", "max")]
+    return {spec["name"]: [shape(spec, sizes) for sizes in points] for spec in entry["inputs"]}
+
+
+@functools.lru_cache(maxsize=1)
+def model_and_answers(name, largest=False):
+    proto = zoo.make(name)
+    sizes = SIZES[name]
+    if largest and name in CORE_MODELS and sizes[0]:  # each tuned variant gets its turn
+        points = zoo.manifest()[name]["profile"]
+        sizes = [*sizes, points["opt"], points["max"] | {"batch": 9}]
+    feeds = [zoo.inputs(name, seed, **dims) for seed, dims in enumerate(sizes)]
+    return proto, feeds, list(map(oracle(proto), feeds))
+
+
+def tolerance(name, precision):
+    return 3e-2 if (name, precision) == ("deformable-detr", "fp16") else TOLERANCE[precision]
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+@pytest.mark.parametrize("name", SIZES)
+def test_matches_on_the_cpu(name, precision):
+    proto, feeds, answers = model_and_answers(name)
+    engine = glassrt.build(proto, precision, profile(name), target="cpu")
+    for feed, expected in zip(feeds, answers):
+        assert_matches(engine.run(feed), expected, tolerance(name, precision))
+
+
+@pytest.mark.parametrize("architecture", ["sm_86", "sm_90"])
+@pytest.mark.parametrize("name", CORE_MODELS)
+def test_builds_with_no_gpu_in_few_launches(name, architecture):
+    steps = glassrt.build(zoo.make(name), "fp16", profile(name), architecture).describe()["steps"]
+    assert len(steps) <= CORE_MODELS[name]
+    assert {step["place"] for step in steps} == {"device"}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+@pytest.mark.parametrize("name", SIZES)
+def test_saved_engine_matches_in_a_new_process(name, precision, tmp_path, record_property):
+    proto, feeds, answers = model_and_answers(name, largest=True)
+    level = int(name in CORE_MODELS)
+    with glassrt.build(proto, precision, profile(name), "cuda", opt_level=level) as engine:
+        engine.save(tmp_path / "model.engine")
+        assert {step["place"] for step in engine.describe()["steps"]} == {"device"}
+        with_graphs, without = engine.run(feeds[0]), engine.context(graphs=False).run(feeds[0])
+        assert all(with_graphs[key].tobytes() == without[key].tobytes() for key in without)
+
+    paths = [str(tmp_path / f"{number}.npz") for number in range(len(feeds))]
+    for path, feed in zip(paths, feeds):
+        np.savez(path, **feed)
+    command = [sys.executable, "-c", RUN_SAVED, tmp_path / "model.engine", *paths]
+    assert json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout) == []
+    errors = [
+        assert_matches(dict(np.load(f"{path}.out.npz")), expected, tolerance(name, precision))
+        for path, expected in zip(paths, answers)
+    ]
+    record_property("largest_error", max(errors))
