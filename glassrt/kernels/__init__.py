@@ -4,13 +4,15 @@ from glassrt.fusion import Group, Kind
 from glassrt.fusion.precision import Precision
 from glassrt.ir.ops.effects import Effect
 from glassrt.ir.ops.linear import Attention, Contraction
-from glassrt.ir.ops.scatter import Scatter
+from glassrt.ir.ops.scatter import Scatter, ScatterFold
+from glassrt.ir.ops.sorting import MergeRuns
 from glassrt.kernels.attention import AttentionTemplate
 from glassrt.kernels.contraction import ContractionTemplate
 from glassrt.kernels.hardware import Hardware
 from glassrt.kernels.pointwise import PointwiseTemplate
 from glassrt.kernels.rows import RowTemplate
-from glassrt.kernels.scatter import ScatterTemplate
+from glassrt.kernels.scatter import ScatterFoldTemplate, ScatterTemplate
+from glassrt.kernels.sorting import SortTemplate
 from glassrt.kernels.template import Template
 
 # For the ops that own their kernel.
@@ -18,6 +20,8 @@ TEMPLATES: dict[type, type[Template]] = {
     Contraction: ContractionTemplate,
     Attention: AttentionTemplate,
     Scatter: ScatterTemplate,
+    ScatterFold: ScatterFoldTemplate,
+    MergeRuns: SortTemplate,
     Effect: PointwiseTemplate,
 }
 

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+from glassrt import dtypes
+from glassrt.errors import ShapeError, UnsupportedError
 from glassrt.frontend.registry import onnx_op, static_size
 from glassrt.ir import Value, ops
+
+_FOLDS = {"none": None, "add": "add", "mul": "mul", "max": "maximum", "min": "minimum"}
 
 
 @onnx_op("Gather")
@@ -13,6 +17,8 @@ def gather(x: Value, indices: Value, *, axis: int = 0) -> Value:
 
 @onnx_op("GatherElements")
 def gather_elements(x: Value, indices: Value, *, axis: int = 0) -> Value:
+    if indices.rank != x.rank:
+        raise ShapeError("the data and the indices differ in rank")
     return ops.take_along_axis(x, indices, axis)
 
 
@@ -26,3 +32,64 @@ def coordinates(indices: Value) -> list[Value]:
 def gather_nd(x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
     batch = [ops.iota(indices.shape[axis], axis, indices.rank - 1) for axis in range(batch_dims)]
     return ops.gather(x, *batch, *coordinates(indices))
+
+
+def _fold_for(reduction: str) -> str | None:
+    if reduction not in _FOLDS:
+        raise UnsupportedError(f"unknown reduction {reduction!r}")
+    return _FOLDS[reduction]
+
+
+@onnx_op("ScatterND")
+def scatter_nd(x: Value, indices: Value, updates: Value, *, reduction: str = "none") -> Value:
+    positions = coordinates(indices)
+    shape = indices.shape[:-1] + x.shape[len(positions) :]
+    updates = ops.relabel(updates, shape, "the updates do not fit the indices")
+    if positions:
+        return ops.scatter_in_order(x, updates, *positions, function=_fold_for(reduction))
+    everything = ops.full(indices.shape[:-1], 0, dtypes.INT64)
+    whole = ops.unsqueeze(x, 0)
+    return ops.squeeze(
+        ops.scatter_in_order(whole, updates, everything, function=_fold_for(reduction)), 0
+    )
+
+
+@onnx_op("Scatter", "ScatterElements")
+def scatter_elements(
+    x: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: str = "none"
+) -> Value:
+    if indices.rank != x.rank:
+        raise ShapeError("the data and the indices differ in rank")
+    updates = ops.relabel(updates, indices.shape, "the updates do not fit the indices")
+    positions = [ops.iota(size, other, x.rank) for other, size in enumerate(indices.shape)]
+    positions[ops.positive_axis(axis, x.rank)] = indices
+    return ops.scatter_in_order(x, updates, *positions, function=_fold_for(reduction))
+
+
+@onnx_op("TensorScatter")
+def tensor_scatter(
+    cache: Value,
+    update: Value,
+    write_indices: Value | None = None,
+    *,
+    axis: int = -2,
+    mode: str = "linear",
+) -> Value:
+    if mode not in ("linear", "circular"):
+        raise UnsupportedError(f"unknown mode {mode!r}")
+    axis = ops.positive_axis(axis, cache.rank)
+    if axis == 0:
+        raise ShapeError("the sequence axis cannot be the batch axis")
+    room, length = cache.shape[axis], update.shape[axis]
+    problem = "the update does not fit the cache"
+    update = ops.relabel(update, ops.with_dim(cache.shape, axis, length), problem)
+    ops.require_le(length, room, problem)
+    # Each element of the result looks for its update, which takes one kernel and no copy.
+    offset = ops.iota(room, axis, cache.rank)
+    if write_indices is not None:
+        starts = ops.reshape(write_indices, (cache.shape[0],) + (1,) * (cache.rank - 1))
+        if mode == "linear":
+            ops.check((starts >= 0) & (starts <= room - length), problem)
+        offset = (offset - starts) % room if mode == "circular" else offset - starts
+    fresh = ops.take_along_axis(update, ops.broadcast_to(offset, cache.shape), axis, strict=False)
+    return ops.where((offset >= 0) & (offset < length), fresh, cache)

@@ -9,7 +9,8 @@ from glassrt.ir.ops.indexing import gather, take_along_axis
 from glassrt.ir.ops.linear import attention, conv, matmul
 from glassrt.ir.ops.reductions import normalize, reduce, scan, softmax
 from glassrt.ir.ops.requirements import require_equal, require_le
-from glassrt.ir.ops.scatter import scatter
+from glassrt.ir.ops.scatter import scatter, scatter_in_order
+from glassrt.ir.ops.sorting import sort
 from glassrt.ir.ops.views import (
     broadcast_shapes,
     broadcast_to,
