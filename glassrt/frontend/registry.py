@@ -77,6 +77,8 @@ def static_array(value: Value) -> np.ndarray:
     """Data that decides ranks or axes. If inputs decide it, the engine specializes on them."""
     if value.array is not None:
         return value.array
+    if value.size == 0 and not sym.symbols_in(*value.shape):
+        return np.zeros(value.shape, value.dtype)  # type: ignore[arg-type]
     nodes = ancestors([value])
     inputs = frozenset(node.op.label for node in nodes if isinstance(node.op, Input))
     raise SpecializationNeeded(inputs, shapes=any(node.symbols for node in nodes))

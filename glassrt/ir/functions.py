@@ -78,7 +78,10 @@ def _libdevice(name: str, numpy: Callable[..., np.ndarray], operands: str = "{0}
 
 _NAN = "propagate_nan=tl.PropagateNan.ALL"
 _FLOORED = "tl.where((REST != 0) & ((REST < 0) != ({1} < 0)), REST + {1}, REST)"
-_TANH_GELU = "0.5 * {0} * (1 + libdevice.tanh({0} * (0.7978845608 + 0.0356774081 * {0} * {0})))"
+_TANH_GELU = (
+    "0.5 * {0} * (1 + libdevice.tanh({0}"
+    " * (0.7978845608028654 + 0.035677408136300125 * {0} * {0})))"
+)
 
 FUNCTIONS: dict[str, Function] = {
     "add": Function(np.add, "{0} + {1}", boolean="{0} | {1}"),
@@ -88,7 +91,10 @@ FUNCTIONS: dict[str, Function] = {
     "div": Function(_divide, "tl.div_rn({0}, {1})", "{0} // {1}", double="{0} / {1}", cost=4),
     "mod": Function(
         np.mod,
-        _FLOORED.replace("REST", "libdevice.fmod({0}, {1})"),
+        # Even a zero takes the divisor's sign.
+        f"tl.abs({_FLOORED}) * tl.where({{1}} < 0, -1, 1)".replace(
+            "REST", "libdevice.fmod({0}, {1})"
+        ),
         _FLOORED.replace("REST", "({0} % {1})"),
         cost=8,
     ),

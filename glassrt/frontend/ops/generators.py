@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from glassrt import dtypes
 from glassrt import symbolic as sym
-from glassrt.errors import ModelError
-from glassrt.frontend.registry import dims_of, onnx_op
+from glassrt.errors import ModelError, ShapeError, UnsupportedError
+from glassrt.frontend.model_file import numpy_dtype
+from glassrt.frontend.registry import Site, dims_of, onnx_op
 from glassrt.ir import Value, ops
 
 
@@ -18,7 +19,11 @@ def constant(
     value_floats: list[float] | None = None,
     value_int: int | None = None,
     value_ints: list[int] | None = None,
+    value_string: str | None = None,
+    value_strings: list[str] | None = None,
 ) -> Value:
+    if value_string is not None or value_strings is not None:
+        raise UnsupportedError("string tensors are not supported")
     for tensor in (value, sparse_value):
         if tensor is not None:
             return tensor
@@ -47,6 +52,31 @@ def shape_of(x: Value, *, start: int = 0, end: int | None = None) -> Value:
 @onnx_op("Size")
 def size_of(x: Value) -> Value:
     return ops.dims_tensor([x.size], ())
+
+
+@onnx_op("EyeLike")
+def eye_like(x: Value, *, dtype: int | None = None, k: int = 0) -> Value:
+    if x.rank != 2:
+        raise ShapeError("the input must be a matrix")
+    ones = ops.equal(ops.iota(x.shape[0], 0, 2) + k, ops.iota(x.shape[1], 1, 2))
+    return ops.cast(ones, x.dtype if dtype is None else numpy_dtype(dtype))
+
+
+def length_of(count: Value) -> sym.Dim:
+    """A tensor of one element, as a size."""
+    (size,) = dims_of(ops.cast(ops.reshape(count, [1]), dtypes.INT64))
+    ops.require_le(0, size, "a size is negative")
+    return sym.maximum(size, 0)
+
+
+@onnx_op("OneHot")
+def one_hot(indices: Value, depth: Value, values: Value, *, axis: int = -1, site: Site) -> Value:
+    classes = length_of(depth)
+    hot = ops.unsqueeze(ops.cast(indices, dtypes.INT64), axis)
+    if site.opset >= 11:
+        hot = ops.where(hot < 0, hot + classes, hot)
+    off, on = (ops.slice_axis(ops.reshape(values, [2]), 0, i, 1) for i in range(2))
+    return ops.where(ops.equal(hot, ops.iota(classes, axis, hot.rank)), on, off)
 
 
 @onnx_op("Range")

@@ -11,7 +11,6 @@ from glassrt.frontend.registry import (
     Site,
     dims_of,
     onnx_op,
-    static_array,
     static_ints,
     static_size,
 )
@@ -126,21 +125,32 @@ def slice_(
     x: Value, starts: Ints, ends: Ints, axes: Ints | None = None, steps: Value | None = None
 ) -> Value:
     firsts, lasts = (_scalars(bounds) for bounds in (starts, ends))
-    strides = [1] * len(firsts) if steps is None else static_ints(steps)
+    strides = [1] * len(firsts) if steps is None else dims_of(steps, low=-(1 << 62))
     chosen = range(len(firsts)) if axes is None else static_ints(axes)
+    if len({ops.positive_axis(axis, x.rank) for axis in chosen}) < len(chosen):
+        raise ShapeError(f"axes {chosen} repeat")
     for axis, first, last, step in zip(chosen, firsts, lasts, strides, strict=True):
-        if step == 0:
-            raise ShapeError("a step is 0")
-        size = x.shape[ops.positive_axis(axis, x.rank)]
-        if step > 0:
-            start, end = _position(first, size, 0, 0), _position(last, size, 0, 0)
-            distance = end - start
+        ops.require_equal(sym.equal(step, 0), 0, "a step is 0")
+        size = x.shape[axis]
+        if isinstance(step, int):
+            start, distance = _stretch(first, last, size, forward=step > 0)
         else:
-            start, end = _position(first, size, 0, -1), _position(last, size, -1, -1)
-            distance = start - end
-        length = sym.maximum(sym.ceildiv(distance, abs(step)), 0)
-        x = ops.slice_axis(x, axis, start, length, step)
+            ways = zip(_stretch(first, last, size, True), _stretch(first, last, size, False))
+            start, distance = (sym.select(sym.less(0, step), a, b) for a, b in ways)
+        if not isinstance(step, int) or abs(step) >= _ENDLESS:  # longer ones all take one element
+            step = sym.maximum(sym.minimum(step, size + 1), -size - 1)
+        stride = sym.maximum(sym.maximum(step, -step), 1)
+        x = ops.slice_axis(x, axis, start, sym.maximum(sym.ceildiv(distance, stride), 0), step)
     return x
+
+
+def _stretch(first: Value, last: Value, size: Dim, forward: bool) -> tuple[Dim, Dim]:
+    """Where a slice starts, and how far it is from there to its end."""
+    if forward:
+        start = _position(first, size, 0, 0)
+        return start, _position(last, size, 0, 0) - start
+    start = _position(first, size, 0, -1)
+    return start, start - _position(last, size, -1, -1)
 
 
 def _scalars(bounds: Ints) -> list[Value]:
@@ -161,22 +171,43 @@ def _position(bound: Value, size: Dim, low: int, past_end: int) -> Dim:
     return sym.minimum(sym.maximum(position + sym.less(position, 0) * size, low), high)
 
 
-@onnx_op("Pad")
-def pad(
-    x: Value,
-    pads: Ints,
-    value: Value | float | None = None,
-    axes: Value | None = None,
-    *,
-    mode: str = "constant",
-) -> Value:
-    if mode != "constant":
-        raise UnsupportedError(f"mode {mode!r} is not supported")
-    chosen = range(x.rank) if axes is None else static_ints(axes)
-    amounts = dims_of(pads, low=-_ENDLESS)
-    before: list[Dim] = [0] * x.rank
-    after: list[Dim] = [0] * x.rank
-    for axis, a, b in zip(chosen, amounts[: len(chosen)], amounts[len(chosen) :], strict=True):
-        before[axis], after[axis] = a, b
-    fill = static_array(value).item() if isinstance(value, Value) else value or 0
-    return ops.pad(x, before, after, fill)
+@onnx_op("DepthToSpace")
+def depth_to_space(x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
+    batch, channels, height, width = _image_shape(x, blocksize, mode)
+    depth, block = sym.floordiv(channels, blocksize**2), (blocksize, blocksize)
+    split = (*block, depth) if mode == "DCR" else (depth, *block)
+    blocks = ops.reshape(x, (batch, *split, height, width))
+    spread = ops.transpose(blocks, (0, 3, 4, 1, 5, 2) if mode == "DCR" else (0, 1, 4, 2, 5, 3))
+    return ops.reshape(spread, (batch, depth, height * blocksize, width * blocksize))
+
+
+@onnx_op("SpaceToDepth")
+def space_to_depth(x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
+    batch, channels, *space = _image_shape(x, blocksize, mode)
+    height, width = (sym.floordiv(size, blocksize) for size in space)
+    blocks = ops.reshape(x, (batch, channels, height, blocksize, width, blocksize))
+    stacked = ops.transpose(blocks, (0, 3, 5, 1, 2, 4) if mode == "DCR" else (0, 1, 3, 5, 2, 4))
+    return ops.reshape(stacked, (batch, channels * blocksize**2, height, width))
+
+
+def _image_shape(x: Value, blocksize: int, mode: str) -> sym.Shape:
+    if mode not in ("DCR", "CRD"):
+        raise UnsupportedError(f"unknown mode {mode!r}")
+    if x.rank != 4 or blocksize < 1:
+        raise ShapeError("the input must have four axes, and the block size must be positive")
+    return x.shape
+
+
+@onnx_op("ReverseSequence")
+def reverse_sequence(x: Value, lengths: Value, *, batch_axis: int = 1, time_axis: int = 0) -> Value:
+    if {batch_axis, time_axis} != {0, 1} or x.rank < 2:
+        raise ShapeError("the batch and time axes must be the first two")
+    batch, time = x.shape[batch_axis], x.shape[time_axis]
+    ops.check((lengths >= 0) & (lengths <= time), "a sequence's length is out of range")
+    lengths = ops.reshape(ops.cast(lengths, dtypes.INT64), ops.with_dim((1, 1), batch_axis, batch))
+    steps = ops.iota(time, time_axis, 2)
+    positions = {
+        time_axis: ops.where(steps < lengths, lengths - 1 - steps, steps),
+        batch_axis: ops.iota(batch, batch_axis, 2),
+    }
+    return ops.gather(x, positions[0], positions[1], strict=False)

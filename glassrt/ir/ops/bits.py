@@ -1,0 +1,58 @@
+"""Reading an element's bits as another type."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from glassrt import dtypes
+from glassrt.dtypes import DType
+from glassrt.errors import ShapeError
+from glassrt.ir.apply import apply
+from glassrt.ir.graph import Node, TensorType, Value
+from glassrt.ir.ops.elementwise import Pointwise, cast
+from glassrt.ir.reader import Element, Reader
+from glassrt.symbolic.indexing import Index
+
+
+@dataclass(frozen=True)
+class Bitcast(Pointwise):
+    source: DType
+    dtype: DType
+
+    def infer(self, x: Value) -> TensorType:
+        if x.dtype.itemsize != self.dtype.itemsize:
+            raise ShapeError(f"{x.dtype} and {self.dtype} differ in width")
+        return TensorType(self.dtype, x.shape)
+
+    def evaluate(self, x: np.ndarray) -> np.ndarray:
+        return x.astype(self.source, copy=False).view(self.dtype)
+
+    def element(self, reader: Reader, node: Node, index: Index) -> Element:
+        # Half types arrive, and must leave, as float32.
+        code = "{0}" + f".to({_register(self.source)})" * (self.source in dtypes.HALVES)
+        code += f".to({_register(self.dtype)}, bitcast=True)"
+        code += ".to(tl.float32)" * (self.dtype in dtypes.HALVES)
+        return reader.compute(code, self.dtype, reader.read(node.inputs[0], index))
+
+    def simplify(self, x: Value) -> Value | None:
+        if isinstance(x.op, Bitcast):
+            return bitcast(x.inputs[0], self.dtype)
+        return super().simplify(x)
+
+
+def bitcast(x: Value, dtype: DType) -> Value:
+    """Types narrower than a byte count as one byte, with their bits at the low end."""
+    dtype = np.dtype(dtype)
+    if x.dtype == dtype:
+        return x
+    if dtype == dtypes.BOOL:
+        return cast(bitcast(x, dtypes.UINT8), dtype)
+    if x.dtype == dtypes.BOOL:
+        return bitcast(cast(x, dtypes.UINT8), dtype)
+    return apply(Bitcast(x.dtype, dtype), x)
+
+
+def _register(dtype: DType) -> str:
+    return "tl.uint8" if dtypes.is_narrow(dtype) else f"tl.{dtype.name}"
