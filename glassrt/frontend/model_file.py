@@ -18,7 +18,7 @@ from glassrt.dtypes import DType
 from glassrt.errors import ModelError, UnsupportedError
 from glassrt.plan.source import SourceModel
 
-ModelLike: TypeAlias = "str | os.PathLike[str] | bytes | onnx.ModelProto"
+ModelLike: TypeAlias = "str | os.PathLike[str] | bytes | onnx.ModelProto | SourceModel"
 
 _WEIGHT_KEY = "glassrt.weight"
 _LARGEST_INLINE_TENSOR = 64
@@ -32,6 +32,8 @@ _NOT_MODELS = {
 
 
 def read_model(model: ModelLike) -> SourceModel:
+    if isinstance(model, SourceModel):
+        return model
     folder = None
     if isinstance(model, onnx.ModelProto):
         label, proto = "the model", onnx.ModelProto()
@@ -60,6 +62,10 @@ def read_model(model: ModelLike) -> SourceModel:
             weights[name] = _decode(tensor, name, folder)
             _replace_with_reference(tensor, name)
     return SourceModel(proto.SerializeToString(), weights)
+
+
+def graph_of(source: SourceModel) -> onnx.GraphProto:
+    return onnx.load_model_from_string(source.graph).graph
 
 
 def numpy_dtype(code: int) -> DType:

@@ -1,0 +1,3 @@
+from glassrt.cli import main
+
+main()

@@ -1,0 +1,53 @@
+"""The `glassrt` command."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+from glassrt.cli import bench, build, demo, doctor, inspect, output, run
+from glassrt.cli.flags import with_build_flags
+from glassrt.errors import GlassError
+from glassrt.version import __version__
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,  # usage errors quote names, which must not be read as markup
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for _command in (demo.demo, build.build, run.run, bench.bench, inspect.inspect, doctor.doctor):
+    app.command()(with_build_flags(_command))
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        output.say(f"glassrt {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    """Compile ONNX models into fused, autotuned GPU engines, and run them."""
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Exits with 0 on success, 1 on a failure and 2 on a usage error."""
+    with output.terminal():
+        try:
+            app(arguments, prog_name="glassrt")
+        except GlassError as error:
+            output.complain(str(error))
+            sys.exit(1)
+        except MemoryError as error:
+            output.complain(f"out of memory: {error}".removesuffix(": "))
+            sys.exit(1)

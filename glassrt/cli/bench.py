@@ -1,0 +1,103 @@
+"""glassrt bench"""
+
+import time
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any
+
+import numpy as np
+import typer
+
+from glassrt.cli import output, reports
+from glassrt.cli.flags import BuildFlags, Inputs, Json, Rebuild, Seed, Subject
+from glassrt.cli.opening import open_with_inputs
+from glassrt.context import Context
+
+_DEFAULT_SECONDS = 1.0
+_FEWEST_RUNS, _MOST_RUNS = 5, 1000
+_MOST_RUNS_PER_STEP = 20
+_PERCENTILES = {"min": 0, "p50": 50, "p90": 90, "p95": 95, "p99": 99, "max": 100}
+
+
+def bench(
+    flags: BuildFlags,
+    file: Subject,
+    inputs: Inputs = None,
+    runs: Annotated[
+        int | None,
+        typer.Option(min=1, metavar="N", help="Timed runs. By default, as many as fit a second."),
+    ] = None,
+    warmup: Annotated[int, typer.Option(min=0, metavar="N", help="Runs before the timing.")] = 3,
+    steps: Annotated[bool, typer.Option(help="Whether to time each step too.")] = True,
+    seed: Seed = 0,
+    rebuild: Rebuild = True,
+    as_json: Json = False,
+) -> None:
+    """Time an engine or a model. Inputs that are not given are random."""
+    engine, arrays = open_with_inputs(file, flags, rebuild, inputs, seed)
+    with engine, engine.context() as context:
+        for _ in range(warmup):
+            context.run(arrays)
+        if runs is None:
+            fit = _DEFAULT_SECONDS * 1e6 / _time_with_copies(context, arrays)
+            runs = min(max(int(fit), _FEWEST_RUNS), _MOST_RUNS)
+        latency = _statistics(context.time(arrays, runs))
+        with_copies = _statistics([_time_with_copies(context, arrays) for _ in range(runs)])
+        step_times = context.time_steps(arrays, min(runs, _MOST_RUNS_PER_STEP)) if steps else {}
+        description = engine.describe()
+
+    nodes = {step["name"]: step["nodes"] for step in description["steps"]}
+    report = {key: description[key] for key in ("target", "architecture", "precision")} | {
+        "shapes": {name: list(array.shape) for name, array in arrays.items()},
+        "runs": runs,
+        "latency_us": latency,
+        "with_copies_us": with_copies,
+        "runs_per_second": 1e6 / latency["mean"] if latency["mean"] else None,
+        "steps": [
+            {"name": name, "microseconds": microseconds, "nodes": nodes.get(name, [])}
+            for name, microseconds in step_times.items()
+        ],
+    }
+    if as_json:
+        output.print_json(report)
+    else:
+        _show(report)
+
+
+def _time_with_copies(context: Context, arrays: Mapping[str, np.ndarray]) -> float:
+    start = time.perf_counter()
+    context.run(arrays)
+    return (time.perf_counter() - start) * 1e6
+
+
+def _statistics(microseconds: Sequence[float]) -> dict[str, float]:
+    values = np.percentile(microseconds, list(_PERCENTILES.values())).tolist()
+    return dict(zip(_PERCENTILES, values)) | {"mean": float(np.mean(microseconds))}
+
+
+def _show(report: dict[str, Any]) -> None:
+    shapes = [f"{name} {output.shape(shape)}" for name, shape in report["shapes"].items()]
+    output.say(", ".join([reports.place(report), output.counted(report["runs"], "run"), *shapes]))
+    output.heading("Latency")
+    rows = {"compute": report["latency_us"], "NumPy in and out": report["with_copies_us"]}
+    output.table(
+        ["", *(f">{key}" for key in report["latency_us"])],
+        [(title, *map(output.duration, times.values())) for title, times in rows.items()],
+    )
+    if report["runs_per_second"]:
+        output.heading("Throughput")
+        output.say(f"  {report['runs_per_second']:,.1f} runs/s")
+    if report["steps"]:
+        total = sum(step["microseconds"] for step in report["steps"]) or 1
+        output.heading("Steps")
+        output.table(
+            [">time", ">share", "step", "nodes"],
+            [
+                (
+                    output.duration(step["microseconds"]),
+                    f"{step['microseconds'] / total:.1%}",
+                    step["name"],
+                    reports.first_nodes(step["nodes"]),
+                )
+                for step in report["steps"]
+            ],
+        )

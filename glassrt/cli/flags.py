@@ -1,0 +1,194 @@
+"""The options that several commands share."""
+
+import contextlib
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from glassrt.cli.output import plain
+from glassrt.errors import BuildError
+from glassrt.options import DEFAULT_OPT_LEVEL, BuildOptions, Profile
+from glassrt.runtime.target import Target
+
+
+def usage_error(flag: str, message: str) -> typer.BadParameter:
+    return typer.BadParameter(plain(message), param_hint=flag)
+
+
+@contextlib.contextmanager
+def _checking(flag: str) -> Iterator[None]:
+    try:
+        yield
+    except BuildError as error:
+        raise usage_error(flag, str(error)) from None
+
+
+def _precision(text: str | None) -> str | None:
+    with _checking("--precision"):
+        return text if text is None else BuildOptions.parse(text).precision
+
+
+def _target(text: str | None) -> str | None:
+    if text is None or text.lower() in ("auto", "cuda", "stored"):
+        return text and text.lower()
+    with _checking("--target"):
+        return Target.resolve(text).name
+
+
+def _by_name(flag: str, form: str, texts: list[str] | None) -> dict[str, str]:
+    """Names may contain anything, and values never contain "=", so the last one divides them."""
+    values: dict[str, str] = {}
+    for text in texts or ():
+        name, equals, value = text.rpartition("=")
+        if not equals:
+            raise usage_error(flag, f"write {form}, not {text!r}")
+        if name in values:
+            raise usage_error(flag, f'"{name}" is given twice')
+        values[name] = value
+    return values
+
+
+Subject = Annotated[
+    Path, typer.Argument(metavar="FILE", help="An engine, or an ONNX model to build first.")
+]
+Json = Annotated[bool, typer.Option("--json", help="Print the report as JSON, and nothing else.")]
+Inputs = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--input",
+        "-i",
+        metavar="[NAME=]FILE",
+        help="A .npy file for one input, or a .npz file keyed by input name. Repeatable.",
+    ),
+]
+Seed = Annotated[int, typer.Option(min=0, metavar="N", help="The seed of random inputs.")]
+Device = Annotated[int, typer.Option(min=0, metavar="N", help="Which GPU to use.")]
+Precision = Annotated[
+    str | None,
+    typer.Option(
+        callback=_precision, metavar="NAME", help="fp32 (the default), tf32, fp16 or bf16."
+    ),
+]
+TargetName = Annotated[
+    str | None,
+    typer.Option(
+        callback=_target,
+        metavar="NAME",
+        help="auto (the GPU, else the CPU), cuda, cpu, emulator, or sm_NN to build with no GPU.",
+    ),
+]
+OptLevel = Annotated[
+    int | None,
+    typer.Option(
+        min=0,
+        max=5,
+        metavar="N",
+        help=f"0 times nothing, and 5 the most kernels. The default is {DEFAULT_OPT_LEVEL}.",
+    ),
+]
+
+
+@dataclasses.dataclass(frozen=True)
+class BuildFlags:
+    """The keywords of `glassrt.build`. None means that the flag was not given."""
+
+    precision: Precision = None
+    shape: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME=SHAPE",
+            help="An input's shape (x=1x3x8x8) or range of shapes (x=LOW:OPT:HIGH). Repeatable.",
+        ),
+    ] = None
+    target: TargetName = None
+    device: Device = 0
+    io_dtype: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME=TYPE", help="fp32, fp16 or bf16 for an input or output. Repeatable."
+        ),
+    ] = None
+    opt_level: OptLevel = None
+    cache_dir: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="Where compiled kernels and timings are kept."),
+    ] = None
+    progress: Annotated[
+        bool | None, typer.Option(help="Draw a progress bar. By default, on a terminal.")
+    ] = None
+    force_64bit_indices: Annotated[
+        bool, typer.Option("--force-64bit-indices", help="Index with 64 bits in every kernel.")
+    ] = False
+
+    @property
+    def profiles(self) -> dict[str, Profile]:
+        texts = _by_name("--shape", "NAME=1x3x8x8 or NAME=LOW:OPT:HIGH", self.shape)
+        with _checking("--shape"):
+            return BuildOptions.parse(shapes=texts).shapes
+
+    @property
+    def io_dtypes(self) -> dict[str, str]:
+        texts = _by_name("--io-dtype", "NAME=fp16", self.io_dtype)
+        with _checking("--io-dtype"):
+            return BuildOptions.parse(io_dtypes=texts).io_dtypes
+
+    def build_keywords(self) -> dict[str, Any]:
+        if self.target == "stored":
+            raise usage_error("--target", "stored applies to an engine, not to a model")
+        return self._placement("auto") | {
+            "precision": self.precision or "fp32",
+            "shapes": self.profiles,
+            "io_dtypes": self.io_dtypes,
+            "opt_level": DEFAULT_OPT_LEVEL if self.opt_level is None else self.opt_level,
+            "force_64bit_indices": self.force_64bit_indices,
+        }
+
+    def load_keywords(self, default_target: str = "auto") -> dict[str, Any]:
+        """Flags that a saved engine cannot obey are refused, not ignored."""
+        fixed_by_the_build = {
+            "--precision": self.precision,
+            "--io-dtype": self.io_dtype,
+            "--opt-level": self.opt_level is not None,
+            "--force-64bit-indices": self.force_64bit_indices,
+            "--shape": any(low != high for low, _, high in self.profiles.values()),
+        }
+        for flag, given in fixed_by_the_build.items():
+            if given:
+                raise usage_error(flag, "this was fixed when the engine was built; give the model")
+        return self._placement(default_target)
+
+    def _placement(self, default_target: str) -> dict[str, Any]:
+        return {
+            "target": self.target or default_target,
+            "device": self.device,
+            "cache_dir": self.cache_dir,
+            "progress": self.progress,
+        }
+
+
+Rebuild = Annotated[
+    bool, typer.Option(help="Whether to rebuild an engine that was built for another target.")
+]
+
+
+def with_build_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Shows Typer a command's `flags` parameter as the options that BuildFlags lists."""
+    own = dict(inspect.signature(command, eval_str=True).parameters)
+    if own.pop("flags", None) is None:
+        return command
+    shared = inspect.signature(BuildFlags, eval_str=True).parameters
+
+    @functools.wraps(command)
+    def gather(**given: Any) -> None:
+        flags = BuildFlags(**{name: given.pop(name) for name in shared})
+        command(flags=flags, **given)
+
+    parameters = [p.replace(kind=p.KEYWORD_ONLY) for p in (*own.values(), *shared.values())]
+    gather.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    gather.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return gather

@@ -1,0 +1,115 @@
+"""Gets an engine, and inputs for it, from whichever kind of file a command was given."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from glassrt.cli.array_files import Given, name_inputs, read_inputs, restore_dtype
+from glassrt.cli.flags import BuildFlags
+from glassrt.cli.random_inputs import complete_shapes, random_array
+from glassrt.engine import Engine, build, load
+from glassrt.errors import GlassError, InputError, notice
+from glassrt.plan.signature import check_names
+from glassrt.runtime.host_arrays import as_host_array
+
+
+def is_engine(path: Path) -> bool:
+    """The content decides, unless it is too damaged to; then the name does."""
+    try:
+        with path.open("rb") as file:
+            start = file.read(4)
+    except OSError as error:
+        raise GlassError(f"cannot read {path}: {error.strerror}") from None
+    if path.suffix.lower() == ".onnx" or start.startswith(b"\x08"):
+        return False
+    return start == b"PK\x03\x04" or path.suffix.lower() == ".engine"
+
+
+def check_writable(path: Path, *sources: Path) -> None:
+    """Finds out before a long build, not after it."""
+    folder = path.absolute().parent
+    if os.path.isdir(path):
+        raise GlassError(f"cannot write {path}: it is a folder")
+    if not os.path.isdir(folder):
+        raise GlassError(f"cannot write {path}: there is no folder {path.parent}")
+    if os.path.exists(path) and not os.path.isfile(path):
+        raise GlassError(f"cannot write {path}: it is not a regular file")
+    if not os.access(folder, os.W_OK):
+        raise GlassError(f"cannot write {path}: its folder is read-only")
+    for source in sources:
+        if os.path.exists(path) and os.path.exists(source) and path.samefile(source):
+            raise GlassError(f"writing {path} would replace the file that is being read")
+
+
+def open_with_inputs(
+    path: Path, flags: BuildFlags, rebuild: bool, arguments: Sequence[str] | None, seed: int | None
+) -> tuple[Engine, dict[str, np.ndarray]]:
+    """With a seed, inputs that were not given are random."""
+    shapes = {name: profile.opt for name, profile in flags.profiles.items()}
+    given = read_inputs(arguments)
+    if is_engine(path):
+        engine = load(path, rebuild=rebuild, **flags.load_keywords())
+    else:
+        engine = _build_for(path, flags, given, complete=seed is None)
+
+    names = [spec.name for spec in engine.inputs]
+    arrays = name_inputs(given, names)
+    _check_given(names, arrays, complete=seed is None)
+    check_names(engine.inputs, dict.fromkeys([*names, *shapes]), "input")
+    for name, profile in flags.profiles.items():
+        if name in arrays and profile.low == profile.high != arrays[name].shape:
+            raise InputError(
+                f'input "{name}" has shape {list(arrays[name].shape)}, '
+                f"but --shape says {list(profile.opt)}"
+            )
+
+    shapes = complete_shapes(engine.inputs, shapes | {n: x.shape for n, x in arrays.items()})
+    if missing := [name for name in names if name not in arrays]:
+        notice(f"using random values for {', '.join(missing)}")
+    random = np.random.default_rng(seed)
+    return engine, {
+        spec.name: restore_dtype(arrays[spec.name], spec.dtype)
+        if spec.name in arrays
+        else random_array(spec, shapes[spec.name], random)
+        for spec in engine.inputs
+    }
+
+
+def _build_for(path: Path, flags: BuildFlags, given: Given, complete: bool) -> Engine:
+    """Builds for the shapes of the given arrays, once they are known to fit the model."""
+    from glassrt.frontend.inputs import declared_inputs, io_dtype
+    from glassrt.frontend.model_file import graph_of, read_model
+
+    keywords = flags.build_keywords()
+    source = read_model(path)
+    declared = {entry.name: entry for entry in declared_inputs(graph_of(source))}
+    arrays = name_inputs(given, list(declared))
+    _check_given(list(declared), arrays, complete)
+    for name, array in arrays.items():
+        dims, dtype = declared[name].dims, io_dtype(name, declared[name].dtype, flags.io_dtypes)
+        as_host_array(restore_dtype(array, dtype), name, dtype)
+        if dims is not None and not _fits(array.shape, dims):
+            takes = ", ".join("?" if dim == "" else str(dim) for dim in dims)
+            raise InputError(
+                f'input "{name}" has shape {list(array.shape)}, but the model takes [{takes}]'
+            )
+        keywords["shapes"].setdefault(name, array.shape)
+    return build(source, **keywords)
+
+
+def _fits(shape: tuple[int, ...], dims: tuple[int | str, ...]) -> bool:
+    return len(shape) == len(dims) and all(
+        isinstance(d, str) or d == n for d, n in zip(dims, shape)
+    )
+
+
+def _check_given(names: list[str], arrays: Mapping[str, np.ndarray], complete: bool) -> None:
+    if unknown := [f'"{name}"' for name in arrays if name not in names]:
+        raise InputError(f"unknown input {', '.join(unknown)}; the model's inputs are {names}")
+    missing = [f'"{name}"' for name in names if name not in arrays]
+    if missing and complete:
+        raise InputError(f"missing input {', '.join(missing)}; pass --input NAME=FILE, or --random")

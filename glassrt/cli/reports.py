@@ -1,0 +1,53 @@
+"""The parts of reports that several commands share. They take `Engine.describe()`'s data."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from glassrt.cli import output
+
+_CELL_WIDTH = 40
+
+
+def place(description: dict[str, Any]) -> str:
+    """Such as "cuda (sm_90), fp16"."""
+    target, architecture = description["target"], description["architecture"]
+    detail = f" ({architecture})" if architecture not in (None, target) else ""
+    return f"{target}{detail}, {description['precision']}"
+
+
+def show_summary(description: dict[str, Any]) -> None:
+    facts = [
+        output.counted(len(description["steps"]), "step"),
+        f"weights {output.size(description['weight_bytes'])}",
+        f"arena {output.size(description['arena_bytes'])}",
+    ]
+    output.say(f"{place(description)}: {', '.join(facts)}")
+    if "specialized_on" in description:
+        what = ", ".join(description["specialized_on"]) or "the input shapes"
+        output.say(f"The engine is compiled at first use, for {what}.")
+    rows = [
+        (kind, tensor["name"], tensor["dtype"], output.shape(tensor["shape"]), _range(tensor))
+        for kind in ("input", "output")
+        for tensor in description[f"{kind}s"]
+    ]
+    output.table([""] * 5, rows)
+
+
+def _range(tensor: dict[str, Any]) -> str:
+    if all(isinstance(dim, int) for dim in tensor["shape"]):
+        return ""
+    typical = f"typically {output.shape(tensor['opt'])}"
+    if "min" not in tensor:
+        return typical
+    return f"{output.shape(tensor['min'])} to {output.shape(tensor['max'])}, {typical}"
+
+
+def first_nodes(nodes: list[str]) -> str:
+    """As many names as fit a table's cell, and a count of the others."""
+    shown = nodes[:1]
+    for node in nodes[1:]:
+        if len(", ".join([*shown, node])) > _CELL_WIDTH:
+            return f"{', '.join(shown)} +{len(nodes) - len(shown)}"
+        shown.append(node)
+    return ", ".join(shown)
