@@ -6,7 +6,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from glassrt import symbolic as sym
-from glassrt.fusion.precision import matrix_operands
+from glassrt.fusion.ranges import matrix_operands
 from glassrt.ir import Graph, Node, Role, Value
 from glassrt.ir.functions import FUNCTIONS
 from glassrt.ir.ops.assemble import Pad

@@ -8,14 +8,10 @@ a floating node computes it again, through its index form.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-
-from glassrt.dtypes import DType
 from glassrt.fusion.demand import demands, needs_own_kernel, own_cost
 from glassrt.fusion.group import Group, Kind, Schedule
 from glassrt.fusion.precision import Precision
 from glassrt.ir import Graph, Node, Role, Value
-from glassrt.ir.ops.control import If
 from glassrt.ir.ops.elementwise import Copy
 from glassrt.ir.ops.reductions import RowOp
 from glassrt.ir.ops.views import Input, Transpose, View
@@ -25,18 +21,19 @@ from glassrt.symbolic.indexing import Index, project
 _MOST_MEMBERS = 96
 
 
-def schedule_graph(
-    graph: Graph, precision: str, input_types: Mapping[Value, DType] | None = None
-) -> Schedule:
+def schedule_graph(graph: Graph, precision: str) -> Schedule:
+    return _schedule(graph, Precision(graph, precision))
+
+
+def _schedule(graph: Graph, precision: Precision) -> Schedule:
     grouper = _Grouper(graph)
     for node in graph.nodes:
         grouper.place(node)
-    schedule = Schedule(graph, grouper.finish(), Precision(graph, precision, input_types or {}))
+    schedule = Schedule(graph, grouper.finish(), precision)
     for group in schedule.groups:
-        operands = group.root.inputs[isinstance(group.root.op, If) :]
         for subgraph in group.root.op.subgraphs():
-            types = dict(zip(subgraph.inputs, map(schedule.storage, operands), strict=True))
-            group.subschedules.append(schedule_graph(subgraph, precision, types))
+            inner = Precision(subgraph, precision.mode, (precision, group.root))
+            group.subschedules.append(_schedule(subgraph, inner))
     return schedule
 
 
@@ -135,7 +132,8 @@ class _Grouper:
             return "reads elements that other programs compute" if moved is None else moved
         if isinstance(op, RowOp):
             whole = inside[0].shape == group.shape and group.members[inside[0]] == group.origin
-            if whole and (group.kind is Kind.POINTWISE or group.axes == op.axes):
+            same_rows = group.kind is Kind.ROWS and group.axes == op.axes
+            if whole and (group.kind is Kind.POINTWISE or same_rows):
                 return project(group.origin, value.shape)
             return "needs whole rows, which this kernel does not hold"
 

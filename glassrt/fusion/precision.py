@@ -6,45 +6,35 @@ what tensor cores multiply, so nothing can overflow inside a fused norm, softmax
 
 from __future__ import annotations
 
-import enum
-from collections.abc import Mapping
-
-import numpy as np
+from collections.abc import Callable, Iterable
 
 from glassrt import dtypes
 from glassrt.dtypes import DType
+from glassrt.fusion.ranges import Range, Ranges, is_exact, matrix_operands, subgraph_operands
 from glassrt.ir import Graph, Node, Role, Value
-from glassrt.ir.ops.assemble import Pad
 from glassrt.ir.ops.control import While
-from glassrt.ir.ops.elementwise import Cast, is_function
-from glassrt.ir.ops.reductions import Normalize, Reduce, Scan, Softmax
+from glassrt.ir.ops.elementwise import Cast, Copy, is_function
+from glassrt.ir.ops.reductions import Reduce, Softmax
 
 _HALF_TYPES = {"fp16": dtypes.FLOAT16, "bf16": dtypes.BFLOAT16}
-_FP16_MAX = 65504.0
-_LARGE_FACTOR = 256.0
 _SMALLEST_HALF_TABLE = 1 << 14  # biases and norm gains stay FP32: they cost nothing
-_BOUNDED = ("tanh", "sigmoid", "erf", "sin", "cos", "atan", "asin", "acos")
-_GROWING = ("exp", "pow", "sinh", "cosh", "tan", "floor", "ceil", "round")
 _NEED_EXACT_OPERANDS = ("floor", "ceil", "round", "sin", "cos", "tan", "mod", "fmod")
 
 
-class Range(enum.IntEnum):
-    ORDINARY = 0  # an activation, which is taken to fit
-    RISKY = 1  # a square, a sum, a quotient, an integer: stored as FP32
-    HUGE = 2  # holds a constant that does not fit: not even multiplied in 16 bits
-
-
 class Precision:
-    def __init__(self, graph: Graph, mode: str, input_types: Mapping[Value, DType]) -> None:
-        """`input_types` says how a subgraph's inputs are stored outside it."""
+    def __init__(
+        self, graph: Graph, mode: str, outer: tuple[Precision, Node] | None = None
+    ) -> None:
+        """For a subgraph, `outer` is the enclosing graph's choices, and the node that owns it."""
         self.mode = mode
         self.half = _HALF_TYPES.get(mode)
         self._graph = graph
-        self._storage: dict[Value, DType] = dict(input_types)
-        self._range: dict[Value, Range] = {}
+        self._storage: dict[Value, DType] = {}
+        if outer is not None:
+            types = map(outer[0].storage, subgraph_operands(outer[1]))
+            self._storage.update(zip(graph.inputs, types, strict=True))
         if self.half is not None:
-            for node in graph.nodes:
-                self._range.update((value, self._range_of(value)) for value in node.outputs)
+            self._ranges: Ranges = outer[0]._ranges if outer else Ranges(graph, self.half)
             self._storage.update(dict.fromkeys(self._half_values(), self.half))
 
     def storage(self, value: Value) -> DType:
@@ -54,95 +44,106 @@ class Precision:
         """What an anchor's tensor cores multiply."""
         if self.half is None or anchor.inputs[0].dtype != dtypes.FLOAT32:
             return anchor.inputs[0].dtype
-        huge = any(self._range[x] is Range.HUGE for x in matrix_operands(anchor))
-        return dtypes.FLOAT32 if huge else self.half
+        return dtypes.FLOAT32 if self._ranges.of_operands(anchor) >= Range.WIDE else self.half
+
+    def mode_of(self, anchor: Node) -> str:
+        """The mode that an anchor multiplies in. TF32 has no more digits than FP16."""
+        kept_wide = self.half is not None and self._ranges.of_operands(anchor) is Range.WIDE
+        return "fp32" if kept_wide or is_exact(anchor) else self.mode
 
     def _half_values(self) -> list[Value]:
         graph = self._graph
-        exact = set(graph.outputs + graph.inputs)
-        multiplied: set[Value] = set()  # read, through views, by tensor cores
-        sensitive: set[Value] = set()  # a position or an angle, where rounding would show
-        for node in reversed(graph.nodes):
-            value = node.output
-            if node.op.role is Role.ANCHOR and self.operand_type(node) == self.half:
-                multiplied.update(matrix_operands(node))
-            elif node.op.role is Role.OPAQUE:
-                owned = len(node.outputs) if isinstance(node.op, While) else node.op.in_place
-                exact.update(node.outputs + node.inputs[:owned])
-            elif node.op.role is Role.VIEW and value in multiplied:
-                multiplied.update(node.inputs)
-            to_integer = isinstance(node.op, Cast) and dtypes.is_integer(value.dtype)
-            passes_on = value in sensitive and node.op.role not in (Role.ANCHOR, Role.ROW)
-            if to_integer or passes_on or is_function(value, *_NEED_EXACT_OPERANDS):
-                sensitive.update(node.inputs)
-
+        multiplied, only_multiplied = self._multiplied_values()
+        exact = self._fixed_values() | self._sensitive_values()
         halves = []
         rounded: set[Value] = set()  # downstream of tensor cores, so no longer exact anyway
         for node in graph.nodes:
             value = node.output
-            if node.op.role is Role.ANCHOR or not rounded.isdisjoint(node.inputs):
-                rounded.add(value)
-            if value.dtype != dtypes.FLOAT32 or value in exact or value in sensitive:
+            if self._multiplies_halves(node) or not rounded.isdisjoint(node.inputs):
+                rounded.update(node.outputs)
+            if value.dtype != dtypes.FLOAT32 or value in exact:
                 continue
-            if self._range[value] is Range.ORDINARY:
+            if self._ranges[value] is Range.ORDINARY:
                 table = value.array is not None and value.array.size >= _SMALLEST_HALF_TABLE
                 worthwhile = value in multiplied or value in rounded or table
             else:
-                worthwhile = value in multiplied and graph.use_counts[value] == 1
+                worthwhile = value in only_multiplied
             if worthwhile:
                 halves.append(value)
         return halves
 
-    def _range_of(self, value: Value) -> Range:
-        op = value.op
-        if not dtypes.is_float(value.dtype):
-            return Range.ORDINARY if value.dtype.itemsize == 1 else Range.RISKY
-        if value.array is not None:
-            return self._constant_range(value.array)
-        if op.role is Role.ANCHOR:
-            huge = any(self._range[x] is Range.HUGE for x in matrix_operands(value.node))
-            return Range.HUGE if huge else Range.ORDINARY
-        if isinstance(op, Softmax | Normalize) or is_function(value, *_BOUNDED):
-            return Range.ORDINARY
-        inherited = max(map(self._range.__getitem__, _operands_that_matter(value)), default=0)
-        if isinstance(op, Pad):
-            inherited = max(inherited, self._constant_range(np.asarray(float(op.fill))))
-        return Range(max(inherited, _may_grow(value)))
+    def _multiplies_halves(self, node: Node) -> bool:
+        return node.op.role is Role.ANCHOR and self.operand_type(node) in dtypes.HALVES
 
-    def _constant_range(self, array: np.ndarray) -> Range:
-        if array.size == 0 or self.half != dtypes.FLOAT16:
-            return Range.ORDINARY
-        largest = max(abs(float(array.max())), abs(float(array.min())))
-        if not np.isfinite(largest):
-            largest = float(np.abs(array[np.isfinite(array)]).max(initial=0))
-        # A table of tiny values would lose its digits in FP16's subnormal range.
-        too_small = array.size > 1 and 0 < largest < 2.0**-12
-        return Range.HUGE if largest > _FP16_MAX or too_small else Range.ORDINARY
+    def _multiplied_values(self) -> tuple[set[Value], set[Value]]:
+        """Those that tensor cores round, through views, and those that nothing else reads."""
+        multiplied: set[Value] = set()
+        otherwise_read = set(self._graph.outputs + self._graph.effects)
+        for node in reversed(self._graph.nodes):
+            others = node.inputs
+            if self._multiplies_halves(node):
+                multiplied.update(matrix_operands(node))
+                others = others[len(matrix_operands(node)) :]
+            elif _only_moves(node) and node.output in multiplied:
+                multiplied.update(node.inputs)
+                others = others if node.output in otherwise_read else ()
+            otherwise_read.update(others)
+        return multiplied, multiplied - otherwise_read
+
+    def _fixed_values(self) -> set[Value]:
+        """Those whose buffers are shared with the caller, a subgraph or another value."""
+        fixed = set(self._graph.outputs + self._graph.inputs)
+        for node in self._graph.nodes:
+            if node.op.role is Role.OPAQUE:
+                owned = len(node.outputs) if isinstance(node.op, While) else node.op.in_place
+                fixed.update(node.outputs + node.inputs[:owned])
+        return fixed
+
+    def _sensitive_values(self) -> set[Value]:
+        """Positions and angles, where rounding would show, and scores with a mask added."""
+        positions = self._feeding(
+            (x for node in self._graph.nodes if _needs_exact_operands(node) for x in node.inputs),
+            through=lambda node: node.op.role not in (Role.ANCHOR, Role.ROW),
+        )
+        # A mask that the caller gives may hold the lowest float, and nothing here says so.
+        scores = self._feeding(
+            (x for node in self._graph.nodes for x in _scores_read_by(node)),
+            through=lambda node: node.op.role in (Role.VIEW, Role.POINTWISE),
+        )
+        masked: set[Value] = set()
+        for node in self._graph.nodes:
+            if node.output in scores and (_adds_mask(node) or not masked.isdisjoint(node.inputs)):
+                masked.add(node.output)
+        return positions | masked
+
+    def _feeding(self, values: Iterable[Value], through: Callable[[Node], bool]) -> set[Value]:
+        found = set(values)
+        for node in reversed(self._graph.nodes):
+            if node.output in found and through(node):
+                found.update(node.inputs)
+        return found
 
 
-def matrix_operands(anchor: Node) -> tuple[Value, ...]:
-    """Those that tensor cores multiply; attention's masks come after them."""
-    return anchor.inputs[:3]
+def _only_moves(node: Node) -> bool:
+    return node.op.role is Role.VIEW or isinstance(node.op, Copy)
 
 
-def _operands_that_matter(value: Value) -> list[Value]:
-    if is_function(value, "minimum", "maximum") and value.inputs[1].scalar is not None:
-        never_reached = (value.inputs[1].scalar > 0) == is_function(value, "minimum")
-        return list(value.inputs[: 2 - never_reached])
-    # Indices and conditions say nothing about the size of the result.
-    return [x for x in value.inputs if dtypes.is_float(x.dtype) or isinstance(value.op, Cast)]
+def _needs_exact_operands(node: Node) -> bool:
+    to_integer = isinstance(node.op, Cast) and dtypes.is_integer(node.output.dtype)
+    return to_integer or is_exact(node) or is_function(node.output, *_NEED_EXACT_OPERANDS)
 
 
-def _may_grow(value: Value) -> bool:
-    if isinstance(value.op, Reduce | Scan):
-        # A depthwise convolution is a short sum, and as tame as any other convolution.
-        return value.op.kind in ("sum", "prod") and value.op.role is Role.ROW
-    if is_function(value, "mul", "div"):
-        a, b = value.inputs
-        if b.array is None:
-            return a is b or is_function(value, "div")
-        sizes = np.abs(b.array.astype(np.float64))
-        if is_function(value, "mul"):
-            return bool(sizes.max(initial=0) >= _LARGE_FACTOR)
-        return bool(sizes.min(initial=1) <= 1 / _LARGE_FACTOR)
-    return is_function(value, *_GROWING)
+def _scores_read_by(node: Node) -> tuple[Value, ...]:
+    if node.op.role is Role.ANCHOR:
+        return node.inputs[len(matrix_operands(node)) :]
+    op = node.op
+    # A row's maximum is how LogSoftmax and LogSumExp begin.
+    peak = isinstance(op, Reduce) and op.kind == "max" and op.role is Role.ROW
+    return node.inputs if peak or isinstance(op, Softmax) else ()
+
+
+def _adds_mask(node: Node) -> bool:
+    """Unlike a bias, a mask is not a constant."""
+    return is_function(node.output, "add", "sub", "where") and (
+        sum(x.array is None and dtypes.is_float(x.dtype) for x in node.inputs) > 1
+    )

@@ -30,7 +30,7 @@ def _padding(value: Value, rewriter: Rewriter) -> Value | None:
     x, w = value.inputs
     perm = tuple(range(x.rank))
     if isinstance(x.op, Transpose):
-        x, perm = x.inputs[0], x.op.perm
+        perm, x = x.op.perm, x.inputs[0]
     if not isinstance(x.op, Pad) or x.op.fill != 0:
         return None
     pad = x.op.permuted(inverse(perm))
@@ -73,7 +73,8 @@ def _scale(value: Value, rewriter: Rewriter) -> Value | None:
         return None
     x, w = product.inputs
     largest = np.abs(scale.array).max()
-    if not _SAFE_SCALES[0] <= largest <= _SAFE_SCALES[1] or (w.rank > 2 and product.op == MatMul()):
+    batched = w.rank > 2 and isinstance(product.op, MatMul)
+    if batched or not _SAFE_SCALES[0] <= largest <= _SAFE_SCALES[1]:
         return None
     scaled = apply(product.op, x, w * ops.reshape(scale, (-1,) + (1,) * (w.rank - 1)))
     return scaled if bias is None else scaled + bias * scale

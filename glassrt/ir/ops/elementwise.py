@@ -13,7 +13,7 @@ from glassrt import symbolic as sym
 from glassrt.dtypes import DType
 from glassrt.errors import ShapeError
 from glassrt.ir import small_tensors
-from glassrt.ir.apply import apply, constant, dims_tensor
+from glassrt.ir.apply import Constant, apply, constant, dims_tensor
 from glassrt.ir.functions import FUNCTIONS
 from glassrt.ir.graph import Node, Op, Role, TensorType, Value
 from glassrt.ir.ops.views import Broadcast, Iota, Reshape, align, broadcast_to
@@ -72,6 +72,9 @@ class Elementwise(Pointwise):
         # With constants second, patterns need to look at one order only.
         if self.function in _COMMUTATIVE and inputs[0].array is not None:
             return apply(self, *inputs[::-1])
+        narrow = [_without_repeats(value) for value in inputs]
+        if any(a is not b for a, b in zip(narrow, inputs)):
+            return broadcast_to(apply(self, *narrow), _common_shape(inputs))
         return super().simplify(*inputs)
 
 
@@ -113,7 +116,7 @@ class Copy(Op):
         return reader.read(node.inputs[0], index)
 
 
-Operand = Value | float | int | np.ndarray
+Operand = Value | float | int | sym.Expr | np.ndarray
 
 
 def pointwise(function: str, *operands: Any) -> Value:
@@ -179,6 +182,19 @@ def _unbroadcast(x: Value) -> Value:
     ):
         return x.inputs[0]
     return x
+
+
+def _without_repeats(x: Value) -> Value:
+    """A folded constant, such as a mask, cut to size 1 on each axis that it does not vary along."""
+    if not isinstance(x.op, Constant) or x.op.recipe is not None or x.op.array.size <= 1:
+        return x
+    array = x.op.array
+    for axis in range(array.ndim):
+        first = array.take([0], axis)
+        may_repeat = array.shape[axis] > 1 and first.tobytes() == array.take([-1], axis).tobytes()
+        if may_repeat and np.broadcast_to(first, array.shape).tobytes() == array.tobytes():
+            array = first
+    return x if array is x.op.array else constant(array)
 
 
 def _counts_up(x: Value) -> bool:

@@ -61,6 +61,8 @@ class Contraction(Op):
 class MatMul(Contraction):
     """a[..., m, k] times b[n, k] or b[..., n, k]. Both are read along k, as tensor cores like."""
 
+    exact: bool = False  # keeps FP32's accuracy whatever the engine's precision
+
     def infer(self, a: Value, b: Value) -> TensorType:
         return TensorType(a.dtype, (*a.shape[:-1], b.shape[-2]))
 
@@ -191,14 +193,14 @@ class Attention(Op):
         return np.where(total > 0, result, 0) if self.zero_masked_rows or not k.size else result
 
 
-def matmul(a: Value, b: Value) -> Value:
-    """NumPy's a @ b."""
+def matmul(a: Value, b: Value, exact: bool = False) -> Value:
+    """NumPy's a @ b. See MatMul for `exact`."""
     if a.dtype != b.dtype or a.rank == 0 or b.rank == 0:
         raise ShapeError(f"cannot multiply {a} by {b}")
     if b.rank == 1:
-        return views.squeeze(matmul(a, views.unsqueeze(b, 1)), -1)
+        return views.squeeze(matmul(a, views.unsqueeze(b, 1), exact), -1)
     if a.rank == 1:
-        return views.squeeze(matmul(views.unsqueeze(a, 0), b), -2)
+        return views.squeeze(matmul(views.unsqueeze(a, 0), b, exact), -2)
     problem = "the inner dims differ"
     k = require_equal(a.shape[-1], b.shape[-2], problem)
     a = views.relabel(a, (*a.shape[:-1], k), problem)
@@ -208,8 +210,8 @@ def matmul(a: Value, b: Value) -> Value:
     if a.dtype not in TENSOR_CORE_TYPES:
         return reduce("sum", views.unsqueeze(a, -2) * views.unsqueeze(b, -3), [-1], keep=False)
     if set(b.shape[:-2]) <= {1}:
-        return apply(MatMul(), a, views.reshape(b, b.shape[-2:]))
-    return apply(MatMul(), a, views.broadcast_to(b, batch + b.shape[-2:]))
+        return apply(MatMul(exact), a, views.reshape(b, b.shape[-2:]))
+    return apply(MatMul(exact), a, views.broadcast_to(b, batch + b.shape[-2:]))
 
 
 def conv(

@@ -1,0 +1,154 @@
+"""Estimates which values 16-bit floats cannot hold, from the ops that make them."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Mapping
+
+import numpy as np
+
+from glassrt import dtypes
+from glassrt.dtypes import DType
+from glassrt.ir import Graph, Node, Role, Value
+from glassrt.ir.ops.assemble import Pad
+from glassrt.ir.ops.control import Control, If
+from glassrt.ir.ops.elementwise import Cast, is_function
+from glassrt.ir.ops.linear import MatMul
+from glassrt.ir.ops.reductions import Normalize, Reduce, Scan, Softmax
+
+_FP16_MAX = 65504.0
+# Squares overflow FP16 from here on, and an offset of this size leaves two bits of fraction.
+_LARGE = 256.0
+# A table of smaller values would lose its digits in FP16's subnormal range.
+_TINY = 2.0**-12
+_BOUNDED = ("tanh", "sigmoid", "erf", "sin", "cos", "atan", "asin", "acos")
+_GROWING = ("exp", "expm1", "pow", "sinh", "cosh", "tan", "floor", "ceil", "round")
+
+
+class Range(enum.IntEnum):
+    ORDINARY = 0  # an activation, which is taken to fit
+    RISKY = 1  # a sum, a quotient, a coordinate: stored as FP32
+    WIDE = 2  # an integer or a square: also multiplied in FP32, which gives a RISKY product
+    HUGE = 3  # holds a constant that does not fit, as do its products
+
+
+class Ranges:
+    """The range of each value of a graph, and of its subgraphs."""
+
+    def __init__(self, graph: Graph, half: DType) -> None:
+        self._half = half
+        self._known: dict[Value, Range] = {}
+        self._visit(graph, {})
+
+    def __getitem__(self, value: Value) -> Range:
+        return self._known[value]
+
+    def of_operands(self, anchor: Node) -> Range:
+        least = Range.WIDE if is_exact(anchor) else Range.ORDINARY
+        return max(least, *(self[x] for x in matrix_operands(anchor)))
+
+    def _visit(self, graph: Graph, inputs: Mapping[Value, Range]) -> None:
+        self._known.update(inputs)
+        for node in graph.nodes:
+            if isinstance(node.op, Control):
+                self._visit_control(node)
+            elif node.output not in inputs:
+                self._known.update((value, self._range_of(value)) for value in node.outputs)
+
+    def _visit_control(self, node: Node) -> None:
+        given = [self[x] for x in subgraph_operands(node)]
+        loops = not isinstance(node.op, If)
+        results = given[: len(node.outputs)] if loops else [Range.ORDINARY] * len(node.outputs)
+        while True:
+            for subgraph in node.op.subgraphs():
+                self._visit(subgraph, dict(zip(subgraph.inputs, given)))
+                results = [max(old, self[x]) for old, x in zip(results, subgraph.outputs)]
+            if not loops or results == given[: len(results)]:
+                break
+            given[: len(results)] = results
+        self._known.update(zip(node.outputs, results))
+
+    def _range_of(self, value: Value) -> Range:
+        op = value.op
+        if not dtypes.is_float(value.dtype):
+            return self._integer_range(value)
+        if value.array is not None:
+            return self._constant_range(value.array)
+        if op.role is Role.ANCHOR:
+            products = {Range.WIDE: Range.RISKY, Range.HUGE: Range.HUGE}
+            return products.get(self.of_operands(value.node), Range.ORDINARY)
+        if isinstance(op, Softmax | Normalize) or is_function(value, *_BOUNDED):
+            return Range.ORDINARY
+        operands = _operands_that_matter(value)
+        inherited = max(map(self.__getitem__, operands), default=Range.ORDINARY)
+        if isinstance(op, Pad):
+            inherited = max(inherited, self._constant_range(np.asarray(float(op.fill))))
+        if inherited is Range.WIDE and self._is_tamed(value):
+            inherited = Range.RISKY
+        return max(inherited, _growth(value))
+
+    def _integer_range(self, value: Value) -> Range:
+        if value.dtype.itemsize == 1:
+            return Range.ORDINARY
+        if isinstance(value.op, Cast) and value.inputs[0].dtype.itemsize == 1:
+            return Range.RISKY  # a widened flag or quantized value
+        if is_function(value, "add", "sub") or value.op.role is Role.VIEW:
+            return max([Range.RISKY, *(self[x] for x in value.inputs)])
+        small = value.array is not None and np.all((value.array < _LARGE) & (value.array > -_LARGE))
+        return Range.RISKY if small else Range.WIDE
+
+    def _is_tamed(self, value: Value) -> bool:
+        """Whether an integer or a square is undone here, or only weighs an activation."""
+        if is_function(value, "sqrt", "log", "log1p"):
+            return True
+        if is_function(value, "div"):
+            return value.inputs[1].array is None
+        return is_function(value, "mul") and any(
+            x.array is None and self[x] < Range.WIDE for x in value.inputs
+        )
+
+    def _constant_range(self, array: np.ndarray) -> Range:
+        if array.size == 0:
+            return Range.ORDINARY
+        largest = max(abs(float(array.max())), abs(float(array.min())))
+        if not np.isfinite(largest):
+            largest = float(np.abs(array[np.isfinite(array)]).max(initial=0))
+        outside = largest > _FP16_MAX or (array.size > 1 and 0 < largest < _TINY)
+        if outside and self._half == dtypes.FLOAT16:
+            return Range.HUGE
+        return Range.RISKY if largest >= _LARGE else Range.ORDINARY
+
+
+def matrix_operands(anchor: Node) -> tuple[Value, ...]:
+    """Those that tensor cores multiply; attention's masks come after them."""
+    return anchor.inputs[:3]
+
+
+def subgraph_operands(node: Node) -> tuple[Value, ...]:
+    return node.inputs[isinstance(node.op, If) :]
+
+
+def is_exact(anchor: Node) -> bool:
+    return isinstance(anchor.op, MatMul) and anchor.op.exact
+
+
+def _operands_that_matter(value: Value) -> list[Value]:
+    if is_function(value, "minimum", "maximum") and value.inputs[1].scalar is not None:
+        never_reached = (value.inputs[1].scalar > 0) == is_function(value, "minimum")
+        return list(value.inputs[: 2 - never_reached])
+    # Indices and conditions say nothing about the size of the result.
+    return [x for x in value.inputs if dtypes.is_float(x.dtype) or isinstance(value.op, Cast)]
+
+
+def _growth(value: Value) -> Range:
+    """The range of an op's result when its operands are ordinary."""
+    grows = is_function(value, *_GROWING)
+    if isinstance(value.op, Reduce | Scan):
+        # A depthwise convolution is a short sum, and as tame as any other convolution.
+        grows = value.op.kind in ("sum", "prod") and value.op.role is Role.ROW
+    elif is_function(value, "mul") and value.inputs[0] is value.inputs[1]:
+        return Range.ORDINARY if is_function(value.inputs[0], *_BOUNDED) else Range.WIDE
+    elif is_function(value, "div"):
+        divisor = value.inputs[1].array
+        grows = divisor is None or float(np.abs(divisor).min(initial=1)) <= 1 / _LARGE
+    return Range.RISKY if grows else Range.ORDINARY
