@@ -8,6 +8,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from glassrt import dtypes
 from glassrt.errors import BuildError
 
@@ -90,6 +92,8 @@ def _profile(name: str, given: Any) -> Profile:
         given = given.split(":")
     elif isinstance(given, Mapping):
         given = [given.get(key) for key in ("min", "opt", "max")]
+    elif isinstance(given, np.ndarray):
+        given = given.tolist()
     several = isinstance(given, Sequence) and given and hasattr(given[0], "__len__")
     shapes = [_shape(name, shape) for shape in (given if several else [given])]
     if len(shapes) not in (1, 3):

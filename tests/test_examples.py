@@ -1,21 +1,14 @@
-import os
 import re
-import subprocess
-import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
 
+from tests.command_line import ROOT, python
 from tests.conftest import CUDA
-
-ROOT = Path(__file__).parent.parent
 
 
 def embed(*arguments):
-    command = [sys.executable, ROOT / "examples" / "embed_sentences.py", *arguments]
-    environment = os.environ | {"PYTHONPATH": str(ROOT)}
-    return subprocess.run(command, capture_output=True, text=True, env=environment)
+    return python(ROOT / "examples" / "embed_sentences.py", *arguments)
 
 
 @pytest.fixture(scope="module")
@@ -31,14 +24,14 @@ def downloaded():
 @pytest.mark.parametrize("device", ["cpu", CUDA])
 def test_minilm_matches_onnx_runtime_and_pairs_related_sentences(downloaded, device):
     done = embed("--target", device, "--opt-level", "0")
-    assert done.returncode == 0, done.stderr
-    assert float(re.search(r"ONNX Runtime: (\S+)", done.stdout)[1]) <= 1e-4
-    rows = re.findall(r"^ +\d((?: +-?\d\.\d\d){6})", done.stdout, re.MULTILINE)
+    assert done.status == 0, done.err
+    assert float(re.search(r"ONNX Runtime: (\S+)", done.out)[1]) <= 1e-4
+    rows = re.findall(r"^ +\d((?: +-?\d\.\d\d){6})", done.out, re.MULTILINE)
     similarity = np.array([row.split() for row in rows], float)
     assert (similarity - 2 * np.eye(6)).argmax(axis=1).tolist() == [1, 0, 3, 2, 5, 4]
 
 
 def test_a_folder_without_the_model_is_named(tmp_path):
     done = embed("--model-dir", tmp_path)
-    assert done.returncode == 1
-    assert done.stderr.endswith(f"error: {tmp_path / 'model.onnx'} does not exist\n")
+    assert done.status == 1
+    assert done.err.endswith(f"error: {tmp_path / 'model.onnx'} does not exist\n")
