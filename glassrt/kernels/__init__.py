@@ -4,15 +4,18 @@ from glassrt.fusion import Group, Kind
 from glassrt.fusion.precision import Precision
 from glassrt.ir.ops.effects import Effect
 from glassrt.ir.ops.linear import Attention, Contraction
+from glassrt.ir.ops.loops import WriteRow
 from glassrt.ir.ops.scatter import Scatter, ScatterFold
 from glassrt.ir.ops.sorting import MergeRuns
+from glassrt.ir.ops.suppression import Suppress
 from glassrt.kernels.attention import AttentionTemplate
 from glassrt.kernels.contraction import ContractionTemplate
 from glassrt.kernels.hardware import Hardware
 from glassrt.kernels.pointwise import PointwiseTemplate
 from glassrt.kernels.rows import RowTemplate
-from glassrt.kernels.scatter import ScatterFoldTemplate, ScatterTemplate
+from glassrt.kernels.scatter import ScatterFoldTemplate, ScatterTemplate, WriteRowTemplate
 from glassrt.kernels.sorting import SortTemplate
+from glassrt.kernels.suppression import SuppressTemplate
 from glassrt.kernels.template import Template
 
 # For the ops that own their kernel.
@@ -22,6 +25,8 @@ TEMPLATES: dict[type, type[Template]] = {
     Scatter: ScatterTemplate,
     ScatterFold: ScatterFoldTemplate,
     MergeRuns: SortTemplate,
+    Suppress: SuppressTemplate,
+    WriteRow: WriteRowTemplate,
     Effect: PointwiseTemplate,
 }
 

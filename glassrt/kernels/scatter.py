@@ -91,3 +91,16 @@ class ScatterFoldTemplate(ScatterTemplate):
             kernel.line(f"total = tl.where({same.code}, {folded.code}, total)")
             kernel.line(f"turn = tl.where({same.code}, turn + 1, -1)")
         kernel.store(node.output, (target.position, column), total, item, target.position)
+
+
+class WriteRowTemplate(ScatterTemplate):
+    name = "write_row"
+
+    def write(self, kernel: KernelWriter, tactic: PointwiseTactic) -> None:
+        log, x, number = self.group.root.inputs
+        (block,) = kernel.programs(sym.ceildiv(x.size, tactic.columns))
+        item = kernel.tile("item", block, tactic.columns, x.size, axis=0, rank=1)
+        operands = kernel.read(number, ()), kernel.integer(x.size), kernel.integer(item)
+        at = kernel.as_index(kernel.compute("{0} * {1} + {2}", dtypes.INT64, *operands), log.size)
+        element = kernel.read(x, unravel(item, x.shape))
+        kernel.store(log, (at.position,), element, item, at.position)

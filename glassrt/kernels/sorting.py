@@ -13,6 +13,8 @@ from glassrt.kernels.writer import KernelWriter
 from glassrt.symbolic import Dim
 from glassrt.symbolic.indexing import Within
 
+_AREA = 4096  # of the largest tile of keys by runs
+
 
 @dataclass(frozen=True)
 class SortTactic(Tactic):
@@ -36,10 +38,11 @@ class SortTemplate(Template):
 
     def tactics(self, sizes: Sizes) -> list[SortTactic]:
         length = self.group.root.inputs[0].shape[1]
+        runs = size_at(sym.ceildiv(self.op.span or length, self.op.run), sizes)
+        runs = min(max(power_of_two_above(runs), 2), 16)
         share = size_at(self.work(), sizes) // (4 * self.hardware.multiprocessors)
-        keys = max(32, power_of_two_above(min(share, size_at(length, sizes), 128)))
-        runs = 32 if self.op.run == 1 else 16
-        return [SortTactic(keys, runs, warps=8 if keys > 64 else 4)]
+        keys = max(32, power_of_two_above(min(share, size_at(length, sizes), _AREA // runs)))
+        return [SortTactic(keys, runs, warps=8 if keys * runs > 1024 else 4)]
 
     def write(self, kernel: KernelWriter, tactic: SortTactic) -> None:
         node, op = self.group.root, self.op

@@ -14,6 +14,7 @@ from glassrt.ir import Node, Value
 from glassrt.ir.apply import Constant
 from glassrt.ir.ops.control import If, While
 from glassrt.ir.ops.effects import DefineDim
+from glassrt.ir.ops.loops import WriteRow
 from glassrt.kernels import template_for
 from glassrt.kernels.generate import Candidate
 from glassrt.kernels.hardware import Hardware
@@ -147,6 +148,8 @@ class PlanBuilder:
             "reads": reads,
             "writes": buffers(group.stores),
         }
+        if isinstance(node.op, WriteRow):
+            common["writes"] += buffers(node.inputs[:1])
         if isinstance(node.op, If):
             condition, *captured = buffers(node.inputs)
             results = buffers(node.outputs)
@@ -171,11 +174,20 @@ class PlanBuilder:
         return self._steps(schedule)
 
     def _loop_body(self, schedule: Schedule, inputs: list[int]) -> list[Step]:
-        """The body writes the next values aside, since it may still need the current ones."""
+        """A next value is written aside and copied if the body still needs the current one."""
+        graph, groups = schedule.graph, list(enumerate(schedule.groups))
+        last_read = {value: moment for moment, group in groups for value in group.reads}
+        written = {value: moment for moment, group in groups for value in group.stores}
+        aside = []
+        for current, following, buffer in zip(graph.inputs, graph.outputs, inputs):
+            if last_read.get(current, -1) < written[following]:
+                self._buffers[following] = buffer
+            else:
+                aside.append((following, buffer))
         steps = self._inline(schedule, inputs, [])
-        for value, carried in zip(schedule.graph.outputs, inputs):
+        for value, buffer in aside:
             name = self._name("carry")
-            steps.append(CopyStep(name=name, reads=[self._buffers[value]], writes=[carried]))
+            steps.append(CopyStep(name=name, reads=[self._buffers[value]], writes=[buffer]))
         return steps
 
     def _name(self, title: str) -> str:

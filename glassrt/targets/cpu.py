@@ -164,10 +164,11 @@ class CpuExecutor:
         if isinstance(op, If):
             return self._run_graph(group.subschedules[0 if operands[0] else 1], operands[1:])
         if isinstance(op, While):
-            carried, captured = operands[: len(op.types)], operands[len(op.types) :]
+            count, owned = len(op.body.outputs), len(op.types)
+            carried, logs = operands[:count], [np.array(log) for log in operands[count:owned]]
             while carried[0]:
-                carried = self._run_graph(group.subschedules[0], carried + captured)
-            return carried
+                carried = self._run_graph(group.subschedules[0], carried + logs + operands[owned:])
+            return carried + logs
         if isinstance(op, DefineDim):
             sizes[op.symbol.key] = size = int(operands[0])
             if op.capacity and size > sizes[op.capacity.key]:

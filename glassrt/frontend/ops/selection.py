@@ -6,6 +6,9 @@ from glassrt import dtypes
 from glassrt import symbolic as sym
 from glassrt.frontend.registry import dims_of, onnx_op
 from glassrt.ir import Value, ops
+from glassrt.ir.apply import apply
+from glassrt.ir.ops.loops import Trip
+from glassrt.ir.ops.suppression import Suppress
 
 
 def true_positions(mask: Value) -> Value:
@@ -50,3 +53,90 @@ def top_k(
         ops.require_le(0, count, problem)
         ops.require_le(count, size, problem)
     return ops.sort(x, axis, descending=bool(largest), count=count)
+
+
+@onnx_op("NonMaxSuppression")
+def non_max_suppression(
+    boxes: Value,
+    scores: Value,
+    most_per_class: Value | None = None,
+    iou_threshold: Value | None = None,
+    score_threshold: Value | None = None,
+    *,
+    center_point_box: int = 0,
+) -> Value:
+    batch, classes, count = scores.shape
+    boxes = ops.relabel(boxes, (batch, count, 4), "the boxes do not fit the scores")
+    if most_per_class is None or scores.size == 0:
+        return ops.full([0, 3], 0, dtypes.INT64)
+    most = ops.minimum(ops.maximum(ops.reshape(most_per_class, ()), 0), count)
+    rows, limit = batch * classes, ops.as_dim(most, high=count)
+    if limit == 0:
+        return ops.full([0, 3], 0, dtypes.INT64)
+
+    # A NaN score goes last, where any threshold leaves it out.
+    scores = ops.where(ops.pointwise("is_nan", scores), dtypes.lowest(scores.dtype), scores)
+    ranked, order = ops.sort(ops.reshape(scores, (rows, count)), descending=True)
+    candidates = ops.full([rows], 0, dtypes.INT64) + count
+    if score_threshold is not None:
+        passing = ops.cast(ranked > ops.reshape(score_threshold, ()), dtypes.INT64)
+        candidates = ops.reduce("sum", passing, [1], keep=False)
+    threshold = ops.constant(0, boxes.dtype) if iou_threshold is None else iou_threshold
+    ops.check((threshold >= 0) & (threshold <= 1), "the IoU threshold is not between 0 and 1")
+
+    a, b = (ops.slice_axis(boxes, 2, start, 2) for start in (0, 2))
+    ends = [a - b / 2, a + b / 2] if center_point_box else [ops.minimum(a, b), ops.maximum(a, b)]
+    image = ops.iota(rows, 0, 2) / classes
+    corners = ops.transpose(ops.gather(ops.concat(ends, 2), image, order, strict=False), [0, 2, 1])
+    kept = apply(Suppress(limit), ops.copy(corners), candidates, ops.reshape(threshold, ()))
+
+    kept = ops.reshape(kept, [kept.size])
+    places = true_positions(kept >= 0)
+    row = places / limit
+    box = ops.gather(order, row, ops.gather(kept, places, strict=False), strict=False)
+    return ops.stack([row / classes, row % classes, box], 1)
+
+
+@onnx_op("Unique")
+def unique(x: Value, *, axis: int | None = None, sorted: int = 1) -> tuple[Value, ...]:
+    if axis is None:
+        x, axis = ops.reshape(x, [x.size]), 0
+    slices = ops.move_axis(x, axis, 0)
+    count = slices.shape[0]
+    rows = ops.reshape(slices, (count, sym.product(slices.shape[1:])))
+    order, turn = _lexical_order(rows), ops.iota(count)
+
+    def take(values: Value, positions: Value) -> Value:
+        return ops.gather(values, positions, strict=False)
+
+    differences = ~ops.equal(take(rows, order), take(rows, take(order, turn - 1)))
+    differs = ops.reduce("max", ops.cast(differences, dtypes.INT32), [1], keep=False) > 0
+    opens = differs | ops.equal(turn, 0)
+    starts = true_positions(opens)
+    following = ops.iota(starts.size) + 1
+    firsts = take(order, starts)  # the sort is stable
+    counts = ops.where(following < starts.size, take(starts, following), count) - starts
+    groups = ops.scan("sum", ops.cast(opens, dtypes.INT64), 0) - 1
+    if not sorted:
+        firsts, by_appearance = ops.sort(firsts)
+        counts = take(counts, by_appearance)
+        groups = take(_placed(ops.iota(starts.size), by_appearance), groups)
+    return ops.gather(x, firsts, axis=axis, strict=False), firsts, _placed(groups, order), counts
+
+
+def _placed(values: Value, permutation: Value) -> Value:
+    return ops.scatter(ops.full(values.shape, 0, values.dtype), values, permutation, strict=False)
+
+
+def _lexical_order(rows: Value) -> Value:
+    """Sorts by each column in turn, from the last."""
+    count, width = rows.shape
+    if width in (0, 1):
+        return ops.sort(ops.squeeze(rows, 1))[1] if width == 1 else ops.iota(count)
+
+    def trip(number: Value, carried: list[Value]) -> Trip:
+        (order,) = carried
+        keys = ops.gather(rows, order, (width - 1) - number, strict=False)
+        return Trip([ops.gather(order, ops.sort(keys)[1], strict=False)])
+
+    return ops.loop(trip, [ops.iota(count)], width)[0][0]

@@ -7,13 +7,27 @@ from dataclasses import dataclass
 
 from glassrt import dtypes
 from glassrt import symbolic as sym
-from glassrt.errors import ShapeError, UnsupportedError
-from glassrt.ir.apply import apply_many
-from glassrt.ir.graph import Graph, Node, Op, Role, TensorType, Value, ancestors, next_serial
+from glassrt.errors import InputError, ModelError, ShapeError, UnsupportedError
+from glassrt.ir.apply import apply_many, constant
+from glassrt.ir.graph import (
+    Graph,
+    Node,
+    Op,
+    Role,
+    TensorType,
+    Value,
+    ancestors,
+    next_serial,
+    on_device,
+)
 from glassrt.ir.ops import views
-from glassrt.ir.ops.effects import define_dim, new_device_dim
+from glassrt.ir.ops.effects import check, define_dim, new_device_dim
 from glassrt.ir.scope import Scope, current_scope, new_scope
 from glassrt.symbolic import Dim, Expr, Shape
+
+
+class NeedsKnownPath(UnsupportedError):
+    """The branch taken or the number of trips decides a rank, so the device cannot choose it."""
 
 
 @dataclass(frozen=True)
@@ -39,7 +53,8 @@ class While(Control):
     """Operands: the carried values, then the captured ones. The body takes the same.
 
     It runs while the first carried value, a bool scalar, is true, and returns the next carried
-    values, of the same types. The results are the final carried values.
+    values, of the same types. The results are the final carried values. Those at the end for which
+    the body returns nothing are logs: it writes into them in place.
     """
 
     body: Graph
@@ -103,8 +118,10 @@ def branch(
     condition = views.reshape(condition, ())
     if condition.dtype != dtypes.BOOL:
         raise ShapeError(f"the condition must be a bool, not {condition}")
-    regions = trace(if_true), trace(if_false)
+    regions = _trace_branches(if_true, if_false)
     types, definitions = _merged_types(*regions)
+    if not types:
+        return []
     for side, region in enumerate(regions):
         with new_scope(nested=True) as scope:
             for dim, sizes in definitions:
@@ -118,6 +135,33 @@ def branch(
     return results
 
 
+def _trace_branches(*builders: Callable[[], Sequence[Value]]) -> list[Region]:
+    """A branch that is invalid for these shapes fails the run that takes it, not the build."""
+    outcomes: list[Region | ModelError | InputError] = []
+    for build in builders:
+        try:
+            outcomes.append(trace(build))
+        except UnsupportedError:
+            raise
+        except (ModelError, InputError) as error:
+            outcomes.append(error)
+    valid = [outcome for outcome in outcomes if isinstance(outcome, Region)]
+    if not valid:
+        raise next(outcome for outcome in outcomes if not isinstance(outcome, Region))
+
+    def failing(error: Exception) -> Region:
+        def build() -> list[Value]:
+            check(constant(False), f"the branch taken is invalid: {error}")
+            return [
+                views.full([0 if on_device(dim) else dim for dim in x.shape], 0, x.dtype)
+                for x in valid[0].outputs
+            ]
+
+        return trace(build)
+
+    return [x if isinstance(x, Region) else failing(x) for x in outcomes]
+
+
 def _merged_types(
     first: Region, second: Region
 ) -> tuple[list[TensorType], list[tuple[Expr, tuple[Dim, Dim]]]]:
@@ -129,7 +173,7 @@ def _merged_types(
         if a.dtype != b.dtype:
             raise ShapeError(f"the branches give {a} and {b}")
         if a.rank != b.rank:
-            raise UnsupportedError(f"the branches give {a} and {b}: data may not decide a rank")
+            raise NeedsKnownPath(f"the branches give {a} and {b}, which differ in rank")
         for sizes in zip(a.shape, b.shape):
             if sizes[0] != sizes[1] and sizes not in merged:
                 merged[sizes] = new_device_dim(sym.maximum(*map(sym.upper_bound, sizes)))

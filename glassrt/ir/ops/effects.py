@@ -76,11 +76,11 @@ def check(holds: Value, message: str) -> None:
     current_scope().effects.append(apply(Check(message), holds))
 
 
-def new_device_dim(high: Dim | None, low: int = 0) -> Expr:
+def new_device_dim(high: Dim | None, low: int = 0, room: int = FIRST_CAPACITY) -> Expr:
     """A symbol for `define_dim`. With no `high`, the runtime finds room for it by retrying."""
     scope = current_scope()
     if high is None:
-        high = sym.symbol(scope.fresh_name("room"), Source.CAPACITY, hint=FIRST_CAPACITY)
+        high = sym.symbol(scope.fresh_name("room"), Source.CAPACITY, hint=room)
     high = sym.upper_bound(high)
     return sym.symbol(scope.fresh_name("count"), Source.DEVICE, low, high, sym.hint(high))
 

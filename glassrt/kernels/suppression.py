@@ -1,0 +1,88 @@
+"""Non-maximum suppression. One program takes one row's boxes, a block at a time, in registers."""
+
+from __future__ import annotations
+
+from glassrt import dtypes
+from glassrt import symbolic as sym
+from glassrt.ir.ops.suppression import Suppress
+from glassrt.kernels.pointwise import PointwiseTactic
+from glassrt.kernels.template import Sizes, Template
+from glassrt.kernels.writer import KernelWriter
+from glassrt.symbolic import Dim
+
+_LOAD_BOXES = """\
+def load_boxes(corners, n, at, mask):
+    top = tl.load(corners + at, mask=mask, other=0).to(tl.float32)
+    left = tl.load(corners + n + at, mask=mask, other=0).to(tl.float32)
+    bottom = tl.load(corners + 2 * n + at, mask=mask, other=0).to(tl.float32)
+    right = tl.load(corners + 3 * n + at, mask=mask, other=0).to(tl.float32)
+    return top, left, bottom, right"""
+
+_OVERLAPS = """\
+def overlaps(top, left, bottom, right, top2, left2, bottom2, right2, threshold):
+    height = tl.maximum(tl.minimum(bottom, bottom2) - tl.maximum(top, top2), 0.0)
+    width = tl.maximum(tl.minimum(right, right2) - tl.maximum(left, left2), 0.0)
+    shared = height * width
+    union = (bottom - top) * (right - left) + (bottom2 - top2) * (right2 - left2) - shared
+    return tl.div_rn(shared, union) > threshold"""
+
+_SUPPRESS_ROW = """\
+def suppress_row(corners, kept, n, count, limit, threshold, BLOCK: tl.constexpr):
+    lane = tl.arange(0, BLOCK)
+    found = tl.full([], 0, tl.int64)
+    start = tl.full([], 0, tl.int64)
+    while (start < count) & (found < limit):
+        alive = start + lane < count
+        top, left, bottom, right = load_boxes(corners, n, start + lane, alive)
+        # Against the boxes kept from earlier blocks, whose positions other threads wrote.
+        tl.debug_barrier()
+        for first in range(0, found, 16):
+            place = first + tl.arange(0, 16)[None, :]
+            at = tl.load(kept + place, mask=place < found, other=0)
+            top2, left2, bottom2, right2 = load_boxes(corners, n, at, place < found)
+            hit = overlaps(
+                top[:, None], left[:, None], bottom[:, None], right[:, None],
+                top2, left2, bottom2, right2, threshold,
+            )
+            alive = alive & (tl.max((hit & (place < found)).to(tl.int32), 1) == 0)
+        best = tl.min(tl.where(alive, lane, BLOCK), 0)
+        while (best < BLOCK) & (found < limit):
+            tl.store(kept + found, start + best)
+            found += 1
+            top3, left3, bottom3, right3 = load_boxes(corners, n, start + best, best < BLOCK)
+            gone = overlaps(top, left, bottom, right, top3, left3, bottom3, right3, threshold)
+            alive = alive & (lane > best) & ~gone
+            best = tl.min(tl.where(alive, lane, BLOCK), 0)
+        start += BLOCK
+    for rest in range(found, limit, BLOCK):
+        tl.store(kept + rest + lane, -1, mask=rest + lane < limit)"""
+
+
+class SuppressTemplate(Template):
+    """The corners must be in memory."""
+
+    name = "suppress"
+
+    def work(self) -> Dim:
+        return sym.upper_bound(self.group.root.inputs[0].size)
+
+    def tactics(self, sizes: Sizes) -> list[PointwiseTactic]:
+        return [PointwiseTactic(256)]
+
+    def write(self, kernel: KernelWriter, tactic: PointwiseTactic) -> None:
+        node = self.group.root
+        assert isinstance(node.op, Suppress)
+        corners, counts, threshold = node.inputs
+        rows, _, length = corners.shape
+        kernel.helpers.update(dict.fromkeys([_LOAD_BOXES, _OVERLAPS, _SUPPRESS_ROW]))
+        (program,) = kernel.programs(rows)
+        row = kernel.bounded("row", program, rows)
+        count = kernel.read(counts, (row,)).code
+        most = kernel.call("convert", dtypes.FLOAT32, kernel.read(threshold, ())).code
+        at, n, limit, end = (kernel.integer(d).code for d in (row, length, node.op.limit, rows))
+        boxes = f"{kernel.pointer(corners)} + {at} * 4 * {n}"
+        kept = f"{kernel.pointer(node.output)} + {at} * {limit}"
+        with kernel.block(f"if {at} < {end}:"):
+            kernel.line(
+                f"suppress_row({boxes}, {kept}, {n}, {count}, {limit}, {most}, {tactic.columns})"
+            )
