@@ -12,14 +12,15 @@ from glassrt.ir import Value
 
 def standard_schema(domain: str, op_type: str, opset: int) -> onnx.defs.OpSchema | None:
     """The operator's schema, if the standard defines it by a function."""
-    if domain or not onnx.defs.has(op_type, opset):
+    if not onnx.defs.has(op_type, opset, domain):
         return None
-    schema = onnx.defs.get_schema(op_type, opset)
+    schema = onnx.defs.get_schema(op_type, opset, domain)
     return schema if schema.has_function or schema.has_context_dependent_function else None  # type: ignore[attr-defined]
 
 
 def standard_body(node: onnx.NodeProto, opset: int, inputs: Sequence[Any]) -> onnx.FunctionProto:
-    schema: Any = standard_schema(node.domain, node.op_type, opset)
+    domain = "" if node.domain == "ai.onnx" else node.domain
+    schema: Any = standard_schema(domain, node.op_type, opset)
     versions = schema.context_dependent_function_opset_versions or schema.function_opset_versions
     version = max((v for v in versions if v <= opset), default=min(versions))
     if schema.has_context_dependent_function:

@@ -169,6 +169,8 @@ class _DimTable:
 
         try:
             tree = ast.parse(text[:200].strip(), mode="eval").body
-            return visit(tree) if isinstance(tree, ast.BinOp) else None
+            dim = visit(tree) if isinstance(tree, ast.BinOp) else None
         except (SyntaxError, ValueError, KeyError, AttributeError):
             return None
+        # A wrong guess at a symbolic dim is recovered from at run time; one at a number is not.
+        return dim if isinstance(dim, sym.Expr) else None

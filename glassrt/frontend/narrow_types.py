@@ -36,7 +36,7 @@ def convert(x: Value, dtype: DType, saturate: bool = True, round_mode: str = "up
     if not dtypes.is_narrow(dtype):
         return ops.cast(x, dtype)
     if is_whole(dtype):
-        code = ops.cast(x, dtypes.INT32) & ((1 << bit_width(dtype)) - 1)
+        code = _integer_code(x, dtype)
     elif dtype == _POWERS_OF_TWO:
         code = _exponent_code(ops.cast(x, dtypes.FLOAT32), saturate, round_mode)
     else:
@@ -61,6 +61,16 @@ def widen(x: Value) -> Value:
 def _code_of(number: float, dtype: DType) -> int:
     with np.errstate(all="ignore"):
         return int(np.float32(number).astype(dtype).view(np.uint8))
+
+
+def _integer_code(x: Value, dtype: DType) -> Value:
+    """Integers wrap. ONNX leaves floats out of range undefined, so they convert as they do in
+    NumPy here: some versions of ml_dtypes wrap them, and others give 0."""
+    limits = ml_dtypes.iinfo(dtype)
+    whole = ops.cast(x, dtypes.INT32)
+    if dtypes.is_float(x.dtype) and _code_of(limits.max + 2, dtype) == 0:
+        whole = ops.where((x > limits.min - 1) & (x < limits.max + 1), whole, 0)
+    return whole & ((1 << limits.bits) - 1)
 
 
 def _float_code(x: Value, dtype: DType, saturate: bool) -> Value:

@@ -15,7 +15,8 @@ from glassrt.errors import GlassError, ModelError, UnsupportedError
 from glassrt.frontend import function_bodies
 from glassrt.frontend.model_file import tensor_data
 from glassrt.frontend.order import runnable_order, subgraphs
-from glassrt.frontend.registry import Converter, SpecializationNeeded, find_converter
+from glassrt.frontend.registry import Converter, SpecializationNeeded, find_converter, why_refused
+from glassrt.frontend.schemas import check_node
 from glassrt.ir import Value, ops
 from glassrt.ir.graph import ancestors
 from glassrt.ir.scope import current_scope
@@ -40,7 +41,7 @@ class NodeImporter:
 
     def refuse_unsupported(self, graph: onnx.GraphProto) -> None:
         """Name all unsupported operators in one error."""
-        missing: dict[str, list[str]] = {}
+        missing: dict[tuple[str, str], list[str]] = {}
         seen = set()
         pending = [(node, self.opsets) for node in graph.node][::-1]
         while pending:
@@ -53,13 +54,18 @@ class NodeImporter:
                 inner_opsets = {**opsets, **opsets_of(self.functions[key].opset_import)}
                 pending += [(child, inner_opsets) for child in self.functions[key].node]
             known = key in self.functions or find_converter(domain, node.op_type, opset)
-            if not known and not function_bodies.standard_schema(domain, node.op_type, opset):
+            reason = why_refused(domain, node.op_type)
+            if not known and (
+                reason or not function_bodies.standard_schema(domain, node.op_type, opset)
+            ):
                 name = f"{domain}.{node.op_type}" if domain else f"{node.op_type} (opset {opset})"
-                missing.setdefault(name, []).append(_node_name(node))
+                missing.setdefault((name, f" ({reason})" if reason else ""), []).append(
+                    _node_name(node)
+                )
         if missing:
             lines = [
-                f'  {name}: "{nodes[0]}"' + (f" and {len(nodes) - 1} more" * (len(nodes) > 1))
-                for name, nodes in sorted(missing.items())
+                f'  {name}: "{nodes[0]}"' + (f" and {len(nodes) - 1} more" * (len(nodes) > 1)) + why
+                for (name, why), nodes in sorted(missing.items())
             ]
             raise UnsupportedError("\n".join(["the model uses unsupported operators:", *lines]))
 
@@ -165,6 +171,7 @@ class NodeSite:
         if function is not None:
             return self._inline(function)
         converter = find_converter(domain, node.op_type, self.opset)
+        check_node(node, domain, self.opset, self.inputs)
         if converter is not None:
             results = self._call(converter)
             return results if isinstance(results, tuple) else (results,)

@@ -64,6 +64,25 @@ def find_converter(domain: str, name: str, opset: int) -> Converter | None:
     return next((c for c in CONVERTERS.get((domain, name), []) if c.since <= opset), None)
 
 
+_RANDOM = "Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike"
+_STRINGS = "RegexFullMatch StringConcat StringNormalizer StringSplit"
+_REFUSED_OPERATORS = {
+    **dict.fromkeys(_RANDOM.split(), "engines are deterministic; pass random numbers as an input"),
+    **dict.fromkeys(_STRINGS.split(), "strings are not supported; process text before the model"),
+    "ImageDecoder": "decode images before the model",
+}
+REFUSED_DOMAINS = {
+    "ai.onnx.ml": "classical machine learning operators are not supported",
+    "ai.onnx.training": "GlassRT only runs inference",
+    "ai.onnx.preview.training": "GlassRT only runs inference",
+}
+
+
+def why_refused(domain: str, name: str) -> str | None:
+    """The reason, for an operator that is left out on purpose."""
+    return REFUSED_DOMAINS.get(domain) if domain else _REFUSED_OPERATORS.get(name)
+
+
 class SpecializationNeeded(Exception):
     """The graph cannot be built before these inputs' values, or all input shapes, are known."""
 
@@ -78,7 +97,7 @@ def static_array(value: Value) -> np.ndarray:
     if value.array is not None:
         return value.array
     if value.size == 0 and not sym.symbols_in(*value.shape):
-        return np.zeros(value.shape, value.dtype)  # type: ignore[arg-type]
+        return np.zeros(list(map(sym.hint, value.shape)), value.dtype)
     nodes = ancestors([value])
     inputs = frozenset(node.op.label for node in nodes if isinstance(node.op, Input))
     raise SpecializationNeeded(inputs, shapes=any(node.symbols for node in nodes))

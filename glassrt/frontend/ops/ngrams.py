@@ -51,8 +51,9 @@ def tf_idf(
     result = ops.cast(ops.minimum(counts, 1) if mode == "IDF" else counts, dtypes.FLOAT32)
     if mode == "TF" or not weights:
         return result
-    # As in ONNX's reference and ONNX Runtime, weights go by place in the output.
-    return result * np.array((weights + [1.0] * width)[:width])
+    by_place = np.ones(width)
+    by_place[ngram_indexes] = weights
+    return result * by_place
 
 
 def _count(tokens: Value, pool: np.ndarray, gap: int) -> Value:
