@@ -97,7 +97,7 @@ def _transform(x: Value, length: Dim, count: Dim, sign: int, parts: int = 2) -> 
     rows = [ops.stack(row[:given_parts], -1) for row in ([cos, -sin], [sin, cos])[:parts]]
     matrix = ops.reshape(ops.stack(rows, 1), (count * parts, samples * given_parts))
     flat = ops.reshape(x, (*lead, samples * given_parts))
-    product = ops.matmul(flat, ops.transpose(matrix, (1, 0)))
+    product = ops.matmul(flat, ops.transpose(matrix, (1, 0)), exact=True)
     return ops.reshape(product, (*lead, count, parts))
 
 

@@ -46,15 +46,17 @@ def is_model_input(x: Value) -> bool:
     return isinstance((x.inputs[0] if isinstance(x.op, Cast) else x).op, Input)
 
 
-def linear_taps(position: Value) -> list[Tap]:
+def whole_and_fraction(position: Value) -> tuple[Value, Value]:
     low = floor(position)
-    fraction = position - low
+    return low, position - low
+
+
+def linear_taps(low: Value, fraction: Value) -> list[Tap]:
     return [(low, 1 - fraction), (low + 1, fraction)]
 
 
 def cubic_taps(position: Value, a: float) -> list[Tap]:
-    low = floor(position)
-    fraction = position - low
+    low, fraction = whole_and_fraction(position)
     return [
         (low - 1, _cubic_tail(fraction + 1, a)),
         (low, _cubic_peak(fraction, a)),

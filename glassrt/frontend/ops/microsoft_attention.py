@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from glassrt import dtypes
@@ -51,8 +53,10 @@ def attention(
         raise UnsupportedError("do_rotary is not supported")
     projected = ops.matmul(x, weights)
     projected = projected if bias is None else projected + bias
-    widths = qkv_hidden_sizes or [sym.floordiv(weights.shape[-1], 3)] * 3
-    q, k, v = (split_heads(part, num_heads) for part in _parts(projected, list(widths)))
+    thirds = [sym.floordiv(weights.shape[-1], 3)] * 3
+    q, k, v = (
+        split_heads(part, num_heads) for part in _parts(projected, qkv_hidden_sizes or thirds)
+    )
     if past is not None:
         past = ops.relabel(past, (2, *past.shape[1:]), "past must hold keys and values")
         k, v = with_past(column(past, 0, 0), k), with_past(column(past, 1, 0), v)
@@ -132,7 +136,7 @@ def rotary(
     )
 
 
-def _parts(x: Value, widths: list[Dim]) -> list[Value]:
+def _parts(x: Value, widths: Sequence[Dim]) -> list[Value]:
     ops.require_equal(sum(widths), x.shape[-1], "queries, keys and values do not add up")
     return [ops.slice_axis(x, -1, sum(widths[:i]), width) for i, width in enumerate(widths)]
 

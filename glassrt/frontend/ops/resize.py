@@ -171,7 +171,9 @@ def _positions(stretch: Stretch, transform: str, crop: Value | None) -> Value:
     if transform == "pytorch_half_pixel":
         return ops.where(new > 1, center - 0.5, 0)
     if transform == "half_pixel_symmetric":
-        return old / 2 * (1 - new / (scale * old)) + center - 0.5
+        shift = old / 2 * (1 - new / (scale * old))
+        shift, pixel, scale = (ops.cast(x, dtypes.FLOAT64) for x in (shift, pixel, scale))
+        return ops.cast(shift + (pixel + 0.5) / scale - 0.5, dtypes.FLOAT32)
     return center - 0.5
 
 
@@ -194,7 +196,8 @@ def _resample(x: Value, axis: int, position: Value, stretch: Stretch, method: Me
         terms = read(places) * _along(weights, axis, x.rank + 1)
         return ops.reduce("sum", terms, [axis + 1], keep=False)
     if method.mode == "linear":
-        taps = interpolation.linear_taps(clamp(position, 0, stretch.old - 1))
+        inner = clamp(position, 0, stretch.old - 1)
+        taps = interpolation.linear_taps(*interpolation.whole_and_fraction(inner))
     else:
         taps = interpolation.cubic_taps(position, method.cubic_a)
         if method.exclude_outside:

@@ -12,7 +12,7 @@ from glassrt import symbolic as sym
 from glassrt.errors import ShapeError, UnsupportedError
 from glassrt.frontend.ops import interpolation
 from glassrt.frontend.ops.convolution import channels_first, channels_last, padding
-from glassrt.frontend.ops.interpolation import Tap, as_index, clamp, column, real, real_type
+from glassrt.frontend.ops.interpolation import Tap, as_index, clamp, column, real_type
 from glassrt.frontend.registry import dims_of, onnx_op
 from glassrt.ir import Value, ops
 from glassrt.ir.ops.views import window_counts
@@ -39,24 +39,7 @@ def grid_sample(
     grid = ops.relabel(grid, (x.shape[0], *grid.shape[1:-1], len(space)), "the grid does not fit")
     grid = ops.cast(grid, real_type(grid.dtype))
 
-    def fold(place: Value, size: Dim) -> Value:
-        if padding_mode == "reflection":
-            place = _reflected(place, size, bool(align_corners))
-        return place if padding_mode == "zeros" else clamp(place, 0, size - 1)
-
-    taps: list[list[Tap]] = []
-    for axis, size in enumerate(space):
-        unit = column(grid, len(space) - 1 - axis) + 1
-        position = unit * 0.5 * (size - 1) if align_corners else (unit * size - 1) * 0.5
-        if mode == "nearest":
-            nearest = fold(ops.pointwise("round", position), size)
-            taps.append([(nearest, ops.constant(1, grid.dtype))])
-        elif mode.endswith("linear"):
-            taps.append(interpolation.linear_taps(fold(position, size)))
-        else:
-            around = interpolation.cubic_taps(position, -0.75)
-            taps.append([(fold(place, size), weight) for place, weight in around])
-
+    taps = _grid_taps(grid, space, mode.removeprefix("bi"), padding_mode, bool(align_corners))
     images = ops.iota(x.shape[0], 0, x.rank - 1)
     source = x if mode == "nearest" else ops.cast(x, real_type(x.dtype))
     if interpolation.is_model_input(x):
@@ -65,10 +48,37 @@ def grid_sample(
     return channels_first(ops.cast(_weighted_sum(channels_last(source), images, taps), x.dtype))
 
 
-def _reflected(position: Value, size: Dim, align_corners: bool) -> Value:
+def _grid_taps(
+    grid: Value, space: Sequence[Dim], mode: str, padding_mode: str, align_corners: bool
+) -> list[list[Tap]]:
+    """The taps along each axis. All axes are worked out together, which takes one kernel."""
+    sizes = ops.cast(ops.dims_tensor(space[::-1]), grid.dtype)
+
+    def fold(place: Value) -> Value:
+        if padding_mode == "reflection":
+            place = _reflected(place, sizes, align_corners)
+        return place if padding_mode == "zeros" else clamp(place, 0, sizes - 1)
+
+    def by_axis(x: Value) -> list[Value]:
+        return [column(x, i) for i in reversed(range(len(space)))]
+
+    unit = grid + 1
+    position = unit * 0.5 * (sizes - 1) if align_corners else (unit * sizes - 1) * 0.5
+    if mode == "nearest":
+        places = by_axis(fold(ops.pointwise("round", position)))
+        return [[(place, ops.constant(1, grid.dtype))] for place in places]
+    if mode == "linear":
+        low, fraction = interpolation.whole_and_fraction(fold(position))
+        return [interpolation.linear_taps(*pair) for pair in zip(by_axis(low), by_axis(fraction))]
+    around = interpolation.cubic_taps(position, -0.75)
+    per_tap = [zip(by_axis(fold(place)), by_axis(weight)) for place, weight in around]
+    return [list(taps) for taps in zip(*per_tap)]
+
+
+def _reflected(position: Value, sizes: Value, align_corners: bool) -> Value:
     """Mirror at the centres of the outermost pixels, or at their outer edges."""
     margin = 0.0 if align_corners else 0.5
-    width = real(sym.maximum(size - align_corners, 1), position.dtype)
+    width = ops.maximum(sizes - int(align_corners), 1)
     return width - abs(ops.pointwise("fmod", abs(position + margin), width * 2) - width) - margin
 
 
@@ -139,12 +149,14 @@ def deform_conv(
         data = ops.reshape(data, (batch, *counts, offset_group, *kernel, width))
         return ops.move_axis(data, 1 + rank, -2)
 
-    shifts, axes = per_tap(offset, rank, "offset"), 2 + 2 * rank
+    whole, fraction = interpolation.whole_and_fraction(per_tap(offset, rank, "offset"))
+    axes = 2 + 2 * rank
     taps = []
     for i in range(rank):
         start = ops.iota(counts[i], 1 + i, axes) * strides[i] - before[i]
         regular = start + ops.iota(kernel[i], 1 + rank + i, axes) * dilations[i]
-        taps.append(interpolation.linear_taps(column(shifts, i) + ops.cast(regular, wide)))
+        start = column(whole, i) + ops.cast(regular, wide)
+        taps.append(interpolation.linear_taps(start, column(fraction, i)))
     part = ops.iota(offset_group, -1, axes)
     taps.append([(part, ops.constant(1, wide))])
     parts = (batch, *space, offset_group, sym.floordiv(channels, offset_group))
