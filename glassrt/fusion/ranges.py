@@ -38,6 +38,7 @@ class Ranges:
     def __init__(self, graph: Graph, half: DType) -> None:
         self._half = half
         self._known: dict[Value, Range] = {}
+        self._variances: set[Value] = set()  # squares, and their sums and means
         self._visit(graph, {})
 
     def __getitem__(self, value: Value) -> Range:
@@ -53,6 +54,8 @@ class Ranges:
             if isinstance(node.op, Control):
                 self._visit_control(node)
             elif node.output not in inputs:
+                if self._is_variance(node.output):
+                    self._variances.add(node.output)
                 self._known.update((value, self._range_of(value)) for value in node.outputs)
 
     def _visit_control(self, node: Node) -> None:
@@ -79,6 +82,8 @@ class Ranges:
             return products.get(self.of_operands(value.node), Range.ORDINARY)
         if isinstance(op, Softmax | Normalize) or is_function(value, *_BOUNDED):
             return Range.ORDINARY
+        if self._divides_by_deviation(value):
+            return Range.ORDINARY
         operands = _operands_that_matter(value)
         inherited = max(map(self.__getitem__, operands), default=Range.ORDINARY)
         if isinstance(op, Pad):
@@ -86,6 +91,28 @@ class Ranges:
         if inherited is Range.WIDE and self._is_tamed(value):
             inherited = Range.RISKY
         return max(inherited, _growth(value))
+
+    def _is_variance(self, value: Value) -> bool:
+        if _is_square(value):
+            return True
+        keeps = value.op.role is Role.VIEW or isinstance(value.op, Reduce | Cast)
+        if is_function(value, "add", "mul", "div"):
+            keeps = value.inputs[1].size == 1
+        return keeps and value.inputs[0] in self._variances
+
+    def _divides_by_deviation(self, value: Value) -> bool:
+        """The last step of a norm that is spelled out, as those of very long rows are."""
+        divisor = None
+        if is_function(value, "div") and value.inputs[0].array is None:
+            divisor = value.inputs[1]
+        elif is_function(value, "mul") and is_function(value.inputs[1], "div"):
+            one, root = value.inputs[1].inputs
+            divisor = root if one.scalar == 1 else None
+        return (
+            divisor is not None
+            and is_function(divisor, "sqrt")
+            and divisor.inputs[0] in self._variances
+        )
 
     def _integer_range(self, value: Value) -> Range:
         if value.dtype.itemsize == 1:
@@ -140,13 +167,17 @@ def _operands_that_matter(value: Value) -> list[Value]:
     return [x for x in value.inputs if dtypes.is_float(x.dtype) or isinstance(value.op, Cast)]
 
 
+def _is_square(value: Value) -> bool:
+    return is_function(value, "mul") and value.inputs[0] is value.inputs[1]
+
+
 def _growth(value: Value) -> Range:
     """The range of an op's result when its operands are ordinary."""
     grows = is_function(value, *_GROWING)
     if isinstance(value.op, Reduce | Scan):
         # A depthwise convolution is a short sum, and as tame as any other convolution.
         grows = value.op.kind in ("sum", "prod") and value.op.role is Role.ROW
-    elif is_function(value, "mul") and value.inputs[0] is value.inputs[1]:
+    elif _is_square(value):
         return Range.ORDINARY if is_function(value.inputs[0], *_BOUNDED) else Range.WIDE
     elif is_function(value, "div"):
         divisor = value.inputs[1].array

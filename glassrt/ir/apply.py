@@ -15,7 +15,7 @@ from glassrt.ir import small_tensors
 from glassrt.ir.graph import Node, Op, Role, TensorType, Value
 from glassrt.ir.reader import Element, Reader
 from glassrt.plan import recipes
-from glassrt.symbolic import Dim, Expr, Shape, Source, symbols_in
+from glassrt.symbolic import Dim, Expr, Shape, Source, fixed, symbols_in
 from glassrt.symbolic.indexing import Index, Within, ravel
 
 # A folded result may be this large even if its operands are small. Larger ones are computed at
@@ -52,7 +52,7 @@ class Dims(Op):
         return TensorType(self.dtype, self.shape)
 
     def evaluate(self) -> np.ndarray:
-        return np.array(self.items, np.int64).astype(self.dtype).reshape(self.shape)  # type: ignore[arg-type]
+        return np.array(self.items, np.int64).astype(self.dtype).reshape(fixed(self.shape))
 
     def symbolic(self) -> np.ndarray:
         return small_tensors.object_array(self.items, self.shape)
@@ -124,7 +124,7 @@ def evaluate_op(op: Op, arrays: Sequence[np.ndarray], types: Sequence[DType]) ->
 
 def _empty(like: Value) -> Value:
     if not symbols_in(*like.shape):
-        return constant(np.zeros(like.shape, like.dtype))  # type: ignore[arg-type]
+        return constant(np.zeros(fixed(like.shape), like.dtype))
     from glassrt.ir.ops.views import Broadcast  # views are defined on top of this module
 
     zero = constant(np.zeros((1,) * like.rank, like.dtype))
@@ -135,7 +135,7 @@ def _worth_folding(node: Node) -> bool:
     if node.symbols:
         return False
     given = sum(value.array.size for value in node.inputs if value.array is not None)
-    made = sum(math.prod(value.shape) for value in node.outputs)  # type: ignore[arg-type]
+    made = sum(math.prod(fixed(value.shape)) for value in node.outputs)
     if node.op.name == "broadcast":  # costs nothing at run time, but memory once folded
         return made <= small_tensors.MAX_ELEMENTS
     return made <= max(4 * given, MAX_FOLDED_ELEMENTS)

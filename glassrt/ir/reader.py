@@ -25,7 +25,7 @@ class Element:
 
 class Reader(Protocol):
     def read(self, value: Value, index: Index, *conditions: Within) -> Element:
-        """An operand's element. Nothing is loaded, and the result is junk, where conditions fail."""
+        """An operand's element. Where conditions fail, nothing is loaded and it is junk."""
 
     def compute(self, code: str, dtype: DType, *operands: Element) -> Element:
         """Assign Triton code, in which {0}, {1}... stand for the operands."""

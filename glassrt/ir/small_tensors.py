@@ -20,6 +20,8 @@ from glassrt.symbolic import Dim, Shape
 MAX_ELEMENTS = 32
 # Multiples of 1/256 keep float32 arithmetic on sizes exact, so it can be done in integers.
 _MAX_DENOMINATOR = 256
+# In characters. Each step can double a formula, and past this a kernel is the cheaper way.
+_LONGEST_FORMULA = 4000
 
 
 @dataclass(frozen=True)
@@ -33,14 +35,14 @@ class NotSymbolicError(Exception):
 
 
 def is_small(shape: Shape) -> bool:
-    return all(isinstance(d, int) for d in shape) and math.prod(shape) <= MAX_ELEMENTS  # type: ignore[arg-type]
+    return all(isinstance(d, int) for d in shape) and math.prod(sym.fixed(shape)) <= MAX_ELEMENTS
 
 
 def object_array(items: Iterable[Any], shape: Shape) -> np.ndarray:
     cleaned = [int(item) if isinstance(item, np.generic | bool) else item for item in items]
     array = np.empty(len(cleaned), object)
     array[:] = cleaned
-    return array.reshape(shape)  # type: ignore[arg-type]
+    return array.reshape(sym.fixed(shape))
 
 
 def from_constant(array: np.ndarray) -> np.ndarray | None:
@@ -151,5 +153,7 @@ def map_elements(rule: Callable[..., Any], *arrays: Any) -> np.ndarray | None:
     try:
         results = [rule(*items) for items in zip(*(array.flat for array in together))]
     except NotSymbolicError:
+        return None
+    if any(len(repr(result)) > _LONGEST_FORMULA for result in results):
         return None
     return object_array(results, together[0].shape)

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 
 from glassrt import dtypes
 from glassrt.ir import Graph, Value, ops
 from glassrt.ir.apply import apply
-from glassrt.ir.ops.elementwise import Cast, is_function
-from glassrt.ir.ops.linear import MatMul
+from glassrt.ir.ops.elementwise import Cast, is_function, unwidened
+from glassrt.ir.ops.linear import TENSOR_CORE_TYPES, MatMul
 from glassrt.ir.ops.reductions import Softmax
 from glassrt.ir.ops.views import Reshape, View
 from glassrt.passes.rewrite import Rewriter, rewrite
@@ -16,6 +17,8 @@ from glassrt.symbolic import Shape
 
 MAX_HEAD_WIDTH = 256
 _LONGEST_CHAIN = 10
+# Without a larger factor, or a smaller one, q or k might not fit 16 bits.
+_LARGEST_FACTOR = 256
 
 
 @dataclass(frozen=True)
@@ -40,7 +43,7 @@ def recover_attention(graph: Graph) -> Graph:
 
 
 def _attention(value: Value, rewriter: Rewriter) -> Value | None:
-    if not isinstance(value.op, MatMul):
+    if value.op != MatMul():
         return None
     weights, values = value.inputs
     softmax, guarded = _softmax_behind(weights, rewriter)
@@ -49,23 +52,41 @@ def _attention(value: Value, rewriter: Rewriter) -> Value | None:
         return None
     q, k = scores.product.inputs
     v = ops.move_axis(values, -1, -2)
-    if q.dtype != v.dtype or not all(
+    if not all(
         isinstance(width, int) and width <= MAX_HEAD_WIDTH for width in (q.shape[-1], v.shape[-1])
     ):
         return None
     scores = scores.reshaped(softmax.shape, weights.shape)
     (q, q_scale), (k, k_scale) = _unscaled(q, rewriter), _unscaled(k, rewriter)
+    q, k, v = _in_one_type(q, k, v)
     k = ops.broadcast_to(k, q.shape[:-2] + k.shape[-2:])
     q, k = (ops.reshape(x, weights.shape[:-2] + x.shape[-2:]) for x in (q, k))
     scale = scores.scale * q_scale * k_scale
-    return ops.attention(q, k, v, scale, scores.bias, scores.keep, guarded)
+    if not math.isfinite(scale):
+        return None
+    return ops.cast(ops.attention(q, k, v, scale, scores.bias, scores.keep, guarded), value.dtype)
+
+
+def _in_one_type(q: Value, k: Value, v: Value) -> list[Value]:
+    """Halves that were widened only for q k^T stay halves: products add up in FP32 anyway."""
+    operands = [_unwidened_view(q), _unwidened_view(k), v]
+    if all(x.dtype == v.dtype for x in operands):
+        return operands
+    return [ops.cast(x, dtypes.FLOAT32) for x in (q, k, v)]
+
+
+def _unwidened_view(x: Value) -> Value:
+    if not isinstance(x.op, View):
+        return unwidened(x)
+    inner = _unwidened_view(x.inputs[0])
+    return x if inner is x.inputs[0] else apply(x.op, inner)
 
 
 def _same_matrices(value: Value) -> bool:
     """A reshape of the leading axes, or a cast between float types."""
     if isinstance(value.op, Reshape):
         return value.shape[-2:] == value.inputs[0].shape[-2:]
-    return isinstance(value.op, Cast) and dtypes.is_float(value.inputs[0].dtype)
+    return isinstance(value.op, Cast) and value.inputs[0].dtype in TENSOR_CORE_TYPES
 
 
 def _softmax_behind(value: Value, rewriter: Rewriter) -> tuple[Value | None, bool]:
@@ -89,7 +110,7 @@ def _softmax_behind(value: Value, rewriter: Rewriter) -> tuple[Value | None, boo
 def _scores(value: Value, rewriter: Rewriter, depth: int) -> Scores | None:
     if depth == 0 or rewriter.uses(value) > 1 or not dtypes.is_float(value.dtype):
         return None
-    if isinstance(value.op, MatMul):
+    if value.op == MatMul():
         return Scores(value)
     if _same_matrices(value):
         inner = _scores(value.inputs[0], rewriter, depth - 1)
@@ -139,4 +160,5 @@ def _unscaled(x: Value, rewriter: Rewriter) -> tuple[Value, float]:
         inner, factor = _unscaled(x.inputs[0], rewriter)
         return (x, 1.0) if inner is x.inputs[0] else (apply(x.op, inner), factor)
     own = _constant_factor(x)
-    return (x, 1.0) if own is None else (x.inputs[0], own)
+    moderate = own is not None and 1 / _LARGEST_FACTOR <= abs(own) <= _LARGEST_FACTOR
+    return (x.inputs[0], own) if own and moderate else (x, 1.0)

@@ -6,16 +6,19 @@ everything between them.
 
 from __future__ import annotations
 
+from glassrt import dtypes
 from glassrt import symbolic as sym
 from glassrt.ir import Graph, Value, ops
 from glassrt.ir.apply import apply
 from glassrt.ir.ops.assemble import Concat
-from glassrt.ir.ops.views import Broadcast, Input, Transpose, inverse
+from glassrt.ir.ops.elementwise import Cast, Pointwise
+from glassrt.ir.ops.reductions import Normalize
+from glassrt.ir.ops.views import Broadcast, Input, Reshape, Transpose, inverse
 from glassrt.passes.rewrite import Rewriter, rewrite
 
 
 def sink_transposes(graph: Graph) -> Graph:
-    return rewrite(graph, _sink)
+    return rewrite(graph, _sink, _group_norm)
 
 
 def _sink(value: Value, rewriter: Rewriter) -> Value | None:
@@ -40,3 +43,40 @@ def _can_follow(x: Value, lead: Value, reader: Value) -> bool:
     if x.op == lead.op or x.array is not None or isinstance(x.op, Input | Broadcast):
         return True
     return isinstance(reader.op, Concat) or sym.hint(x.size) < sym.hint(lead.size)
+
+
+def _group_norm(value: Value, rewriter: Rewriter) -> Value | None:
+    """PyTorch's spelling: reshape to [N, groups, -1], normalize, scale and shift, reshape back."""
+    if not isinstance(value.op, Reshape):
+        return None
+    normal, after = _before_per_group_steps(value.inputs[0])
+    if not isinstance(normal.op, Normalize) or normal.op.axes != (2,) or not normal.op.center:
+        return None
+    (rows,) = normal.inputs
+    source = rows.inputs[0] if isinstance(rows.op, Cast) else rows
+    if rows.rank != 3 or not isinstance(source.op, Reshape) or rows.dtype in dtypes.HALVES:
+        return None
+    (image,) = source.inputs
+    if image.op != Transpose((0, image.rank - 1, *range(1, image.rank - 1))):
+        return None
+    (pixels,) = image.inputs
+    batch, groups, _ = rows.shape
+    width = sym.exact_quotient(pixels.shape[-1], groups)
+    if width is None or pixels.shape[0] != batch:
+        return None
+    shape = (batch, sym.product(pixels.shape[1:-1]), groups, width)
+    x = ops.normalize_groups(ops.reshape(ops.cast(pixels, rows.dtype), shape), normal.op.epsilon)
+    for step in after:
+        x = apply(step.op, x, *(ops.unsqueeze(parameter, 0) for parameter in step.inputs[1:]))
+    return ops.reshape(ops.move_axis(ops.reshape(x, pixels.shape), -1, 1), value.shape)
+
+
+def _before_per_group_steps(value: Value) -> tuple[Value, list[Value]]:
+    """Go back over casts, and arithmetic with constants of shape [1, groups, 1]."""
+    steps: list[Value] = []
+    while isinstance(value.op, Pointwise) and value.inputs[0].shape == value.shape:
+        if any(x.array is None or x.shape[::2] != (1, 1) for x in value.inputs[1:]):
+            break
+        steps.append(value)
+        value = value.inputs[0]
+    return value, steps[::-1]

@@ -89,9 +89,9 @@ def maximum(*dims: Dim) -> Dim:
 def broadcast(*sizes: Dim) -> Dim:
     """The size that sizes broadcast to, when only run time tells which of them are 1."""
     distinct = [size for size in _flatten("broadcast", sizes) if size != 1] or [1]
-    fixed = [size for size in distinct if isinstance(size, int) or span(size)[0] > 1]
-    if fixed or len(distinct) == 1:
-        return min(fixed or distinct, key=lambda size: isinstance(size, Expr))
+    known = [size for size in distinct if isinstance(size, int) or span(size)[0] > 1]
+    if known or len(distinct) == 1:
+        return min(known or distinct, key=lambda size: isinstance(size, Expr))
     return Atom("broadcast", tuple(distinct)).expr
 
 

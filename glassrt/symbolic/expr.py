@@ -257,6 +257,11 @@ def evaluate(dim: Dim, values: Mapping[str, int]) -> int:
     return total
 
 
+def fixed(dims: Iterable[Dim]) -> tuple[int, ...]:
+    """Dims that the caller knows to have no symbols."""
+    return tuple(evaluate(dim, {}) for dim in dims)
+
+
 def hint(dim: Dim) -> int:
     """The value at the shapes that the engine is tuned for."""
     return evaluate(dim, {s.key: s.hint for s in symbols_in(dim)})

@@ -44,8 +44,9 @@ class Concat(Op):
             if not (sym.provably_le(inside.high, position) or sym.provably_le(position + 1, start)):
                 part = reader.read(piece, with_dim(index, self.axis, position - start), inside)
                 here = reader.holds(inside)
-                chosen = here is None or result is None
-                result = part if chosen else reader.call("where", piece.dtype, here, part, result)  # type: ignore[arg-type]
+                if here is not None and result is not None:
+                    part = reader.call("where", piece.dtype, here, part, result)
+                result = part
             start = inside.high
         return result or reader.literal(0, node.output.dtype)
 
@@ -86,8 +87,7 @@ class Pad(Op):
         return TensorType(x.dtype, tuple(a + size + b for a, size, b in sizes))
 
     def evaluate(self, x: np.ndarray) -> np.ndarray:
-        before: Any = self.before
-        after: Any = self.after
+        before, after = sym.fixed(self.before), sym.fixed(self.after)
         shape = [a + size + b for a, size, b in zip(before, x.shape, after)]
         result = np.full(shape, self.fill, x.dtype)
         starts = [max(a, 0) for a in before]

@@ -155,6 +155,12 @@ def is_function(value: Value, *functions: str) -> bool:
     return isinstance(value.op, Elementwise) and value.op.function in functions
 
 
+def unwidened(value: Value) -> Value:
+    """The half-precision value behind a cast to float32, or else the value itself."""
+    widens = value.op == Cast(dtypes.FLOAT32) and value.inputs[0].dtype in dtypes.HALVES
+    return value.inputs[0] if widens else value
+
+
 _COMMUTATIVE = ("add", "mul", "and", "or", "minimum", "maximum", "equal")
 
 

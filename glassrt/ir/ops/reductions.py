@@ -17,6 +17,7 @@ from glassrt.dtypes import DType
 from glassrt.ir.apply import apply
 from glassrt.ir.graph import Node, Op, Role, TensorType, Value
 from glassrt.ir.ops import views
+from glassrt.ir.ops.elementwise import pointwise
 from glassrt.ir.reader import Element, Reader
 from glassrt.symbolic import Dim
 from glassrt.symbolic.indexing import Index
@@ -28,6 +29,8 @@ _UFUNCS["minimum"] = np.minimum
 
 # Up to this many elements, one lane folds a whole row by itself (a 7x7 window).
 MAX_UNROLLED = 49
+# Beyond this many elements, one program for each group of channels leaves most of a GPU idle.
+_LARGE_GROUP = 1 << 15
 
 
 def identity_of(kind: str, dtype: DType) -> float:
@@ -93,7 +96,10 @@ class UnrolledReduce(Reduce):
     def element(self, reader: Reader, node: Node, index: Index) -> Element:
         (x,) = node.inputs
         total = None
-        ranges = [range(d) if a in self.axes else [index[a]] for a, d in enumerate(x.shape)]  # type: ignore[arg-type]
+        ranges: list[Iterable[Dim]] = [
+            range(sym.hint(size)) if axis in self.axes else [index[axis]]
+            for axis, size in enumerate(x.shape)
+        ]
         for source in itertools.product(*ranges):
             item = reader.read(x, source)
             total = reader.call(COMBINERS[self.kind], x.dtype, total, item) if total else item
@@ -159,3 +165,14 @@ def softmax(x: Value, axes: Iterable[int]) -> Value:
 
 def normalize(x: Value, axes: Iterable[int], epsilon: float, center: bool = True) -> Value:
     return apply(Normalize(_axes(x, axes), float(epsilon), center), x)
+
+
+def normalize_groups(x: Value, epsilon: float) -> Value:
+    """Group normalization of x[N, pixels, groups, channels], which must not be of a half type."""
+    if sym.hint(x.shape[1] * x.shape[3]) <= _LARGE_GROUP:
+        return normalize(x, [1, 3], epsilon)
+    mean = reduce("mean", reduce("mean", x, [1]), [3])
+    centered = x - mean
+    variance = reduce("mean", reduce("mean", centered * centered, [1]), [3])
+    # A second subtraction, so that the first is not kept in memory for it.
+    return (x + -mean) * (1 / pointwise("sqrt", variance + epsilon))

@@ -38,7 +38,7 @@ class Iota(Op):
         return TensorType(dtypes.INT64, (self.size,))
 
     def evaluate(self) -> np.ndarray:
-        return np.arange(self.size, dtype=np.int64)  # type: ignore[call-overload]
+        return np.arange(sym.evaluate(self.size, {}), dtype=np.int64)
 
     def element(self, reader: Reader, node: Node, index: Index) -> Element:
         return reader.integer(index[0])
@@ -69,7 +69,7 @@ class Reshape(View):
         return TensorType(x.dtype, self.shape)
 
     def evaluate(self, x: np.ndarray) -> np.ndarray:
-        return x.reshape(self.shape)  # type: ignore[arg-type]
+        return x.reshape(sym.fixed(self.shape))
 
     def source_index(self, x: Value, index: Index) -> Index:
         return reindex(index, self.shape, x.shape)
@@ -124,7 +124,7 @@ class Broadcast(View):
         return TensorType(x.dtype, self.shape)
 
     def evaluate(self, x: np.ndarray) -> np.ndarray:
-        return np.broadcast_to(x, self.shape)  # type: ignore[arg-type]
+        return np.broadcast_to(x, sym.fixed(self.shape))
 
     def source_index(self, x: Value, index: Index) -> Index:
         return tuple(
@@ -183,7 +183,7 @@ class Windows(View):
 
     def evaluate(self, x: np.ndarray) -> np.ndarray:
         positions = window_counts(x.shape[1:-1], self.kernel, self.strides, self.dilations)
-        shape: Any = (x.shape[0], *positions, *self.kernel, x.shape[-1])
+        shape = sym.fixed((x.shape[0], *positions, *self.kernel, x.shape[-1]))
         space = x.strides[1:-1]
         steps = [a * b for scales in (self.strides, self.dilations) for a, b in zip(space, scales)]
         strides = (x.strides[0], *steps, x.strides[-1])

@@ -1,0 +1,129 @@
+"""What shares a kernel, what is folded into weights, and which layout data stays in."""
+
+import numpy as np
+import pytest
+
+from glassrt.frontend.importer import import_model
+from glassrt.frontend.model_file import read_model
+from glassrt.ir.ops.views import Transpose
+from glassrt.options import BuildOptions
+from glassrt.passes import optimize
+from tests.support import check, model, normal, step_titles
+
+
+def optimized_ops(proto):
+    graph = import_model(read_model(proto), BuildOptions(), None).graph
+    return [node.op for node in optimize(graph).nodes]
+
+
+def count_transposes(proto):
+    return sum(isinstance(op, Transpose) for op in optimized_ops(proto))
+
+
+def between_convolutions(body, **weights):
+    """`body` makes b from a, both of 8 channels."""
+    text = f"""(float[n, 8, h, w] x) => (float[n, 8, ?, ?] y) {{
+        a = Conv<pads=[1, 1, 1, 1]>(x, first) {body} y = Conv(b, second) }}"""
+    filters = {"first": normal(8, 8, 3, 3, scale=0.1), "second": normal(8, 8, 3, 3, seed=1)}
+    return model(text, **filters, **weights)
+
+
+IMAGES = [{"x": normal(2, 8, 7, 6)}, {"x": normal(1, 8, 6, 9)}]
+
+
+def test_batch_norm_and_padding_fold_into_convolutions(target):
+    proto = between_convolutions(
+        "c = BatchNormalization(a, gain, bias, mean, variance) r = Relu(c) b = Pad(r, pads)",
+        **{name: normal(8, seed=seed) for seed, name in enumerate(["gain", "bias", "mean"])},
+        variance=normal(8) ** 2 + 0.5,
+        pads=np.array([0, 0, 1, 0, 0, 0, 2, 1]),
+    )
+    assert step_titles(check(proto, *IMAGES, target=target))[1:] == ["conv+add+maximum", "conv"]
+    assert "pad" not in [op.name for op in optimized_ops(proto)]
+
+
+@pytest.mark.parametrize(
+    "body", ["b = Pad(a, pads, one)", "b = Pad(a, crop)", "b = Pad(a, channels)"]
+)
+def test_other_padding_is_not_taken_for_a_convolutions_own(body, target):
+    amounts = {"pads": [0, 0, 1, 1] * 2, "crop": [0, 0, -1, 1] * 2}
+    amounts["channels"] = [0, 1, 1, 0, 0, -1, 0, 0]
+    lists = {name: np.array(numbers) for name, numbers in amounts.items()}
+    check(between_convolutions(body, one=1.0, **lists), *IMAGES, target=target)
+
+
+GROUP_NORM = """g = Reshape(a, groups) i = InstanceNormalization(g, group_gain, group_bias)
+    s = Shape(a) r = Reshape(i, s) c = Mul(r, gain) d = Sigmoid(c) b = Mul(c, d)"""
+CHANNELS_LAST = {
+    "residual": "r = Relu(a) b = Add(r, a)",
+    "pool": "b = MaxPool<kernel_shape=[2, 2], strides=[2, 2]>(a)",
+    "squeeze and excite": "p = GlobalAveragePool(a) s = Sigmoid(p) b = Mul(a, s)",
+    "split and concat": "l, r = Split<axis=1, num_outputs=2>(a) b = Concat<axis=1>(r, l)",
+    "softmax": "b = Softmax<axis=1>(a)",
+    "instance norm": "b = InstanceNormalization(a, flat_gain, flat_gain)",
+    "group norm": GROUP_NORM,
+}
+PARAMETERS = {"groups": np.array([0, 2, -1]), "gain": normal(8, 1, 1), "flat_gain": normal(8)}
+PARAMETERS |= {"group_gain": normal(2), "group_bias": normal(2, seed=1)}
+
+
+@pytest.mark.parametrize("case", CHANNELS_LAST)
+def test_data_stays_channels_last_between_convolutions(case, target):
+    proto = between_convolutions(CHANNELS_LAST[case], **PARAMETERS)
+    check(proto, *IMAGES, target=target)
+    assert count_transposes(proto) == 2  # of the input and of the output
+
+
+def test_small_group_norm_is_one_kernel(target):
+    proto = between_convolutions(GROUP_NORM, **PARAMETERS)
+    engine = check(proto, IMAGES[0], target=target, shapes={"x": IMAGES[0]["x"].shape})
+    assert step_titles(engine)[1:] == ["conv", "normalize+mul+add+sigmoid", "conv"]
+
+
+def test_projections_merge_and_attention_reads_them_in_place(target):
+    projections = " ".join(
+        f"""{x}0 = MatMul(x, w{x}) {x}1 = Add(b{x}, {x}0) {x}2 = Reshape({x}1, heads)
+            {x} = Transpose<perm={perm}>({x}2)"""
+        for x, perm in zip("qkv", ([0, 2, 1, 3], [0, 2, 3, 1], [0, 2, 1, 3]))
+    )
+    text = f"""(float[b, n, 16] x) => (float[b, n, 16] y) {{ {projections}
+        s = MatMul(q, k) p = Softmax(s) a = MatMul(p, v) t = Transpose<perm=[0, 2, 1, 3]>(a)
+        y = Reshape(t, merged) }}"""
+    weights = {f"w{x}": normal(16, 16, seed=seed, scale=0.2) for seed, x in enumerate("qkv")}
+    weights |= {f"b{x}": normal(16, seed=seed) for seed, x in enumerate("qkv")}
+    proto = model(text, heads=np.array([0, 0, 2, 8]), merged=np.array([0, 0, 16]), **weights)
+    engine = check(proto, {"x": normal(2, 7, 16)}, {"x": normal(1, 1, 16)}, target=target)
+    assert step_titles(engine) == ["matmul+add", "attention"]
+
+
+@pytest.mark.parametrize(
+    ("body", "titles"),
+    [
+        ("a = MatMul(x, w) b = Tanh(a) y = Add(b, a)", ["matmul+tanh+add"]),
+        ("a = MatMul(x, w) b = Transpose(a) y = Relu(b)", ["matmul+maximum"]),
+        ("a = Exp(x) b = Softmax(a) y = Mul(b, a)", ["exp+softmax+mul"]),
+        # These read elements that another program of the first kernel computes.
+        ("a = MatMul(x, w) b = Transpose(a) y = Add(a, b)", ["matmul", "add"]),
+        ("a = MatMul(x, w) y = Softmax(a)", ["matmul", "softmax"]),
+        ("a = Softmax(x) y = Softmax<axis=0>(a)", ["softmax", "softmax"]),
+        ("a = ReduceSum(x, last) b = Transpose(a) y = Sub(x, b)", ["reduce_sum", "sub"]),
+        ("a = ReduceSum<keepdims=0>(x, last) y = Sub(x, a)", ["reduce_sum", "sub"]),
+    ],
+)
+def test_ops_share_a_kernel_only_where_it_holds_their_operands(body, titles, target):
+    text = f"(float[70, 70] x) => (float[70, 70] y) {{ {body} }}"
+    proto = model(text, w=normal(70, 70, scale=0.1), last=np.array([-1]))
+    assert step_titles(check(proto, {"x": normal(70, 70)}, target=target)) == titles
+
+
+def test_a_long_chain_is_cut_into_kernels_of_bounded_size(target):
+    chain = " ".join(f"t{i + 1} = {'Sin' if i % 2 else 'Neg'}(t{i})" for i in range(250))
+    proto = model(f"(float[n] t0) => (float[n] t250) {{ {chain} }}")
+    assert 2 <= len(step_titles(check(proto, {"t0": normal(9)}, target=target))) <= 4
+
+
+def test_repeated_arithmetic_on_a_small_integer_input_builds_quickly(target):
+    step = "a{0} = Mul(t{0}, t{0}) b{0} = Add(a{0}, t{0}) t{1} = Mod(b{0}, p)"
+    steps = (step.format(i, i + 1) for i in range(30))
+    proto = model(f"(int64[2] t0) => (int64[2] t30) {{ {' '.join(steps)} }}", p=np.array(1009))
+    check(proto, {"t0": np.array([5, -77])}, target=target)
