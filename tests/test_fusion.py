@@ -116,6 +116,13 @@ def test_ops_share_a_kernel_only_where_it_holds_their_operands(body, titles, tar
     assert step_titles(check(proto, {"x": normal(70, 70)}, target=target)) == titles
 
 
+def test_widening_a_half_input_costs_no_kernel(target):
+    text = "(float16[n, 16] x) => (float[n, 16] y) { f = Cast<to=1>(x) y = MatMul(f, w) }"
+    feed = {"x": normal(5, 16, dtype=np.float16)}
+    engine = check(model(text, w=normal(16, 16)), feed, target=target, precision="fp16")
+    assert step_titles(engine) == ["cast+matmul"]
+
+
 def test_a_long_chain_is_cut_into_kernels_of_bounded_size(target):
     chain = " ".join(f"t{i + 1} = {'Sin' if i % 2 else 'Neg'}(t{i})" for i in range(250))
     proto = model(f"(float[n] t0) => (float[n] t250) {{ {chain} }}")

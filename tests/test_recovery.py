@@ -152,9 +152,8 @@ ATTENTIONS = {
 @pytest.mark.parametrize("spelling", ATTENTIONS)
 def test_attention_is_recovered_and_hidden_rows_keep_their_meaning(spelling, precision, target):
     feeds = attention_feed(), attention_feed(hide_a_row=True)
-    engine = check(
-        attention_model(ATTENTIONS[spelling]), *feeds, target=target, precision=precision
-    )
+    proto = attention_model(ATTENTIONS[spelling])
+    engine = check(proto, *feeds, target=target, precision=precision)
     assert "attention" in ops_in(engine) and not ops_in(engine) & {"softmax", "matmul"}
 
 

@@ -11,7 +11,7 @@ from glassrt.ir import Graph, Node, Role, Value
 from glassrt.ir.functions import FUNCTIONS
 from glassrt.ir.ops.assemble import Pad
 from glassrt.ir.ops.control import Control
-from glassrt.ir.ops.elementwise import Copy, Elementwise
+from glassrt.ir.ops.elementwise import Copy, Elementwise, unwidened
 from glassrt.ir.ops.reductions import UnrolledReduce
 from glassrt.ir.ops.views import Windows
 
@@ -26,13 +26,13 @@ class Demand:
     readers: int = 0
     repeats: float = 1  # the most times that one reader reads each element
     from_memory: bool = False  # some reader needs a buffer, or reads it in a hot loop
+    captured: bool = False  # a subgraph takes its very buffer
 
 
 def demands(graph: Graph) -> dict[Value, Demand]:
     found: dict[Value, Demand] = defaultdict(Demand)
     for node in reversed(graph.nodes):
-        view = node.op.role is Role.VIEW
-        onward = found[node.output] if view else Demand(readers=1)
+        onward = found[node.output] if _is_free(node) else Demand(readers=1)
         for value in dict.fromkeys(node.inputs):
             demand = found[value]
             demand.readers += onward.readers
@@ -41,13 +41,14 @@ def demands(graph: Graph) -> dict[Value, Demand]:
                 growth = 1  # attention reads each element of its (broadcast) masks once
             demand.repeats = max(demand.repeats, onward.repeats * growth)
             demand.from_memory |= onward.from_memory or _reads_from_memory(node, value)
+            demand.captured |= isinstance(node.op, Control)
     return found
 
 
 def own_cost(node: Node) -> int:
     if isinstance(node.op, Elementwise):
         return FUNCTIONS[node.op.function].cost
-    return int(node.op.role is not Role.VIEW)
+    return int(not _is_free(node))
 
 
 def needs_own_kernel(node: Node, cost: int, demand: Demand) -> bool:
@@ -56,12 +57,19 @@ def needs_own_kernel(node: Node, cost: int, demand: Demand) -> bool:
         return True
     if node.op.role in (Role.VIEW, Role.LEAF):
         return isinstance(node.op, Pad) and cost > _LARGEST_INLINED
+    if _is_free(node):
+        return demand.captured
     return (
         demand.from_memory
         or cost > _LARGEST_INLINED
         or (demand.readers > 1 and cost > _CHEAP_TO_REPEAT)
         or (demand.repeats >= 4 and cost > _CHEAP_TO_BROADCAST)
     )
+
+
+def _is_free(node: Node) -> bool:
+    """A view, or a cast from a half type to the float32 that kernels compute in anyway."""
+    return node.op.role is Role.VIEW or unwidened(node.output) is not node.output
 
 
 def _reads_from_memory(node: Node, value: Value) -> bool:

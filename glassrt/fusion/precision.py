@@ -15,6 +15,8 @@ from glassrt.ir import Graph, Node, Role, Value
 from glassrt.ir.ops.control import While
 from glassrt.ir.ops.elementwise import Cast, Copy, is_function
 from glassrt.ir.ops.reductions import Reduce, Softmax
+from glassrt.ir.ops.sorting import MergeRuns
+from glassrt.ir.ops.suppression import Suppress
 
 _HALF_TYPES = {"fp16": dtypes.FLOAT16, "bf16": dtypes.BFLOAT16}
 _SMALLEST_HALF_TABLE = 1 << 14  # biases and norm gains stay FP32: they cost nothing
@@ -130,7 +132,8 @@ def _only_moves(node: Node) -> bool:
 
 def _needs_exact_operands(node: Node) -> bool:
     to_integer = isinstance(node.op, Cast) and dtypes.is_integer(node.output.dtype)
-    return to_integer or is_exact(node) or is_function(node.output, *_NEED_EXACT_OPERANDS)
+    ranks = isinstance(node.op, MergeRuns | Suppress)  # rounding would make false ties
+    return to_integer or ranks or is_exact(node) or is_function(node.output, *_NEED_EXACT_OPERANDS)
 
 
 def _scores_read_by(node: Node) -> tuple[Value, ...]:

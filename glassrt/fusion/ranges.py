@@ -14,6 +14,7 @@ from glassrt.ir.ops.assemble import Pad
 from glassrt.ir.ops.control import Control, If
 from glassrt.ir.ops.elementwise import Cast, is_function
 from glassrt.ir.ops.linear import MatMul
+from glassrt.ir.ops.loops import WriteRow
 from glassrt.ir.ops.reductions import Normalize, Reduce, Scan, Softmax
 
 _FP16_MAX = 65504.0
@@ -65,7 +66,8 @@ class Ranges:
         while True:
             for subgraph in node.op.subgraphs():
                 self._visit(subgraph, dict(zip(subgraph.inputs, given)))
-                results = [max(old, self[x]) for old, x in zip(results, subgraph.outputs)]
+                made = subgraph.outputs + _logged_rows(subgraph, len(results))
+                results = [max(old, self[x]) for old, x in zip(results, made, strict=True)]
             if not loops or results == given[: len(results)]:
                 break
             given[: len(results)] = results
@@ -157,6 +159,12 @@ def subgraph_operands(node: Node) -> tuple[Value, ...]:
 
 def is_exact(anchor: Node) -> bool:
     return isinstance(anchor.op, MatMul) and anchor.op.exact
+
+
+def _logged_rows(body: Graph, result_count: int) -> list[Value]:
+    """What a loop's body writes into each of the results that it does not return."""
+    rows = {x.inputs[0]: x.inputs[1] for x in body.effects if isinstance(x.op, WriteRow)}
+    return [rows.get(log, log) for log in body.inputs[len(body.outputs) : result_count]]
 
 
 def _operands_that_matter(value: Value) -> list[Value]:

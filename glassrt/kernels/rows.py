@@ -59,13 +59,18 @@ class RowTemplate(Template):
         share = power_of_two_above(count // (8 * self.hardware.multiprocessors))
         rows = max(least, min(share, 2048 // columns))
 
+        half = max(1, rows // 2)
+        if inner == 1 and longest <= columns:
+            # Measured: a warp to each row is fastest, as its reductions need no shared memory.
+            choices = [(h, n) for n in (32, 16, 8, 4) for h in (rows, 2 * rows, 4 * rows, half)]
+        else:
+            choices = [(h, n) for h in (rows, 2 * rows, half, 4 * rows) for n in (8, 16, 32, 4)]
         found = []
-        for height in (rows, 2 * rows, max(1, rows // 2), 4 * rows):
+        for height, per_thread in choices:
             area = height * columns
-            for per_thread in (8, 16, 32, 4):
-                warps = min(max(area // (32 * per_thread), 1), 16)
-                if area <= 2 * _LONGEST_RESIDENT_ROW and height <= power_of_two_above(count):
-                    found.append(RowTactic(height, columns, warps=warps))
+            warps = min(max(area // (32 * per_thread), 1), 16)
+            if area <= 2 * _LONGEST_RESIDENT_ROW and height <= power_of_two_above(count):
+                found.append(RowTactic(height, columns, warps=warps))
         return list(dict.fromkeys(found)) or [RowTactic(1, columns)]
 
     def write(self, kernel: KernelWriter, tactic: RowTactic) -> None:
