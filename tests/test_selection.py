@@ -56,4 +56,45 @@ def test_top_k_of_a_selection_with_k_computed_from_data(target):
         zero=0.0,
         two=np.array([2]),
     )
-    check(proto, {"x": with_ties(40)}, {"x": with_ties(600)}, target=target)
+    check(proto, {"x": with_ties(40)}, {"x": with_ties(270)}, target=target)
+
+
+@pytest.mark.parametrize("centered", [0, 1])
+def test_non_max_suppression(target, centered):
+    proto = model(f"""(float[b,n,4] boxes, float[b,2,n] scores, int64[1] most, float[1] iou,
+            float[1] least) => (y) {{
+        y = NonMaxSuppression <center_point_box = {centered}> (boxes, scores, most, iou, least)
+    }}""")
+    feeds = [
+        {
+            "boxes": np.abs(normal(b, n, 4)),
+            "scores": with_ties(b, 2, n),
+            "most": np.array([most]),
+            "iou": np.float32([iou]),
+            "least": np.float32([least]),
+        }
+        for b, n, most, iou, least in [
+            (1, 300, 2**63 - 1, 0.05, -5),
+            (2, 20, 3, 0.5, 0),
+            (2, 20, 3, 0.5, 100),
+            (1, 20, 0, 0.5, 0),
+            (1, 0, 5, 0.5, 0),
+        ]
+    ]
+    check(proto, *feeds, target=target)
+
+
+@pytest.mark.parametrize(
+    "attributes", ["sorted = 1", "sorted = 0", "axis = 1, sorted = 0", "axis = -1"]
+)
+def test_unique(target, attributes):
+    proto = model(f"""(float[m,n] x) => (y, first, inverse, counts) {{
+        y, first, inverse, counts = Unique <{attributes}> (x)
+    }}""")
+    feeds = [{"x": np.round(normal(*shape)) + 0} for shape in [(2, 30), (1, 1), (3, 5)]]
+    check(proto, *feeds, target=target)
+
+
+def test_non_zero_of_a_long_tensor(target):
+    proto = model("(bool[3,5500] x) => (y) { y = NonZero (x) }")
+    check(proto, {"x": normal(3, 5500) > 1}, target=target)

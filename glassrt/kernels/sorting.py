@@ -36,12 +36,17 @@ class SortTemplate(Template):
     def work(self) -> Dim:
         return sym.upper_bound(self.group.root.inputs[0].size)
 
+    def _runs(self) -> Dim:
+        """How many runs are merged into one."""
+        length = self.group.root.inputs[0].shape[1]
+        return sym.ceildiv(sym.minimum(self.op.span or length, length), self.op.run)
+
     def tactics(self, sizes: Sizes) -> list[SortTactic]:
         length = self.group.root.inputs[0].shape[1]
-        runs = size_at(sym.ceildiv(self.op.span or length, self.op.run), sizes)
-        runs = min(max(power_of_two_above(runs), 2), 16)
+        most = min(sym.span(self._runs())[1], 32 if self.op.run == 1 else 16)
+        runs = max(power_of_two_above(int(most)), 2)
         share = size_at(self.work(), sizes) // (4 * self.hardware.multiprocessors)
-        keys = max(32, power_of_two_above(min(share, size_at(length, sizes), _AREA // runs)))
+        keys = max(64, power_of_two_above(min(share, size_at(length, sizes), _AREA // runs)))
         return [SortTactic(keys, runs, warps=8 if keys * runs > 1024 else 4)]
 
     def write(self, kernel: KernelWriter, tactic: SortTactic) -> None:
@@ -56,7 +61,7 @@ class SortTemplate(Template):
         if op.span:
             span = sym.floordiv(item if op.span % tactic.keys else block * tactic.keys, op.span)
         first = span * (op.span or 0)
-        runs = sym.ceildiv(op.span or length, op.run)
+        runs = self._runs()
 
         kernel.line(f"earlier = tl.zeros([{tactic.keys}, {tactic.runs}], tl.int64)")
         with kernel.loop("part", sym.ceildiv(runs, tactic.runs)) as part:
@@ -100,13 +105,18 @@ class SortTemplate(Template):
         if self.op.run == 1:
             found = earlier(kernel.integer(start), Within(start, 0, length))
             return kernel.call("cast", dtypes.INT64, found)
-        count = kernel.literal(0, dtypes.INT64)
-        for bit in reversed(range(self.op.run.bit_length())):
-            more = kernel.compute(f"{{0}} + {1 << bit}", dtypes.INT64, count)
+        count, step = Element("count", dtypes.INT64, 0b11), Element("step", dtypes.INT64)
+        kernel.line("count = earlier * 0")
+        kernel.line(f"step = tl.full([], {1 << (self.op.run.bit_length() - 1)}, tl.int64)")
+        with kernel.block(f"while step > {kernel.integer(length).code}:"):
+            kernel.line("step = step >> 1")
+        with kernel.block("while step > 0:"):
+            more = kernel.call("add", dtypes.INT64, count, step)
             code = f"tl.where({{0}} <= {self.op.run}, {{1}} + {{0}} - 1, -1)"
             probe = kernel.compute(code, dtypes.INT64, more, kernel.integer(start))
             found = earlier(probe, kernel.as_index(probe, length))
-            count = kernel.call("where", dtypes.INT64, found, more, count)
+            kernel.line(f"count = tl.where({found.code}, {more.code}, count)")
+            kernel.line("step = step >> 1")
         return count
 
 

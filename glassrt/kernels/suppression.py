@@ -76,7 +76,7 @@ class SuppressTemplate(Template):
         rows, _, length = corners.shape
         kernel.helpers.update(dict.fromkeys([_LOAD_BOXES, _OVERLAPS, _SUPPRESS_ROW]))
         (program,) = kernel.programs(rows)
-        row = kernel.bounded("row", program, rows)
+        row = program if isinstance(program, int) else kernel.bounded("row", program, rows)
         count = kernel.read(counts, (row,)).code
         most = kernel.call("convert", dtypes.FLOAT32, kernel.read(threshold, ())).code
         at, n, limit, end = (kernel.integer(d).code for d in (row, length, node.op.limit, rows))

@@ -63,7 +63,9 @@ class PlanBuilder:
         graph = schedule.graph
         for place, values in ((Place.INPUT, graph.inputs), (Place.OUTPUT, graph.outputs)):
             for position, value in enumerate(values):
-                buffer = Buffer(place, value.dtype, sym.upper_bound(value.size), position)
+                buffer = Buffer(
+                    place, schedule.storage(value), sym.upper_bound(value.size), position
+                )
                 self._buffers[value] = self._new_buffer(buffer)
         self.plan.steps = self._steps(schedule)
 

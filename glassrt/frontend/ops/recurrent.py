@@ -1,4 +1,4 @@
-"""RNN, GRU and LSTM: one loop over time for both directions, with the inputs projected before it."""
+"""RNN, GRU and LSTM: one loop over time for both directions. Inputs are projected before it."""
 
 from __future__ import annotations
 

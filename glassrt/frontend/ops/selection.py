@@ -10,12 +10,28 @@ from glassrt.ir.apply import apply
 from glassrt.ir.ops.loops import Trip
 from glassrt.ir.ops.suppression import Suppress
 
+_SCAN_BLOCK = 4096  # one program scans a row, so a long vector is cut into rows of this length
+
+
+def _running_count(mask: Value) -> tuple[Value, Value]:
+    """How many elements of a bool vector are true up to each, and in all."""
+    ones = ops.cast(mask, dtypes.INT64)
+    if sym.hint(mask.size) <= 4 * _SCAN_BLOCK:
+        return ops.scan("sum", ones, 0), ops.reduce("sum", ones, [0])
+    blocks = sym.ceildiv(mask.size, _SCAN_BLOCK)
+    padded = ops.pad(ones, [0], [blocks * _SCAN_BLOCK - mask.size])
+    rows = ops.reshape(padded, (blocks, _SCAN_BLOCK))
+    totals = ops.reduce("sum", rows, [1])
+    running = ops.scan("sum", totals, 0) - totals + ops.scan("sum", rows, 1)
+    running = ops.slice_axis(ops.reshape(running, [rows.size]), 0, 0, mask.size)
+    return running, ops.reduce("sum", totals, [0])
+
 
 def true_positions(mask: Value) -> Value:
     """The positions at which a bool vector is true, in order."""
-    ones = ops.cast(mask, dtypes.INT64)
-    count = ops.as_dim(ops.reduce("sum", ones, [0]), high=mask.size)
-    slots = ops.where(mask, ops.scan("sum", ones, 0) - 1, -1)
+    running, total = _running_count(mask)
+    count = ops.as_dim(total, high=mask.size)
+    slots = ops.where(mask, running - 1, -1)
     empty = ops.full([count], 0, dtypes.INT64)
     return ops.scatter(empty, ops.iota(mask.size), slots, strict=False)
 
@@ -116,7 +132,7 @@ def unique(x: Value, *, axis: int | None = None, sorted: int = 1) -> tuple[Value
     following = ops.iota(starts.size) + 1
     firsts = take(order, starts)  # the sort is stable
     counts = ops.where(following < starts.size, take(starts, following), count) - starts
-    groups = ops.scan("sum", ops.cast(opens, dtypes.INT64), 0) - 1
+    groups = _running_count(opens)[0] - 1
     if not sorted:
         firsts, by_appearance = ops.sort(firsts)
         counts = take(counts, by_appearance)

@@ -16,7 +16,7 @@ from glassrt.ir.graph import TensorType, Value
 from glassrt.ir.ops import views
 from glassrt.ir.ops.control import NeedsKnownPath, Region, While, captures_of, close, trace
 from glassrt.ir.ops.effects import DefineDim, Effect, as_dim, check, define_dim, new_device_dim
-from glassrt.ir.ops.elementwise import equal
+from glassrt.ir.ops.elementwise import copy, equal
 from glassrt.ir.scope import current_scope
 from glassrt.symbolic import Dim, Expr, Shape, Source, Symbol
 
@@ -115,7 +115,7 @@ class _Attempt:
         for label, dim in self.between.items():
             define_dim(dim, new[label])
         carried = self._labelled(result.carried, self.between)
-        following = number + 1
+        following = copy(number + 1)  # stored, so that the test below joins its kernel
         return [self._within_limit(go_on, following), following, *carried, *sizes]
 
     def finish(self, region: Region) -> tuple[list[Value], list[Value]]:
@@ -224,9 +224,9 @@ def _flag(condition: Value | None) -> Value:
 
 def _same_size(dim: Expr) -> Expr:
     """A new device dim that keeps the value which `dim` has now."""
-    copy = new_device_dim(dim)
-    define_dim(copy, dim)
-    return copy
+    same = new_device_dim(dim)
+    define_dim(same, dim)
+    return same
 
 
 def _defined_in_scope() -> set[Symbol]:
