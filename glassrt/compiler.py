@@ -11,6 +11,7 @@ from glassrt.frontend.importer import ImportedModel, import_model
 from glassrt.fusion import schedule_graph
 from glassrt.kernels.hardware import Hardware
 from glassrt.lowering.arena import plan_arena
+from glassrt.lowering.shared_outputs import share_output_buffers
 from glassrt.lowering.steps import PlanBuilder
 from glassrt.lowering.variants import Judge, choose_variants, first_candidate_wins
 from glassrt.options import BuildOptions
@@ -52,7 +53,7 @@ def compile_program(
 
 def start_plan(model: ImportedModel, options: BuildOptions, hardware: Hardware) -> PlanBuilder:
     schedule = schedule_graph(optimize(model.graph), options.precision)
-    return PlanBuilder(schedule, model.signature, hardware)
+    return PlanBuilder(share_output_buffers(schedule), model.signature, hardware)
 
 
 def finish_plan(builder: PlanBuilder, options: BuildOptions, judge: Judge) -> Plan:

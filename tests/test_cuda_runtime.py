@@ -147,13 +147,14 @@ def test_tuning_fills_the_cache_and_repeats_byte_for_byte(tmp_path):
 
 
 def test_tuned_build_from_standard_input_after_pytorch_started_cuda(torch, tmp_path):
-    proto, feed = MODELS["layer-norm"]()
+    proto, feed = MODELS["layer-norm"]()[0], {"x": normal(64, 77)}
     onnx.save(proto, tmp_path / "m.onnx")
     np.savez(tmp_path / "in.npz", **feed)
     script = """
 import sys, numpy as np, torch, glassrt
 torch.ones(1).cuda()
-engine = glassrt.build(sys.argv[1] + "/m.onnx", target="cuda", opt_level=1, cache_dir=sys.argv[1])
+engine = glassrt.build(sys.argv[1] + "/m.onnx", target="cuda", opt_level=1, cache_dir=sys.argv[1],
+                       shapes={"x": (64, 77)})
 assert engine.describe()["steps"][0]["tried"]
 np.savez(sys.argv[1] + "/out.npz", **engine.run(dict(np.load(sys.argv[1] + "/in.npz"))))
 """

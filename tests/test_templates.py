@@ -5,7 +5,7 @@ import pytest
 
 import glassrt
 from glassrt.lowering import variants
-from tests.support import check, model, normal
+from tests.support import TOLERANCE, assert_matches, check, model, normal, oracle
 from tests.template_models import MODELS
 
 
@@ -58,11 +58,14 @@ def test_split_sums_repeat_bit_for_bit(splits, kernel_target, tactic_order):
     assert len({engine.run(feed)["y"].tobytes() for _ in range(5)}) == 1
 
 
-@pytest.mark.parametrize(("copy_engine", "resident", "splits"), [(1, 0, 2), (2, 0, 1), (2, 1, 1)])
+@pytest.mark.parametrize(
+    ("copy_engine", "resident", "splits", "n"),
+    [(1, 0, 2, 64), (2, 0, 1, 64), (2, 1, 1, 64), (2, 1, 1, 96), (1, 0, 1, 48)],
+)
 @pytest.mark.parametrize("wide", [False, True])
-def test_copy_engine_tactics(copy_engine, resident, splits, wide, kernel_target, tactic_order):
+def test_copy_engine_tactics(copy_engine, resident, splits, n, wide, kernel_target, tactic_order):
     choice = {"copy_engine": copy_engine, "resident": resident, "splits": splits}
-    choice |= {"m": 64, "n": 64, "k": 64, "warps": 4, "stages": 3}
+    choice |= {"m": 64, "n": n, "k": 64, "warps": 4, "stages": 3}
     tactic_order(lambda tactics: [replace(tactics[0], **choice)])
     proto = model(
         "(float[n,128] x) => (y) { h = MatMul(x, a)  r = Relu(h)  g = MatMul(r, b)  y = MatMul(g, c) }",
@@ -75,6 +78,20 @@ def test_copy_engine_tactics(copy_engine, resident, splits, wide, kernel_target,
     engine = check(proto, {"x": normal(rows, 128)}, target=kernel_target, **options)
     if engine.describe()["architecture"] in (None, "sm_90"):
         assert any(".load([" in kernel["source"] for kernel in engine.describe()["kernels"])
+
+
+def test_an_output_that_later_steps_read_is_stored_once(kernel_target):
+    proto = model(
+        """(float[n,16] past, float[1,16] x) => (present, y) {
+            present = Concat<axis=0>(past, x)  y = MatMul(present, w) }""",
+        w=normal(16, 24),
+    )
+    feed = {"past": normal(9, 16), "x": normal(1, 16)}
+    for options in ({}, {"precision": "fp16", "io_dtypes": {"present": "fp16"}}):
+        engine = glassrt.build(proto, target=kernel_target, opt_level=0, **options)
+        assert len(engine.describe()["steps"][0]["writes"]) == 1
+        results = {name: x.astype("float32") for name, x in engine.run(feed).items()}
+        assert_matches(results, oracle(proto)(feed), TOLERANCE[options.get("precision", "fp32")])
 
 
 def test_each_side_of_an_if(target):

@@ -43,18 +43,18 @@ class AttentionTemplate(Template):
         row_bytes = (_padded(q.shape[-1]) + _padded(v.shape[-1])) * itemsize
         most_queries, most_keys = (max(16, power_of_two_above(n)) for n in (queries, keys))
 
-        shapes = [
-            (64, 64, 4, 3),
-            (128, 64, 8, 3),
-            (64, 128, 4, 2),
-            (128, 128, 8, 2),
-            (128, 64, 4, 3),
-        ]
-        shapes += [(64, 64, 4, 2), (128, 128, 8, 3), (64, 32, 4, 3)]
-        small = [(16, 128, 4, 2), (32, 128, 4, 2), (16, 64, 4, 3), (16, 256, 4, 2), (32, 64, 2, 3)]
-        idle = batch * ceil_div(queries, 64) < self.hardware.multiprocessors // 2 or queries <= 32
+        # Queries, keys, warps and stages. Few keys are read too briefly to fill large tiles.
+        long = [(64, 64, 4, 3), (64, 128, 4, 2), (128, 64, 8, 3), (128, 128, 8, 2), (128, 64, 4, 3)]
+        short = [(64, 32, 4, 3), (64, 64, 4, 2), (128, 32, 8, 3), (64, 32, 4, 2), (128, 32, 4, 3)]
+        small = [(16, 128, 4, 2), (32, 128, 4, 2), (16, 64, 4, 3), (16, 64, 2, 2), (16, 32, 1, 3)]
+        shapes = short + long if keys <= 256 else long + short
+        idle = batch * ceil_div(queries, 64) < self.hardware.multiprocessors // 2
+        if queries <= 32:
+            shapes = small + shapes
+        elif idle and keys <= 256:
+            shapes = small[:2] + long[:2] + shapes
         found = []
-        for rows, columns, warps, stages in small + shapes if idle else shapes + small:
+        for rows, columns, warps, stages in shapes + small:
             rows, columns = min(rows, most_queries), min(columns, most_keys)
             while (
                 columns > 16
@@ -66,10 +66,11 @@ class AttentionTemplate(Template):
 
     def write(self, kernel: KernelWriter, tactic: AttentionTactic) -> None:
         node = self.group.root
-        assert isinstance(node.op, Attention)
+        op = node.op
+        assert isinstance(op, Attention)
         q, k, v = node.inputs[:3]
         dtype = self.precision.operand_type(node)
-        options = dot_options(self.precision.mode, dtype)
+        options = dot_options(self.precision.mode_of(self.group.root), dtype)
         count, queries, keys = sym.product(q.shape[:-2]), q.shape[-2], k.shape[-2]
         width, value_width = _padded(q.shape[-1]), _padded(v.shape[-1])
 
@@ -93,18 +94,27 @@ class AttentionTemplate(Template):
         kernel.line(f'peak = tl.full([{tactic.queries}], float("-inf"), tl.float32)')
         kernel.line(f"mass = tl.zeros([{tactic.queries}], tl.float32)")
         kernel.line(f"total = tl.zeros([{tactic.queries}, {value_width}], tl.float32)")
-        with kernel.loop("step", sym.ceildiv(keys, tactic.keys)) as step:
-            key = kernel.tile("key", step, tactic.keys, keys, axis=1)
-            value_row = kernel.tile("value_row", step, tactic.keys, keys, axis=0)
-            k_tile = matrix(1, (key, down), (width, tactic.keys))
-            v_tile = matrix(2, (value_row, channel), (tactic.keys, value_width))
+
+        def attend(first: Dim, size: int) -> None:
+            key = kernel.span(kernel.fresh("key"), first, size, keys, axis=1)
+            value_row = kernel.span(kernel.fresh("value_row"), first, size, keys, axis=0)
+            k_tile = matrix(1, (key, down), (width, size))
+            v_tile = matrix(2, (value_row, channel), (size, value_width))
             kernel.line(f"scores = tl.dot({q_tile}, {k_tile}{options})")
-            self._update_softmax(kernel, node.op, (*batch, query, key), keys)
+            self._update_softmax(kernel, op, (*batch, query, key), keys)
             weights = f"weights.to({register_type(dtype)})"
             kernel.line(f"total = tl.dot({weights}, {v_tile}, total * decay[:, None]{options})")
 
+        # With a known length, only a last, smaller block needs bounds tests.
+        rest = keys % tactic.keys if isinstance(keys, int) else 0
+        if keys != rest:
+            with kernel.loop("step", sym.ceildiv(keys - rest, tactic.keys)) as step:
+                attend(step * tactic.keys, tactic.keys)
+        if rest:
+            attend(keys - rest, _padded(rest))
+
         result = "total * (1 / mass)[:, None]"
-        if node.op.zero_masked_rows:
+        if op.zero_masked_rows:
             result = f"tl.where(mass[:, None] > 0, {result}, 0.0)"
         elif not sym.provably_le(1, keys):
             result = f"tl.where({kernel.as_tensor(keys).text} > 0, {result}, 0.0)"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from glassrt import dtypes
 from glassrt import symbolic as sym
@@ -17,7 +17,7 @@ from glassrt.ir.reader import Element
 from glassrt.kernels.contraction_tactics import ContractionTactic, Problem, ranked_tactics
 from glassrt.kernels.descriptors import Matrix, is_aligned, matrix_at, matrix_read
 from glassrt.kernels.hardware import Hardware
-from glassrt.kernels.source import BEFORE_WAIT
+from glassrt.kernels.source import BEFORE_WAIT, Code
 from glassrt.kernels.template import Sizes, Template, size_at
 from glassrt.kernels.tensor_cores import dot_options, operand_tile
 from glassrt.kernels.writer import KernelWriter, Scratch
@@ -25,13 +25,18 @@ from glassrt.plan.plan import COUNTER_SLOTS
 from glassrt.symbolic import Dim
 from glassrt.symbolic.indexing import Index, Within
 
-# One thread asks L2 for a range. Plain Triton has no way to say so.
-_PREFETCH = '''def prefetch(address, nbytes):
-    tl.inline_asm_elementwise(
-        """{ .reg .pred p; mov.u32 $0, %tid.x; setp.eq.u32 p, $0, 0; setp.gt.and.s32 p, $2, 0, p;
-        @p cp.async.bulk.prefetch.L2.global [$1], $2; }""",
-        "=&r,l,r", [address.to(tl.int64), nbytes], tl.int32, is_pure=False, pack=1)'''
 _LARGEST_PREFETCH = 24 << 20  # about half of L2
+# With at most this many results, a thread has registers to load the epilogue's operands first.
+_EARLY_LOADS_PER_THREAD = 16
+
+
+class _Strip(NamedTuple):
+    """Some of a tile's columns, with an accumulator of their own."""
+
+    total: str
+    first: Dim
+    width: int
+    n: Dim
 
 
 class ContractionTemplate(Template):
@@ -77,7 +82,9 @@ class ContractionTemplate(Template):
             *(size_at(dim, sizes) for dim in (p.batch, p.m, p.n, p.k)),
             run=size_at(self.a.shape[-1], sizes),
             itemsize=self.dtype.itemsize,
-            passes=3 if self.dtype == dtypes.FLOAT32 and self.precision.mode == "fp32" else 1,
+            passes=3
+            if self.dtype == dtypes.FLOAT32 and self.precision.mode_of(self.group.root) == "fp32"
+            else 1,
             can_split=isinstance(p.k, int),
             plain_operands=sum(matrix is not None for matrix in self.matrices),
         )
@@ -107,49 +114,77 @@ class ContractionTemplate(Template):
         p = self.sizes
         batch = kernel.bounded("batch", batch, p.batch) if p.batch != 1 else 0
         m = kernel.tile("m", row_block, tactic.m, p.m, axis=0)
-        n = kernel.tile("n", column_block, tactic.n, p.n, axis=1)
-        corner = row_block * tactic.m, column_block * tactic.n
-        if tactic.prefetch:
-            self._prefetch_weights(kernel)
+        first_row, first_column = row_block * tactic.m, column_block * tactic.n
+        strips = []
+        for number, width in enumerate(tactic.widths):
+            name = f"n{number or ''}"
+            n = kernel.span(name, first_column, width, p.n, axis=1)
+            strips.append(_Strip(f"total{number or ''}", first_column, width, n))
+            kernel.line(f"{strips[-1].total} = tl.zeros([{tactic.m}, {width}], tl.float32)")
+            first_column += width
+        self._prefetch_weights(kernel)
 
-        kernel.line(f"total = tl.zeros([{tactic.m}, {tactic.n}], tl.float32)")
         kernel.load_early = False
         trips = sym.ceildiv(p.k, tactic.k * tactic.splits)
+        options = dot_options(self.precision.mode_of(self.group.root), self.dtype)
         with kernel.loop("step", trips) as step:
             block = split * trips + step
-            left = self._operand(kernel, tactic, 0, (batch, m, block), corner[0])
-            right = self._operand(kernel, tactic, 1, (batch, n, block), corner[1])
-            options = dot_options(self.precision.mode, self.dtype)
-            kernel.line(f"total = tl.dot({left}, {right}, total{options})")
+            left = self._operand(kernel, tactic, 0, (batch, m, block), first_row, tactic.m)
+            rights = [
+                self._operand(kernel, tactic, 1, (batch, s.n, block), s.first, s.width)
+                for s in strips
+            ]
+            for strip, right in zip(strips, rights):
+                kernel.line(f"{strip.total} = tl.dot({left}, {right}, {strip.total}{options})")
 
-        kernel.load_early = tactic.m * tactic.n <= tactic.early * 32 * tactic.warps
-        kernel.position = self.op.result_index(self.a, self.b, (batch, m, n))
-        kernel.providers[self.group.root.output] = lambda: Element("total", dtypes.FLOAT32, 0b11)
+        kernel.load_early = tactic.m * tactic.n <= _EARLY_LOADS_PER_THREAD * 32 * tactic.warps
         with contextlib.ExitStack() as blocks:
             if tactic.splits > 1:
                 blocks.enter_context(kernel.block(self._hand_in_partial_sum(kernel, tactic)))
                 self._add_partial_sums(kernel, tactic)
-            for value in self.group.stores:
-                matrix = self._result_matrix(value) if tactic.copy_engine > 1 else None
-                if matrix is None:
-                    kernel.store_members([value], batch, m, n)
-                    continue
-                data = kernel.call("convert", self.precision.storage(value), kernel.member(value))
-                target = kernel.descriptor(matrix, tactic.m, tactic.n)
-                tile = kernel.filled(data, tactic.m, tactic.n)
-                kernel.line(f"{target}.store({_coordinates(kernel, *corner)}, {tile})")
+            for strip in strips:
+                self._epilogue(kernel, tactic, (batch, m, strip.n), first_row, strip)
+
+    def _epilogue(
+        self,
+        kernel: KernelWriter,
+        tactic: ContractionTactic,
+        at: Index,
+        first_row: Dim,
+        strip: _Strip,
+    ) -> None:
+        kernel.move_to(self.op.result_index(self.a, self.b, at))
+        kernel.providers[self.group.root.output] = lambda: Element(
+            strip.total, dtypes.FLOAT32, 0b11
+        )
+        for value in self.group.stores:
+            matrix = self._result_matrix(value) if tactic.copy_engine > 1 else None
+            if matrix is None:
+                kernel.store_members([value], *at)
+                continue
+            data = kernel.call("convert", self.precision.storage(value), kernel.member(value))
+            target = kernel.descriptor(matrix, tactic.m, strip.width)
+            tile = kernel.filled(data, tactic.m, strip.width)
+            kernel.line(f"{target}.store({_coordinates(kernel, first_row, strip.first)}, {tile})")
 
     def _operand(
-        self, kernel: KernelWriter, tactic: ContractionTactic, side: int, at: Index, first: Dim
+        self,
+        kernel: KernelWriter,
+        tactic: ContractionTactic,
+        side: int,
+        at: Index,
+        first: Dim,
+        width: int,
     ) -> str:
         """The left or the right tile of one product. `at` is the batch, the lanes and k's block."""
         p, (batch, free, block) = self.sizes, at
-        read, extent, width = ((self.op.left, p.m, tactic.m), (self.op.right, p.n, tactic.n))[side]
+        read, extent = ((self.op.left, p.m), (self.op.right, p.n))[side]
         matrix = self.matrices[side] if tactic.copy_engine else None
         if matrix is not None:
             source = kernel.descriptor(matrix, width, tactic.k)
-            return f"{source}.load({_coordinates(kernel, first, block * tactic.k)}){'.T' * side}"
-        name, axis = ("k_left", "k_right")[side], 1 - side
+            load = f"{source}.load({_coordinates(kernel, first, block * tactic.k)}){'.T' * side}"
+            return kernel.assign("v", Code(load, 0b11, kernel.depth)).text
+        name, axis = kernel.fresh("k"), 1 - side
         if sym.modulo(p.k, tactic.k * tactic.splits) == 0:
             # Left as block*size + lane, k splits into a tap that all lanes share and a channel.
             k = block * tactic.k + kernel.lanes(name, tactic.k, axis)
@@ -168,7 +203,6 @@ class ContractionTemplate(Template):
         total = min(self.b.array.size * itemsize, _LARGEST_PREFETCH) // 16 * 16
         first_wave = sym.minimum(kernel.grid, self.hardware.multiprocessors)
         share = kernel.as_tensor(sym.ceildiv(total // 16, first_wave) * 16).text
-        kernel.helpers[_PREFETCH] = None
         start = f"tl.minimum(program, {self.hardware.multiprocessors}) * {share}"
         kernel.line(f"first_byte = ({start}).to(tl.int32)", BEFORE_WAIT)
         nbytes = f"tl.minimum({share}, {total} - first_byte).to(tl.int32)"

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from glassrt.kernels.hardware import Hardware
@@ -14,20 +16,22 @@ from glassrt.kernels.template import Tactic, ceil_div, power_of_two_above
 @dataclass(frozen=True)
 class ContractionTactic(Tactic):
     m: int
-    n: int
+    n: int  # a power of two, or three times one
     k: int
     splits: int = 1  # programs that share the sum along k
     copy_engine: int = 0  # 1: TMA loads the operands that it can; 2: it also stores
     resident: int = 0  # if set, only this many programs per multiprocessor, which loop over tiles
-    prefetch: bool = True
-    early: int = 16  # the epilogue's loads go first if a thread has at most this many results
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        """Triton's tiles are powers of two, so 192 columns are two accumulators."""
+        return (self.n * 2 // 3, self.n // 3) if self.n % 3 == 0 else (self.n,)
 
     def __str__(self) -> str:
         parts = [f"tile {self.m}x{self.n}x{self.k}", f"{self.warps} warps", f"{self.stages} stages"]
         parts += [f"split {self.splits}"] * (self.splits > 1)
         parts += [("TMA loads", "TMA")[self.copy_engine - 1]] * bool(self.copy_engine)
         parts += [f"persistent x{self.resident}"] * bool(self.resident)
-        parts += ["no prefetch"] * (not self.prefetch) + ["early loads"] * (self.early > 16)
         return ", ".join(parts)
 
 
@@ -43,73 +47,76 @@ class Problem:
     can_split: bool
     plain_operands: int  # how many the copy engine can load
 
+    def tiles(self, tactic: ContractionTactic) -> int:
+        return self.batch * ceil_div(self.m, tactic.m) * ceil_div(self.n, tactic.n)
+
 
 # Rows, columns and warps.
 _TILES = (
-    *((16, n, 2 if n == 16 else 4) for n in (16, 32, 64)),
-    *((32, n, 4) for n in (16, 32, 64)),
-    *((64, n, 4) for n in (16, 32, 64, 128)),
-    *((128, n, 4) for n in (16, 32, 64, 128)),
-    *((128, n, 8) for n in (64, 128, 256)),
-    *((256, n, 8) for n in (32, 64, 128)),
+    (16, 16, 2),
+    *((m, n, 4) for m in (16, 32) for n in (32, 64)),
+    (32, 16, 4),
+    *((64, n, 4) for n in (16, 32, 48, 64, 96, 128, 192)),
+    *((128, n, 4) for n in (16, 32, 64, 96, 128)),
+    *((128, n, 8) for n in (128, 192, 256)),
+    *((256, n, 8) for n in (64, 96, 128)),
 )
+_WARP_GROUP_ROWS = 64
 
 
 @functools.lru_cache(maxsize=1024)
 def ranked_tactics(problem: Problem, hardware: Hardware) -> list[ContractionTactic]:
     """The cost model is rough, so tactics that resemble a better one are pushed back."""
-    ranked = sorted(
-        (_microseconds(t, problem, hardware), str(t), t) for t in _tactics(problem, hardware)
-    )
+    tactics = set(_tactics(problem, hardware))
+    ranked = sorted((_microseconds(t, problem, hardware), str(t), t) for t in tactics)
     seen: Counter[tuple[int, ...]] = Counter()
     spread = []
     for cost, label, tactic in ranked:
-        tile = tactic.m, tactic.n, tactic.splits, tactic.copy_engine, tactic.resident
-        spread.append((cost * 1.2 ** seen[tile], label, tactic))
-        seen[tile] += 1
+        tile = tactic.m, tactic.n, tactic.splits
+        kind = *tile, tactic.warps, min(tactic.copy_engine, 1), tactic.resident
+        spread.append((cost * 1.03 ** seen[tile] * 1.04 ** seen[kind], label, tactic))
+        seen.update([tile, kind])
     return [tactic for _, _, tactic in sorted(spread)]
 
 
-def _tactics(problem: Problem, hardware: Hardware) -> set[ContractionTactic]:
-    found = set()
+def _tactics(problem: Problem, hardware: Hardware) -> Iterator[ContractionTactic]:
     most_m, most_n, most_k = (
         max(16, power_of_two_above(d)) for d in (problem.m, problem.n, problem.k)
     )
     depths = {min(max(16, nbytes // problem.itemsize), most_k) for nbytes in (64, 128, 256, 512)}
     for (m, n, warps), k, splits in itertools.product(_TILES, depths, (1, 2, 3, 4, 6, 8)):
-        tiles = problem.batch * ceil_div(problem.m, m) * ceil_div(problem.n, n)
-        trips = ceil_div(problem.k, k * splits)
+        bare = ContractionTactic(m, n, k, splits, warps=warps)
         registers = m * n * (2 if problem.passes > 1 else 1) // (32 * warps)
-        if m > most_m or n > most_n or registers > 128:
+        if m > max(most_m, _WARP_GROUP_ROWS) or n > most_n or registers > 128:
             continue
-        idle = tiles * splits <= 2 * hardware.multiprocessors and m * n <= 64 * 128
+        if len(bare.widths) > 1 and (problem.n % n or splits > 1):
+            continue
+        idle = problem.tiles(bare) * splits <= 2 * hardware.multiprocessors and m * n <= 64 * 128
         if splits > 1 and not (problem.can_split and idle and problem.k % (k * splits) == 0):
             continue
-        for stages in {min(stages, trips + 1) for stages in (3, 4, 6)}:
-            tactic = ContractionTactic(m, n, k, splits, warps=warps, stages=stages)
-            if _shared_bytes(tactic, problem) <= hardware.shared_bytes:
-                found.update([tactic, *_with_copy_engine(tactic, tiles, problem, hardware)])
-    return found
+        for stages in (3, 4, 5):
+            tactic = replace(bare, stages=min(stages, ceil_div(problem.k, k * splits) + 1))
+            options = [
+                tactic,
+                *_with_copy_engine(replace(tactic, stages=stages), problem, hardware),
+            ]
+            yield from (t for t in options if _shared_bytes(t, problem) <= hardware.shared_bytes)
 
 
 def _with_copy_engine(
-    tactic: ContractionTactic, tiles: int, problem: Problem, hardware: Hardware
-) -> list[ContractionTactic]:
-    if not problem.plain_operands or tactic.m < 64:
-        return []
-    found = [replace(tactic, copy_engine=1)]
-    if tactic.splits == 1 and tactic.m * tactic.n >= 64 * 64:
-        found.append(replace(tactic, copy_engine=2))
-        resident = min(2, _together(replace(tactic, copy_engine=2, resident=1), problem, hardware))
-        if problem.plain_operands == 2 and tiles > resident * hardware.multiprocessors > 0:
-            found.append(replace(tactic, copy_engine=2, resident=resident))
-    return found
-
-
-def _together(tactic: ContractionTactic, problem: Problem, hardware: Hardware) -> int:
-    """How many programs fit on one multiprocessor."""
-    registers = tactic.m * tactic.n + 32 * tactic.warps * 64
-    return min(hardware.shared_bytes // _shared_bytes(tactic, problem), 65536 // registers)
+    tactic: ContractionTactic, problem: Problem, hardware: Hardware
+) -> Iterator[ContractionTactic]:
+    if not problem.plain_operands or tactic.m < _WARP_GROUP_ROWS:
+        return
+    large = tactic.splits == 1 and tactic.m * tactic.n > 64 * 64
+    stages = min(tactic.stages, ceil_div(problem.k, tactic.k * tactic.splits) + 1)
+    yield replace(tactic, copy_engine=1 + large, stages=stages)
+    if large and problem.plain_operands == 2:
+        # A persistent program's loads run ahead into its next tile, so it uses all its stages.
+        looping = replace(tactic, copy_engine=2, resident=1)
+        resident = min(2, _together(looping, problem, hardware))
+        if problem.tiles(tactic) > resident * hardware.multiprocessors > 0:
+            yield replace(looping, resident=resident)
 
 
 def _shared_bytes(tactic: ContractionTactic, problem: Problem) -> int:
@@ -118,21 +125,33 @@ def _shared_bytes(tactic: ContractionTactic, problem: Problem) -> int:
     return (tactic.m + tactic.n) * tactic.k * problem.itemsize * buffers + result
 
 
-def _microseconds(tactic: ContractionTactic, problem: Problem, hardware: Hardware) -> float:
-    """For one multiprocessor of an H100: the slowest of L2, tensor cores and load latency."""
-    programs = problem.batch * ceil_div(problem.m, tactic.m) * ceil_div(problem.n, tactic.n)
-    each = ceil_div(programs * tactic.splits, hardware.multiprocessors)
-    together = max(1, min(each, _together(tactic, problem, hardware)))
-    trips = ceil_div(problem.k, tactic.k * tactic.splits)
+def _together(tactic: ContractionTactic, problem: Problem, hardware: Hardware) -> int:
+    """How many programs fit on one multiprocessor."""
+    registers = tactic.m * tactic.n + 32 * tactic.warps * 64
+    return min(hardware.shared_bytes // _shared_bytes(tactic, problem), 65536 // registers)
 
-    nbytes = (tactic.m + tactic.n) * tactic.k * problem.itemsize
-    loading = nbytes / 60e3 * (1.0 if problem.run % tactic.k == 0 else 1.3)
-    # Warp-group instructions need 64 rows. Smaller tiles use the older, slower ones.
-    peak = 2.8e6 if tactic.m >= 16 * tactic.warps and tactic.warps >= 4 else 1.0e6
-    multiplying = tactic.m * tactic.n * tactic.k * problem.passes * problem.itemsize / 2 / peak
-    waiting = 0.6 / (tactic.stages - 1)
-    trip = max(together * max(loading, multiplying), waiting) + 0.04
-    ending = tactic.m * tactic.n * 1.2e-4 * together**0.5
+
+def _microseconds(tactic: ContractionTactic, problem: Problem, hardware: Hardware) -> float:
+    """The constants are a least-squares fit to 1,900 timings on an H200, good to about 20%."""
+    m, n, k = tactic.m, tactic.n, tactic.k
+    each = ceil_div(problem.tiles(tactic) * tactic.splits, hardware.multiprocessors)
+    together = tactic.resident or max(1, min(each, _together(tactic, problem, hardware)))
+    trips = ceil_div(problem.k, k * tactic.splits)
+
+    left_rate = 208e3 if tactic.copy_engine and problem.plain_operands == 2 else 143e3
+    if problem.run % k and problem.run != problem.k:  # a tile that spans several taps
+        left_rate /= 4
+    loading = k * problem.itemsize * (m / left_rate + n / (208e3 if tactic.copy_engine else 143e3))
+    if m >= 16 * tactic.warps >= _WARP_GROUP_ROWS or hardware.architecture != 90:
+        columns = sum(max(width, 32 + width / 2) for width in tactic.widths) / 7.8e6
+    else:  # too few rows for Hopper's warp-group instructions
+        columns = n / 0.5e6
+    busy = loading + m * k * columns * problem.passes * problem.itemsize / 2
+
+    ending = m * n * 1.3e-4 * math.sqrt(4 / tactic.warps)
     if tactic.splits > 1:
-        ending += 1.2 + tactic.m * tactic.n * 4 * tactic.splits / 60e3
-    return each / together * (1.0 + trips * trip + ending) * (0.95 if tactic.resident else 1)
+        ending += 1.07 + m * n * tactic.splits * 1.1e-4
+    trip = math.hypot(busy, 0.54 / (tactic.stages - 1)) + 0.063 + k * 1.4e-4
+    alone = trips * trip + (0.12 + ending) * (0.83 if tactic.resident else 1)
+    turns = each / together
+    return 1.35 + turns * alone + 0.63 * (each - turns) * (trips * busy + ending)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from glassrt import symbolic as sym
 from glassrt.ir import Role, Value
+from glassrt.kernels.helpers import HELPERS
 from glassrt.kernels.source import AFTER_WAIT, BEFORE_WAIT, BODY
 from glassrt.kernels.template import Tactic, Template
 from glassrt.kernels.writer import STATE, KernelWriter, Scratch, State
@@ -48,7 +49,9 @@ def generate(template: Template, tactic: Tactic, state: State, wide: bool) -> Ca
     names = [*writer.pointers.values(), *writer.host_dims.values(), *writer.descriptors.values()]
     lines = [f"def {template.name}({', '.join(names)}):"]
     lines += [f"    {line}" for line in (*early, *waited, *body)]
-    functions = [f"@triton.jit\n{text}" for text in (*writer.helpers, "\n".join(lines))]
+    main = "\n".join(lines)
+    helpers = [text for name, text in HELPERS.items() if f"{name}(" in main]
+    functions = [f"@triton.jit\n{text}" for text in (*helpers, *writer.helpers, main)]
     imports = [line for mark, line in _IMPORTS.items() if any(mark in f for f in functions)]
     header = "\n".join(["import triton", "import triton.language as tl", *imports])
 

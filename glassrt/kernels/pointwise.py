@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 from glassrt import symbolic as sym
@@ -34,7 +35,8 @@ class PointwiseTemplate(Template):
         # Enough programs to fill the GPU come first; then each thread takes up to 16 bytes.
         share = power_of_two_above(total // (4 * self.hardware.multiprocessors))
         ops = [node.op for node in self.group.nodes]
-        most = 512 if any(isinstance(op, UnrolledReduce) for op in ops) else 1024
+        windowed = any(isinstance(op, UnrolledReduce) for op in ops)
+        most = 512 if windowed else 1024
         best = min(max(share, 128), most)
         choices = [
             (best, 4),
@@ -47,16 +49,23 @@ class PointwiseTemplate(Template):
         flat = [PointwiseTactic(columns, warps=warps) for columns, warps in choices]
         if total <= 128:
             return flat[:1]
-        if not any(isinstance(op, Transpose) and op.perm[-1] != len(op.perm) - 1 for op in ops):
-            return flat
-        # Square tiles let both the read and the write of a transpose use whole sectors.
         split = max(axis for axis, size in enumerate(shape) if size > 1)
-        columns = min(power_of_two_above(shape[split]), 64)
-        tiles = [
-            (max(1, size // columns), min(columns, size)) for size in (2 * best, 4 * best, best)
+        if any(isinstance(op, Transpose) and op.perm[-1] != len(op.perm) - 1 for op in ops):
+            # Square tiles let both the read and the write of a transpose use whole sectors.
+            columns = min(power_of_two_above(shape[split]), 64)
+            areas = [(2 * best, 4), (4 * best, 4), (best, 4)]
+        elif windowed and shape[split] % 8 == 0:
+            # A thread that takes several pixels of the same channels loads their weights once.
+            columns = min(shape[split] & -shape[split], 64)
+            areas = [(2 * best, 4), (4 * best, 4), (2 * best, 2), (8 * best, 4), (best, 4)]
+        else:
+            return flat
+        tiled = [
+            PointwiseTactic(columns, max(1, area // columns), split, warps=warps)
+            for area, warps in areas
+            if math.prod(shape[:split]) > 1
         ]
-        square = [PointwiseTactic(c, rows, split) for rows, c in tiles if split]
-        return square[:2] + flat[:2] + square[2:] + flat[2:]
+        return tiled[:1] + flat[:1] + tiled[1:] + flat[1:]
 
     def write(self, kernel: KernelWriter, tactic: PointwiseTactic) -> None:
         outer, inner = self.group.shape[: tactic.split], self.group.shape[tactic.split :]

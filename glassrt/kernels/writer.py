@@ -93,9 +93,13 @@ class KernelWriter(SourceWriter):
 
     def tile(self, name: str, block: Dim, size: int, extent: Dim, axis: int, rank: int = 2) -> Dim:
         """The positions of block number `block` along one axis."""
+        return self.span(name, block * size, size, extent, axis, rank)
+
+    def span(self, name: str, first: Dim, size: int, extent: Dim, axis: int, rank: int = 2) -> Dim:
+        """`size` positions from `first` on, along one axis."""
         self.extents.add(extent + size)
         lanes = self.lanes(self.fresh(f"{name}_lane"), size, axis, rank)
-        return self.bounded(name, block * size + lanes, extent)
+        return self.bounded(name, first + lanes, extent)
 
     def pointer(self, target: Value | Scratch) -> str:
         if target not in self.pointers:
@@ -120,6 +124,12 @@ class KernelWriter(SourceWriter):
             self._conditions = outer
             self.blocks[-1].known[value] = known
         return known
+
+    def move_to(self, position: Index) -> None:
+        """Go on with another part of the tile."""
+        self.position = position
+        for value in self.group.members:
+            self.blocks[-1].known.pop(value, None)
 
     def store_members(self, values: Sequence[Value], *lanes: Dim) -> None:
         """`lanes` are the tile's positions, for their bounds."""
@@ -184,6 +194,8 @@ class KernelWriter(SourceWriter):
             if dtypes.is_integer(dtype) and dtype.itemsize < 4:  # Triton may widen these
                 code = f"({code}).to({register_type(dtype)})"
             return self.compute(code, dtype, *operands)
+        if function == "cast" and x.dtype in dtypes.HALVES and dtype == dtypes.FLOAT32:
+            return x  # arithmetic widens it anyway, and tensor cores want it as it is
         if register_type(x.dtype) == register_type(dtype):
             return replace(x, dtype=dtype)
         source = x.code

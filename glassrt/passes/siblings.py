@@ -71,7 +71,7 @@ def _merged_slices(x: Value, rewriter: Rewriter) -> dict[Value, Value]:
 
 
 def _projection(product: Value, x: Value, graph: Graph) -> Projection | None:
-    if not isinstance(product.op, MatMul) or product.inputs[0] is not x:
+    if not isinstance(product.op, MatMul) or product.op.exact or product.inputs[0] is not x:
         return None
     weight = product.inputs[1]
     # A width that is no multiple of 8 would misalign the slices after it.

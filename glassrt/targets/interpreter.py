@@ -46,6 +46,7 @@ class InterpretedKernel:
             namespace[function.name].fn = namespace[function.name]  # how tl.reduce calls a helper
         # These only affect timing.
         namespace.update(dict.fromkeys(["gdc_wait", "gdc_launch_dependents", "prefetch"], _nothing))
+        namespace["quick_tanh"] = namespace["libdevice"].tanh
         self.function = namespace[kernel.name]
 
     def run(self, step: str, grid: int, arguments: Sequence[np.ndarray | int]) -> None:
@@ -160,6 +161,12 @@ def _dot(a: Any, b: Any, total: Any, *_: Any) -> Any:
     return Handle(left @ right + total.data, total.dtype.scalar)
 
 
+def _binary(a: Any, b: Any, function: Any) -> Any:
+    """The interpreter would give a comparison its operands' type."""
+    result = function(a.data, b.data)
+    return Handle(result, tl.int1 if result.dtype == bool else a.dtype.scalar)
+
+
 def _erf(x: Any) -> Any:
     return Handle(FUNCTIONS["erf"].numpy(x.data), x.dtype.scalar)
 
@@ -174,6 +181,7 @@ def _interpreting(memory: _Memory) -> Iterator[None]:
         "create_fp_to_fp": _cast,
         "create_dot": _dot,
         "create_erf": _erf,
+        "binary_op": _binary,
         "options": interpreter.InterpreterOptions(sanitize_overflow=False),
     }
     # Triton patches the modules that it finds among a function's globals.

@@ -26,12 +26,12 @@ def compile_kernel(request: dict[str, Any]) -> dict[str, Any]:
         "num_warps": request["warps"],
         "num_stages": request["stages"],
         "enable_fp_fusion": True,
-        "enable_reflect_ftz": False,
         "sanitize_overflow": False,
     }
     # Triton's own cache would keep a second, larger copy of everything.
     with tempfile.TemporaryDirectory(prefix="glassrt-") as folder:
         triton.knobs.cache.dir = folder
+        triton.knobs.compilation.disable_line_info = True
         compiled = triton.compile(source, GPUTarget("cuda", request["architecture"], 32), options)
     if getattr(compiled.metadata, "global_scratch_size", 0):
         raise RuntimeError("the kernel asks for scratch memory that the plan does not give it")

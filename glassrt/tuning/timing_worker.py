@@ -116,7 +116,8 @@ class Bench:
 
 
 def _kernel(fields: dict[str, Any]) -> Kernel:
-    return Kernel(**fields | {"cubin": base64.b64decode(fields["cubin"])})
+    cubin = base64.b64decode(fields.pop("cubin"))
+    return Kernel(**fields, cubin=cubin)
 
 
 if __name__ == "__main__":

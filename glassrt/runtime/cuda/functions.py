@@ -52,7 +52,9 @@ class Function:
             tensor_maps[len(expanded)] = _tensor_map(start, rows, columns, stride, *layout)
             expanded += [0, rows, columns, stride, 1]
         values = np.array([*expanded, *_TRITON_SCRATCH_POINTERS], np.int64)
-        pointers = np.arange(values.ctypes.data, values.ctypes.data + values.nbytes, 8, np.int64)
+        pointers = np.arange(
+            values.ctypes.data, values.ctypes.data + values.nbytes, 8, dtype=np.int64
+        )
         for position, tensor_map in tensor_maps.items():
             pointers[position] = tensor_map.getPtr()
         config = cu.CUlaunchConfig()

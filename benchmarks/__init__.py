@@ -1,0 +1,1 @@
+"""Speed measurements. They need a GPU and PyTorch; see docs/performance.md."""

@@ -1,0 +1,15 @@
+"""Device functions that kernels may call. Each is included in the kernels that name it."""
+
+# One thread asks L2 for a range. Plain Triton has no way to say so.
+_PREFETCH = '''def prefetch(address, nbytes):
+    tl.inline_asm_elementwise(
+        """{ .reg .pred p; mov.u32 $0, %tid.x; setp.eq.u32 p, $0, 0; setp.gt.and.s32 p, $2, 0, p;
+        @p cp.async.bulk.prefetch.L2.global [$1], $2; }""",
+        "=&r,l,r", [address.to(tl.int64), nbytes], tl.int32, is_pure=False, pack=1)'''
+
+# Good to 11 bits, which is all that a half-precision result keeps.
+_QUICK_TANH = """def quick_tanh(x):
+    return tl.inline_asm_elementwise(
+        "tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, is_pure=True, pack=1)"""
+
+HELPERS = {"prefetch": _PREFETCH, "quick_tanh": _QUICK_TANH}
