@@ -33,6 +33,16 @@ def test_a_model_is_a_path_bytes_or_a_proto(tmp_path):
     assert onnx.load(path) == DENSE
 
 
+def test_names_that_are_not_utf8_are_escaped(tmp_path):
+    proto = model(
+        "(float[n_QQ, 20] x_QQ) => (float[n_QQ, 4] y) { y = MatMul(x_QQ, w_QQ) }",
+        w_QQ=normal(20, 4),
+    )
+    build(proto.SerializeToString().replace(b"_QQ", b"_\xe9\xe8"), "cpu").save(tmp_path / "e")
+    outputs = glassrt.load(tmp_path / "e", "cpu").run({r"x_\xe9\xe8": normal(3, 20)})
+    assert_matches(outputs, {"y": normal(3, 20) @ normal(20, 4)})
+
+
 def test_any_layout_or_float_type_is_taken(target):
     engine = build(DENSE, target)
     forms = [

@@ -10,7 +10,7 @@ from typing import TypeAlias
 
 import numpy as np
 import onnx
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, Message
 from onnx import numpy_helper
 
 from glassrt import dtypes
@@ -51,6 +51,7 @@ def read_model(model: ModelLike) -> SourceModel:
     if not proto.graph.output or not proto.opset_import:
         missing = "opset" if proto.graph.output else "graph outputs"
         raise ModelError(f"{label} is truncated or not an ONNX model: it has no {missing}")
+    _repair_text(proto)
 
     weights: dict[str, np.ndarray] = {}
     functions = (node for function in proto.functions for node in function.node)
@@ -97,6 +98,28 @@ def _parse(data: bytes, label: str) -> onnx.ModelProto:
         return onnx.load_model_from_string(data)
     except DecodeError:
         raise ModelError(f"{label} is truncated or not an ONNX model: it does not parse") from None
+
+
+def _repair_text(message: Message) -> None:
+    """Protobuf gives bytes for text that is not UTF-8, such as names in a Windows code page."""
+    if isinstance(message, onnx.TensorProto):  # listing all its fields would copy its data
+        fields = [(message.DESCRIPTOR.fields_by_name["name"], message.name)]
+    else:
+        fields = message.ListFields()
+    for field, value in fields:
+        if field.type == field.TYPE_MESSAGE:
+            for child in [value] if isinstance(value, Message) else value:
+                _repair_text(child)
+        elif field.type != field.TYPE_STRING or isinstance(value, str):
+            continue
+        elif isinstance(value, bytes):
+            setattr(message, field.name, _text(value))
+        elif any(isinstance(item, bytes) for item in value):
+            value[:] = [_text(item) for item in value]
+
+
+def _text(value: str | bytes) -> str:
+    return value.decode(errors="backslashreplace") if isinstance(value, bytes) else value
 
 
 def _graph_tensors(graph: onnx.GraphProto) -> Iterator[tuple[str, onnx.TensorProto]]:
