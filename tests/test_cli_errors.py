@@ -132,6 +132,12 @@ def test_a_missing_input_file():
     assert "cannot read gone.npy" in cli("run", "m.engine", "-i", "x=gone.npy", *CPU).error
 
 
+def test_a_random_input_of_unknown_rank_needs_a_shape():
+    onnx.save(model("(float[] x) => (float[] y) { y = Relu(x) }"), "any.onnx")
+    assert 'rank of "x"; pass --shape' in cli("bench", "any.onnx", *CPU).error
+    assert "[2, 3]" in cli("run", "any.onnx", "--random", "--shape", "x=2x3", *CPU).out
+
+
 def test_an_unknown_step():
     assert "the engine has 1 step" in cli("inspect", "m.engine", "--step", 2).error
 

@@ -49,7 +49,10 @@ def inspect(
     elif steps:
         output.heading("Steps")
         output.table([">#", "step", "tactic", "nodes"], [_row(*entry) for entry in steps.items()])
-    if wanted or source:
+    if source and description["target"] == "cpu":
+        output.say()
+        output.say("The cpu target has no kernels. To see a GPU's without one, add --target sm_90.")
+    elif wanted or source:
         _show_kernels(description["kernels"], list(steps.values()))
     elif steps and not details:
         output.say()
@@ -129,6 +132,3 @@ def _show_kernels(kernels: list[dict[str, Any]], steps: list[Step]) -> None:
             f"{output.size(kernel['shared_bytes'])} shared), for {', '.join(names)}"
         )
         output.say_lines(kernel["source"].rstrip())
-    if not kernels:
-        output.say()
-        output.say("There are no kernels. To see a GPU's without one, add --target sm_90.")

@@ -98,6 +98,9 @@ def _build_for(path: Path, flags: BuildFlags, given: Given, complete: bool) -> E
                 f'input "{name}" has shape {list(array.shape)}, but the model takes [{takes}]'
             )
         keywords["shapes"].setdefault(name, array.shape)
+    for name, entry in declared.items():
+        if entry.dims is None and name not in keywords["shapes"]:
+            raise InputError(f'the model does not give the rank of "{name}"; pass --shape')
     return build(source, **keywords)
 
 
