@@ -138,6 +138,7 @@ class ContractionTemplate(Template):
                 kernel.line(f"{strip.total} = tl.dot({left}, {right}, {strip.total}{options})")
 
         kernel.load_early = tactic.m * tactic.n <= _EARLY_LOADS_PER_THREAD * 32 * tactic.warps
+        kernel.load_vectors_early = tactic.n <= 4 * _EARLY_LOADS_PER_THREAD  # a thread has n/4
         with contextlib.ExitStack() as blocks:
             if tactic.splits > 1:
                 blocks.enter_context(kernel.block(self._hand_in_partial_sum(kernel, tactic)))

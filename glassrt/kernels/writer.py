@@ -61,8 +61,9 @@ class KernelWriter(SourceWriter):
         self.position: Index = ()
         self.providers: dict[Value, Callable[[], Element]] = {}
         # Whether loads that do not depend on a loop go ahead of it, which hides their latency but
-        # holds registers. Vectors of constants always do.
+        # holds registers: any loads, or only those of vectors of constants.
         self.load_early = True
+        self.load_vectors_early = True
         self._conditions: tuple[Within, ...] = ()
 
     # For templates
@@ -278,7 +279,7 @@ class KernelWriter(SourceWriter):
         address = self._address(self.pointer(value), offset, mask)
         text = f"tl.load({address.text}{_mask_argument(mask)}{', other=0' * (mask is not None)})"
         constant = value.array is not None
-        if self.load_early or (constant and address.axes != 0b11):
+        if self.load_early or (self.load_vectors_early and constant and address.axes != 0b11):
             depth = max(address.depth, BEFORE_WAIT if constant else AFTER_WAIT)
         else:
             depth = self.depth
