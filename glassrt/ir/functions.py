@@ -133,15 +133,15 @@ FUNCTIONS: dict[str, Function] = {
     "gelu": Function(
         _gelu,
         "0.5 * {0} * (1 + tl.erf({0} * 0.7071067811865476))",
-        # x * sigmoid(an odd polynomial): within 3e-5, in a third of the instructions.
-        fast="{0} / (1 + tl.exp2({0} * (-2.3011213 + tl.minimum({0} * {0}, 49.0)"
-        " * (-0.10677572 + 0.0010142631 * tl.minimum({0} * {0}, 49.0)))))",
+        # The tanh of an odd polynomial: within 3e-5, plus the hardware's error.
+        fast="0.5 * {0} + 0.5 * {0} * quick_tanh({0} * (0.79750788 + tl.minimum({0} * {0}, 49.0)"
+        " * (0.037005646 - 0.00035151679 * tl.minimum({0} * {0}, 49.0))))",
         cost=12,
     ),
     "gelu_tanh": Function(
         _gelu_tanh,
         _TANH_GELU,
-        fast="{0} / (1 + tl.exp2({0} * (-2.3022082 - 0.10294324 * {0} * {0})))",
+        fast="0.5 * {0} + 0.5 * {0} * quick_tanh({0} * (0.7978845608 + 0.0356774081 * {0} * {0}))",
         cost=12,
     ),
     "less": Function(np.less, "{0} < {1}", boolean="~{0} & {1}", predicate=True),
@@ -151,7 +151,8 @@ FUNCTIONS: dict[str, Function] = {
     "and": Function(np.bitwise_and, "{0} & {1}"),
     "or": Function(np.bitwise_or, "{0} | {1}"),
     "xor": Function(np.bitwise_xor, "{0} ^ {1}"),
-    "not": Function(np.invert, "~{0}"),
+    # Triton's interpreter cannot apply `~` to unsigned integers.
+    "not": Function(np.invert, "0 - {0} - 1", boolean="~{0}"),
     "shift_left": Function(np.left_shift, "{0} << {1}"),
     "shift_right": Function(np.right_shift, "{0} >> {1}"),
     "where": Function(np.where, "tl.where({0}, {1}, {2})"),
