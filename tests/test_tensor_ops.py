@@ -137,6 +137,14 @@ def test_shape_operands_work_at_run_time(target):
     check(proto, *feeds, target=target)
 
 
+def test_squeeze_keeps_a_dynamic_batch_that_the_next_node_needs(target):
+    proto = model(
+        "(float[n,4,1,1] x) => (float[n,2] y) { rows = Squeeze(x) y = Gemm(rows, w) }",
+        w=normal(4, 2),
+    )
+    check(proto, {"x": normal(3, 4, 1, 1)}, {"x": normal(5, 4, 1, 1)}, target=target)
+
+
 def test_rearranging_operators_with_dynamic_dims(target):
     proto = model(
         """(float[n,8,h,w] x, int64[n] lengths, int64 k)

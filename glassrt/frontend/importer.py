@@ -48,7 +48,13 @@ def import_model(
         if name not in known:
             raise BuildError(f'io_dtypes names "{name}", but the inputs and outputs are {known}')
 
-    imported = _import_graph(importer, model.graph, specs, options, fixed or {})
+    try:
+        imported = _import_graph(importer, model.graph, specs, options, fixed or {})
+    except ModelError:
+        if not importer.guessed_ones:
+            raise
+        importer.may_guess_ones = False
+        imported = _import_graph(importer, model.graph, specs, options, fixed or {})
     same = _same_symbols(imported.signature.requirements)
     if not same:
         return imported

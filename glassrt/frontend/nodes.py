@@ -15,13 +15,20 @@ from glassrt.errors import GlassError, ModelError, UnsupportedError
 from glassrt.frontend import function_bodies
 from glassrt.frontend.model_file import tensor_data
 from glassrt.frontend.order import runnable_order, subgraphs
-from glassrt.frontend.registry import Converter, SpecializationNeeded, find_converter, why_refused
+from glassrt.frontend.registry import (
+    Converter,
+    SpecializationNeeded,
+    find_converter,
+    static_size,
+    why_refused,
+)
 from glassrt.frontend.schemas import check_node
 from glassrt.ir import Value, ops
-from glassrt.ir.graph import ancestors
+from glassrt.ir.graph import ancestors, on_device
 from glassrt.ir.scope import current_scope
 from glassrt.plan import recipes
 from glassrt.plan.source import SourceModel
+from glassrt.symbolic import Dim, Source, hint, symbols_in
 
 MAX_NESTING = 32
 Names = ChainMap[str, Any]
@@ -38,6 +45,8 @@ class NodeImporter:
         self.opsets = opsets_of(model.opset_import)
         self.functions = {(_domain(f.domain), f.name, f.overload): f for f in model.functions}
         self.depth = 0
+        # Whether a dynamic dim that is typically 1 is guessed to be 1, and whether any was.
+        self.may_guess_ones, self.guessed_ones = True, False
 
     def refuse_unsupported(self, graph: onnx.GraphProto) -> None:
         """Name all unsupported operators in one error."""
@@ -161,6 +170,15 @@ class NodeSite:
         name_new_nodes(_flatten(inputs), (self.origin,))
         names = self.names.new_child({info.name: x for info, x in zip(graph.input, inputs)})
         return self.importer.run_graph(graph, names, self.opsets)
+
+    def guess_is_one(self, size: Dim) -> bool:
+        if any(s.source is Source.VALUE for s in symbols_in(size)):
+            size = static_size(size)
+        if isinstance(size, int):
+            return size == 1
+        guess = self.importer.may_guess_ones and hint(size) == 1 and not on_device(size)
+        self.importer.guessed_ones |= guess
+        return guess
 
     def inline_function_body(self) -> tuple[Any, ...]:
         return self._inline(function_bodies.standard_body(self.node, self.opset, self.inputs))

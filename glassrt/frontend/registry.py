@@ -33,6 +33,9 @@ class Site(Protocol):
     def call(self, graph: onnx.GraphProto, inputs: Sequence[Any]) -> list[Any]:
         """Import one of the node's subgraphs on these inputs, with the outer names in scope."""
 
+    def guess_is_one(self, size: Dim) -> bool:
+        """For a dim that decides a rank. If the model then makes no sense, the guess changes."""
+
     def inline_function_body(self) -> tuple[Any, ...]:
         """Import the node through the definition that the ONNX standard gives."""
 

@@ -54,11 +54,11 @@ def flatten(x: Value, *, axis: int = 1) -> Value:
 
 
 @onnx_op("Squeeze")
-def squeeze(x: Value, axes: Ints | None = None) -> Value:
+def squeeze(x: Value, axes: Ints | None = None, *, site: Site) -> Value:
     if axes is not None:
         return ops.squeeze(x, *static_ints(axes))
-    # Which dynamic dims are 1 decides the rank. Other inputs than the typical ones specialize.
-    ones = [axis for axis, size in enumerate(x.shape) if sym.hint(size) == 1]
+    # Which dynamic dims are 1 decides the rank. Other inputs than the guessed ones specialize.
+    ones = [axis for axis, size in enumerate(x.shape) if site.guess_is_one(size)]
     for axis, size in enumerate(x.shape):
         if axis not in ones:
             ops.require_equal(sym.equal(size, 1), 0, f"axis {axis} of {x} was assumed not to be 1")
