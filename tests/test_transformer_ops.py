@@ -1,11 +1,13 @@
 """Attention, rotary embedding and the com.microsoft operators against ONNX Runtime."""
 
 import numpy as np
+import onnx
+import onnxruntime
 import pytest
 
 import glassrt
 from tests.single_node import Given, at_run_time, check_node, integers, node_model
-from tests.support import normal, step_titles
+from tests.support import assert_matches, check, model, normal, oracle, step_titles
 
 SIZES = [{"b": 2, "s": 5, "t": 7, "p": 3, "d": 8}, {"b": 1, "s": 19, "t": 2, "p": 0, "d": 6}]
 TOKENS = "b s 16"
@@ -139,3 +141,55 @@ PADDING = Given("b s", lambda shape, seed: np.int32(np.arange(shape[1]) < [[3], 
 )
 def test_microsoft_operators(op, operands, settings, target):
     check_node(f"com.microsoft.{op}", operands, SIZES, target, **settings)
+
+
+def test_the_biases_of_multi_head_attention_join_one_projection(target):
+    proto = model(
+        """(float[b, s, 16] x) => (float[b, s, 16] y) {
+            q = MatMul(x, wq)
+            k = MatMul(x, wk)
+            v = MatMul(x, wv)
+            y = com.microsoft.MultiHeadAttention <num_heads = 2> (q, k, v, bias)
+        }""",
+        **{name: normal(16, 16, seed=i, scale=0.3) for i, name in enumerate(["wq", "wk", "wv"])},
+        bias=normal(48),
+    )
+    assert len(step_titles(check(proto, {"x": normal(2, 5, 16)}, target=target))) == 2
+
+
+def test_a_model_that_onnx_runtime_has_optimized(target, tmp_path):
+    proto = model(
+        """(float[b, 3, 4, 4] x) => (float[b, 16] y) {
+            convolved = Conv <pads = [1, 1, 1, 1]> (x, filters)
+            clipped = Clip(convolved, low, high)
+            tokens = Reshape(clipped, shape)
+            turned = Transpose <perm = [0, 2, 1]> (tokens)
+            scores = MatMul(tokens, turned)
+            small = Mul(scores, high)
+            shifted = Add(small, bias)
+            gelu = Gelu(shifted)
+            total = Add(gelu, tokens)
+            normal = LayerNormalization(total, gain, bias)
+            pooled = ReduceMean <keepdims = 0> (normal, one)
+            linear = Gemm(pooled, head, bias)
+            y = LeakyRelu <alpha = 0.3> (linear)
+        }""",
+        opset=20,
+        filters=normal(16, 3, 3, 3),
+        head=normal(16, 16),
+        shape=np.int64([0, 16, 16]),
+        one=np.int64([1]),
+        low=-0.2,
+        high=0.7,
+        gain=GAIN,
+        bias=BIAS,
+    )
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+    options.optimized_model_filepath = str(tmp_path / "optimized.onnx")
+    onnxruntime.InferenceSession(proto.SerializeToString(), options)
+    optimized = onnx.load(tmp_path / "optimized.onnx")
+    assert {"FusedConv", "FusedGemm", "FusedMatMul"} <= {n.op_type for n in optimized.graph.node}
+    feed = {"x": normal(2, 3, 4, 4)}
+    engine = glassrt.build(optimized, target=target, opt_level=0)
+    assert_matches(engine.run(feed), oracle(proto)(feed))

@@ -2,13 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
+import onnx
+
 from glassrt import dtypes
-from glassrt.errors import ModelError, ShapeError
+from glassrt.errors import ModelError, ShapeError, UnsupportedError
+from glassrt.frontend.ops.convolution import conv
+from glassrt.frontend.ops.matrices import gemm
 from glassrt.frontend.ops.normalization import affine, inverse_root, moments, widened
-from glassrt.frontend.registry import onnx_op
+from glassrt.frontend.registry import find_converter, onnx_op
 from glassrt.ir import Value, ops
 
 DOMAIN = "com.microsoft"
+_ACTIVATIONS = {"Identity", "Relu", "LeakyRelu", "ThresholdedRelu", "Clip", "Elu", "Selu"}
+_ACTIVATIONS |= {"Sigmoid", "HardSigmoid", "HardSwish", "Tanh", "Softplus", "Softsign"}
 
 
 def _biased(x: Value, bias: Value | None) -> Value:
@@ -49,6 +57,68 @@ def fused_matmul(
         return ops.move_axis(x, -1, -2) if flip else x
 
     return ops.matmul(arranged(a, transA, transBatchA), arranged(b, transB, transBatchB)) * alpha
+
+
+@onnx_op("FusedGemm", domain=DOMAIN)
+def fused_gemm(
+    a: Value,
+    b: Value,
+    c: Value | None = None,
+    *,
+    activation: str,
+    activation_alpha: float | None = None,
+    activation_beta: float | None = None,
+    activation_gamma: float | None = None,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+) -> Value:
+    product = gemm(a, b, c, alpha=alpha, beta=beta, transA=transA, transB=transB)
+    settings = {"alpha": activation_alpha, "beta": activation_beta, "gamma": activation_gamma}
+    return _activated(product, activation, {k: v for k, v in settings.items() if v is not None})
+
+
+@onnx_op("FusedConv", domain=DOMAIN)
+def fused_conv(
+    x: Value,
+    w: Value,
+    bias: Value | None = None,
+    residual: Value | None = None,
+    *,
+    activation: str = "Identity",
+    activation_params: Sequence[float] = (),
+    auto_pad: str = "NOTSET",
+    dilations: list[int] | None = None,
+    group: int = 1,
+    kernel_shape: list[int] | None = None,
+    pads: list[int] | None = None,
+    strides: list[int] | None = None,
+) -> Value:
+    result = conv(
+        x,
+        w,
+        bias,
+        auto_pad=auto_pad,
+        dilations=dilations,
+        group=group,
+        kernel_shape=kernel_shape,
+        pads=pads,
+        strides=strides,
+    )
+    names = ("min", "max") if activation == "Clip" else ("alpha", "beta")
+    result = result if residual is None else result + residual
+    return _activated(result, activation, dict(zip(names, activation_params)))
+
+
+def _activated(x: Value, name: str, settings: dict[str, float]) -> Value:
+    converter = find_converter("", name, onnx.defs.onnx_opset_version())
+    if name not in _ACTIVATIONS or converter is None:
+        raise UnsupportedError(f"the activation {name!r} is not supported")
+    if not settings.keys() <= converter.signature.parameters.keys():
+        raise ModelError(f"{name} does not take {list(settings)}")
+    activated: Value = converter.function(x, **settings)
+    return activated
 
 
 @onnx_op("SkipLayerNormalization", domain=DOMAIN)

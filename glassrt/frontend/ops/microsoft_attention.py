@@ -87,18 +87,18 @@ def multi_head_attention(
     if past_sequence_length is not None or cache_indirection is not None:
         raise UnsupportedError(_SHARED_BUFFER)
     if query.rank == 5:
-        heads = _unpacked(query, 3)
+        operands = _unpacked(query, 3)
     elif key is not None and key.rank == 5:
-        heads = [split_heads(query, num_heads), *_unpacked(key, 2)]
+        operands = [query, *_unpacked(key, 2)]
     elif key is not None and value is not None:
-        heads = [x if x.rank == 4 else split_heads(x, num_heads) for x in (query, key, value)]
+        operands = [query, key, value]
     else:
         raise ModelError("it needs keys and values, on their own or packed")
     if bias is not None:
-        parts = _parts(bias, [num_heads * x.shape[3] for x in heads])
+        parts = _parts(bias, [x.shape[-1] * (num_heads if x.rank == 4 else 1) for x in operands])
         # Keys and values that come in heads are a cache, and have had their bias.
-        for i in range(1 if key is not None and key.rank == 4 else 3):
-            heads[i] += ops.reshape(parts[i], (num_heads, 1, heads[i].shape[3]))
+        operands = [x if x.rank == 4 else x + part for x, part in zip(operands, parts)]
+    heads = [x if x.rank == 4 else split_heads(x, num_heads) for x in operands]
     q, k, v = heads[0], with_past(past_key, heads[1]), with_past(past_value, heads[2])
     biases = _biases(
         q, k.shape[2], key_padding_mask, attention_bias, unidirectional, mask_filter_value
@@ -143,7 +143,8 @@ def _parts(x: Value, widths: Sequence[Dim]) -> list[Value]:
 
 def _unpacked(x: Value, count: int) -> list[Value]:
     x = ops.relabel(x, ops.with_dim(x.shape, 3, count), f"{count} tensors must be packed")
-    return [ops.move_axis(column(x, i, 3), 2, 1) for i in range(count)]
+    shape = (*x.shape[:2], x.shape[2] * x.shape[4])
+    return [ops.reshape(column(x, i, 3), shape) for i in range(count)]
 
 
 def _biases(
