@@ -230,7 +230,9 @@ def test_sequences(target):
                 then_branch = t () => (seq(float[?,?]) a) { a = Identity (more) },
                 else_branch = e () => (seq(float[?,?]) b) { b = Identity (parts) }
             >
-            mapped = SequenceMap (chosen) <body = f (float[?,?] v) => (float[?,?] r) { r = Relu (v) }>
+            mapped = SequenceMap (chosen) <
+                body = f (float[?,?] v) => (float[?,?] r) { r = Relu (v) }
+            >
             joined = ConcatFromSequence <axis = -1> (mapped)
             length = SequenceLength (mapped)
         }""",
@@ -266,3 +268,32 @@ def test_optionals(target):
         y = OptionalGetElement (full)
     }""")
     check(proto, {"x": normal(3)}, target=target)
+
+
+def test_sizes_chosen_by_sizes_are_known_before_the_run(target):
+    proto = model(
+        """(float[n,6] x) => (y) {
+            rows = Shape <end = 1> (x)
+            single = Equal (rows, one)
+            shape = If (single) <
+                then_branch = t () => (a) { a = Identity (folded) },
+                else_branch = e () => (b) { b = Shape (x) }
+            >
+            y = Reshape (x, shape)
+        }""",
+        one=np.array([1]),
+        folded=np.array([2, -1]),
+    )
+    engine = check(proto, {"x": normal(1, 6)}, {"x": normal(4, 6)}, target=target)
+    assert engine.context().output_shapes({"x": (1, 6)}) == {"y": (2, 3)}
+
+
+def test_loop_survives_saving(target, tmp_path):
+    proto = model("""(float[t,2] x, float[2] s) => (last, all) {
+        last, all = Scan (s, x) <num_scan_inputs = 1,
+            body = f (h, p) => (h2, y) { h2 = Add (h, p) y = Neg (h2) }>
+    }""")
+    glassrt.build(proto, target=target, opt_level=0).save(tmp_path / "scan.engine")
+    x = normal(5, 2)
+    got = glassrt.load(tmp_path / "scan.engine", target=target).run({"x": x, "s": x[0] * 0})
+    np.testing.assert_array_equal(got["all"], -np.cumsum(x, 0))

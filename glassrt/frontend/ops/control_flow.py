@@ -83,7 +83,8 @@ def loop(
     body: onnx.GraphProto,
     site: Site,
 ) -> tuple[Any, ...]:
-    initial = [*given, *[None] * (len(site.node.input) - 2 - len(given))]  # empty optionals
+    absent = len(site.node.input) - 2 - len(given)  # empty optionals at the end
+    initial: list[Any] = [*given, *[None] * absent]
     if len(body.input) != 2 + len(initial) or len(body.output) < 1 + len(initial):
         raise ModelError(f"its body does not fit {len(initial)} carried values")
     if all(isinstance(x, Value) for x in initial):

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from glassrt import dtypes
 from glassrt import symbolic as sym
 from glassrt.errors import InputError, ModelError, ShapeError, UnsupportedError
-from glassrt.ir.apply import apply_many, constant
+from glassrt.ir.apply import apply_many, constant, dims_tensor
 from glassrt.ir.graph import (
     Graph,
     Node,
@@ -130,9 +130,22 @@ def branch(
     captures = captures_of(*regions)
     op = If(tuple(types), *(close(region, [], captures) for region in regions))
     results = list(apply_many(op, condition, *captures))
-    if definitions:  # later shapes need the dims even if nothing reads the results
+    if any(region.scope.effects for region in regions):  # needed even if no result is read
         current_scope().effects.append(results[0])
-    return results
+    choices = zip(regions[0].outputs, regions[1].outputs, results)
+    return [_as_dims(condition, *choice) for choice in choices]
+
+
+def _as_dims(condition: Value, a: Value, b: Value, otherwise: Value) -> Value:
+    """Sizes that are chosen by sizes stay known on the host."""
+    if condition.symbolic is None or a.symbolic is None or b.symbolic is None:
+        return otherwise
+    if a.shape != b.shape or a.dtype not in (dtypes.INT32, dtypes.INT64):
+        return otherwise
+    truth = condition.symbolic.item()
+    items = [sym.select(truth, x, y) for x, y in zip(a.symbolic.flat, b.symbolic.flat)]
+    from_shapes = all(s.source is sym.Source.SHAPE for s in sym.symbols_in(*items))
+    return dims_tensor(items, a.shape, a.dtype) if from_shapes else otherwise
 
 
 def _trace_branches(*builders: Callable[[], Sequence[Value]]) -> list[Region]:
