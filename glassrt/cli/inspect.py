@@ -49,7 +49,7 @@ def inspect(
     elif steps:
         output.heading("Steps")
         output.table([">#", "step", "tactic", "nodes"], [_row(*entry) for entry in steps.items()])
-    if source and description["target"] == "cpu":
+    if (wanted or source) and description["target"] == "cpu":
         output.say()
         output.say("The cpu target has no kernels. To see a GPU's without one, add --target sm_90.")
     elif wanted or source:
