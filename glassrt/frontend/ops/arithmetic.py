@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
+from collections.abc import Callable
 
 from glassrt import dtypes
 from glassrt.errors import ModelError
@@ -15,7 +16,7 @@ from glassrt.ir import Value, ops
 _UNARY = "Abs Neg Floor Ceil Round Sqrt Exp Log Erf Sin Cos Tan Asin Acos Atan Sinh Cosh Tanh"
 _SAME_NAME = f"{_UNARY} Asinh Acosh Atanh Sigmoid Not".split()
 _RENAMED = {"BitwiseNot": "not"}
-_BINARY = {
+_BINARY: dict[str, Callable[[Value, Value], Value]] = {
     "Add": operator.add,
     "Sub": operator.sub,
     "Mul": operator.mul,
@@ -42,10 +43,16 @@ def _register_unary(name: str, function: str) -> None:
         return ops.pointwise(function, x)
 
 
+def _register_binary(name: str, function: Callable[[Value, Value], Value]) -> None:
+    @onnx_op(name)
+    def binary(a: Value, b: Value) -> Value:
+        return function(a, b)
+
+
 for _name, _function in ({name: name.lower() for name in _SAME_NAME} | _RENAMED).items():
     _register_unary(_name, _function)
 for _name, _binary in _BINARY.items():
-    onnx_op(_name)(_binary)  # type: ignore[type-var]
+    _register_binary(_name, _binary)
 
 
 @onnx_op("Where")

@@ -1,0 +1,117 @@
+"""Writes docs/operators.md from the registry: `python -m tests.conformance.operators_page`."""
+
+import itertools
+import textwrap
+from pathlib import Path
+
+import onnx
+
+import glassrt.frontend.ops  # noqa: F401 (fills the registry)
+from glassrt.frontend.function_bodies import standard_schema
+from glassrt.frontend.registry import CONVERTERS, REFUSED_DOMAINS, why_refused
+from tests.conformance.known_failures import KNOWN_FAILURES, ONNX_VERSION
+
+PAGE = Path(__file__).parents[2] / "docs" / "operators.md"
+# What follows this heading depends on the installed onnx.
+LAST_HEADING = "## The rest of the standard"
+
+INTRODUCTION = f"""\
+# Operators
+
+`python -m tests.conformance.operators_page` generates this page from the importer's registry.
+
+GlassRT imports ONNX opsets 7 to the newest. Each operator is a function over a few core ops, so it
+runs on every target, takes dynamic dims, and fuses with its neighbours. None runs on the host in a
+`cuda` engine. An attribute that GlassRT does not understand is an error. A model's own functions
+are inlined.
+
+## Types
+
+| Types | Where |
+|---|---|
+| float32, float16, bfloat16, float64, bool, 8- to 64-bit integers | Everywhere ONNX allows them. \
+Half types compute in float32. Integer arithmetic is exact. |
+| float8, float6, float4, int4, int2 | Casts, quantization, and operators that only move elements. \
+An element takes one byte, as in `ml_dtypes`. |
+| Sequences and optionals | Inside a model, if their length is known at build time. Not as its \
+inputs or outputs. |
+| Strings, complex numbers | Refused. |
+
+Quantized operators give ONNX's results but use no INT8 or FP8 tensor cores. Integer products run
+on the floating-point ones, in pieces short enough to be exact. A float that is out of range for
+int4 or int2, which ONNX leaves undefined, converts as the installed `ml_dtypes` converts it.
+
+## Operands given at run time
+
+Sizes and positions may be inputs or computed values: a Reshape's shape, a Slice's bounds and steps,
+pads, repeats. An input that decides a rank or an axis, such as the `axes` of a reduction,
+specializes the engine by value at first use, with a notice.
+
+## ONNX's node tests
+
+```sh
+python -m tests.conformance --target emulator --jobs 2   # or cpu, cuda; sm_90 only compiles
+```
+
+This runs the 1,788 node tests of onnx {ONNX_VERSION} that have only non-string tensors and standard
+operators, and are neither random nor ImageDecoder. Tolerances are the tests' own, except that DFT
+and STFT get an absolute tolerance of 1e-3. These fail on at least one target:
+"""
+
+
+def table(header, rows):
+    lines = [header, ["---"] * len(header), *rows]
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines) + "\n"
+
+
+def code_list(names):
+    return ", ".join(f"`{name}`" for name in names)
+
+
+def grouped(reasons):
+    pairs = sorted((reason, name) for name, reason in reasons.items())
+    groups = itertools.groupby(pairs, key=lambda pair: pair[0])
+    return [(code_list(name for _, name in group), reason) for reason, group in groups]
+
+
+def implemented(domain):
+    """Operators, by the module that implements them."""
+    modules = {}
+    for (own_domain, name), versions in sorted(CONVERTERS.items()):
+        if own_domain == domain:
+            module = versions[0].function.__module__.removeprefix("glassrt.frontend.ops.")
+            modules.setdefault(module, []).append(name)
+    rows = [
+        (f"[{module}](../glassrt/frontend/ops/{module}.py)", ", ".join(names))
+        for module, names in sorted(modules.items())
+    ]
+    return table(("Source", "Operators"), rows)
+
+
+def rest_of_the_standard():
+    defined, missing, refused = [], [], {}
+    for schema in sorted(onnx.defs.get_all_schemas(), key=lambda schema: schema.name):
+        domain, name = schema.domain, schema.name
+        if (domain, name) in CONVERTERS or domain in REFUSED_DOMAINS:
+            continue
+        if reason := why_refused(domain, name):
+            refused[name] = reason
+        else:
+            has_body = standard_schema(domain, name, schema.since_version)
+            (defined if has_body else missing).append(f"{domain}.{name}".lstrip("."))
+    text = f"In onnx {ONNX_VERSION}, these are imported through ONNX's own function bodies: "
+    text += f"{code_list(defined)}. So is any operator that a newer onnx defines by a function."
+    text += f" These are not implemented: {code_list(missing)}." * bool(missing)
+    refused |= {f"{domain}.*": reason for domain, reason in REFUSED_DOMAINS.items()}
+    return f"{textwrap.fill(text, 100)}\n\n{table(('Refused', 'Reason'), grouped(refused))}"
+
+
+def page():
+    parts = [INTRODUCTION, table(("Tests", "Reason"), grouped(KNOWN_FAILURES))]
+    for domain in sorted({domain for domain, _ in CONVERTERS}):
+        parts += [f"## {domain or 'The standard domain'}\n", implemented(domain)]
+    return "\n".join([*parts, f"{LAST_HEADING}\n", rest_of_the_standard()])
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page())

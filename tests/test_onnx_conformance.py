@@ -1,0 +1,37 @@
+"""ONNX's node tests: all on cpu, a sample on kernels. `python -m tests.conformance` runs all."""
+
+import onnx
+import pytest
+
+from tests.conformance import cases, operators_page
+from tests.conformance.judge import judge
+from tests.conformance.known_failures import KNOWN_FAILURES, ONNX_VERSION
+
+SAME_ONNX = onnx.__version__.startswith(f"{ONNX_VERSION}.")
+SHARDS = 4
+ONE_IN = {"cpu": 1, "emulator": 3, "cuda": 9}
+# Another onnx has other tests, some for operators that did not exist, so only a rate is asked.
+LEAST_PASS_RATE = 0.95
+
+
+@pytest.mark.parametrize("shard", range(SHARDS))
+def test_node_tests(target, shard):
+    names = cases.names()[:: ONE_IN[target]][shard::SHARDS]
+    outcomes = [judge(name, target) for name in names if name not in KNOWN_FAILURES]
+    failed = [f"{o.name} {o.verdict}: {o.reason}" for o in outcomes if o.verdict != "passed"]
+    allowed = 0 if SAME_ONNX else (1 - LEAST_PASS_RATE) * len(names)
+    assert len(failed) <= allowed, "\n".join(failed)
+    assert not any(outcome.host_steps for outcome in outcomes)
+
+
+@pytest.mark.skipif(not SAME_ONNX, reason=f"counts the tests of onnx {ONNX_VERSION}")
+def test_the_selection():
+    assert len(cases.names()) == 1788
+    assert set(KNOWN_FAILURES) <= set(cases.names())
+
+
+def test_the_operators_page_is_current():
+    stored, fresh = operators_page.PAGE.read_text(), operators_page.page()
+    if not SAME_ONNX:
+        stored, fresh = (text.split(operators_page.LAST_HEADING)[0] for text in (stored, fresh))
+    assert stored == fresh, "run: python -m tests.conformance.operators_page"
