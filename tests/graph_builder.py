@@ -1,5 +1,6 @@
 """Builds an ONNX graph node by node, tracking each tensor's shape in every run of the model."""
 
+import itertools
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -79,6 +80,10 @@ class GraphBuilder:
         self.nodes, self.weights, self.inputs = [], [], []
         self.feeds = [{} for _ in range(RUNS)]
         self.dim_names = {}
+        self._numbers = itertools.count()
+
+    def fresh_name(self):
+        return f"t{next(self._numbers)}"
 
     def pick(self, items):
         items = list(items)
@@ -123,11 +128,11 @@ class GraphBuilder:
             x if isinstance(x, Tensor) else self.constant(x, INT if type(x) is list else None)
             for x in operands
         ]
-        name = f"t{len(self.nodes)}"
+        name = self.fresh_name()
         self.nodes.append(helper.make_node(op, [x.name for x in tensors], [name], **attributes))
         shape = broadcast(*(x.shape for x in tensors)) if shape is None else tuple(shape)
         dtype = dtype or tensors[0].dtype
-        return Tensor(name, dtype, shape, exact or dtype != FLOAT)
+        return Tensor(name, dtype, shape, exact or dtype.kind != "f")
 
     def view(self, op, x, *operands, shape, **attributes):
         return self.node(op, x, *operands, shape=shape, exact=x.exact, **attributes)

@@ -7,6 +7,7 @@ import math
 
 import numpy as np
 
+from tests import random_layers
 from tests.graph_builder import (
     BOOL,
     FLOAT,
@@ -244,12 +245,16 @@ def pool(g, x):
     if g.chance(0.3):
         return g.node("GlobalAveragePool", x, shape=x.shape[:2] + (1,) * (x.rank - 2))
     attributes, space = window_settings(g, x, dilate=1)
-    return space and g.node("MaxPool", x, shape=(*x.shape[:2], *space), **attributes)
+    if g.chance(0.4):
+        del attributes["dilations"]
+    op = "MaxPool" if "dilations" in attributes else "AveragePool"
+    return space and g.node(op, x, shape=(*x.shape[:2], *space), **attributes)
 
 
 ANY_TYPE = VIEWS | {unary: 4, binary: 10, compare: 2, where: 3, reduce: 6, scan: 2}
 FLOAT_ONLY = {softmax: 3, norm: 3, gelu: 1, linear: 4, scaled_linear: 1, matmul: 3}
-FLOAT_ONLY |= {attention: 4, conv: 8, pool: 3}
+FLOAT_ONLY |= {attention: 4, conv: 8, pool: 3} | random_layers.FLOAT_ONLY
+ANY_TYPE |= random_layers.ANY_TYPE
 
 
 class RandomGraph(GraphBuilder):
@@ -263,7 +268,7 @@ class RandomGraph(GraphBuilder):
         self.pool = [self.input(shape, self.pick([FLOAT] * 6 + [INT]))]
         wanted = self.between(FEWEST_NODES, MOST_NODES)
         while len(self.nodes) < wanted:
-            self.try_a_move()
+            self.try_a_move(self.pool[-1] if self.chance(0.7) else self.pick(self.pool))
         read = {name for node in self.nodes for name in node.input}
         self.proto = self.model([x for x in self.pool if x.name not in read or self.chance(0.1)])
 
@@ -275,8 +280,7 @@ class RandomGraph(GraphBuilder):
         last = 0 if self.empty_run and self.chance(0.6) else self.between(2, 4)
         return Dynamic((self.between(5, 9), self.pick([1, 1, 4]), last))
 
-    def try_a_move(self):
-        x = self.pool[-1] if self.chance(0.7) else self.pick(self.pool)
+    def try_a_move(self, x, wanted=lambda result: True):
         moves = ANY_TYPE | (FLOAT_ONLY if x.dtype == FLOAT and x.rank else {})
         moves |= {cast: 2 if x.dtype == FLOAT else 12} if x.exact else {}
         odds = np.array(list(moves.values()), float)
@@ -284,14 +288,15 @@ class RandomGraph(GraphBuilder):
         counts = [len(part) for part in (self.nodes, self.weights, self.inputs)]
         result = move(self, x)
         fits = result and result.rank <= 5 and 0 < most(product(result.shape)) <= MOST_ELEMENTS
-        if fits and len(self.nodes) <= MOST_NODES:
+        if fits and wanted(result) and len(self.nodes) <= MOST_NODES:
             self.pool.append(result)
-            return
+            return result
         for info in self.inputs[counts[2] :]:
             for feed in self.feeds:
                 del feed[info.name]
         for part, count in zip((self.nodes, self.weights, self.inputs), counts):
             del part[count:]
+        return None
 
     def profile(self):
         """A shape range for each input that covers the runs, tuned for the first."""

@@ -1,11 +1,16 @@
 """Random graphs, optimized and fused, against ONNX Runtime."""
 
+import itertools
 import os
 
 import numpy as np
 import pytest
 
 import glassrt
+from glassrt.fusion import Kind
+from glassrt.fusion.grouping import _Grouper
+from glassrt.ir import Role
+from glassrt.passes.rewrite import Rewriter
 from tests.random_graphs import RandomGraph
 from tests.support import TOLERANCE, oracle
 
@@ -42,3 +47,43 @@ def test_random_graph_matches_onnx_runtime(seed, target):
         got = engine.run(feed)
         for name, expected in reference(feed).items():
             assert_close(got[name], expected, TOLERANCE[options["precision"]], name)
+
+
+def test_graphs_are_of_the_stated_size():
+    counts = [len(RandomGraph(seed).proto.graph.node) for seed in range(200)]
+    assert (min(counts), max(counts)) == (5, 30)
+
+
+def test_graphs_reach_every_rewrite_and_every_way_of_joining_a_group(monkeypatch):
+    offered, fired, joins = set(), set(), set()
+    apply_rules, index_in = Rewriter._apply_rules, _Grouper._index_in
+
+    def watched(rule):
+        def run(value, rewriter):
+            replacement = rule(value, rewriter)
+            (offered if replacement is None else fired).add(rule)
+            return replacement
+
+        return run
+
+    def watch_rules(rewriter, results):
+        rules, rewriter.rules = rewriter.rules, tuple(map(watched, rewriter.rules))
+        results = apply_rules(rewriter, results)
+        rewriter.rules = rules
+        return results
+
+    def watch_joins(grouper, group, node):
+        outcome = index_in(grouper, group, node)
+        if not isinstance(outcome, str):
+            joins.add((group.kind, node.op.role))
+        return outcome
+
+    monkeypatch.setattr(Rewriter, "_apply_rules", watch_rules)
+    monkeypatch.setattr(_Grouper, "_index_in", watch_joins)
+    for seed in range(200):
+        graph = RandomGraph(seed)
+        glassrt.build(graph.proto, target="cpu", **settings(seed, graph))
+
+    assert len(fired) > 10 and not offered - fired
+    kinds, roles = [Kind.POINTWISE, Kind.ROWS, Kind.ANCHOR], [Role.VIEW, Role.POINTWISE, Role.ROW]
+    assert joins == set(itertools.product(kinds, roles)) - {(Kind.ANCHOR, Role.ROW)}
