@@ -12,7 +12,7 @@ from glassrt.errors import GlassError, InputError
 from glassrt.plan.signature import Sizes, TensorSpec, check_names
 from glassrt.runtime.device_arrays import DeviceView, is_device_array, view_of
 from glassrt.runtime.host_arrays import as_host_array
-from glassrt.runtime.program import Executor, OutOfRoom, Program, Shapes
+from glassrt.runtime.program import Executor, OutOfRoom, Program, RunSettings, Shapes
 
 if TYPE_CHECKING:
     from glassrt.engine import Engine
@@ -42,9 +42,9 @@ class Binding:
 class Context:
     """For one thread at a time. Runs of one context must not overlap: they share its arena."""
 
-    def __init__(self, engine: Engine, graphs: bool = True) -> None:
+    def __init__(self, engine: Engine, settings: RunSettings) -> None:
         self._engine = engine
-        self._graphs = graphs
+        self._settings = settings
         self._executors: dict[Program, Executor] = {}
         self._capacities: dict[tuple[Program, str], int] = {}
         self._last: Program | None = None
@@ -118,6 +118,7 @@ class Context:
         self._closed = True
         while self._executors:
             self._executors.popitem()[1].close()
+        self._settings = RunSettings()  # lets go of the arena
 
     def __enter__(self) -> Context:
         return self
@@ -135,7 +136,7 @@ class Context:
             self._executors = {
                 p: e for p, e in self._executors.items() if p in self._engine._programs
             }
-            self._executors[program] = program.executor(self._graphs)
+            self._executors[program] = program.executor(self._settings)
         return self._executors[program]
 
     def _retrying(

@@ -15,7 +15,7 @@ from glassrt.plan import engine_file
 from glassrt.plan.describe import describe_tensor
 from glassrt.plan.signature import TensorSpec
 from glassrt.programs import Programs
-from glassrt.runtime.program import PlanProgram
+from glassrt.runtime.program import ArenaSlot, PlanProgram, RunSettings
 from glassrt.runtime.target import Target
 
 if TYPE_CHECKING:
@@ -60,11 +60,25 @@ class Engine:
         finally:
             self._idle.append(context)
 
-    def context(self, graphs: bool = True) -> Context:
-        """`graphs=False` launches kernels one by one, instead of as a CUDA graph."""
+    def context(
+        self, graphs: bool = True, *, share_arena_with: Context | None = None, nvtx: bool = False
+    ) -> Context:
+        """A context of its own lets a thread or a stream run at the same time as others.
+
+        graphs: False launches kernels one by one, instead of as a CUDA graph.
+        share_arena_with: a context, of any engine on this device, that never runs at the same time.
+        nvtx: launch step by step, each inside an NVTX range.
+        """
         if self._closed:
             raise GlassError("the engine is closed")
-        context = Context(self, graphs)
+        slot = ArenaSlot()
+        if share_arena_with is not None:
+            share_arena_with._require_open()
+            other = share_arena_with._engine
+            if other._programs.target.memory != self._programs.target.memory:
+                raise GlassError("contexts can share an arena only on one device")
+            slot = share_arena_with._settings.slot
+        context = Context(self, RunSettings(graphs, nvtx, slot))
         self._contexts.add(context)
         return context
 

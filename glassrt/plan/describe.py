@@ -24,7 +24,7 @@ def describe_tensor(spec: TensorSpec) -> dict[str, Any]:
     return entry
 
 
-def describe_plan(plan: Plan) -> dict[str, Any]:
+def describe_plan(plan: Plan, conditional_nodes: bool) -> dict[str, Any]:
     sizes = plan.signature.typical_sizes()
     parents = {
         id(child): step.name
@@ -32,7 +32,7 @@ def describe_plan(plan: Plan) -> dict[str, Any]:
         for block in step.blocks
         for child in block
     }
-    return {
+    return _launches(plan, conditional_nodes) | {
         "arena_bytes": plan.arena_layout(sizes)[1],
         "weight_bytes": sum(b.nbytes(sizes) for b in plan.buffers if b.place is Place.WEIGHT),
         "steps": [_step(plan, step, sizes, parents.get(id(step))) for step in walk(plan.steps)],
@@ -40,6 +40,27 @@ def describe_plan(plan: Plan) -> dict[str, Any]:
             {"name": k.name, "source": k.source, "warps": k.warps, "shared_bytes": k.shared_bytes}
             for k in plan.kernels
         ],
+    }
+
+
+def _launches(plan: Plan, conditional_nodes: bool) -> dict[str, Any]:
+    """What an enqueue costs the host. A count is None if the data decides it."""
+    deciding = [step.name for step in walk(plan.steps) if step.blocks and not conditional_nodes]
+    extra = [f'"{name}": the host reads its condition, as the driver is old' for name in deciding]
+    extra += [
+        f'input "{name}": its elements are sizes, so a GPU array is read back before the launch'
+        for name in dict.fromkeys(value.input for value in plan.signature.host_values)
+    ]
+    extra += [
+        f"{fault.message.partition(': ')[0]}: the run is repeated if its size outgrows the room "
+        f"kept for it, at first {sym.hint(fault.capacity)}"
+        for fault in plan.faults
+        if fault.capacity is not None
+    ]
+    return {
+        "graph_launches": None if deciding else 1,
+        "host_synchronizations": None if deciding else 0,
+        "extra_launches": list(dict.fromkeys(extra)),
     }
 
 

@@ -12,6 +12,7 @@ import struct
 import zipfile
 import zlib
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -150,5 +151,7 @@ def _write_arrays(archive: zipfile.ZipFile, stem: str, arrays: Sequence[np.ndarr
 
 def _read_arrays(archive: zipfile.ZipFile, table: list[Any]) -> list[np.ndarray]:
     members = dict.fromkeys(member for member, _, _ in table)
-    shards = {member: safetensors.numpy.load(archive.read(member)) for member in members}
+    with ThreadPoolExecutor() as pool:  # reading and checksumming let go of the interpreter
+        loaded = pool.map(lambda member: safetensors.numpy.load(archive.read(member)), members)
+        shards = dict(zip(members, loaded))
     return [shards[member][key].view(dtypes.by_name(dtype)) for member, key, dtype in table]

@@ -59,12 +59,20 @@ class Branch(BaseCommand):
     if_true: list[Command]
     if_false: list[Command]
 
+    @property
+    def blocks(self) -> list[list[Command]]:
+        return [self.if_true, self.if_false]
+
 
 @dataclass
 class Loop(BaseCommand):
     condition: int
     status: int
     body: list[Command]
+
+    @property
+    def blocks(self) -> list[list[Command]]:
+        return [self.body]
 
 
 Command: TypeAlias = Launch | Copy | StridedCopy | Branch | Loop

@@ -15,10 +15,10 @@ from glassrt.runtime.commands import Branch, Command, Loop, Region
 
 
 class Arena(Protocol):
+    """Its memory is freed with its last reference."""
+
     def reserve(self, nbytes: int) -> int:
         """The address of at least this much memory."""
-
-    def close(self) -> None: ...
 
 
 class Device:

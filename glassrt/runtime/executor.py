@@ -17,7 +17,7 @@ from glassrt.plan.plan import COUNTER_SLOTS, FIRST_FAULT, Place, Plan, aligned
 from glassrt.plan.signature import Sizes, TensorSpec
 from glassrt.runtime.commands import Command, Region, commands_for
 from glassrt.runtime.device import Arena, Device
-from glassrt.runtime.program import LoadedPlan, OutOfRoom
+from glassrt.runtime.program import LoadedPlan, OutOfRoom, RunSettings
 
 
 def room_for(spec: TensorSpec, sizes: Sizes) -> int:
@@ -35,21 +35,22 @@ def copy_results(results: Sequence[np.ndarray], outputs: Sequence[np.ndarray]) -
 
 
 class PlanExecutor:
-    def __init__(self, plan: Plan, loaded: LoadedPlan, device: Device) -> None:
+    def __init__(
+        self, plan: Plan, loaded: LoadedPlan, device: Device, settings: RunSettings
+    ) -> None:
         self.plan = plan
         self.loaded = loaded
         self.device = device
-        self.arena, self.staging = device.new_arena(), device.new_arena()
+        settings.slot.arena = settings.slot.arena or device.new_arena()
+        self._arenas = [settings.slot.arena, device.new_arena()]  # for steps, and for staging
         self.last_sizes: Sizes | None = None
-        self._words = 1 + len(plan.device_dims)
-        nbytes = aligned(8 * self._words) + 4 * COUNTER_SLOTS
+        self.words = 1 + len(plan.device_dims)
+        nbytes = aligned(8 * self.words) + 4 * COUNTER_SLOTS
         self.state = device.allocate(nbytes)
-        self._counters = self.state + aligned(8 * self._words)
+        self._counters = self.state + aligned(8 * self.words)
         device.fill(Region(self.state, nbytes), 0)
         device.execute([])
-        self._release = weakref.finalize(
-            self, _release, device, self.state, [self.arena, self.staging]
-        )
+        self._release = weakref.finalize(self, _release, device, self.state, self._arenas)
         self._release.atexit = False
 
     def close(self) -> None:
@@ -75,10 +76,15 @@ class PlanExecutor:
             raise InputError("nothing has been run yet")
         if not self.plan.faults and not self.plan.device_dims:
             return self.last_sizes
-        status, *counts = self.device.download(self.state, dtypes.INT64, (self._words,)).tolist()
+        return self.sizes_after(self.device.download(self.state, dtypes.INT64, (self.words,)))
+
+    def sizes_after(self, state: np.ndarray) -> Sizes:
+        """The last run's sizes with its device dims, given its state words. Raises its fault."""
+        assert self.last_sizes is not None
+        status, *counts = state.tolist()
         sizes = self.last_sizes | dict(zip(map(str, self.plan.device_dims), counts))
         if status:
-            self.device.fill(Region(self.state, 8 * self._words), 0)
+            self.device.fill(Region(self.state, 8 * self.words), 0)
             self.device.execute([])
             fault = self.plan.faults[FIRST_FAULT - status]
             if fault.capacity is not None:
@@ -102,7 +108,7 @@ class PlanExecutor:
         """The engine's own place for each input and output."""
         specs = self.plan.signature.inputs + self.plan.signature.outputs
         offsets = np.cumsum([0] + [aligned(room_for(spec, sizes)) for spec in specs]).tolist()
-        base = self.staging.reserve(offsets[-1])
+        base = self._arenas[1].reserve(offsets[-1])
         return [base + offset for offset in offsets[:-1]]
 
     def stage(self, inputs: Sequence[Any], sizes: Sizes) -> list[int]:
@@ -111,13 +117,16 @@ class PlanExecutor:
             self.device.upload(address, array)
         return addresses
 
+    def reserve_arena(self, sizes: Sizes) -> None:
+        self._arenas[0].reserve(self.plan.arena_layout(sizes)[1])
+
     def execute(self, sizes: Sizes, addresses: Sequence[int]) -> None:
         self.device.execute(self.commands(sizes, addresses))
 
     def commands(self, sizes: Sizes, addresses: Sequence[int]) -> list[Command]:
         """`addresses` are those of the inputs, then the outputs."""
         offsets, total = self.plan.arena_layout(sizes)
-        arena = self.arena.reserve(total)
+        arena = self._arenas[0].reserve(total)
         first_output = len(self.plan.signature.inputs)
 
         @functools.cache
@@ -143,6 +152,5 @@ class PlanExecutor:
 
 def _release(device: Device, state: int, arenas: list[Arena]) -> None:
     device.free(state)  # first, because it waits for the work in flight
-    for arena in arenas:
-        arena.close()
+    arenas.clear()
     device.close()

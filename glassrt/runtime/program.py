@@ -6,17 +6,18 @@ import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
 
-from glassrt.errors import DeviceError
+from glassrt.errors import DeviceError, notice
 from glassrt.plan import recipes
 from glassrt.plan.describe import describe_plan
 from glassrt.plan.plan import Plan, aligned
 from glassrt.plan.signature import Signature, Sizes
 from glassrt.plan.source import SourceModel
-from glassrt.runtime.device import Device
+from glassrt.runtime.device import Arena, Device
 from glassrt.runtime.target import Target, gpu_architecture
 
 Shapes = dict[str, tuple[int, ...]]
@@ -28,6 +29,20 @@ class OutOfRoom(Exception):
     def __init__(self, capacity: str, needed: int) -> None:
         self.capacity = capacity
         self.needed = needed
+
+
+@dataclass
+class ArenaSlot:
+    """Holds the arena of one context, or of several that never run together."""
+
+    arena: Arena | None = None
+
+
+@dataclass(frozen=True)
+class RunSettings:
+    graphs: bool = True
+    nvtx: bool = False
+    slot: ArenaSlot = field(default_factory=ArenaSlot)
 
 
 class Executor(Protocol):
@@ -53,7 +68,7 @@ class Executor(Protocol):
 class Program(Protocol):
     signature: Signature
 
-    def executor(self, graphs: bool) -> Executor: ...
+    def executor(self, settings: RunSettings) -> Executor: ...
 
     def describe(self) -> dict[str, Any]: ...
 
@@ -102,23 +117,35 @@ class PlanProgram:
         self._lock = threading.Lock()
         if target.name == "cuda":
             self._load()
+        if not self._has_conditional_nodes() and any(step.blocks for step in plan.steps):
+            notice(
+                "this driver has no conditional nodes (they came with CUDA 12.4), so the host reads "
+                "each condition of an If or a Loop, between several graph launches"
+            )
 
     def describe(self) -> dict[str, Any]:
-        return describe_plan(self.plan)
+        return describe_plan(self.plan, self._has_conditional_nodes())
 
-    def executor(self, graphs: bool) -> Executor:
+    def executor(self, settings: RunSettings) -> Executor:
         loaded = self._load()
         if self._target.name == "emulator":
             from glassrt.runtime.executor import PlanExecutor
 
-            return PlanExecutor(self.plan, loaded, self._new_device())
+            return PlanExecutor(self.plan, loaded, self._new_device(), settings)
         from glassrt.runtime.cuda.executor import CudaExecutor
 
-        return CudaExecutor(self.plan, loaded, self._target.device, graphs)
+        return CudaExecutor(self.plan, loaded, self._target.device, settings)
 
     def close(self) -> None:
         if self._loaded is not None:
             self._loaded.close()
+
+    def _has_conditional_nodes(self) -> bool:
+        if self._target.name != "cuda":
+            return True
+        from glassrt.runtime.cuda.driver import has_conditional_nodes
+
+        return has_conditional_nodes(self._target.device)
 
     def _load(self) -> LoadedPlan:
         with self._lock:

@@ -18,6 +18,11 @@ class Target:
     cache_folder: Path | None = None
     progress: bool | None = None
 
+    @property
+    def memory(self) -> str:
+        """Whose memory an engine on this target uses."""
+        return f"GPU {self.device}" if self.architecture else self.name
+
     @classmethod
     def resolve(
         cls,

@@ -23,7 +23,7 @@ from glassrt.ir.ops.effects import DefineDim
 from glassrt.plan.signature import Signature, Sizes
 from glassrt.runtime.device import wall_times
 from glassrt.runtime.executor import copy_results
-from glassrt.runtime.program import OutOfRoom
+from glassrt.runtime.program import OutOfRoom, RunSettings
 
 
 class CpuProgram:
@@ -36,7 +36,7 @@ class CpuProgram:
         self._parents: dict[Group, str | None] = {}
         self._prepare(schedule, None, Counter())
 
-    def executor(self, graphs: bool) -> CpuExecutor:
+    def executor(self, settings: RunSettings) -> CpuExecutor:
         return CpuExecutor(self)
 
     def close(self) -> None:

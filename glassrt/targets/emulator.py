@@ -22,20 +22,20 @@ def _bytes_at(region: Region) -> np.ndarray:
     return np.frombuffer((ctypes.c_ubyte * region.nbytes).from_address(region.address), np.uint8)
 
 
+def _aligned_block(nbytes: int) -> np.ndarray:
+    block = np.full(nbytes + ALIGNMENT, _POISON, np.uint8)
+    return block[-block.ctypes.data % ALIGNMENT :]
+
+
 class _Arena:
-    def __init__(self, device: EmulatorDevice) -> None:
-        self._device = device
-        self._region = Region(0, -1)
+    def __init__(self) -> None:
+        self._block = _aligned_block(0)
 
     def reserve(self, nbytes: int) -> int:
-        if nbytes > self._region.nbytes:
-            self.close()
-            self._region = Region(self._device.allocate(nbytes), nbytes)
-        self._device.fill(self._region, _POISON)
-        return self._region.address
-
-    def close(self) -> None:
-        self._device.free(self._region.address)
+        if nbytes > self._block.size:
+            self._block = _aligned_block(nbytes)
+        self._block[:] = _POISON
+        return self._block.ctypes.data
 
 
 class EmulatorDevice(Device):
@@ -48,16 +48,15 @@ class EmulatorDevice(Device):
         self._memory: dict[int, np.ndarray] = {}
 
     def allocate(self, nbytes: int) -> int:
-        block = np.full(nbytes + ALIGNMENT, _POISON, np.uint8)
-        address = -(-block.ctypes.data // ALIGNMENT) * ALIGNMENT
-        self._memory[address] = block
-        return address
+        block = _aligned_block(nbytes)
+        self._memory[block.ctypes.data] = block
+        return block.ctypes.data
 
     def free(self, address: int) -> None:
         self._memory.pop(address, None)
 
     def new_arena(self) -> _Arena:
-        return _Arena(self)
+        return _Arena()
 
     def upload(self, address: int, array: np.ndarray) -> None:
         _bytes_at(Region(address, array.nbytes))[:] = np.frombuffer(array.tobytes(), np.uint8)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import weakref
+
 from cuda.bindings import driver as cu
 
 from glassrt.errors import DeviceError
-from glassrt.runtime.cuda.driver import check, current, gpu_properties
+from glassrt.runtime.cuda.driver import allowed_during_capture, check, current, gpu_properties
 
 
 class GrowingArena:
@@ -24,6 +26,9 @@ class GrowingArena:
             self._base = int(
                 check(cu.cuMemAddressReserve(self._limit, 0, 0, 0), "reserving addresses")
             )
+        weakref.finalize(
+            self, _release, number, self._base, self._limit, self._chunks
+        ).atexit = False
 
     def reserve(self, nbytes: int) -> int:
         if nbytes > self._limit:
@@ -34,12 +39,6 @@ class GrowingArena:
             self._map(self._rounded(nbytes) - self._mapped)
         return self._base
 
-    def close(self) -> None:
-        with self._current:
-            for address, nbytes in self._chunks:
-                cu.cuMemUnmap(address, nbytes)
-            cu.cuMemAddressFree(self._base, self._limit)
-
     def _rounded(self, nbytes: int) -> int:
         return -(-nbytes // self._granule) * self._granule
 
@@ -48,7 +47,7 @@ class GrowingArena:
         access = cu.CUmemAccessDesc()
         access.location = self._kind.location
         access.flags = cu.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
-        with self._current:
+        with self._current, allowed_during_capture():
             memory = check(cu.cuMemCreate(nbytes, self._kind, 0), f"allocating {nbytes:,} bytes")
             try:
                 check(cu.cuMemMap(address, nbytes, 0, memory, 0))
@@ -57,3 +56,10 @@ class GrowingArena:
             self._chunks.append((address, nbytes))
             self._mapped += nbytes
             check(cu.cuMemSetAccess(address, nbytes, [access], 1))
+
+
+def _release(number: int, base: int, limit: int, chunks: list[tuple[int, int]]) -> None:
+    with current(number), allowed_during_capture():
+        for address, nbytes in chunks:
+            cu.cuMemUnmap(address, nbytes)
+        cu.cuMemAddressFree(base, limit)

@@ -12,7 +12,7 @@ from cuda.bindings import driver as cu
 from glassrt.dtypes import DType
 from glassrt.runtime.commands import StridedCopy
 from glassrt.runtime.cuda import emit
-from glassrt.runtime.cuda.driver import check, current
+from glassrt.runtime.cuda.driver import allowed_during_capture, check, current
 from glassrt.runtime.device_arrays import (
     DLPACK_CUDA,
     DLPACK_KINDS,
@@ -85,7 +85,7 @@ class _Carrier:
 
 
 def _free(device: int, address: int) -> None:
-    with current(device):
+    with current(device), allowed_during_capture():
         cu.cuMemFree(address)
 
 

@@ -12,7 +12,7 @@ from glassrt.plan.plan import Kernel
 from glassrt.runtime.commands import Command, Region
 from glassrt.runtime.cuda import emit
 from glassrt.runtime.cuda.arena import GrowingArena
-from glassrt.runtime.cuda.driver import check, current, gpu_properties
+from glassrt.runtime.cuda.driver import allowed_during_capture, check, current, gpu_properties
 from glassrt.runtime.cuda.functions import Function
 from glassrt.runtime.device import Device
 
@@ -38,7 +38,7 @@ class CudaDevice(Device):
 
     def free(self, address: int) -> None:
         if address:
-            with self.current:
+            with self.current, allowed_during_capture():  # garbage may be collected at any time
                 cu.cuMemFree(address)
 
     def new_arena(self) -> GrowingArena:
@@ -69,7 +69,7 @@ class CudaDevice(Device):
             return Function.load(kernel)
 
     def unload(self, function: Function) -> None:
-        with self.current:
+        with self.current, allowed_during_capture():
             cu.cuModuleUnload(function.module)
 
     def execute(self, commands: Sequence[Command]) -> None:
@@ -77,11 +77,9 @@ class CudaDevice(Device):
             emit.emit(self.number, commands, self.stream)
             check(cu.cuStreamSynchronize(self.stream), "running the engine")
 
-    def capture(self, commands: Sequence[Command]) -> emit.Graph:
+    def capture(self, commands: Sequence[Command]) -> emit.Replayable:
         with self.current:
-            return emit.Graph(
-                self.number, lambda on: emit.emit(self.number, commands, on), self.stream
-            )
+            return emit.capture(self.number, commands, self.stream)
 
     def time(self, commands: Sequence[Command], runs: int, cold: bool) -> list[float]:
         """Runs are queued behind other work, so that the host's launch time does not count."""
@@ -101,7 +99,7 @@ class CudaDevice(Device):
         return times
 
     def _time_batch(
-        self, graph: emit.Graph | None, events: list[object], cold: bool
+        self, graph: emit.Replayable | None, events: list[object], cold: bool
     ) -> list[float]:
         self.fill(self._flush, 0)
         if graph:

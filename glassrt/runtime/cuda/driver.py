@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -57,6 +59,21 @@ def gpu_properties(number: int) -> GpuProperties:
         attribute("L2_CACHE_SIZE"),
         int(check(cu.cuDriverGetVersion())),
     )
+
+
+def has_conditional_nodes(number: int) -> bool:
+    return gpu_properties(number).driver >= 12040
+
+
+@contextlib.contextmanager
+def allowed_during_capture() -> Iterator[None]:
+    """For calls that touch no stream, and that a caller's capture would otherwise die of."""
+    relaxed = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+    before = check(cu.cuThreadExchangeStreamCaptureMode(relaxed))
+    try:
+        yield
+    finally:
+        cu.cuThreadExchangeStreamCaptureMode(before)
 
 
 class Current:

@@ -2,16 +2,24 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 import weakref
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Protocol
 
 import numpy as np
 from cuda.bindings import driver as cu
 
 from glassrt.dtypes import DType
+from glassrt.errors import DeviceError
 from glassrt.runtime.commands import Branch, Command, Copy, Launch, Loop, StridedCopy
-from glassrt.runtime.cuda.driver import check, current
+from glassrt.runtime.cuda.driver import (
+    allowed_during_capture,
+    check,
+    current,
+    has_conditional_nodes,
+)
 from glassrt.runtime.cuda.functions import launch_strided_copy, support_functions
 from glassrt.runtime.device import drive_from_host
 
@@ -59,14 +67,45 @@ def emit(number: int, commands: Sequence[Command], stream: int) -> None:
         after_our_kernel = isinstance(command, Launch)
 
 
+class Replayable(Protocol):
+    def launch(self, stream: int) -> None: ...
+
+
+def capture(number: int, commands: Sequence[Command], stream: int) -> Replayable:
+    """Nothing runs on the stream."""
+    if has_conditional_nodes(number) or not any(isinstance(c, Branch | Loop) for c in commands):
+        return Graph(number, commands, stream)
+    return Pieces(number, commands, stream)
+
+
+class Pieces:
+    """For a driver with no conditional nodes: a graph between conditions, which the host reads."""
+
+    def __init__(self, number: int, commands: Sequence[Command], stream: int) -> None:
+        self._parts: list[Graph | Branch | Loop] = []
+        self._blocks: dict[int, Pieces] = {}
+        for decides, group in itertools.groupby(commands, lambda c: isinstance(c, Branch | Loop)):
+            run: list[Any] = list(group)
+            self._parts += run if decides else [Graph(number, run, stream)]
+            for block in (block for command in run if decides for block in command.blocks):
+                self._blocks[id(block)] = Pieces(number, block, stream)
+
+    def launch(self, stream: int) -> None:
+        for part in self._parts:
+            if isinstance(part, Graph):
+                part.launch(stream)
+            else:
+                read = functools.partial(download, stream)
+                drive_from_host(part, read, lambda block: self._blocks[id(block)].launch(stream))
+
+
 class Graph:
     """Commands captured once, to be launched many times."""
 
-    def __init__(self, number: int, record: Callable[[int], None], stream: int) -> None:
-        """`stream` must be idle as far as this thread's captures go; nothing runs on it."""
+    def __init__(self, number: int, commands: Sequence[Command], stream: int) -> None:
         check(cu.cuStreamBeginCapture(stream, _THREAD_LOCAL))
         try:
-            record(stream)
+            emit(number, commands, stream)
         finally:
             ended = cu.cuStreamEndCapture(stream)
         graph = check(ended, "capturing a CUDA graph")
@@ -74,13 +113,23 @@ class Graph:
             self.handle = check(cu.cuGraphInstantiate(graph, 0), "instantiating a CUDA graph")
         finally:
             cu.cuGraphDestroy(graph)
-        weakref.finalize(self, cu.cuGraphExecDestroy, self.handle).atexit = False
+        weakref.finalize(self, _destroy, self.handle).atexit = False
 
     def launch(self, stream: int) -> None:
         check(cu.cuGraphLaunch(self.handle, stream), "launching a CUDA graph")
 
 
+def _destroy(graph: Any) -> None:
+    with allowed_during_capture():
+        cu.cuGraphExecDestroy(graph)
+
+
 def _emit_conditional_nodes(number: int, command: Branch | Loop, stream: int) -> None:
+    if not has_conditional_nodes(number):
+        raise DeviceError(
+            f'step "{command.name}" cannot be part of a capture: this driver has no conditional '
+            "nodes (they came with CUDA 12.4), so the host has to read its condition"
+        )
     if isinstance(command, Loop):
         _emit_conditional(number, command, stream, command.body, wanted=True)
     else:

@@ -10,7 +10,9 @@ from typing import Any
 import numpy as np
 from cuda.bindings import driver as cu
 
-from glassrt.plan.plan import Plan, walk
+from glassrt import dtypes
+from glassrt.errors import DeviceError
+from glassrt.plan.plan import Plan, aligned, walk
 from glassrt.plan.signature import Sizes, TensorSpec
 from glassrt.runtime.commands import Command
 from glassrt.runtime.cuda import emit
@@ -18,13 +20,16 @@ from glassrt.runtime.cuda.arrays import DeviceArray, gather_into, scatter_from
 from glassrt.runtime.cuda.device import CudaDevice
 from glassrt.runtime.cuda.driver import check
 from glassrt.runtime.cuda.functions import support_functions
+from glassrt.runtime.cuda.pinned import PinnedMemory
 from glassrt.runtime.device_arrays import DeviceView
 from glassrt.runtime.executor import PlanExecutor, room_for
-from glassrt.runtime.program import LoadedPlan
+from glassrt.runtime.program import LoadedPlan, RunSettings
 
 MOST_GRAPHS = 64
 _KERNEL_ALIGNMENT = 16  # what kernels are compiled to assume
 _LEGACY_STREAM = 1
+_LARGEST_EAGER_ARENA = 1 << 30
+_LARGEST_PINNED = 256 << 20  # larger arrays go through the driver's own staging
 
 
 class _Run:
@@ -32,27 +37,33 @@ class _Run:
 
     def __init__(self, commands: list[Command]) -> None:
         self.commands = commands
-        self.graph: emit.Graph | None = None
+        self.graph: emit.Replayable | None = None
 
 
 class CudaExecutor(PlanExecutor):
     device: CudaDevice
 
-    def __init__(self, plan: Plan, loaded: LoadedPlan, number: int, graphs: bool) -> None:
-        super().__init__(plan, loaded, CudaDevice(number))
-        self._graphs = graphs
+    def __init__(self, plan: Plan, loaded: LoadedPlan, number: int, settings: RunSettings) -> None:
+        super().__init__(plan, loaded, CudaDevice(number), settings)
+        self._graphs = settings.graphs
+        self._annotate = _nvtx_ranges() if settings.nvtx else None
+        self._pinned: PinnedMemory | None = None
         self._runs: OrderedDict[Hashable, _Run] = OrderedDict()
         self._last_stream = self.device.stream
         if any(step.blocks for step in walk(plan.steps)):
             support_functions(number)  # loading is not allowed during a capture
+        typical = plan.signature.typical_sizes()
+        if plan.arena_layout(typical)[1] <= _LARGEST_EAGER_ARENA:
+            self.reserve_arena(typical)  # so that the first run, or capture, allocates nothing
 
     def close(self) -> None:
         self._runs.clear()
+        self._pinned = None
         super().close()
 
     def run(self, inputs: Sequence[Any], sizes: Sizes) -> list[Any]:
         if all(isinstance(array, np.ndarray) for array in inputs):
-            return super().run(inputs, sizes)
+            return self._run_on_host_arrays(inputs, sizes)
         specs = self.plan.signature.outputs
         results = [
             DeviceArray(self.device.number, s.dtype, s.largest_shape_at(sizes)) for s in specs
@@ -97,6 +108,44 @@ class CudaExecutor(PlanExecutor):
     def execute(self, sizes: Sizes, addresses: Sequence[int]) -> None:
         run = self._cached(tuple(sizes.values()), lambda: self.commands(sizes, addresses))
         self._launch(run, self.device.stream)
+
+    def _run_on_host_arrays(self, inputs: Sequence[np.ndarray], sizes: Sizes) -> list[np.ndarray]:
+        """Pinned memory mirrors the staging area, so all inputs go in one copy, and all outputs."""
+        specs = self.plan.signature.outputs
+        addresses = self.staging_addresses(sizes)
+        base, outputs = addresses[0], addresses[len(inputs) :]
+        end = outputs[-1] + aligned(room_for(specs[-1], sizes))
+        needed = end - base + 8 * self.words
+        if needed > _LARGEST_PINNED:
+            return super().run(inputs, sizes)
+        self._wait_for(inputs)
+        if self._pinned is None or self._pinned.nbytes < needed:
+            self._pinned = PinnedMemory(self.device.number, 1 << (needed - 1).bit_length())
+        pinned, stream = self._pinned, self.device.stream
+        for address, array in zip(addresses, inputs):
+            pinned.array(address - base, array.dtype, array.shape)[...] = array
+
+        def fetch(*parts: tuple[int, int, int]) -> None:
+            for offset, address, nbytes in (part for part in parts if part[2]):
+                check(cu.cuMemcpyDtoHAsync(pinned.address + offset, address, nbytes, stream))
+            check(cu.cuStreamSynchronize(stream), "running the engine")
+
+        with self.device.current:
+            if outputs[0] > base:
+                check(cu.cuMemcpyHtoDAsync(base, pinned.address, outputs[0] - base, stream))
+            self.last_sizes = sizes
+            self.execute(sizes, addresses)
+            # Where data decides the sizes, the counts come first: the bounds may be far larger.
+            counted = any(spec.shape != spec.largest_shape for spec in specs)
+            whole = (outputs[0] - base, outputs[0], 0 if counted else end - outputs[0])
+            fetch((end - base, self.state, 8 * self.words), whole)
+            final = self.sizes_after(pinned.array(end - base, dtypes.INT64, (self.words,)))
+            results = [
+                pinned.array(a - base, s.dtype, s.shape_at(final)) for s, a in zip(specs, outputs)
+            ]
+            if counted:
+                fetch(*((a - base, a, result.nbytes) for a, result in zip(outputs, results)))
+        return [result.copy() for result in results]
 
     def _on_device(self, array: Any, address: int) -> DeviceView:
         if isinstance(array, DeviceView):
@@ -147,12 +196,24 @@ class CudaExecutor(PlanExecutor):
     def _launch(self, run: _Run, stream: int) -> None:
         with self.device.current:
             # A graph cannot be launched into a capture, so there the caller's graph gets the steps.
-            if not self._graphs or not run.commands or emit.is_capturing(stream):
+            if self._annotate:  # a range marks a launch by the host, which a graph has only one of
+                for command in run.commands:
+                    with self._annotate(command.name, domain="glassrt"):
+                        emit.emit(self.device.number, [command], stream)
+            elif not self._graphs or not run.commands or emit.is_capturing(stream):
                 emit.emit(self.device.number, run.commands, stream)
             else:
                 run.graph = run.graph or self.device.capture(run.commands)
                 run.graph.launch(stream)
         self._last_stream = stream
+
+
+def _nvtx_ranges() -> Callable[..., Any]:
+    try:
+        import nvtx
+    except ImportError:
+        raise DeviceError("NVTX ranges need the nvtx package: pip install nvtx") from None
+    return nvtx.annotate
 
 
 def _written_part(view: DeviceView, spec: TensorSpec, sizes: Sizes) -> DeviceView:
