@@ -5,7 +5,7 @@ import pytest
 
 import glassrt
 from tests.single_node import Given, at_run_time, check_node, integers, node_model
-from tests.support import check, model, normal, step_titles
+from tests.support import check, model, normal, oracle, relative_error, step_titles
 
 IMAGE = "n 4 h w"
 VOLUME = "n 4 3 h w"
@@ -209,3 +209,34 @@ def test_normalization(op, operands, settings, target):
 def test_an_empty_batch(op, operands, settings, shape, target):
     proto, (feed,) = node_model(op, operands, [SIZES[0] | {"n": 0}], **settings)
     assert glassrt.build(proto, target=target, opt_level=0).run(feed)["y"].shape == shape
+
+
+def test_a_window_larger_than_its_input_is_refused(target):
+    proto, feeds = node_model("MaxPool", [IMAGE], SIZES, kernel_shape=[5, 5], strides=[2, 2])
+    engine = glassrt.build(proto, target=target, opt_level=0)
+    with pytest.raises(glassrt.GlassError, match="kernel is larger than the padded input"):
+        engine.run(feeds[1])
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float64])
+@pytest.mark.parametrize(
+    ("op", "operands", "settings"),
+    [
+        ("ConvTranspose", [normal(4, 2, 3, 3), normal(2)], {"strides": [2, 2]}),
+        ("AveragePool", [], WINDOWS[1]),
+        ("GridSample", [normal(2, 3, 3, 2)], {}),
+        ("InstanceNormalization", [GAIN, SHIFT], {}),
+    ],
+)
+def test_other_float_types(op, operands, settings, dtype, target):
+    arrays = [array.astype(dtype) for array in (normal(2, 4, 5, 3), *operands)]
+
+    def model_in(kind):
+        x, *weights = (array.astype(kind) for array in arrays)
+        return node_model(op, [at_run_time(x), *weights], [{}], **settings)
+
+    (proto, (feed,)), (single, (single_feed,)) = model_in(dtype), model_in(np.float32)
+    got = glassrt.build(proto, target=target, opt_level=0).run(feed)["y"]
+    assert got.dtype == dtype
+    tolerance = 2e-3 if dtype == np.float16 else 1e-5
+    assert relative_error(got, oracle(single)(single_feed)["y"]) < tolerance

@@ -47,7 +47,8 @@ class Pooling:
                 after = self.after[i] if slack == 0 else after
             self.overhang.append(after)
             self.counts.append(sym.floordiv(end + after - extent, stride) + 1)
-            ops.require_le(0, self.counts[-1], "the kernel is larger than the padded input")
+            fewest = sym.minimum(self.space[i], 1)
+            ops.require_le(fewest, self.counts[-1], "the kernel is larger than the padded input")
 
     def windows(self, x: Value, fill: Any = 0) -> Value:
         padded = ops.pad_space(x, self.before, self.overhang, fill)
