@@ -123,6 +123,13 @@ def test_attributes_that_later_became_inputs():
     check(model(text, opset=9), FEED, target="cpu")
 
 
+def test_an_opset_from_the_future_gets_a_notice():
+    proto = model("(float[n,8] x) => (float[n,8] y) { y = Neg(x) }", opset=999)
+    with pytest.warns(glassrt.GlassWarning, match="Neg may have changed"):
+        engine = glassrt.build(proto, target="cpu")
+    assert_matches(engine.run(FEED), {"y": -FEED["x"]})
+
+
 def test_refusals_give_their_reasons_together():
     proto = model("""(float[n] x) => (float[n] y) {
         a = RandomNormalLike(x)

@@ -34,6 +34,13 @@ def test_activations_are_accurate_in_both_tails(target):
         np.testing.assert_allclose(y, wanted, rtol=1e-5, atol=1e-37, err_msg=name)
 
 
+def test_log_softmax_keeps_the_loss_of_a_confident_class(target):
+    x = np.float32([[0, -20, -25], [3, 3, -1]])
+    (y,) = run(model("(float[n,3] x) => (float[n,3] y) { y = LogSoftmax(x) }"), target, x=x)
+    wide = x.astype(np.float64)
+    np.testing.assert_allclose(y, wide - np.logaddexp.reduce(wide, 1, keepdims=True), rtol=1e-5)
+
+
 def test_integer_power_is_exact_past_53_bits(target):
     pairs = [(3, 39), (-7, 21), (2, 62), (0, 0), (0, 64), (-1, 1001), (-1, -3), (5, -1), (1, -8)]
     proto = model("(int64[n] a, int64[n] b) => (int64[n] y) { y = Pow(a, b) }")

@@ -11,18 +11,19 @@ import numpy as np
 import onnx
 
 import glassrt.frontend.ops  # noqa: F401 (fills the registry)
-from glassrt.errors import GlassError, ModelError, UnsupportedError
+from glassrt.errors import GlassError, ModelError, UnsupportedError, notice
 from glassrt.frontend import function_bodies
 from glassrt.frontend.model_file import tensor_data
 from glassrt.frontend.order import runnable_order, subgraphs
 from glassrt.frontend.registry import (
+    NEWEST_KNOWN_OPSET,
     Converter,
     SpecializationNeeded,
     find_converter,
     static_size,
     why_refused,
 )
-from glassrt.frontend.schemas import check_node
+from glassrt.frontend.schemas import check_node, is_newer_than_known
 from glassrt.ir import Value, ops
 from glassrt.ir.graph import ancestors, on_device
 from glassrt.ir.scope import current_scope
@@ -190,6 +191,13 @@ class NodeSite:
             return self._inline(function)
         converter = find_converter(domain, node.op_type, self.opset)
         check_node(node, domain, self.opset, self.inputs)
+        if converter is not None and is_newer_than_known(domain, node.op_type, self.opset):
+            if function_bodies.standard_schema(domain, node.op_type, self.opset):
+                return self.inline_function_body()
+            notice(
+                f"{node.op_type} may have changed by opset {self.opset}; "
+                f"it is imported as opset {NEWEST_KNOWN_OPSET} defines it"
+            )
         if converter is not None:
             results = self._call(converter)
             return results if isinstance(results, tuple) else (results,)

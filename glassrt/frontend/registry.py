@@ -47,6 +47,8 @@ class Converter:
     signature: inspect.Signature
 
 
+# The standard's operators were checked against their definitions up to this opset.
+NEWEST_KNOWN_OPSET = 29
 CONVERTERS: dict[tuple[str, str], list[Converter]] = {}
 
 
@@ -72,6 +74,7 @@ _STRINGS = "RegexFullMatch StringConcat StringNormalizer StringSplit"
 _REFUSED_OPERATORS = {
     **dict.fromkeys(_RANDOM.split(), "engines are deterministic; pass random numbers as an input"),
     **dict.fromkeys(_STRINGS.split(), "strings are not supported; process text before the model"),
+    "DequantizePacked": "GGUF's block formats are not implemented; use DequantizeLinear",
     "ImageDecoder": "decode images before the model",
 }
 REFUSED_DOMAINS = {

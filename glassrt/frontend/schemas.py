@@ -10,6 +10,7 @@ import onnx
 
 from glassrt.dtypes import DType
 from glassrt.errors import ModelError
+from glassrt.frontend.registry import NEWEST_KNOWN_OPSET
 from glassrt.ir import Value
 
 _Option = onnx.defs.OpSchema.FormalParameterOption
@@ -45,6 +46,14 @@ def check_node(node: onnx.NodeProto, domain: str, opset: int, inputs: Sequence[A
                 _Attribute.AttributeType.Name(t).lower() for t in (attribute.type, wanted)
             )
             raise ModelError(f'its attribute "{attribute.name}" must be {needed}, not {given}')
+
+
+def is_newer_than_known(domain: str, op_type: str, opset: int) -> bool:
+    """Whether the operator has, or may have, a version that its converter has not seen."""
+    if domain or opset <= NEWEST_KNOWN_OPSET or not onnx.defs.has(op_type):
+        return False
+    changed = onnx.defs.get_schema(op_type).since_version > NEWEST_KNOWN_OPSET
+    return changed or opset > onnx.defs.onnx_opset_version()
 
 
 def _stands_for(attribute: onnx.AttributeProto, wanted: int) -> bool:

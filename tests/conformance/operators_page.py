@@ -8,7 +8,7 @@ import onnx
 
 import glassrt.frontend.ops  # noqa: F401 (fills the registry)
 from glassrt.frontend.function_bodies import standard_schema
-from glassrt.frontend.registry import CONVERTERS, REFUSED_DOMAINS, why_refused
+from glassrt.frontend.registry import CONVERTERS, NEWEST_KNOWN_OPSET, REFUSED_DOMAINS, why_refused
 from tests.conformance.known_failures import KNOWN_FAILURES, ONNX_VERSION
 
 PAGE = Path(__file__).parents[2] / "docs" / "operators.md"
@@ -20,10 +20,11 @@ INTRODUCTION = f"""\
 
 `python -m tests.conformance.operators_page` generates this page from the importer's registry.
 
-GlassRT imports ONNX opsets 7 to the newest. Each operator is a function over a few core ops, so it
+GlassRT imports ONNX opsets 7 to {NEWEST_KNOWN_OPSET}. Each operator is a function over a few core ops, so it
 runs on every target, takes dynamic dims, and fuses with its neighbours. None runs on the host in a
 `cuda` engine. An attribute that GlassRT does not understand is an error. A model's own functions
-are inlined.
+are inlined. An operator from a later opset is imported through its function body if ONNX gives
+one, and otherwise as opset {NEWEST_KNOWN_OPSET} defines it, with a notice.
 
 ## Types
 

@@ -131,8 +131,11 @@ def softmax(x: Value, *, axis: int | None = None, site: Site) -> Value:
 def log_softmax_over(x: Value, axes: list[int]) -> Value:
     wide = ops.cast(x, dtypes.compute_type(x.dtype))
     shifted = wide - ops.reduce("max", wide, axes)
-    total = ops.reduce("sum", ops.pointwise("exp", shifted), axes)
-    return ops.cast(shifted - ops.pointwise("log", total), x.dtype)
+    # The largest term is 1. Adding the rest to it would round away a confident class's loss.
+    peaks = ops.equal(shifted, 0)
+    rest = ops.reduce("sum", ops.where(peaks, 0, ops.pointwise("exp", shifted)), axes)
+    ties = ops.reduce("sum", ops.cast(peaks, wide.dtype), axes) - 1
+    return ops.cast(shifted - ops.pointwise("log1p", rest + ties), x.dtype)
 
 
 @onnx_op("LogSoftmax")

@@ -14,7 +14,7 @@ from glassrt.frontend.registry import onnx_op
 from glassrt.ir import Value, ops
 
 _UNARY = "Abs Neg Floor Ceil Round Sqrt Exp Log Erf Sin Cos Tan Asin Acos Atan Sinh Cosh Tanh"
-_SAME_NAME = f"{_UNARY} Asinh Acosh Atanh Sigmoid Not".split()
+_SAME_NAME = f"{_UNARY} Asinh Acosh Atanh Log1p Expm1 Sigmoid Not".split()
 _RENAMED = {"BitwiseNot": "not"}
 _BINARY: dict[str, Callable[[Value, Value], Value]] = {
     "Add": operator.add,

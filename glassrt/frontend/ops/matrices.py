@@ -25,9 +25,10 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Value:
-    if a.rank != 2 or b.rank != 2:
-        raise ShapeError("both operands must be matrices")
-    a, b = (ops.transpose(x, (1, 0) if flip else (0, 1)) for x, flip in ((a, transA), (b, transB)))
+    if a.rank == 0 or b.rank != 2:
+        raise ShapeError("B must be a matrix, and A must have an axis")
+    a = ops.move_axis(a, -1, -2) if transA and a.rank > 1 else a
+    b = ops.move_axis(b, -1, -2) if transB else b
     fractions = dtypes.is_integer(a.dtype) and (alpha % 1 or beta % 1 or min(alpha, beta) < 0)
     dtype = dtypes.FLOAT64 if fractions else a.dtype
     result = ops.cast(ops.matmul(a, b), dtype) * alpha

@@ -12,23 +12,42 @@ from glassrt.frontend.registry import onnx_op
 from glassrt.ir import Value, ops
 
 
-def _register_window(name: str, *weights: float) -> None:
-    """A sum of cosines: `weights` belong to 0, 1, 2... periods across the window."""
-
-    @onnx_op(name)
-    def window(size: Value, *, output_datatype: int = 1, periodic: int = 1) -> Value:
-        length = length_of(size)
-        period = length if periodic else length - 1
-        angles = ops.cast(ops.iota(length), dtypes.FLOAT64) * (2 * math.pi) / period
-        total = ops.constant(weights[0], dtypes.FLOAT64)
-        for periods, weight in enumerate(weights[1:], 1):
-            total = total + ops.pointwise("cos", angles * periods) * weight
-        return ops.cast(total, numpy_dtype(output_datatype))
+def _cosine_sum(size: Value, periodic: int, output_datatype: int, *weights: float) -> Value:
+    """`weights` belong to 0, 1, 2... periods across the window."""
+    length = length_of(size)
+    period = length if periodic else length - 1
+    angles = ops.cast(ops.iota(length), dtypes.FLOAT64) * (2 * math.pi) / period
+    total = ops.constant(weights[0], dtypes.FLOAT64)
+    for periods, weight in enumerate(weights[1:], 1):
+        total = total + ops.pointwise("cos", angles * periods) * weight
+    return ops.cast(total, numpy_dtype(output_datatype))
 
 
-_register_window("HannWindow", 0.5, -0.5)
-_register_window("HammingWindow", 25 / 46, -21 / 46)
-_register_window("BlackmanWindow", 0.42, -0.5, 0.08)
+@onnx_op("HannWindow")
+def hann(size: Value, *, output_datatype: int = 1, periodic: int = 1) -> Value:
+    return _cosine_sum(size, periodic, output_datatype, 0.5, -0.5)
+
+
+@onnx_op("BlackmanWindow")
+def blackman(size: Value, *, output_datatype: int = 1, periodic: int = 1) -> Value:
+    return _cosine_sum(size, periodic, output_datatype, 0.42, -0.5, 0.08)
+
+
+@onnx_op("HammingWindow")
+def optimal_hamming(size: Value, *, output_datatype: int = 1, periodic: int = 1) -> Value:
+    return _cosine_sum(size, periodic, output_datatype, 25 / 46, -21 / 46)
+
+
+@onnx_op("HammingWindow", since=29)
+def hamming(
+    size: Value,
+    *,
+    alpha: float = 0.54,
+    beta: float = 0.46,
+    output_datatype: int = 1,
+    periodic: int = 1,
+) -> Value:
+    return _cosine_sum(size, periodic, output_datatype, alpha, -beta)
 
 
 @onnx_op("MelWeightMatrix")
