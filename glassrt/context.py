@@ -158,7 +158,7 @@ class Context:
     def _explain(self, program: Program, shortage: OutOfRoom) -> InputError:
         self._grow(program, shortage)
         return InputError(
-            f"a size that the data decides reached {shortage.needed}, more than there was room for. "
+            f"a size that the data decides reached {shortage.needed}, more than it had room for. "
             "The context has made room: ask for output_shapes, and enqueue again."
         )
 

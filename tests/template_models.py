@@ -17,8 +17,8 @@ def _unary(body, shape, dims=None, outputs="y", **weights):
 
 
 def _attention(masking, width=24, **extra):
-    text = f"""(float[b,3,s,{width}] q, float[b,3,t,{width}] k, float[b,3,t,40] v, bool[b,1,s,t] keep)
-        => (y) {{
+    text = f"""(float[b,3,s,{width}] q, float[b,3,t,{width}] k, float[b,3,t,40] v,
+        bool[b,1,s,t] keep) => (y) {{
         kt = Transpose<perm=[0,1,3,2]>(k)  raw = MatMul(q, kt)  scaled = Mul(raw, scale)
         {masking}  p = Softmax<axis=-1>(masked)  y = MatMul(p, v) }}"""
     feed = {

@@ -162,11 +162,18 @@ def test_bench_reports_percentiles_throughput_and_steps(target):
     assert all(word in text for word in ("p99", "runs/s", "matmul, add, relu"))
 
 
+def test_bench_runs_several_streams_at_once(target):
+    flags = ("--target", target, "--shape", "x=5x6", "--shape", "bias=5x4", "--opt-level", 0)
+    report = cli("bench", "dense.onnx", "--json", "--runs", 2, "--streams", 3, *flags).json
+    assert report["streams"] == 3 and report["concurrent_runs_per_second"] > 0
+
+
 def test_inspect_shows_a_gpu_engine_without_rebuilding_it(gpu_engine):
     overview = cli("inspect", gpu_engine)
     assert overview.err == ""
     assert "sm_90, fp16: 2 steps" in overview.out
     assert "matmul, add, relu" in overview.out
+    assert "1 graph launch and 0 host synchronizations" in overview.out
     assert "fusion stopped" in cli("inspect", gpu_engine, "--details").out
     assert cli("inspect", gpu_engine, "--source").out.count("import triton\n") >= 2
     one = cli("inspect", gpu_engine, "--step", "relu").out

@@ -18,7 +18,8 @@ from zoo import zoo
 def if_in_loop():
     proto = model(
         """(float[3,4] x, float bar) => (y, trips) {
-            y, trips = Loop (limit, yes, x, none) <body = b (int64 i, bool go, float[3,4] v, int64 n)
+            y, trips = Loop (limit, yes, x, none) <body =
+                    b (int64 i, bool go, float[3,4] v, int64 n)
                     => (bool more, float[3,4] next, int64 counted) {
                 total = ReduceSum <keepdims = 0> (v)
                 low = Less (total, zero)
@@ -166,6 +167,17 @@ def test_an_old_driver_captures_around_conditions_and_says_so(monkeypatch):
     assert "while" in engine.describe()["extra_launches"][0]
     for feed in feeds:
         assert_matches(engine.run(feed), oracle(proto)(feed))
+
+
+@pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_huge_bound_gives_way_to_room_that_grows(where):
+    proto = model("(bool[5000000] x) => (y) { y = NonZero(x) }")
+    with pytest.warns(glassrt.GlassWarning, match="up to 5,000,000 items"):
+        context = glassrt.build(proto, target=where, opt_level=0).context()
+    assert context.output_shapes({"x": [5_000_000]})["y"][1] < 1_000_000
+    for every in (1000, 3):
+        feed = {"x": np.arange(5_000_000) % every == 0}
+        assert_matches(context.run(feed), oracle(proto)(feed))
 
 
 def two_steps():

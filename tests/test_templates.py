@@ -68,7 +68,8 @@ def test_copy_engine_tactics(copy_engine, resident, splits, n, wide, kernel_targ
     choice |= {"m": 64, "n": n, "k": 64, "warps": 4, "stages": 3}
     tactic_order(lambda tactics: [replace(tactics[0], **choice)])
     proto = model(
-        "(float[n,128] x) => (y) { h = MatMul(x, a)  r = Relu(h)  g = MatMul(r, b)  y = MatMul(g, c) }",
+        """(float[n,128] x) => (y) {
+            h = MatMul(x, a)  r = Relu(h)  g = MatMul(r, b)  y = MatMul(g, c) }""",
         a=normal(128, 200, scale=0.1),
         b=normal(200, 72, scale=0.1),
         c=normal(72, 24),

@@ -7,10 +7,10 @@ import sys
 
 import numpy as np
 import pytest
-from zoo import zoo
 
 import glassrt
 from tests.support import TOLERANCE, assert_matches, oracle
+from zoo import zoo
 
 SIZES = {
     "resnet50": [

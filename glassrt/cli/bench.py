@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Annotated, Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from glassrt.cli import output, reports
 from glassrt.cli.flags import BuildFlags, Inputs, Json, Rebuild, Seed, Subject
 from glassrt.cli.opening import open_with_inputs
 from glassrt.context import Context
+from glassrt.engine import Engine
 
 _DEFAULT_SECONDS = 1.0
 _FEWEST_RUNS, _MOST_RUNS = 5, 1000
@@ -28,6 +30,9 @@ def bench(
     ] = None,
     warmup: Annotated[int, typer.Option(min=0, metavar="N", help="Runs before the timing.")] = 3,
     steps: Annotated[bool, typer.Option(help="Whether to time each step too.")] = True,
+    streams: Annotated[
+        int, typer.Option(min=1, max=64, metavar="N", help="Also run N contexts at once.")
+    ] = 1,
     seed: Seed = 0,
     rebuild: Rebuild = True,
     as_json: Json = False,
@@ -43,6 +48,7 @@ def bench(
         latency = _statistics(context.time(arrays, runs))
         with_copies = _statistics([_time_with_copies(context, arrays) for _ in range(runs)])
         step_times = context.time_steps(arrays, min(runs, _MOST_RUNS_PER_STEP)) if steps else {}
+        together = _runs_per_second(engine, arrays, streams, runs) if streams > 1 else None
         description = engine.describe()
 
     nodes = {step["name"]: step["nodes"] for step in description["steps"]}
@@ -52,6 +58,8 @@ def bench(
         "latency_us": latency,
         "with_copies_us": with_copies,
         "runs_per_second": 1e6 / latency["mean"] if latency["mean"] else None,
+        "streams": streams,
+        "concurrent_runs_per_second": together,
         "steps": [
             {"name": name, "microseconds": microseconds, "nodes": nodes.get(name, [])}
             for name, microseconds in step_times.items()
@@ -67,6 +75,24 @@ def _time_with_copies(context: Context, arrays: Mapping[str, np.ndarray]) -> flo
     start = time.perf_counter()
     context.run(arrays)
     return (time.perf_counter() - start) * 1e6
+
+
+def _runs_per_second(
+    engine: Engine, arrays: Mapping[str, np.ndarray], streams: int, runs: int
+) -> float:
+    """A context has a stream of its own, so one's copies overlap another's kernels."""
+    contexts = [engine.context() for _ in range(streams)]
+
+    def work(context: Context) -> None:
+        for _ in range(runs):
+            context.run(arrays)
+
+    for context in contexts:
+        context.run(arrays)
+    start = time.perf_counter()
+    with ThreadPoolExecutor(streams) as pool:
+        list(pool.map(work, contexts))
+    return streams * runs / (time.perf_counter() - start)
 
 
 def _statistics(microseconds: Sequence[float]) -> dict[str, float]:
@@ -86,6 +112,8 @@ def _show(report: dict[str, Any]) -> None:
     if report["runs_per_second"]:
         output.heading("Throughput")
         output.say(f"  {report['runs_per_second']:,.1f} runs/s")
+    if rate := report["concurrent_runs_per_second"]:
+        output.say(f"  {rate:,.1f} runs/s on {report['streams']} streams, NumPy in and out")
     if report["steps"]:
         total = sum(step["microseconds"] for step in report["steps"]) or 1
         output.heading("Steps")

@@ -23,6 +23,12 @@ def show_summary(description: dict[str, Any]) -> None:
         f"arena {output.size(description['arena_bytes'])}",
     ]
     output.say(f"{place(description)}: {', '.join(facts)}")
+    if description.get("graph_launches"):
+        launches = output.counted(description["graph_launches"], "graph launch")
+        waits = output.counted(description["host_synchronizations"], "host synchronization")
+        output.say(f"A run takes {launches} and {waits}.")
+    for reason in description.get("extra_launches", []):
+        output.say(f"Extra: {reason}.")
     if "specialized_on" in description:
         what = ", ".join(description["specialized_on"]) or "the input shapes"
         output.say(f"The engine is compiled at first use, for {what}.")

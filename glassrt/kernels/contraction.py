@@ -78,8 +78,12 @@ class ContractionTemplate(Template):
 
     def tactics(self, sizes: Sizes) -> list[ContractionTactic]:
         p = self.sizes
+        batch, m, n, k = (size_at(dim, sizes) for dim in (p.batch, p.m, p.n, p.k))
         problem = Problem(
-            *(size_at(dim, sizes) for dim in (p.batch, p.m, p.n, p.k)),
+            batch,
+            m,
+            n,
+            k,
             run=size_at(self.a.shape[-1], sizes),
             itemsize=self.dtype.itemsize,
             passes=3

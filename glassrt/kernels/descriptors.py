@@ -49,7 +49,8 @@ class _Locator:
 
     def read(self, value: Value, index: Index, *conditions: Within) -> Element:
         while value not in self.group.reads and isinstance(value.op, View):
-            value, index = value.inputs[0], value.op.source_index(value.inputs[0], index)
+            index = value.op.source_index(value.inputs[0], index)
+            value = value.inputs[0]
         if conditions or value not in self.group.reads:
             raise _NotPlain
         self.found = value, index

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
@@ -60,6 +61,12 @@ class Device:
     def time(self, commands: Sequence[Command], runs: int, cold: bool) -> list[float]:
         """Microseconds for each of several runs. `cold` empties the cache before each."""
         return wall_times(lambda: self.execute(commands), runs)
+
+
+def bytes_at(region: Region) -> np.ndarray:
+    """A view of host memory."""
+    memory = (ctypes.c_ubyte * region.nbytes).from_address(region.address)
+    return np.frombuffer(memoryview(memory), np.uint8)
 
 
 def wall_times(work: Callable[[], object], runs: int) -> list[float]:

@@ -1,4 +1,4 @@
-"""Finds the memory behind other libraries' GPU arrays, through DLPack or the CUDA array interface."""
+"""The memory behind other libraries' GPU arrays, through DLPack or the CUDA array interface."""
 
 from __future__ import annotations
 

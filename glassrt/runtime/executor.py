@@ -96,7 +96,7 @@ class PlanExecutor:
         return self.device.time(self.commands(sizes, self.stage(inputs, sizes)), runs, cold=False)
 
     def time_steps(self, inputs: Sequence[Any], sizes: Sizes, runs: int) -> dict[str, float]:
-        """What each step adds to the steps before it. Timers between them would undo their overlap."""
+        """What each step adds to those before it. Timers in between would undo their overlap."""
         commands = self.commands(sizes, self.stage(inputs, sizes))
         totals = [
             statistics.median(self.device.time(commands[:count], runs, cold=False))

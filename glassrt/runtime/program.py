@@ -119,8 +119,8 @@ class PlanProgram:
             self._load()
         if not self._has_conditional_nodes() and any(step.blocks for step in plan.steps):
             notice(
-                "this driver has no conditional nodes (they came with CUDA 12.4), so the host reads "
-                "each condition of an If or a Loop, between several graph launches"
+                "this driver has no conditional nodes (they came with CUDA 12.4), so the host "
+                "reads each condition of an If or a Loop, between several graph launches"
             )
 
     def describe(self) -> dict[str, Any]:

@@ -13,13 +13,9 @@ from glassrt.dtypes import DType
 from glassrt.errors import DeviceError
 from glassrt.plan.plan import ALIGNMENT, Kernel
 from glassrt.runtime.commands import Branch, Command, Copy, Launch, Loop, Region
-from glassrt.runtime.device import Device, drive_from_host
+from glassrt.runtime.device import Device, bytes_at, drive_from_host
 
 _POISON = 0xFF  # NaN in every float type, and -1 in every integer type
-
-
-def _bytes_at(region: Region) -> np.ndarray:
-    return np.frombuffer((ctypes.c_ubyte * region.nbytes).from_address(region.address), np.uint8)
 
 
 def _aligned_block(nbytes: int) -> np.ndarray:
@@ -59,14 +55,14 @@ class EmulatorDevice(Device):
         return _Arena()
 
     def upload(self, address: int, array: np.ndarray) -> None:
-        _bytes_at(Region(address, array.nbytes))[:] = np.frombuffer(array.tobytes(), np.uint8)
+        bytes_at(Region(address, array.nbytes))[:] = np.frombuffer(array.tobytes(), np.uint8)
 
     def download(self, address: int, dtype: DType, shape: Sequence[int]) -> np.ndarray:
         region = Region(address, math.prod(shape) * dtype.itemsize)
-        return _bytes_at(region).copy().view(dtype).reshape(shape)
+        return bytes_at(region).copy().view(dtype).reshape(shape)
 
     def fill(self, region: Region, byte: int) -> None:
-        _bytes_at(region)[:] = byte
+        bytes_at(region)[:] = byte
 
     def copy(self, target: int, source: int, nbytes: int) -> None:
         ctypes.memmove(target, source, nbytes)
@@ -80,7 +76,7 @@ class EmulatorDevice(Device):
     def execute(self, commands: Sequence[Command]) -> None:
         for command in commands:
             if isinstance(command, Launch):
-                arguments = [a if isinstance(a, int) else _bytes_at(a) for a in command.arguments]
+                arguments = [a if isinstance(a, int) else bytes_at(a) for a in command.arguments]
                 command.function.run(command.name, command.grid, arguments)
             elif isinstance(command, Copy):
                 self.copy(command.target.address, *command.source)

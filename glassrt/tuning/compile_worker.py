@@ -39,7 +39,7 @@ def compile_kernel(request: dict[str, Any]) -> dict[str, Any]:
         [meta["elem_size"], meta["swizzle"], *meta["block_size"]]
         for meta in getattr(compiled.metadata, "tensordesc_meta", None) or []
     ]
-    # The launcher passes a descriptor with its two sizes and two strides, then two scratch pointers.
+    # We pass a descriptor with its two sizes and two strides, and end with two scratch pointers.
     entry = compiled.asm["ptx"].partition(".entry")[2].partition(")")[0]
     if entry.count(".param ") != len(types_) + 4 * len(descriptors) + 2:
         raise RuntimeError("this version of Triton passes kernel arguments in an unknown way")

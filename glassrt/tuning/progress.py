@@ -15,7 +15,7 @@ class Progress:
         self._bars: Any = None
 
     def stage(self, title: str) -> Callable[[int, int], None]:
-        """A function to call with the work done and the total. The bar appears on the first call."""
+        """A function to call with the work done and the total. Its first call adds the bar."""
         task = None
 
         def advance(done: int, total: int) -> None:

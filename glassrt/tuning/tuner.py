@@ -110,9 +110,8 @@ class Tuner:
         try:
             timed = iter(timer.trials(race.workload, runnable))
         except WorkerFailure as failure:
-            notice(
-                f'step "{contest.step.step.name}" was not timed at its {contest.point} shape: {failure}'
-            )
+            name = contest.step.step.name
+            notice(f'step "{name}" was not timed at its {contest.point} shape: {failure}')
             return
         race.trials = [
             Trial(contest.point, candidate.label, None, failure) if failure else next(timed)

@@ -4,12 +4,17 @@ from __future__ import annotations
 
 from glassrt import dtypes
 from glassrt import symbolic as sym
+from glassrt.errors import notice
 from glassrt.frontend.registry import dims_of, onnx_op
 from glassrt.ir import Value, ops
 from glassrt.ir.apply import apply
+from glassrt.ir.ops.effects import define_dim, new_device_dim
 from glassrt.ir.ops.loops import Trip
 from glassrt.ir.ops.suppression import Suppress
+from glassrt.ir.scope import current_scope
 
+_LARGEST_USEFUL_BOUND = 1 << 22
+_FIRST_ROOM = 1 << 18
 _SCAN_BLOCK = 4096  # one program scans a row, so a long vector is cut into rows of this length
 
 
@@ -27,10 +32,23 @@ def _running_count(mask: Value) -> tuple[Value, Value]:
     return running, ops.reduce("sum", totals, [0])
 
 
+def _as_count(total: Value, most: sym.Dim) -> sym.Dim:
+    """Buffers and grids take a count's bound, so a huge one gives way to room that grows."""
+    if sym.hint(most) <= _LARGEST_USEFUL_BOUND:
+        return ops.as_dim(total, high=most)
+    notice(
+        f"{current_scope().label} could select up to {sym.hint(most):,} items. The engine keeps "
+        f"room for {_FIRST_ROOM:,}, and repeats a run with more room when it needs to."
+    )
+    count = new_device_dim(None, room=_FIRST_ROOM)
+    define_dim(count, total)
+    return count
+
+
 def true_positions(mask: Value) -> Value:
     """The positions at which a bool vector is true, in order."""
     running, total = _running_count(mask)
-    count = ops.as_dim(total, high=mask.size)
+    count = _as_count(total, mask.size)
     slots = ops.where(mask, running - 1, -1)
     empty = ops.full([count], 0, dtypes.INT64)
     return ops.scatter(empty, ops.iota(mask.size), slots, strict=False)

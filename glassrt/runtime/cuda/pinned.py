@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import math
 import weakref
 from collections.abc import Sequence
@@ -11,7 +10,9 @@ import numpy as np
 from cuda.bindings import driver as cu
 
 from glassrt.dtypes import DType
+from glassrt.runtime.commands import Region
 from glassrt.runtime.cuda.driver import allowed_during_capture, check, current
+from glassrt.runtime.device import bytes_at
 
 
 class PinnedMemory:
@@ -19,7 +20,7 @@ class PinnedMemory:
         self.nbytes = nbytes
         with current(number):
             self.address = int(check(cu.cuMemHostAlloc(nbytes, 0), f"pinning {nbytes:,} bytes"))
-        self._bytes = np.frombuffer((ctypes.c_ubyte * nbytes).from_address(self.address), np.uint8)
+        self._bytes = bytes_at(Region(self.address, nbytes))
         weakref.finalize(self, _free, number, self.address).atexit = False
 
     def array(self, offset: int, dtype: DType, shape: Sequence[int]) -> np.ndarray:
