@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import glassrt
 from glassrt.frontend.importer import import_model
 from glassrt.frontend.model_file import read_model
 from glassrt.ir.ops.views import Transpose
@@ -74,6 +75,14 @@ def test_data_stays_channels_last_between_convolutions(case, target):
     assert count_transposes(proto) == 2  # of the input and of the output
 
 
+def test_patches_become_tokens_without_a_transpose(target):
+    text = """(float[n, 8, 6, 6] x) => (float[n, 9, 8] y) { a = Conv<strides=[2, 2]>(x, w)
+        r = Reshape(a, flat) t = Transpose<perm=[0, 2, 1]>(r) y = LayerNormalization(t, gain) }"""
+    proto = model(text, w=normal(8, 8, 2, 2), flat=np.array([0, 8, -1]), gain=normal(8))
+    check(proto, {"x": normal(2, 8, 6, 6)}, target=target)
+    assert count_transposes(proto) == 1  # of the input
+
+
 def test_small_group_norm_is_one_kernel(target):
     proto = between_convolutions(GROUP_NORM, **PARAMETERS)
     engine = check(proto, IMAGES[0], target=target, shapes={"x": IMAGES[0]["x"].shape})
@@ -134,3 +143,35 @@ def test_repeated_arithmetic_on_a_small_integer_input_builds_quickly(target):
     steps = (step.format(i, i + 1) for i in range(30))
     proto = model(f"(int64[2] t0) => (int64[2] t30) {{ {' '.join(steps)} }}", p=np.array(1009))
     check(proto, {"t0": np.array([5, -77])}, target=target)
+
+
+@pytest.mark.parametrize("start", ["t0 = Identity(x)", "t0 = Softmax(x)"])
+def test_a_long_chain_of_views_does_not_blow_up_its_indices(start, target):
+    step = "r{0} = Reshape(t{0}, s{2}) t{1} = Transpose<perm=[2, 0, 1]>(r{0})"
+    chain = " ".join(step.format(i, i + 1, i % 2) for i in range(40))
+    text = f"(float[2, 3, 35] x) => (float[?, ?, ?] t40) {{ {start} {chain} }}"
+    proto = model(text, s0=np.array([5, 6, 7]), s1=np.array([2, 35, 3]))
+    check(proto, {"x": normal(2, 3, 35)}, target=target)
+
+
+def test_nested_copies_of_one_piece_do_not_blow_up_a_kernel(target):
+    step = "c{0} = Concat<axis=0>(t{0}, t{0}, t{0}, t{0}) t{1} = Slice(c{0}, one, end, zero, three)"
+    chain = " ".join(step.format(i, i + 1) for i in range(14))
+    numbers = {"one": [1], "end": [16], "zero": [0], "three": [3]}
+    lists = {name: np.array(x) for name, x in numbers.items()}
+    proto = model(f"(float[5] t0) => (float[5] t14) {{ {chain} }}", **lists)
+    check(proto, {"t0": normal(5)}, target=target)
+
+
+def test_the_mean_of_equal_values_is_exact(target):
+    text = "(float[3, 41] x) => (float[3, 1] y) { m = ReduceMean(x, last) y = Floor(m) }"
+    check(model(text, last=np.array([-1])), {"x": np.ones((3, 41), np.float32)}, target=target)
+
+
+@pytest.mark.parametrize("step", [2**31, 2**63 - 1, -(2**63) + 1])
+def test_a_slice_step_beyond_any_size(step, target):
+    text = "(float[n, 3] x) => (float[?, 3] y) { y = Slice(x, start, end, axis, step) }"
+    numbers = {"start": 1, "end": 99 if step > 0 else -99, "axis": 0, "step": step}
+    proto = model(text, **{name: np.array([n]) for name, n in numbers.items()})
+    got = glassrt.build(proto, target=target, opt_level=0).run({"x": normal(4, 3)})
+    np.testing.assert_array_equal(got["y"], normal(4, 3)[1:2])

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import glassrt
 from tests.support import check, model, normal
 
 LOWEST = float(np.finfo(np.float32).min)
@@ -103,3 +104,23 @@ def test_weights_outside_the_range_are_multiplied_in_fp32(target):
     body = "a = MatMul(x, large) y = MatMul(a, tiny)"
     weights = {"large": normal(16, 16, scale=1e6), "tiny": normal(16, 16, seed=1, scale=1e-8)}
     check_fp16("float[n, 16] x", body, {"x": normal(6, 16)}, target, **weights)
+
+
+@pytest.mark.parametrize("dtype", ["float", "float16"])
+@pytest.mark.parametrize("scores", ["s = Mul(part, third)", "s = Sigmoid(part)", "s = Softmax(a)"])
+def test_each_maximum_equals_one_of_its_elements(dtype, scores, target):
+    """Whether the elements are stored or computed again, they are rounded as the maximum is."""
+    body = f"""a = MatMul(x, w) part = Slice(a, one, end, first) {scores}
+        p = ReduceMax(s, last) q = Transpose(p) t = Transpose(s) hit = Equal(t, q)
+        f = Cast<to=1>(hit) y = ReduceMax(f, first)"""
+    kind = np.dtype("float32" if dtype == "float" else dtype)
+    weights = WEIGHTS | {"w": WEIGHTS["w"].astype(kind), "third": kind.type(1 / 3)}
+    weights |= {"one": np.array([1]), "end": np.array([99])}
+    proto = model(f"({dtype}[n, 16] x) => (float[1, ?] y) {{ {body} }}", **weights)
+    engine = glassrt.build(proto, "fp16", target=target, opt_level=0)
+    assert engine.run({"x": normal(9, 16, dtype=kind)})["y"].all()
+
+
+def test_tiny_values_do_not_underflow(target):
+    body = "a = MatMul(x, w) s = Mul(a, tiny) m = ReduceMean(s, first) y = Sub(s, m)"
+    check_fp16("float[n, 16] x", body, {"x": normal(6, 16)}, target, tiny=1e-7)

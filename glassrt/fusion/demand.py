@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from glassrt import symbolic as sym
 from glassrt.fusion.ranges import matrix_operands
 from glassrt.ir import Graph, Node, Role, Value
 from glassrt.ir.functions import FUNCTIONS
-from glassrt.ir.ops.assemble import Pad
+from glassrt.ir.ops.assemble import Concat, Pad
 from glassrt.ir.ops.control import Control
 from glassrt.ir.ops.elementwise import Copy, Elementwise, unwidened
 from glassrt.ir.ops.reductions import UnrolledReduce
-from glassrt.ir.ops.views import Windows
+from glassrt.ir.ops.views import Reshape, Windows
 
 # Costs are in the unit of FUNCTIONS, with 1 for a load.
 _CHEAP_TO_REPEAT = 3
@@ -49,6 +50,19 @@ def own_cost(node: Node) -> int:
     if isinstance(node.op, Elementwise):
         return FUNCTIONS[node.op.function].cost
     return int(not _is_free(node))
+
+
+def inlined_operands(node: Node) -> Iterable[Value]:
+    """An operand once for each index that it is read at."""
+    return node.inputs if isinstance(node.op, Concat) else set(node.inputs)
+
+
+def splits_indices(node: Node) -> bool:
+    """A reshape that regroups axes: each quotient and remainder repeats the index's formula."""
+    if not isinstance(node.op, Reshape):
+        return False
+    before, after = ([d for d in x.shape if d != 1] for x in (node.inputs[0], node.output))
+    return before != after
 
 
 def needs_own_kernel(node: Node, cost: int, demand: Demand) -> bool:

@@ -8,7 +8,13 @@ a floating node computes it again, through its index form.
 
 from __future__ import annotations
 
-from glassrt.fusion.demand import demands, needs_own_kernel, own_cost
+from glassrt.fusion.demand import (
+    demands,
+    inlined_operands,
+    needs_own_kernel,
+    own_cost,
+    splits_indices,
+)
 from glassrt.fusion.group import Group, Kind, Schedule
 from glassrt.fusion.precision import Precision
 from glassrt.ir import Graph, Node, Role, Value
@@ -19,6 +25,9 @@ from glassrt.symbolic import Source, Symbol
 from glassrt.symbolic.indexing import Index, project
 
 _MOST_MEMBERS = 96
+# An index's formula can triple in length with each reshape that it passes through.
+_MOST_RESHAPES = 6
+_LONGEST_INDEX = 2000  # characters
 
 
 def schedule_graph(graph: Graph, precision: str) -> Schedule:
@@ -49,6 +58,7 @@ class _Grouper:
         self.group_of: dict[Value, Group] = {}
         self.latest: dict[Value, int] = {}  # the last group that a value depends on
         self.cost: dict[Value, int] = {}  # of computing a floating value
+        self.reshapes: dict[Value, int] = {}  # the most on a path from memory
         self.defined_by: dict[Symbol, int] = {}  # the group that sets each device dim
 
     def place(self, node: Node) -> None:
@@ -56,6 +66,11 @@ class _Grouper:
             return
         dims = [self.defined_by.get(s, -1) for s in node.symbols] if self.defined_by else []
         latest = max([-1, *dims, *(self.latest.get(value, -1) for value in node.inputs)])
+        behind = max((self.reshapes.get(value, 0) for value in node.inputs), default=0)
+        self.reshapes[node.output] = behind + splits_indices(node)
+        if self.reshapes[node.output] > _MOST_RESHAPES:
+            self._open(node)
+            return
         if latest >= 0:
             group = self.groups[latest]
             outcome = self._index_in(group, node)
@@ -68,7 +83,7 @@ class _Grouper:
                 reader = next(iter(node.origins or ()), "an output")
                 group.stopped.append(f'{node.op.name} "{reader}" {outcome}')
 
-        cost = own_cost(node) + sum(self._cost_of(value) for value in set(node.inputs))
+        cost = own_cost(node) + sum(self._cost_of(value) for value in inlined_operands(node))
         leads = node.op.role in (Role.ROW, Role.ANCHOR, Role.OPAQUE)
         if leads or needs_own_kernel(node, cost, self.demand[node.output]):
             self._open(node)
@@ -115,6 +130,8 @@ class _Grouper:
         group.members[value] = index
         self.group_of[value] = group
         self.latest[value] = group.number
+        if value.op.role is not Role.VIEW or value.node is group.root:
+            self.reshapes[value] = 0
 
     def _index_in(self, group: Group, node: Node) -> Index | str:
         """The node's index in the group's kernel, or why it has none."""
@@ -128,6 +145,8 @@ class _Grouper:
             return "reads elements that other programs compute"
         if op.role is Role.VIEW:
             index = group.members[inside[0]]
+            if len(str(index)) > _LONGEST_INDEX:
+                return "would make the kernel too large"
             moved = op.result_index(inside[0], index) if isinstance(op, View) else None
             return "reads elements that other programs compute" if moved is None else moved
         if isinstance(op, RowOp):

@@ -13,7 +13,7 @@ from glassrt.dtypes import DType
 from glassrt.fusion.ranges import Range, Ranges, is_exact, matrix_operands, subgraph_operands
 from glassrt.ir import Graph, Node, Role, Value
 from glassrt.ir.ops.control import While
-from glassrt.ir.ops.elementwise import Cast, Copy, is_function
+from glassrt.ir.ops.elementwise import COMPARISONS, Cast, Copy, is_function
 from glassrt.ir.ops.reductions import Reduce, Softmax
 from glassrt.ir.ops.sorting import MergeRuns
 from glassrt.ir.ops.suppression import Suppress
@@ -105,7 +105,7 @@ class Precision:
         """Positions and angles, where rounding would show, and scores with a mask added."""
         positions = self._feeding(
             (x for node in self._graph.nodes if _needs_exact_operands(node) for x in node.inputs),
-            through=lambda node: node.op.role not in (Role.ANCHOR, Role.ROW),
+            through=lambda node: node.op.role not in (Role.ANCHOR, Role.ROW) or _picks(node),
         )
         # A mask that the caller gives may hold the lowest float, and nothing here says so.
         scores = self._feeding(
@@ -130,7 +130,14 @@ def _only_moves(node: Node) -> bool:
     return node.op.role is Role.VIEW or isinstance(node.op, Copy)
 
 
+def _picks(node: Node) -> bool:
+    return isinstance(node.op, Reduce) and node.op.kind in ("max", "min")
+
+
 def _needs_exact_operands(node: Node) -> bool:
+    if is_function(node.output, *COMPARISONS):
+        # As in x == max(x): a stored side would be rounded, and one computed again would not.
+        return all(x.array is None for x in node.inputs)
     to_integer = isinstance(node.op, Cast) and dtypes.is_integer(node.output.dtype)
     ranks = isinstance(node.op, MergeRuns | Suppress)  # rounding would make false ties
     return to_integer or ranks or is_exact(node) or is_function(node.output, *_NEED_EXACT_OPERANDS)
@@ -139,10 +146,9 @@ def _needs_exact_operands(node: Node) -> bool:
 def _scores_read_by(node: Node) -> tuple[Value, ...]:
     if node.op.role is Role.ANCHOR:
         return node.inputs[len(matrix_operands(node)) :]
-    op = node.op
     # A row's maximum is how LogSoftmax and LogSumExp begin.
-    peak = isinstance(op, Reduce) and op.kind == "max" and op.role is Role.ROW
-    return node.inputs if peak or isinstance(op, Softmax) else ()
+    peak = _picks(node) and node.op.role is Role.ROW
+    return node.inputs if peak or isinstance(node.op, Softmax) else ()
 
 
 def _adds_mask(node: Node) -> bool:

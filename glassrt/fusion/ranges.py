@@ -181,13 +181,15 @@ def _is_square(value: Value) -> bool:
 
 def _growth(value: Value) -> Range:
     """The range of an op's result when its operands are ordinary."""
-    grows = is_function(value, *_GROWING)
+    leaves = is_function(value, *_GROWING)
     if isinstance(value.op, Reduce | Scan):
         # A depthwise convolution is a short sum, and as tame as any other convolution.
-        grows = value.op.kind in ("sum", "prod") and value.op.role is Role.ROW
+        leaves = value.op.kind in ("sum", "prod") and value.op.role is Role.ROW
     elif _is_square(value):
         return Range.ORDINARY if is_function(value.inputs[0], *_BOUNDED) else Range.WIDE
+    elif is_function(value, "mul") and value.inputs[1].scalar is not None:
+        leaves = abs(value.inputs[1].scalar) < _TINY
     elif is_function(value, "div"):
         divisor = value.inputs[1].array
-        grows = divisor is None or float(np.abs(divisor).min(initial=1)) <= 1 / _LARGE
-    return Range.RISKY if grows else Range.ORDINARY
+        leaves = divisor is None or float(np.abs(divisor).min(initial=1)) <= 1 / _LARGE
+    return Range.RISKY if leaves else Range.ORDINARY

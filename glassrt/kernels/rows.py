@@ -190,11 +190,9 @@ class _RowWriter:
         total = kernel.call("convert", dtype, kernel.compute(code, wide, Element("", wide, 0b01)))
         if kind != "mean":
             return total
-        if isinstance(self.length, int):
-            return kernel.call("mul", dtype, total, kernel.literal(1 / self.length, dtype))
-        return kernel.call(
-            "div", dtype, total, kernel.call("cast", dtype, kernel.integer(self.length))
-        )
+        # Not times the reciprocal, with which the mean of 41 ones falls short of 1.
+        count = kernel.call("cast", dtype, kernel.integer(self.length))
+        return kernel.call("div", dtype, total, count)
 
     def _scan(self, kind: str, operand: Callable[[], Element]) -> Element:
         kernel = self.kernel

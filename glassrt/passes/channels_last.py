@@ -15,10 +15,11 @@ from glassrt.ir.ops.elementwise import Cast, Pointwise
 from glassrt.ir.ops.reductions import Normalize
 from glassrt.ir.ops.views import Broadcast, Input, Reshape, Transpose, inverse
 from glassrt.passes.rewrite import Rewriter, rewrite
+from glassrt.symbolic.indexing import matching_runs
 
 
 def sink_transposes(graph: Graph) -> Graph:
-    return rewrite(graph, _sink, _group_norm)
+    return rewrite(graph, _sink, _sink_past_reshape, _group_norm)
 
 
 def _sink(value: Value, rewriter: Rewriter) -> Value | None:
@@ -32,6 +33,27 @@ def _sink(value: Value, rewriter: Rewriter) -> Value | None:
         return None
     operands = [ops.transpose(x, inverse(lead.op.perm)) for x in value.inputs]
     return ops.transpose(apply(op, *operands), lead.op.perm)
+
+
+def _sink_past_reshape(value: Value, rewriter: Rewriter) -> Value | None:
+    """For a reshape that regroups only axes which were neighbours before the transpose."""
+    if not isinstance(value.op, Reshape) or not _innermost_moved(value.inputs[0]):
+        return None
+    (turned,) = value.inputs
+    assert isinstance(turned.op, Transpose)
+    (x,) = turned.inputs
+    runs = []
+    for before, after in matching_runs(turned.shape, value.shape):
+        sources = [axis for axis in turned.op.perm[before] if x.shape[axis] != 1]
+        sources = sources or [turned.op.perm[before.start]]
+        between = range(sources[0], sources[-1] + 1)
+        if len(sources) > 1 and sources != [axis for axis in between if x.shape[axis] != 1]:
+            return None
+        runs.append((sources[0], range(value.rank)[after]))
+    order = [axis for _, axes in sorted(runs, key=lambda run: run[0]) for axis in axes]
+    order = [*range(len(order), value.rank), *order]  # trailing axes of size 1
+    reshaped = apply(Reshape(tuple(value.shape[axis] for axis in order)), x)
+    return ops.transpose(reshaped, inverse(order))
 
 
 def _innermost_moved(x: Value) -> bool:

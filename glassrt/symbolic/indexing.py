@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -41,6 +41,13 @@ def unravel(flat: Dim, shape: Sequence[Dim]) -> Index:
 def reindex(index: Index, old: Sequence[Dim], new: Sequence[Dim]) -> Index:
     """The same element's index after a reshape. Axes that the reshape leaves alone stay simple."""
     result: Index = ()
+    for before, after in matching_runs(old, new):
+        result += unravel(ravel(index[before], old[before]), new[after])
+    return result + (0,) * (len(new) - len(result))
+
+
+def matching_runs(old: Sequence[Dim], new: Sequence[Dim]) -> Iterator[tuple[slice, slice]]:
+    """Runs of axes that hold the same elements in two shapes. Axes left at the end have size 1."""
     i = j = 0
     while i < len(old) and j < len(new):
         i_end, j_end, left, right = i + 1, j + 1, old[i], new[j]
@@ -49,9 +56,8 @@ def reindex(index: Index, old: Sequence[Dim], new: Sequence[Dim]) -> Index:
                 left, i_end = left * old[i_end], i_end + 1
             else:
                 right, j_end = right * new[j_end], j_end + 1
-        result += unravel(ravel(index[i:i_end], old[i:i_end]), new[j:j_end])
+        yield slice(i, i_end), slice(j, j_end)
         i, j = i_end, j_end
-    return result + (0,) * (len(new) - j)
 
 
 def project(index: Index, shape: Sequence[Dim]) -> Index:

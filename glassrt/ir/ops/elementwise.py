@@ -116,6 +116,7 @@ class Copy(Op):
         return reader.read(node.inputs[0], index)
 
 
+COMPARISONS = ("less", "less_equal", "equal")
 Operand = Value | float | int | sym.Expr | np.ndarray
 
 
@@ -124,6 +125,9 @@ def pointwise(function: str, *operands: Any) -> Value:
     typed = operands[1:] if function == "where" else operands
     dtype = next((x.dtype for x in typed if isinstance(x, Value)), None)
     values = [_as_value(x, dtype) for x in operands]
+    if function in COMPARISONS and dtype in dtypes.HALVES and all(x.scalar != 0 for x in values):
+        # Halves are rounded only when stored, which may happen to one side and not the other.
+        values = [cast(cast(x, dtypes.FLOAT32), x.dtype) for x in values]
     return apply(Elementwise(function), *align(*values))
 
 
