@@ -1,6 +1,7 @@
 """What shares a kernel, what is folded into weights, and which layout data stays in."""
 
 import numpy as np
+import onnx
 import pytest
 
 import glassrt
@@ -175,3 +176,10 @@ def test_a_slice_step_beyond_any_size(step, target):
     proto = model(text, **{name: np.array([n]) for name, n in numbers.items()})
     got = glassrt.build(proto, target=target, opt_level=0).run({"x": normal(4, 3)})
     np.testing.assert_array_equal(got["y"], normal(4, 3)[1:2])
+
+
+@pytest.mark.parametrize("through", [onnx.TensorProto.INT32, onnx.TensorProto.FLOAT])
+def test_a_small_integer_input_loses_in_a_cast_what_data_would(through, target):
+    body = f"a = Cast<to={through}>(x) b = Cast<to=7>(a) d = Sub(x, b) same = Equal(x, b)"
+    proto = model(f"(int64[3] x) => (int64[3] d, bool[3] same) {{ {body} }}")
+    check(proto, {"x": np.array([7, 2**40 + 1, -(2**33) - 5])}, target=target)

@@ -37,6 +37,7 @@ def test_integers_are_exact_over_their_whole_range(name, form, target):
         np.testing.assert_array_equal(got, wanted, strict=True)
 
 
+@pytest.mark.filterwarnings("ignore:All-NaN slice")
 @pytest.mark.parametrize("form", SHAPES)
 @pytest.mark.parametrize("name", ["float", "double"])
 @pytest.mark.parametrize("special", [np.nan, np.inf, -np.inf])
