@@ -194,6 +194,13 @@ def test_near_miss_of_attention_is_left_alone(body, target):
     assert "attention" not in ops_in(check(attention_model(body), feed, target=target))
 
 
+def test_a_mask_that_layers_share_is_computed_once(target):
+    body = f"""mask = Where(keep, zero, lowest) {PRODUCT} z = Add(s, mask) p = Softmax(z)
+        h = MatMul(p, v) s2 = MatMul(h, t) z2 = Add(s2, mask) p2 = Softmax(z2) y = MatMul(p2, v)"""
+    engine = check(attention_model(body), attention_feed(), target=target)
+    assert step_titles(engine) == ["where", "attention", "attention"]
+
+
 def test_folded_mask_that_hides_nothing_disappears(target):
     body = f"""{PRODUCT} rows = GreaterOrEqual(positions, first) a = Where(rows, zero, minus_inf)
         z = Add(s, a) {WEIGHTED}"""

@@ -27,6 +27,7 @@ class Demand:
     readers: int = 0
     repeats: float = 1  # the most times that one reader reads each element
     from_memory: bool = False  # some reader needs a buffer, or reads it in a hot loop
+    as_mask: bool = False  # attention reads it in its inner loop
     captured: bool = False  # a subgraph takes its very buffer
 
 
@@ -40,6 +41,8 @@ def demands(graph: Graph) -> dict[Value, Demand]:
             growth = max(1, sym.hint(node.output.size)) / max(1, sym.hint(value.size))
             if node.op.role is Role.ANCHOR and value not in matrix_operands(node):
                 growth = 1  # attention reads each element of its (broadcast) masks once
+                demand.as_mask = True
+            demand.as_mask |= onward.as_mask
             demand.repeats = max(demand.repeats, onward.repeats * growth)
             demand.from_memory |= onward.from_memory or _reads_from_memory(node, value)
             demand.captured |= isinstance(node.op, Control)
@@ -76,7 +79,7 @@ def needs_own_kernel(node: Node, cost: int, demand: Demand) -> bool:
     return (
         demand.from_memory
         or cost > _LARGEST_INLINED
-        or (demand.readers > 1 and cost > _CHEAP_TO_REPEAT)
+        or (demand.readers > 1 and (demand.as_mask or cost > _CHEAP_TO_REPEAT))
         or (demand.repeats >= 4 and cost > _CHEAP_TO_BROADCAST)
     )
 
