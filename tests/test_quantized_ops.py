@@ -147,3 +147,46 @@ def test_quantized_convolution_with_a_scale_for_each_filter(target):
         yz=np.uint8(121),
     )
     check(proto, {"x": large_bytes(2, 3, 5, 4)}, target=target)
+
+
+@pytest.mark.parametrize("name", ["int4", "float8_e4m3fn", "float8_e8m0fnu"])
+def test_narrow_weights_are_moved_saved_and_loaded(target, name, tmp_path):
+    dtype = getattr(ml_dtypes, name)
+    table = np.random.default_rng(0).choice([1, 2, 4], (20, 6)).astype(np.float32).astype(dtype)
+    proto = model(
+        """(int64[n] ids) => (float[?,?] y) {
+        rows = Gather(table, ids)
+        shape = Shape(rows)
+        filled = ConstantOfShape(shape)
+        both = Concat<axis=0>(rows, filled)
+        padded = Pad(both, pads, four)
+        turned = Transpose(padded)
+        y = Cast<to=1>(turned) }""",
+        opset=25,
+        table=table,
+        pads=np.int64([0, 1, 0, 0]),
+        four=np.float32(4).astype(dtype),
+    )
+    two = onnx.numpy_helper.from_array(np.float32([2]).astype(dtype))
+    proto.graph.node[2].attribute.append(onnx.helper.make_attribute("value", two))
+    glassrt.build(proto, target=target, opt_level=0).save(tmp_path / "narrow.engine")
+    y = glassrt.load(tmp_path / "narrow.engine", target).run({"ids": np.int64([19, 3])})["y"]
+    both = np.vstack([table[[19, 3]].astype(np.float32), np.full((2, 6), 2)])
+    np.testing.assert_array_equal(y, np.pad(both, [(0, 0), (1, 0)], constant_values=4).T)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_a_quantize_dequantize_model(target, precision):
+    proto = model(
+        """(float[n,32] x) => (float[n,16] y) {
+        q = QuantizeLinear(x, scale, zero)
+        left = DequantizeLinear(q, scale, zero)
+        right = DequantizeLinear<axis=0, block_size=16>(weights, scales)
+        y = MatMul(left, right) }""",
+        opset=21,
+        scale=0.02,
+        zero=np.int8(3),
+        weights=normal(32, 16, scale=3).clip(-8, 7).astype(ml_dtypes.int4),
+        scales=abs(normal(2, 16)),
+    )
+    check(proto, {"x": normal(5, 32)}, target=target, precision=precision)
