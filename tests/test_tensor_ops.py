@@ -144,6 +144,44 @@ def test_shape_operands_work_at_run_time(target):
     check(proto, *feeds, target=target)
 
 
+@pytest.mark.parametrize(
+    ("node", "sizes"),
+    [
+        ("Reshape(x, sizes)", [3, -1, 0, 2]),
+        ("Pad(x, sizes, one)", [0, 0, 1, 20, 0, 0, 1, -1]),
+        ('Pad<mode="reflect">(x, sizes)', [0, 0, 1, 2, 0, 0, 1, -1]),
+        ("Expand(x, sizes)", [30, 2, 1, 1, 5]),
+        ("Tile(x, sizes)", [1, 2, 1, 3]),
+    ],
+)
+def test_several_sizes_computed_from_data(target, node, sizes):
+    proto = model(
+        f"""(float[a,b,c,d] x) => (float[] y) {{
+        one = ReduceMax<keepdims=0>(x)
+        whole = Cast<to=7>(one)
+        sizes = Mul(whole, factors)
+        y = {node} }}""",
+        factors=ints(*sizes),
+    )
+    check(proto, {"x": normal(2, 3, 4, 5).clip(-1, 1)}, target=target)
+
+
+def test_readings_that_exporters_take_from_onnx_runtime(target):
+    proto = model(
+        """(float[1,n] x) => (float[n] y, float[?] steps) {
+        row = Squeeze(x, none)
+        y = Slice(row, back, far, , back)
+        steps = Range(start, limit, delta) }""",
+        none=ints(),
+        back=ints(-1),
+        far=ints(2**63 - 1),
+        start=0.0,
+        limit=0.3,
+        delta=0.1,
+    )
+    check(proto, {"x": normal(1, 5)}, target=target)
+
+
 def test_squeeze_keeps_a_dynamic_batch_that_the_next_node_needs(target):
     proto = model(
         "(float[n,4,1,1] x) => (float[n,2] y) { rows = Squeeze(x) y = Gemm(rows, w) }",

@@ -10,7 +10,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol, TypeGuard, TypeVar
 
 import numpy as np
 import onnx
@@ -18,10 +18,12 @@ import onnx
 from glassrt import symbolic as sym
 from glassrt.ir import Value, ops
 from glassrt.ir.graph import ancestors
+from glassrt.ir.ops.effects import define_dim, new_device_dim
 from glassrt.ir.ops.views import Input
 from glassrt.symbolic import Dim
 
 F = TypeVar("F", bound=Callable[..., Any])
+_FIRST_VOLUME = 1 << 16
 
 
 class Site(Protocol):
@@ -122,9 +124,23 @@ def static_size(dim: Dim) -> int:
     raise SpecializationNeeded(frozenset(getattr(s, "input", "") for s in values), shapes=True)
 
 
+def only_on_device(value: Value | Sequence[int]) -> TypeGuard[Value]:
+    """Whether a kernel has to run before a small tensor's elements are known."""
+    return isinstance(value, Value) and value.array is None and value.symbolic is None
+
+
 def dims_of(value: Value | Sequence[int], low: int = 0) -> list[Dim]:
     """Sizes from an attribute or an input. They may stay unknown until run time."""
     if not isinstance(value, Value):
         return list(value)
-    static_size(value.size)
-    return ops.as_dims(value, low)
+    count = static_size(value.size)
+    if count <= 1 or not only_on_device(value):
+        return ops.as_dims(value, low)
+    # Buffers are sized for the product of the dims' room, so each starts with its share only.
+    room = max(2, round(_FIRST_VOLUME ** (1 / count)))
+    flat = ops.reshape(value, [count])
+    ops.check(flat >= low, f"a size is below {low}")
+    dims = [new_device_dim(None, low, room) for _ in range(count)]
+    for position, dim in enumerate(dims):
+        define_dim(dim, ops.slice_axis(flat, 0, position, 1))
+    return list(dims)

@@ -75,7 +75,8 @@ def _rules(domain: str, op_type: str, opset: int) -> Rules | None:
         )
         for position, given in enumerate(schema.inputs)
     ]
-    return Rules(operands, {name: a.type.value for name, a in schema.attributes.items()})
+    attributes: dict[str, Any] = schema.attributes
+    return Rules(operands, {name: int(a.type) for name, a in attributes.items()})
 
 
 @functools.cache

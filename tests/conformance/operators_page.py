@@ -20,7 +20,8 @@ INTRODUCTION = f"""\
 
 `python -m tests.conformance.operators_page` generates this page from the importer's registry.
 
-GlassRT imports ONNX opsets 7 to {NEWEST_KNOWN_OPSET}. Each operator is a function over a few core ops, so it
+GlassRT imports ONNX opsets 7 to {NEWEST_KNOWN_OPSET}. \
+Each operator is a function over a few core ops, so it
 runs on every target, takes dynamic dims, and fuses with its neighbours. None runs on the host in a
 `cuda` engine. An attribute that GlassRT does not understand is an error. A model's own functions
 are inlined. An operator from a later opset is imported through its function body if ONNX gives

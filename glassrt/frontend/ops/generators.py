@@ -91,6 +91,8 @@ def range_(start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> 
 
 def _range_length(start: Value, limit: Value, delta: Value) -> sym.Dim:
     if dtypes.is_float(start.dtype):
+        # As ONNX Runtime counts: in float32, 0.3 / 0.1 rounds to 3 although it is a little more.
+        start, limit, delta = (ops.cast(value, dtypes.FLOAT64) for value in (start, limit, delta))
         count = ops.cast(ops.pointwise("ceil", (limit - start) / delta), dtypes.INT64)
         return ops.as_dim(ops.maximum(count, 0))
     start, limit, delta = (ops.cast(value, dtypes.INT64) for value in (start, limit, delta))

@@ -25,8 +25,24 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Value:
-    if a.rank == 0 or b.rank != 2:
-        raise ShapeError("B must be a matrix, and A must have an axis")
+    if a.rank != 2:
+        raise ShapeError("A must be a matrix")
+    return batched_gemm(a, b, c, alpha=alpha, beta=beta, transA=transA, transB=transB)
+
+
+@onnx_op("Gemm", since=29)
+def batched_gemm(
+    a: Value,
+    b: Value,
+    c: Value | None = None,
+    *,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+) -> Value:
+    if b.rank != 2:
+        raise ShapeError("B must be a matrix")
     a = ops.move_axis(a, -1, -2) if transA and a.rank > 1 else a
     b = ops.move_axis(b, -1, -2) if transB else b
     fractions = dtypes.is_integer(a.dtype) and (alpha % 1 or beta % 1 or min(alpha, beta) < 0)

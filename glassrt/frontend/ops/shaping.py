@@ -10,6 +10,7 @@ from glassrt.errors import ShapeError, UnsupportedError
 from glassrt.frontend.registry import (
     Site,
     dims_of,
+    only_on_device,
     onnx_op,
     static_ints,
     static_size,
@@ -29,6 +30,8 @@ def identity(x: Value) -> Value:
 
 @onnx_op("Reshape")
 def reshape(x: Value, shape: Ints, *, allowzero: int = 0) -> Value:
+    if only_on_device(shape):
+        return ops.reshape(x, dims_of(_without_markers(x, shape, allowzero)))
     sizes = dims_of(shape, low=-1)
     for axis, size in enumerate(sizes):
         if not allowzero and (size == 0 or (_from_data(size) and axis < x.rank)):
@@ -40,6 +43,18 @@ def reshape(x: Value, shape: Ints, *, allowzero: int = 0) -> Value:
         rest = sym.floordiv(x.size, sym.product(sym.maximum(size, -size) for size in sizes))
         sizes = [sym.maximum(sym.select(sym.less(size, 0), rest, size), 0) for size in sizes]
     return ops.reshape(x, sizes)
+
+
+def _without_markers(x: Value, shape: Value, allowzero: int) -> Value:
+    """Resolves 0 and -1 on the device. As dims, each could be as large as all of x."""
+    rank = static_size(shape.size)
+    shape = ops.reshape(shape, [rank])
+    ops.check(shape >= -1, "a size is negative")
+    if not allowzero:
+        own = ops.dims_tensor((x.shape + (0,) * rank)[:rank])
+        shape = ops.where(ops.equal(shape, 0), own, shape)
+    rest = ops.dims_tensor([x.size]) / ops.maximum(ops.reduce("prod", abs(shape), [0]), 1)
+    return ops.where(shape < 0, rest, shape)
 
 
 def _from_data(size: Dim) -> bool:
@@ -55,8 +70,8 @@ def flatten(x: Value, *, axis: int = 1) -> Value:
 
 @onnx_op("Squeeze")
 def squeeze(x: Value, axes: Ints | None = None, *, site: Site) -> Value:
-    if axes is not None:
-        return ops.squeeze(x, *static_ints(axes))
+    if axes is not None and (chosen := static_ints(axes)):  # ONNX Runtime reads [] as omitted
+        return ops.squeeze(x, *chosen)
     # Which dynamic dims are 1 decides the rank. Other inputs than the guessed ones specialize.
     ones = [axis for axis, size in enumerate(x.shape) if site.guess_is_one(size)]
     for axis, size in enumerate(x.shape):
@@ -150,6 +165,8 @@ def _stretch(first: Value, last: Value, size: Dim, forward: bool) -> tuple[Dim, 
         start = _position(first, size, 0, 0)
         return start, _position(last, size, 0, 0) - start
     start = _position(first, size, 0, -1)
+    if (last.scalar or 0) >= _ENDLESS:  # ONNX Runtime reads it as "to the end" in either direction
+        last = -last
     return start, start - _position(last, size, -1, -1)
 
 
