@@ -8,7 +8,7 @@ from zoo import zoo
 
 
 def greedy_decoder():
-    """Takes one token, a trip limit and a stop token. Gives the tokens that follow."""
+    """Takes a first token and a stop token. Gives up to 64 tokens that follow."""
     gpt2 = zoo.make("gpt2")
     step = gpt2.graph
     caches = [info.name for info in step.input][3:]
@@ -42,6 +42,7 @@ def greedy_decoder():
         "loop.one": np.ones((1, 1), np.int64),
         "loop.zero": np.zeros((1, 1), np.int64),
         "loop.empty": np.zeros((1, 12, 0, 64), np.float32),
+        "limit": np.array(64),
         "loop.true": np.array(True),
     }
     starts = ["first", "loop.one", "loop.zero", *["loop.empty"] * len(caches)]
@@ -50,7 +51,7 @@ def greedy_decoder():
     graph = helper.make_graph(
         [loop],
         "greedy",
-        [tensor("first", shape=[1, 1]), tensor("limit", shape=[]), tensor("stop", shape=[])],
+        [tensor("first", shape=[1, 1]), tensor("stop", shape=[])],
         [tensor("tokens")],
         [*step.initializer, *(onnx.numpy_helper.from_array(a, n) for n, a in constants.items())],
     )

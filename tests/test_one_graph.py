@@ -70,11 +70,11 @@ def token_embedding():
 def decoder():
     proto = greedy_decoder()
 
-    def feed(first, limit, stop):
-        return {"first": np.array([[first]]), "limit": np.array(limit), "stop": np.array(stop)}
+    def feed(first, stop):
+        return {"first": np.array([[first]]), "stop": np.array(stop)}
 
-    tokens = oracle(proto)(feed(464, 64, -1))["tokens"]
-    return proto, [feed(464, 64, -1), feed(464, 64, tokens[-1]), feed(13, 64, -1)]
+    tokens = oracle(proto)(feed(464, -1))["tokens"]
+    return proto, [feed(464, -1), feed(464, tokens[9]), feed(13, -1)]
 
 
 @contextmanager
@@ -178,6 +178,11 @@ def test_a_huge_bound_gives_way_to_room_that_grows(where):
     for every in (1000, 3):
         feed = {"x": np.arange(5_000_000) % every == 0}
         assert_matches(context.run(feed), oracle(proto)(feed))
+
+
+def test_a_cache_that_grows_steadily_needs_no_second_run():
+    described = glassrt.build(greedy_decoder(), target="emulator").describe()
+    assert (described["graph_launches"], described["extra_launches"]) == (1, [])
 
 
 def two_steps():

@@ -122,4 +122,4 @@ def test_saved_engine_matches_in_a_new_process(name, precision, tmp_path, record
         assert_matches(dict(np.load(f"{path}.out.npz")), expected, tolerance(name, precision))
         for path, expected in zip(paths, answers)
     ]
-    record_property("largest_error", max(errors))
+    record_property("largest_error", float(max(errors)))

@@ -12,7 +12,7 @@ from glassrt import dtypes
 from glassrt import symbolic as sym
 from glassrt.errors import ShapeError
 from glassrt.ir.apply import apply, apply_many, constant, dims_tensor
-from glassrt.ir.graph import TensorType, Value
+from glassrt.ir.graph import TensorType, Value, on_device
 from glassrt.ir.ops import views
 from glassrt.ir.ops.control import NeedsKnownPath, Region, While, captures_of, close, trace
 from glassrt.ir.ops.effects import DefineDim, Effect, as_dim, check, define_dim, new_device_dim
@@ -56,15 +56,19 @@ def loop(
 ) -> tuple[list[Value], list[Value]]:
     """The final carried values and the stacked rows. `body` takes the trip's number, from 0.
 
-    It is traced until it is known which dims of the carried values change between trips.
+    It is traced until it is known which dims of the carried values change, and how far.
     """
     changing: dict[Axis, Hashable] = {}
+    bounds: dict[Hashable, Dim] = {}
     while True:
-        attempt = _Attempt(body, list(initial), limit, enter, changing)
+        attempt = _Attempt(body, list(initial), limit, enter, changing, bounds)
         region = trace(attempt.trip)
-        if attempt.refined is None:
+        if attempt.refined is not None:
+            changing = attempt.refined
+        elif attempt.bounds and not bounds:
+            bounds = attempt.bounds
+        else:
             return attempt.finish(region)
-        changing = attempt.refined
 
 
 class _Attempt:
@@ -82,15 +86,17 @@ class _Attempt:
         limit: Value | Dim | None,
         enter: Value | None,
         changing: dict[Axis, Hashable],
+        bounds: dict[Hashable, Dim],
     ) -> None:
         self.body, self.initial, self.limit, self.changing = body, initial, limit, changing
         self.enter = _flag(enter)
         self.refined: dict[Axis, Hashable] | None = None
         self.first_sizes = {label: initial[i].shape[axis] for (i, axis), label in changing.items()}
         self.between = {
-            label: new_device_dim(None, room=max(_FIRST_ROOM, 2 * sym.hint(size)))
+            label: new_device_dim(bounds.get(label), room=max(_FIRST_ROOM, 2 * sym.hint(size)))
             for label, size in self.first_sizes.items()
         }
+        self.bounds: dict[Hashable, Dim] = {}  # of the dims that turn out to grow steadily
         self.inputs: list[Value] = []
         self.inner_sizes: list[Dim] = []
         self.rows: list[TensorType] = []
@@ -114,6 +120,10 @@ class _Attempt:
         new = {label: result.carried[i].shape[axis] for (i, axis), label in self.changing.items()}
         for label, dim in self.between.items():
             define_dim(dim, new[label])
+            growth = new[label] - during[label]
+            if is_modest(self.limit) and not on_device(growth):
+                most = self._limit_as_count() * sym.maximum(growth, 0)
+                self.bounds[label] = self.first_sizes[label] + most
         carried = self._labelled(result.carried, self.between)
         following = copy(number + 1)  # stored, so that the test below joins its kernel
         return [self._within_limit(go_on, following), following, *carried, *sizes]
