@@ -33,6 +33,7 @@ def feed_for(name, batch):
     return zoo.inputs(name, batch=batch, **({"sequence": 1, "past": 127} if name == "gpt2" else {}))
 
 
+@functools.cache
 def answers_for(name, batch):
     return oracle(model_of(name))(feed_for(name, batch))
 
@@ -52,9 +53,7 @@ def build(name, batches, cache, opt_level):
 
 def largest_error(outputs, answers):
     error = max(relative_error(outputs[key].cpu().numpy(), answers[key]) for key in answers)
-    if not error <= TOLERANCE["fp16"]:
-        raise SystemExit(f"the engine is {error:.1e} away from ONNX Runtime")
-    return error
+    return float(f"{error:.1e}")
 
 
 def measure_row(name, batch, peer, answers, ceilings, arguments):
@@ -75,7 +74,7 @@ def measure_row(name, batch, peer, answers, ceilings, arguments):
         "launches": len(described["steps"]),
         "memory_mib": round((described["weight_bytes"] + described["arena_bytes"]) / 2**20),
         "build_s": round(seconds, 1),
-        "error": float(f"{largest_error(outputs, answers):.1e}"),
+        "error": largest_error(outputs, answers),
     }
     if name in ("resnet50", "bert-base") and batch == 1:
         row |= measure_rebuild(name, engine, arguments)
@@ -110,8 +109,8 @@ def measure_range(name, arguments):
         ]
         rounds = [[timing.microseconds(launch) for launch, _ in sides] for _ in range(ROUNDS)]
         ranged_us, fixed_us = (round(statistics.median(times), 1) for times in zip(*rounds))
-        largest_error(sides[0][1], {key: x.cpu().numpy() for key, x in sides[1][1].items()})
         row = {"model": name, "batch": batch, "range_us": ranged_us, "fixed_us": fixed_us}
+        row["error"] = largest_error(sides[0][1], answers_for(name, batch))
         print(json.dumps(row), flush=True)
         yield row
 
@@ -131,7 +130,7 @@ def run(arguments):
         (arguments.output / "results.json").write_text(json.dumps(report, indent=1) + "\n")
 
     try:
-        answers = {row: answers_for(*row) for row in rows}
+        answers = {row: answers_for(*row) for row in rows}  # while the peers compile
         for peer in peers.values():
             peer.wait_until_compiled()
         report["ceilings"] = ceilings = timing.ceilings()
@@ -146,6 +145,8 @@ def run(arguments):
     for name in ("bert-base", "resnet50") if arguments.ranges else ():
         report["ranges"] += measure_range(name, arguments)
         save()
+    if not all(row["error"] <= TOLERANCE["fp16"] for row in report["rows"] + report["ranges"]):
+        raise SystemExit("an engine does not match ONNX Runtime")
 
 
 def main():
