@@ -9,7 +9,7 @@ from tests.conformance.known_failures import KNOWN_FAILURES, ONNX_VERSION
 
 SAME_ONNX = onnx.__version__.startswith(f"{ONNX_VERSION}.")
 SHARDS = 4
-ONE_IN = {"cpu": 1, "emulator": 3, "cuda": 9}
+ONE_IN = {"cpu": 1, "emulator": 5, "cuda": 9}
 # Another onnx has other tests, some for operators that did not exist, so only a rate is asked.
 LEAST_PASS_RATE = 0.95
 

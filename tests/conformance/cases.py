@@ -9,11 +9,14 @@ import warnings
 import zipfile
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import onnx
 from onnx import numpy_helper
 
-CACHE = Path(tempfile.gettempdir()) / f"glassrt-node-tests-{os.getuid()}-{onnx.__version__}.zip"
+# Expected values are computed as the tests are generated, so they depend on all three.
+_VERSIONS = "-".join(package.__version__ for package in (onnx, np, ml_dtypes))
+CACHE = Path(tempfile.gettempdir()) / f"glassrt-node-tests-{os.getuid()}-{_VERSIONS}.zip"
 _LEFT_OUT = ("Random", "Bernoulli", "Multinomial", "ImageDecoder")
 # Their expected values hold rounding noise where the exact result is 0.
 _FOURIER, _FOURIER_ATOL = {"DFT", "STFT"}, 1e-3
