@@ -38,11 +38,12 @@ class Rewriter:
         return self._uses[value] or 1
 
     def run(self) -> Graph:
-        for self.old in self.graph.nodes:
-            for old, new in zip(self.old.outputs, self._rebuild(self.old)):
+        for node in self.graph.nodes:
+            self.old = node
+            for old, new in zip(node.outputs, self._rebuild(node)):
                 self.new[old] = new
                 # A value that simplifies to its operand hands its readers over.
-                replaces_a_reader = any(self.new[x] is new for x in self.old.inputs)
+                replaces_a_reader = any(self.new[x] is new for x in node.inputs)
                 self._uses[new] += self.graph.use_counts[old] - replaces_a_reader
         graph = self.graph
         return Graph(
