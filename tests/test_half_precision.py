@@ -32,12 +32,13 @@ def test_squares_do_not_overflow(body, target):
 
 def test_a_large_value_keeps_its_range_for_readers_other_than_tensor_cores(target):
     """The matmul reads the part that fits, and the maximum reads all of it."""
-    body = """a = MatMul(x, w) e = Exp(a) t = Transpose(e) part = Slice(t, first, one, last)
-        z = MatMul(u, part) y = ReduceMax(t, last)"""
+    body = """a = MatMul(x, w) e = Exp(a) t = Reshape(e, split) part = Slice(t, first, one)
+        z = MatMul(part, u) y = ReduceMax(t, last)"""
     x = normal(6, 16, scale=8)
     x[0] /= 8
-    outputs = "float[?, ?] y, float[?, ?] z"
-    check_fp16("float[6, 16] x", body, {"x": x}, target, outputs, one=np.array([1]))
+    outputs = "float[?, ?, ?] y, float[?, ?, ?] z"
+    lists = {"one": np.array([1]), "split": np.array([6, 1, 16])}
+    check_fp16("float[6, 16] x", body, {"x": x}, target, outputs, **lists)
 
 
 def hidden_rows(fill):
