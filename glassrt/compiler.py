@@ -8,6 +8,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from glassrt.frontend.importer import ImportedModel, import_model
+from glassrt.frontend.layouts import with_io_layouts
 from glassrt.fusion import schedule_graph
 from glassrt.kernels.hardware import Hardware
 from glassrt.lowering.arena import plan_arena
@@ -36,7 +37,7 @@ def compile_program(
     fixed: Mapping[str, np.ndarray] | None = None,
 ) -> Program:
     """Raises SpecializationNeeded if more inputs have to be `fixed`."""
-    model = import_model(source, options, fixed)
+    model = with_io_layouts(import_model(source, options, fixed), options.io_layouts)
     if target.name == "cpu":
         return CpuProgram(schedule_graph(optimize(model.graph), options.precision), model.signature)
     if target.name == "emulator":

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
@@ -19,6 +19,11 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 _LARGEST_CAPACITY = 1 << 36
+
+
+def _as_stored(specs: Sequence[TensorSpec], arrays: Iterable[Any]) -> list[Any]:
+    """Executors see each array with its axes in the order of the engine's memory."""
+    return [x.transpose(spec.order) if spec.order else x for spec, x in zip(specs, arrays)]
 
 
 class Binding:
@@ -58,7 +63,10 @@ class Context:
             inputs, lambda executor, arrays, sizes: executor.run(arrays, sizes)
         )
         assert self._last is not None
-        return {spec.name: x for spec, x in zip(self._last.signature.outputs, results)}
+        return {
+            spec.name: x.transpose(np.argsort(spec.order).tolist()) if spec.order else x
+            for spec, x in zip(self._last.signature.outputs, results)
+        }
 
     def output_shapes(
         self, input_shapes: Mapping[str, Sequence[int]], values: Mapping[str, Any] | None = None
@@ -95,7 +103,11 @@ class Context:
         results = [
             self._output(spec, outputs[spec.name], sizes) for spec in program.signature.outputs
         ]
-        launch = self._executor(program).bind(list(arrays.values()), results, sizes)
+        launch = self._executor(program).bind(
+            _as_stored(program.signature.inputs, arrays.values()),
+            _as_stored(program.signature.outputs, results),
+            sizes,
+        )
         return Binding(self, program, launch)
 
     def enqueue(
@@ -146,7 +158,11 @@ class Context:
         while True:
             self._last, sizes = self._resolve_arrays(arrays)
             try:
-                return action(self._executor(self._last), list(arrays.values()), sizes)
+                return action(
+                    self._executor(self._last),
+                    _as_stored(self._last.signature.inputs, arrays.values()),
+                    sizes,
+                )
             except OutOfRoom as shortage:
                 self._grow(self._last, shortage)
 

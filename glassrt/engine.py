@@ -124,6 +124,7 @@ def build(
     *,
     device: int = 0,
     io_dtypes: Mapping[str, Any] | None = None,
+    io_layouts: Mapping[str, str] | None = None,
     opt_level: int = DEFAULT_OPT_LEVEL,
     cache_dir: str | Path | None = None,
     progress: bool | None = None,
@@ -135,12 +136,15 @@ def build(
     shapes: for each input, one shape or (low, opt, high). Other dynamic dims stay unbounded.
     target: auto, cuda, cpu, emulator, or sm_80, sm_90... to build with no GPU.
     io_dtypes: another float type for named inputs and outputs.
+    io_layouts: "channels_last" for named inputs and outputs. Only their strides change.
     opt_level: 0 times nothing; 5 times the most candidates.
     progress: whether to draw a progress bar; by default, on a terminal.
     """
     from glassrt.frontend.model_file import read_model
 
-    options = BuildOptions.parse(precision, shapes, io_dtypes, opt_level, force_64bit_indices)
+    options = BuildOptions.parse(
+        precision, shapes, io_dtypes, opt_level, force_64bit_indices, io_layouts
+    )
     source = read_model(model)
     return Engine(
         Programs(source, options, Target.resolve(target, device, cache_dir, progress), None)

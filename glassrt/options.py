@@ -15,6 +15,10 @@ from glassrt.errors import BuildError
 
 PRECISIONS = ("fp32", "tf32", "fp16", "bf16")
 DEFAULT_OPT_LEVEL = 3
+_IO_LAYOUTS = {
+    **dict.fromkeys(("linear", "nchw", "ncdhw"), "linear"),
+    **dict.fromkeys(("channels_last", "nhwc", "ndhwc"), "channels_last"),
+}
 _IO_DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 
 
@@ -35,6 +39,7 @@ class BuildOptions:
     io_dtypes: dict[str, str] = field(default_factory=dict)
     opt_level: int = DEFAULT_OPT_LEVEL
     force_64bit_indices: bool = False
+    io_layouts: dict[str, str] = field(default_factory=dict)
 
     @classmethod
     def parse(
@@ -44,6 +49,7 @@ class BuildOptions:
         io_dtypes: Mapping[str, Any] | None = None,
         opt_level: int = DEFAULT_OPT_LEVEL,
         force_64bit_indices: bool = False,
+        io_layouts: Mapping[str, Any] | None = None,
     ) -> BuildOptions:
         precision = str(precision).lower()
         if precision in ("int8", "fp8"):
@@ -52,7 +58,11 @@ class BuildOptions:
             raise BuildError(f"unknown precision {precision!r}; choose from {PRECISIONS}")
         if opt_level not in range(6):
             raise BuildError(f"the optimization level must be 0 to 5, not {opt_level!r}")
-        for what, given in (("shapes", shapes), ("io_dtypes", io_dtypes)):
+        for what, given in {
+            "shapes": shapes,
+            "io_dtypes": io_dtypes,
+            "io_layouts": io_layouts,
+        }.items():
             if given is not None and not isinstance(given, Mapping):
                 raise BuildError(f"{what} must be a dict keyed by tensor name, not {given!r}")
         return cls(
@@ -61,6 +71,7 @@ class BuildOptions:
             {name: _io_dtype(name, given) for name, given in (io_dtypes or {}).items()},
             int(opt_level),
             bool(force_64bit_indices),
+            {name: _io_layout(name, given) for name, given in (io_layouts or {}).items()},
         )
 
 
@@ -105,6 +116,13 @@ def _profile(name: str, given: Any) -> Profile:
             + ", ".join(str(list(shape)) for shape in profile)
         )
     return profile
+
+
+def _io_layout(name: str, given: Any) -> str:
+    layout = _IO_LAYOUTS.get(str(given).lower().replace("-", "_"))
+    if layout is None:
+        raise BuildError(f'"{name}" can be laid out as {list(_IO_LAYOUTS)}, not {given!r}')
+    return layout
 
 
 def _io_dtype(name: str, given: Any) -> str:

@@ -121,6 +121,19 @@ def test_a_bad_index_is_reported_and_the_engine_goes_on():
     assert_matches(engine.run(feed), oracle(proto)(feed))
 
 
+def test_an_unread_fault_does_not_stop_the_next_launch(torch):
+    proto = model(
+        "(int64[6] i) => (y) { g = Gather(w, i)  at = NonZero(g)  y = Mul(at, at) }",
+        w=np.arange(5),
+    )
+    context, good = build(proto).context(), {"i": np.array([0, 1, 0, 4, 2, 0])}
+    y = torch.zeros(1, 6, dtype=torch.int64).cuda()
+    for feed in ({"i": good["i"] + 9}, good):
+        context.enqueue(on_gpu(torch, feed), {"y": y}, 0)
+    assert context.result_shapes() == {"y": (1, 3)}
+    assert_matches(on_host({"y": y[:, :3]}), oracle(proto)(good))
+
+
 def test_running_out_of_memory_is_an_error_and_the_engine_goes_on():
     proto = model(
         "(float[1] x, int64[1] n) => (y) { e = Expand(x, n)  c = CumSum(e, a)  y = Gather(c, i) }",

@@ -113,6 +113,13 @@ class BuildFlags:
             metavar="NAME=TYPE", help="fp32, fp16 or bf16 for an input or output. Repeatable."
         ),
     ] = None
+    io_layout: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME=LAYOUT",
+            help="linear or channels_last for an input or output. Repeatable.",
+        ),
+    ] = None
     opt_level: OptLevel = None
     cache_dir: Annotated[
         Path | None,
@@ -137,6 +144,12 @@ class BuildFlags:
         with _checking("--io-dtype"):
             return BuildOptions.parse(io_dtypes=texts).io_dtypes
 
+    @property
+    def io_layouts(self) -> dict[str, str]:
+        texts = _by_name("--io-layout", "NAME=channels_last", self.io_layout)
+        with _checking("--io-layout"):
+            return BuildOptions.parse(io_layouts=texts).io_layouts
+
     def build_keywords(self) -> dict[str, Any]:
         if self.target == "stored":
             raise usage_error("--target", "stored applies to an engine, not to a model")
@@ -144,6 +157,7 @@ class BuildFlags:
             "precision": self.precision or "fp32",
             "shapes": self.profiles,
             "io_dtypes": self.io_dtypes,
+            "io_layouts": self.io_layouts,
             "opt_level": DEFAULT_OPT_LEVEL if self.opt_level is None else self.opt_level,
             "force_64bit_indices": self.force_64bit_indices,
         }
@@ -153,6 +167,7 @@ class BuildFlags:
         fixed_by_the_build = {
             "--precision": self.precision,
             "--io-dtype": self.io_dtype,
+            "--io-layout": self.io_layout,
             "--opt-level": self.opt_level is not None,
             "--force-64bit-indices": self.force_64bit_indices,
             "--shape": any(low != high for low, _, high in self.profiles.values()),

@@ -121,6 +121,12 @@ class Node:
     def output(self) -> Value:
         return self.outputs[0]
 
+    def clone(self, inputs: Sequence[Value], op: Op | None = None) -> Node:
+        """A new node with the same types and origins."""
+        clone = Node(op or self.op, inputs, [value.type for value in self.outputs])
+        clone.origins = self.origins
+        return clone
+
     @cached_property
     def symbols(self) -> frozenset[Symbol]:
         """The symbols of its attributes and shapes."""

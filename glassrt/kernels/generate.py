@@ -5,7 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from glassrt import symbolic as sym
-from glassrt.ir import Role, Value
+from glassrt.ir import Value
+from glassrt.ir.ops.effects import DefineDim
+from glassrt.ir.ops.loops import WriteRow
 from glassrt.kernels.helpers import HELPERS
 from glassrt.kernels.source import AFTER_WAIT, BEFORE_WAIT, BODY
 from glassrt.kernels.template import Tactic, Template
@@ -43,7 +45,7 @@ def generate(template: Template, tactic: Tactic, state: State, wide: bool) -> Ca
     dependent_launch = template.hardware.dependent_launch
     if dependent_launch:
         early = ["gdc_launch_dependents()", *early, "gdc_wait()"]
-    if writer.has_device_dims or template.group.root.op.role is Role.OPAQUE:
+    if writer.has_device_dims or isinstance(template.group.root.op, DefineDim | WriteRow):
         # After a fault, device dims may be too large for their buffers.
         early = [*early, f"if tl.load({writer.pointer(STATE)}) != 0:", "    return"]
     names = [*writer.pointers.values(), *writer.host_dims.values(), *writer.descriptors.values()]

@@ -46,8 +46,7 @@ def give_results_buffers(graph: Graph) -> Graph:
         op = node.op.map_attributes(Graph, give_results_buffers) if node.op.subgraphs() else node.op
         operands = [new.get(value, value) for value in node.inputs]
         operands = [_copy(x) if _needs_buffer(node, i) else x for i, x in enumerate(operands)]
-        clone = Node(op, operands, [value.type for value in node.outputs])
-        clone.origins = node.origins
+        clone = node.clone(operands, op)
         new.update(zip(node.outputs, clone.outputs))
     outputs = [_copy(new.get(value, value)) for value in graph.outputs]
     return Graph(graph.inputs, outputs, [new[value] for value in graph.effects])

@@ -19,6 +19,8 @@ def describe_tensor(spec: TensorSpec) -> dict[str, Any]:
         "shape": [dim if isinstance(dim, int) else str(dim) for dim in spec.shape],
         "opt": [sym.hint(dim) for dim in spec.shape],
     }
+    if spec.order:
+        entry["layout"] = "channels_last"
     if spec.low is not None and spec.high is not None:
         entry |= {"min": list(spec.low), "max": list(spec.high)}
     return entry

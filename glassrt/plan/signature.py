@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import TypeVar
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from glassrt.dtypes import DType
 from glassrt.errors import InputError
 from glassrt.symbolic import Dim, Expr, Shape, Symbol
 
+T = TypeVar("T")
 Sizes = dict[str, int]  # a value for each symbol
 
 
@@ -37,6 +39,11 @@ class TensorSpec:
     # The profile of an input, if one was given.
     low: tuple[int, ...] | None = None
     high: tuple[int, ...] | None = None
+    order: tuple[int, ...] | None = None  # of the axes in memory, if not the model's
+
+    def stored(self, items: tuple[T, ...]) -> tuple[T, ...]:
+        """Something given for each axis, such as a shape, in the order of memory."""
+        return tuple(items[axis] for axis in self.order) if self.order else items
 
     @cached_property
     def most_elements(self) -> Dim:

@@ -39,6 +39,11 @@ class Copy(BaseCommand):
 
 
 @dataclass
+class Clear(BaseCommand):
+    region: Region
+
+
+@dataclass
 class StridedCopy(BaseCommand):
     """Between a caller's strided or misaligned array and the engine's own. Strides are in bytes."""
 
@@ -75,7 +80,7 @@ class Loop(BaseCommand):
         return [self.body]
 
 
-Command: TypeAlias = Launch | Copy | StridedCopy | Branch | Loop
+Command: TypeAlias = Launch | Copy | Clear | StridedCopy | Branch | Loop
 
 
 def commands_for(

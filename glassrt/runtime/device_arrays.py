@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import ctypes
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -58,6 +59,10 @@ class DeviceView:
         return self.size == 0 or all(
             a == b or n == 1 for a, b, n in zip(self.strides, dense, self.shape)
         )
+
+    def transpose(self, axes: Sequence[int]) -> DeviceView:
+        shape, strides = (tuple(part[a] for a in axes) for part in (self.shape, self.strides))
+        return replace(self, shape=shape, strides=strides)
 
     def overlaps(self, other: DeviceView) -> bool:
         (a, b), (c, d) = self._extent(), other._extent()

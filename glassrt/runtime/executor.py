@@ -15,7 +15,7 @@ from glassrt import symbolic as sym
 from glassrt.errors import InputError
 from glassrt.plan.plan import COUNTER_SLOTS, FIRST_FAULT, Place, Plan, aligned
 from glassrt.plan.signature import Sizes, TensorSpec
-from glassrt.runtime.commands import Command, Region, commands_for
+from glassrt.runtime.commands import Clear, Command, Region, commands_for
 from glassrt.runtime.device import Arena, Device
 from glassrt.runtime.program import LoadedPlan, OutOfRoom, RunSettings
 
@@ -47,8 +47,9 @@ class PlanExecutor:
         self.words = 1 + len(plan.device_dims)
         nbytes = aligned(8 * self.words) + 4 * COUNTER_SLOTS
         self.state = device.allocate(nbytes)
+        self._bookkeeping = Region(self.state, nbytes)
         self._counters = self.state + aligned(8 * self.words)
-        device.fill(Region(self.state, nbytes), 0)
+        device.fill(self._bookkeeping, 0)
         device.execute([])
         self._release = weakref.finalize(self, _release, device, self.state, self._arenas)
         self._release.atexit = False
@@ -62,7 +63,7 @@ class PlanExecutor:
         self.execute(sizes, addresses)
         final = self.result_sizes()
         return [
-            self.device.download(address, spec.dtype, spec.shape_at(final))
+            self.device.download(address, spec.dtype, spec.stored(spec.shape_at(final)))
             for spec, address in zip(self.plan.signature.outputs, addresses[len(inputs) :])
         ]
 
@@ -84,7 +85,7 @@ class PlanExecutor:
         status, *counts = state.tolist()
         sizes = self.last_sizes | dict(zip(map(str, self.plan.device_dims), counts))
         if status:
-            self.device.fill(Region(self.state, 8 * self.words), 0)
+            self.device.fill(self._bookkeeping, 0)
             self.device.execute([])
             fault = self.plan.faults[FIRST_FAULT - status]
             if fault.capacity is not None:
@@ -102,7 +103,8 @@ class PlanExecutor:
             statistics.median(self.device.time(commands[:count], runs, cold=False))
             for count in range(len(commands) + 1)
         ]
-        return {c.name: max(0.0, b - a) for c, a, b in zip(commands, totals, totals[1:])}
+        added = zip(commands, totals, totals[1:])
+        return {c.name: max(0.0, b - a) for c, a, b in added if not isinstance(c, Clear)}
 
     def staging_addresses(self, sizes: Sizes) -> list[int]:
         """The engine's own place for each input and output."""
@@ -147,7 +149,12 @@ class PlanExecutor:
                     address = self._counters
             return Region(address, buffer.nbytes(sizes))
 
-        return commands_for(self.plan, sizes, region_of, self.loaded.functions, self.state)
+        commands = commands_for(self.plan, sizes, region_of, self.loaded.functions, self.state)
+        # Here a fault stops the steps after it, so one that nobody asked about must not stay set.
+        stoppable = self.plan.device_dims or any(step.blocks for step in self.plan.steps)
+        if self.plan.faults and stoppable:
+            return [Clear("clear faults", self._bookkeeping), *commands]
+        return commands
 
 
 def _release(device: Device, state: int, arenas: list[Arena]) -> None:

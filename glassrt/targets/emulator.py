@@ -12,7 +12,7 @@ import numpy as np
 from glassrt.dtypes import DType
 from glassrt.errors import DeviceError
 from glassrt.plan.plan import ALIGNMENT, Kernel
-from glassrt.runtime.commands import Branch, Command, Copy, Launch, Loop, Region
+from glassrt.runtime.commands import Branch, Clear, Command, Copy, Launch, Loop, Region
 from glassrt.runtime.device import Device, bytes_at, drive_from_host
 
 _POISON = 0xFF  # NaN in every float type, and -1 in every integer type
@@ -80,6 +80,8 @@ class EmulatorDevice(Device):
                 command.function.run(command.name, command.grid, arguments)
             elif isinstance(command, Copy):
                 self.copy(command.target.address, *command.source)
+            elif isinstance(command, Clear):
+                self.fill(command.region, 0)
             else:
                 assert isinstance(command, Branch | Loop)
                 drive_from_host(command, self.download, self.execute)

@@ -11,7 +11,6 @@ from glassrt.errors import InputError, ModelError, ShapeError, UnsupportedError
 from glassrt.ir.apply import apply_many, constant, dims_tensor
 from glassrt.ir.graph import (
     Graph,
-    Node,
     Op,
     Role,
     TensorType,
@@ -98,8 +97,7 @@ def close(region: Region, own_inputs: Sequence[Value], captures: Sequence[Value]
             continue
         else:
             operands = []
-        clone = Node(node.op, operands, [value.type for value in node.outputs])
-        clone.origins = node.origins
+        clone = node.clone(operands)
         new.update(zip(node.outputs, clone.outputs))
     outputs, effects = (
         [new.get(v, v) for v in vs] for vs in (region.outputs, region.scope.effects)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import math
 import weakref
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -25,10 +27,12 @@ _LEGACY_STREAM = 1
 
 
 class DeviceArray:
-    """Dense GPU memory that PyTorch, CuPy and JAX take without a copy, through DLPack."""
+    """GPU memory that PyTorch, CuPy and JAX take without a copy, through DLPack."""
 
     def __init__(self, device: int, dtype: DType, shape: tuple[int, ...]) -> None:
         self.device, self.dtype, self.shape = device, dtype, shape
+        self.strides = dense_strides(shape, dtype.itemsize)  # in bytes
+        self._base: DeviceArray | None = None
         nbytes = max(1, math.prod(shape) * dtype.itemsize)
         with current(device):
             self.address = int(check(cu.cuMemAlloc(nbytes), f"allocating {nbytes:,} bytes"))
@@ -39,8 +43,20 @@ class DeviceArray:
 
     @property
     def view(self) -> DeviceView:
-        strides = dense_strides(self.shape, self.dtype.itemsize)
-        return DeviceView(self.address, self.dtype, self.shape, strides, self.device, self)
+        return DeviceView(self.address, self.dtype, self.shape, self.strides, self.device, self)
+
+    def transpose(self, axes: Sequence[int]) -> DeviceArray:
+        turned = self.view.transpose(axes)
+        return self._sharing_memory(turned.shape, turned.strides)
+
+    def trimmed(self, shape: tuple[int, ...]) -> DeviceArray:
+        """The first elements, as a dense array of this shape."""
+        return self._sharing_memory(shape, dense_strides(shape, self.dtype.itemsize))
+
+    def _sharing_memory(self, shape: tuple[int, ...], strides: tuple[int, ...]) -> DeviceArray:
+        other = copy.copy(self)
+        other.shape, other.strides, other._base = shape, strides, self
+        return other
 
     def numpy(self) -> np.ndarray:
         return to_host(self.view, self.device)
@@ -53,6 +69,7 @@ class DeviceArray:
             "shape": self.shape,
             "typestr": self.dtype.str,
             "data": data,
+            "strides": None if self.view.contiguous else self.strides,
             "stream": None,
         }
 
@@ -79,6 +96,7 @@ class _Carrier:
         self.__array_interface__ = {
             "version": 3,
             "shape": owner.shape,
+            "strides": owner.strides,
             "typestr": typestr,
             "data": data,
         }

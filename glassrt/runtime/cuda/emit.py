@@ -13,7 +13,7 @@ from cuda.bindings import driver as cu
 
 from glassrt.dtypes import DType
 from glassrt.errors import DeviceError
-from glassrt.runtime.commands import Branch, Command, Copy, Launch, Loop, StridedCopy
+from glassrt.runtime.commands import Branch, Clear, Command, Copy, Launch, Loop, StridedCopy
 from glassrt.runtime.cuda.driver import (
     allowed_during_capture,
     check,
@@ -56,6 +56,8 @@ def emit(number: int, commands: Sequence[Command], stream: int) -> None:
         elif isinstance(command, Copy):
             if command.source.nbytes:
                 check(cu.cuMemcpyDtoDAsync(command.target.address, *command.source, stream))
+        elif isinstance(command, Clear):
+            check(cu.cuMemsetD8Async(command.region.address, 0, command.region.nbytes, stream))
         elif isinstance(command, StridedCopy):
             launch_strided_copy(number, command, stream)
         elif is_capturing(stream):

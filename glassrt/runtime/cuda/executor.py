@@ -66,16 +66,15 @@ class CudaExecutor(PlanExecutor):
             return self._run_on_host_arrays(inputs, sizes)
         specs = self.plan.signature.outputs
         results = [
-            DeviceArray(self.device.number, s.dtype, s.largest_shape_at(sizes)) for s in specs
+            DeviceArray(self.device.number, s.dtype, s.stored(s.largest_shape_at(sizes)))
+            for s in specs
         ]
         self._wait_for(inputs)
         staged = self.staging_addresses(sizes)
         views = [self._on_device(array, address) for array, address in zip(inputs, staged)]
         self.bind(views, [result.view for result in results], sizes)(self.device.stream)
         final = self.result_sizes()
-        for result, spec in zip(results, specs):
-            result.shape = spec.shape_at(final)
-        return results
+        return [x.trimmed(spec.stored(spec.shape_at(final))) for x, spec in zip(results, specs)]
 
     def bind(
         self, inputs: Sequence[Any], outputs: Sequence[Any], sizes: Sizes
@@ -141,7 +140,8 @@ class CudaExecutor(PlanExecutor):
             fetch((end - base, self.state, 8 * self.words), whole)
             final = self.sizes_after(pinned.array(end - base, dtypes.INT64, (self.words,)))
             results = [
-                pinned.array(a - base, s.dtype, s.shape_at(final)) for s, a in zip(specs, outputs)
+                pinned.array(a - base, s.dtype, s.stored(s.shape_at(final)))
+                for s, a in zip(specs, outputs)
             ]
             if counted:
                 fetch(*((a - base, a, result.nbytes) for a, result in zip(outputs, results)))
