@@ -183,3 +183,13 @@ def test_a_small_integer_input_loses_in_a_cast_what_data_would(through, target):
     body = f"a = Cast<to={through}>(x) b = Cast<to=7>(a) d = Sub(x, b) same = Equal(x, b)"
     proto = model(f"(int64[3] x) => (int64[3] d, bool[3] same) {{ {body} }}")
     check(proto, {"x": np.array([7, 2**40 + 1, -(2**33) - 5])}, target=target)
+
+
+def test_an_operand_that_may_be_one_element_or_none_is_not_read_when_empty(target):
+    text = """(float[1] x, bool[1] keep, float[n] other) => (float[?] y) {
+        kept = Compress(x, keep) y = Add(kept, other) }"""
+    feeds = [
+        {"x": normal(1), "keep": np.array([keep]), "other": normal(size, seed=1)}
+        for keep, size in ((True, 3), (False, 1))
+    ]
+    check(model(text), *feeds, target=target)

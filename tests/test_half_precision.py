@@ -32,12 +32,12 @@ def test_squares_do_not_overflow(body, target):
 
 def test_a_large_value_keeps_its_range_for_readers_other_than_tensor_cores(target):
     """The matmul reads the part that fits, and the maximum reads all of it."""
-    body = """a = MatMul(x, w) e = Exp(a) t = Reshape(e, split) part = Slice(t, first, one)
+    body = """a = MatMul(x, w) e = Exp(a) t = Pad(e, below) part = Slice(t, first, one)
         z = MatMul(part, u) y = ReduceMax(t, last)"""
     x = normal(6, 16, scale=8)
     x[0] /= 8
-    outputs = "float[?, ?, ?] y, float[?, ?, ?] z"
-    lists = {"one": np.array([1]), "split": np.array([6, 1, 16])}
+    outputs = "float[?, ?] y, float[?, ?] z"
+    lists = {"one": np.array([1]), "below": np.array([0, 0, 1, 0])}
     check_fp16("float[6, 16] x", body, {"x": x}, target, outputs, **lists)
 
 

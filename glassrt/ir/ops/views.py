@@ -17,7 +17,7 @@ from glassrt.ir.graph import Node, Op, Role, TensorType, Value
 from glassrt.ir.ops.requirements import require_equal
 from glassrt.ir.reader import Element, Reader
 from glassrt.symbolic import Dim, Shape
-from glassrt.symbolic.indexing import Index, reindex
+from glassrt.symbolic.indexing import Index, Within, reindex
 
 
 @dataclass(frozen=True)
@@ -131,6 +131,14 @@ class Broadcast(View):
             position if old == new else 0 if old == 1 else sym.minimum(position, old - 1)
             for position, old, new in zip(index, x.shape, self.shape)
         )
+
+    def element(self, reader: Reader, node: Node, index: Index) -> Element:
+        (x,) = node.inputs
+        # A position can simplify away, and with it the mask that guards an empty operand.
+        not_empty = [
+            Within(0, 0, old) for old, new in zip(x.shape, self.shape) if old not in (1, new)
+        ]
+        return reader.read(x, self.source_index(x, index), *not_empty)
 
     def simplify(self, x: Value) -> Value | None:
         if x.shape == self.shape:
