@@ -15,6 +15,7 @@ from glassrt.lowering.arena import plan_arena
 from glassrt.lowering.shared_outputs import share_output_buffers
 from glassrt.lowering.steps import PlanBuilder
 from glassrt.lowering.variants import Judge, choose_variants, first_candidate_wins
+from glassrt.lowering.verify import verify_plan
 from glassrt.options import BuildOptions
 from glassrt.passes import optimize
 from glassrt.plan.plan import Plan
@@ -59,7 +60,9 @@ def start_plan(model: ImportedModel, options: BuildOptions, hardware: Hardware) 
 
 def finish_plan(builder: PlanBuilder, options: BuildOptions, judge: Judge) -> Plan:
     choose_variants(builder, judge, options.force_64bit_indices)
-    plan_arena(builder.plan, builder.plan.signature.typical_sizes())
+    sizes = builder.plan.signature.typical_sizes()
+    plan_arena(builder.plan, sizes)
+    verify_plan(builder.plan, sizes)
     return builder.plan
 
 

@@ -6,11 +6,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from glassrt import dtypes
 from glassrt import symbolic as sym
 from glassrt.dtypes import DType
 from glassrt.fusion import Group
 from glassrt.ir import Value
 from glassrt.ir.graph import on_device
+from glassrt.ir.ops.elementwise import Cast
 from glassrt.ir.ops.views import View
 from glassrt.ir.reader import Element
 from glassrt.symbolic import Dim, Source
@@ -48,13 +50,19 @@ class _Locator:
         self.found: tuple[Value, Index]
 
     def read(self, value: Value, index: Index, *conditions: Within) -> Element:
-        while value not in self.group.reads and isinstance(value.op, View):
-            index = value.op.source_index(value.inputs[0], index)
+        while value not in self.group.reads and (isinstance(value.op, View) or _widens(value)):
+            if isinstance(value.op, View):
+                index = value.op.source_index(value.inputs[0], index)
             value = value.inputs[0]
         if conditions or value not in self.group.reads:
             raise _NotPlain
         self.found = value, index
         return Element("", value.dtype, zero_outside=True)
+
+
+def _widens(value: Value) -> bool:
+    from_half = isinstance(value.op, Cast) and value.inputs[0].dtype in dtypes.HALVES
+    return from_half and value.dtype == dtypes.FLOAT32
 
 
 def matrix_read(
