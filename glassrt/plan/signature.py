@@ -113,7 +113,10 @@ class Signature:
             left, right = (sym.evaluate(d, sizes) for d in (requirement.left, requirement.right))
             if left != right:
                 given = ", ".join(f'"{name}" {list(shape)}' for name, shape in shapes.items())
-                raise AssumptionError(f"{requirement.message}, with inputs {given}")
+                symbols = sym.symbols_in(requirement.left, requirement.right)
+                by_value = any(symbol.source is sym.Source.VALUE for symbol in symbols)
+                error = InputError if by_value else AssumptionError
+                raise error(f"{requirement.message}, with inputs {given}")
         return sizes
 
 
