@@ -1,0 +1,7 @@
+"""The commands for TensorRT's users."""
+
+import typer
+
+
+def register(app: typer.Typer) -> None:
+    pass
