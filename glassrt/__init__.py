@@ -15,6 +15,7 @@ from glassrt.errors import (
     ModelError,
     UnsupportedError,
 )
+from glassrt.timing_cache import TimingCache
 from glassrt.version import __version__
 
 __all__ = [
@@ -28,6 +29,7 @@ __all__ = [
     "GlassWarning",
     "InputError",
     "ModelError",
+    "TimingCache",
     "UnsupportedError",
     "__version__",
     "build",

@@ -14,7 +14,12 @@ from glassrt.kernels.hardware import Hardware
 from glassrt.lowering.arena import plan_arena
 from glassrt.lowering.shared_outputs import share_output_buffers
 from glassrt.lowering.steps import PlanBuilder
-from glassrt.lowering.variants import Judge, choose_variants, first_candidate_wins
+from glassrt.lowering.variants import (
+    Judge,
+    choose_variants,
+    first_candidate_wins,
+    preferring_choices_of,
+)
 from glassrt.lowering.verify import verify_plan
 from glassrt.options import BuildOptions
 from glassrt.passes import optimize
@@ -38,19 +43,40 @@ def compile_program(
     fixed: Mapping[str, np.ndarray] | None = None,
 ) -> Program:
     """Raises SpecializationNeeded if more inputs have to be `fixed`."""
-    model = with_io_layouts(import_model(source, options, fixed), options.io_layouts)
+    model = _import(source, options, fixed)
     if target.name == "cpu":
         return CpuProgram(schedule_graph(optimize(model.graph), options.precision), model.signature)
+    return PlanProgram(_make_plan(model, options, target), source, target)
+
+
+def replan(source: SourceModel, options: BuildOptions, target: Target, previous: Plan) -> Plan:
+    """The plan for a model with other weights. It keeps the tactics, and times nothing."""
+    return _make_plan(_import(source, options, None), options, target, previous)
+
+
+def _import(
+    source: SourceModel, options: BuildOptions, fixed: Mapping[str, np.ndarray] | None
+) -> ImportedModel:
+    return with_io_layouts(import_model(source, options, fixed), options.io_layouts)
+
+
+def _make_plan(
+    model: ImportedModel, options: BuildOptions, target: Target, previous: Plan | None = None
+) -> Plan:
     if target.name == "emulator":
         builder = start_plan(model, options, EMULATED_HARDWARE)
-        return PlanProgram(finish_plan(builder, options, first_candidate_wins), source, target)
+        return finish_plan(builder, options, first_candidate_wins)
 
     hardware, card = _describe_gpu(target)
     builder = start_plan(model, options, hardware)
     folder = target.cache_folder or default_folder()
+    level = 0 if previous else options.opt_level
     with contextlib.closing(Progress(target.progress)) as progress:
-        tuner = Tuner(builder.plan, hardware, card, options.opt_level, folder, progress)
-        return PlanProgram(finish_plan(builder, options, tuner), source, target)
+        tuner = Tuner(builder.plan, hardware, card, level, folder, progress, target.timing_cache)
+        if previous is None:
+            return finish_plan(builder, options, tuner)
+        tuner.reuse(previous.kernels)
+        return finish_plan(builder, options, preferring_choices_of(previous, tuner))
 
 
 def start_plan(model: ImportedModel, options: BuildOptions, hardware: Hardware) -> PlanBuilder:

@@ -29,19 +29,28 @@ def _as_stored(specs: Sequence[TensorSpec], arrays: Iterable[Any]) -> list[Any]:
 class Binding:
     """Checked inputs and outputs, ready to launch. It keeps the arrays alive."""
 
-    def __init__(self, context: Context, program: Program, launch: Callable[[int], None]) -> None:
+    def __init__(
+        self, context: Context, inputs: Mapping[str, Any], outputs: Mapping[str, Any]
+    ) -> None:
         self._context = context
-        self._program = program
-        self._launch = launch
+        self._programs = context._engine._programs
+        self._arrays = dict(inputs), dict(outputs)
+        self._prepare()
 
     def launch(self, stream: int = 0) -> None:
         """Queue a run on the stream, and return at once."""
         self._context._require_open()
+        if self._generation != self._programs.generation:
+            self._prepare()
         self._context._last = self._program
         try:
             self._launch(stream)
         except OutOfRoom as shortage:
             raise self._context._explain(self._program, shortage) from None
+
+    def _prepare(self) -> None:
+        self._program, self._launch = self._context._launcher(*self._arrays)
+        self._generation = self._programs.generation
 
 
 class Context:
@@ -97,18 +106,9 @@ class Context:
 
     def bind(self, inputs: Mapping[str, Any], outputs: Mapping[str, Any]) -> Binding:
         """Check the arrays once. The elements of inputs that are sizes are read now."""
-        arrays = self._accept(inputs, in_place=True)
-        program, sizes = self._resolve_arrays(arrays)
-        check_names(program.signature.outputs, outputs, "output")
-        results = [
-            self._output(spec, outputs[spec.name], sizes) for spec in program.signature.outputs
-        ]
-        launch = self._executor(program).bind(
-            _as_stored(program.signature.inputs, arrays.values()),
-            _as_stored(program.signature.outputs, results),
-            sizes,
-        )
-        return Binding(self, program, launch)
+        check_names(self._engine.inputs, inputs, "input")
+        check_names(self._engine.outputs, outputs, "output")
+        return Binding(self, inputs, outputs)
 
     def enqueue(
         self, inputs: Mapping[str, Any], outputs: Mapping[str, Any], stream: int = 0
@@ -141,6 +141,20 @@ class Context:
     def _require_open(self) -> None:
         if self._closed:
             raise GlassError("the context, or its engine, is closed")
+
+    def _launcher(
+        self, inputs: Mapping[str, Any], outputs: Mapping[str, Any]
+    ) -> tuple[Program, Callable[[int], None]]:
+        arrays = self._accept(inputs, in_place=True)
+        program, sizes = self._resolve_arrays(arrays)
+        results = [
+            self._output(spec, outputs[spec.name], sizes) for spec in program.signature.outputs
+        ]
+        return program, self._executor(program).bind(
+            _as_stored(program.signature.inputs, arrays.values()),
+            _as_stored(program.signature.outputs, results),
+            sizes,
+        )
 
     def _executor(self, program: Program) -> Executor:
         self._require_open()

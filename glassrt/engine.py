@@ -17,15 +17,19 @@ from glassrt.plan.signature import TensorSpec
 from glassrt.programs import Programs
 from glassrt.runtime.program import ArenaSlot, PlanProgram, RunSettings
 from glassrt.runtime.target import Target
+from glassrt.timing_cache import TimingCache
 
 if TYPE_CHECKING:
+    import numpy as np
+
     from glassrt.frontend.model_file import ModelLike
 
 
 class Engine:
     """A compiled model. Make one with `build` or `load`. Any number of threads may use it."""
 
-    def __init__(self, programs: Programs) -> None:
+    def __init__(self, programs: Programs, metadata: dict[str, Any] | None = None) -> None:
+        self.metadata = metadata or {}  # the caller's own JSON-ready data, saved with the engine
         self._programs = programs
         self._contexts: weakref.WeakSet[Context] = weakref.WeakSet()
         self._idle: list[Context] = []
@@ -46,6 +50,28 @@ class Engine:
     @property
     def outputs(self) -> list[TensorSpec]:
         return self._programs.signature.outputs
+
+    @property
+    def weights(self) -> dict[str, np.ndarray]:
+        """Read-only arrays by ONNX name, as the model has them."""
+        from glassrt.frontend.weights import weights_of
+
+        return weights_of(self._programs.source)
+
+    def refit(self, weights: Mapping[str, Any] | ModelLike) -> None:
+        """Take new weights: some, by ONNX name, or all, from another file of the same model.
+
+        Nothing is tuned. If the weights are refused, the engine stays as it was.
+        """
+        from glassrt.frontend.model_file import read_model
+        from glassrt.frontend.weights import with_weights, with_weights_of
+
+        self._require_open()
+        if isinstance(weights, Mapping):
+            source = with_weights(self._programs.source, weights)
+        else:
+            source = with_weights_of(self._programs.source, read_model(weights))
+        self._programs.refit(source)
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """Run and wait. Host arrays give NumPy arrays, and GPU arrays give DeviceArrays."""
@@ -69,8 +95,7 @@ class Engine:
         share_arena_with: a context, of any engine on this device, that never runs at the same time.
         nvtx: launch step by step, each inside an NVTX range.
         """
-        if self._closed:
-            raise GlassError("the engine is closed")
+        self._require_open()
         slot = ArenaSlot()
         if share_arena_with is not None:
             share_arena_with._require_open()
@@ -94,13 +119,11 @@ class Engine:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """An existing file is replaced only once the new one is whole."""
-        programs, target = self._programs, self._programs.target
-        built_for = f"sm_{target.architecture}" if target.architecture else target.name
-        compiled = isinstance(programs.general, PlanProgram) and target.architecture
-        plan = programs.general.plan if compiled else None  # type: ignore[union-attr]
-        engine_file.write(
-            Path(path), engine_file.Contents(programs.source, programs.options, built_for, plan)
-        )
+        engine_file.write(Path(path), self._contents())
+
+    def serialize(self) -> bytes:
+        """What `save` would write."""
+        return engine_file.to_bytes(self._contents())
 
     def close(self) -> None:
         """Free the GPU memory of the engine and of all its contexts."""
@@ -114,6 +137,19 @@ class Engine:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _require_open(self) -> None:
+        if self._closed:
+            raise GlassError("the engine is closed")
+
+    def _contents(self) -> engine_file.Contents:
+        programs, target = self._programs, self._programs.target
+        built_for = f"sm_{target.architecture}" if target.architecture else target.name
+        compiled = isinstance(programs.general, PlanProgram) and target.architecture
+        plan = programs.general.plan if compiled else None  # type: ignore[union-attr]
+        return engine_file.Contents(
+            programs.source, programs.options, built_for, plan, self.metadata
+        )
 
 
 def build(
@@ -129,6 +165,8 @@ def build(
     cache_dir: str | Path | None = None,
     progress: bool | None = None,
     force_64bit_indices: bool = False,
+    timing_cache: TimingCache | None = None,
+    refittable: bool = False,
 ) -> Engine:
     """Compile an ONNX model, given as a path, as bytes or as a ModelProto.
 
@@ -139,6 +177,8 @@ def build(
     io_layouts: "channels_last" for named inputs and outputs. Only their strides change.
     opt_level: 0 times nothing; 5 times the most candidates.
     progress: whether to draw a progress bar; by default, on a terminal.
+    timing_cache: gives timings, before the cache folder does, and receives those that were used.
+    refittable: has no effect, because every engine can be refitted.
     """
     from glassrt.frontend.model_file import read_model
 
@@ -146,13 +186,12 @@ def build(
         precision, shapes, io_dtypes, opt_level, force_64bit_indices, io_layouts
     )
     source = read_model(model)
-    return Engine(
-        Programs(source, options, Target.resolve(target, device, cache_dir, progress), None)
-    )
+    here = Target.resolve(target, device, cache_dir, progress, timing_cache)
+    return Engine(Programs(source, options, here, None))
 
 
 def load(
-    path: str | os.PathLike[str],
+    path: str | os.PathLike[str] | bytes,
     target: str = "auto",
     rebuild: bool = True,
     *,
@@ -162,9 +201,13 @@ def load(
 ) -> Engine:
     """Open a saved engine. If it was built for something else, it is rebuilt with a notice.
 
+    path: a file, or the bytes of `serialize`.
     target: as for `build`, or "stored" for whatever the file was built for.
     """
-    stored = engine_file.read(Path(path))
+    if isinstance(path, bytes | bytearray | memoryview):
+        label, stored = "the engine", engine_file.from_bytes(bytes(path))
+    else:
+        label, stored = str(path), engine_file.read(Path(path))
     wanted = stored.built_for if str(target).lower() == "stored" else target
     here = Target.resolve(wanted, device, cache_dir, progress)
     needed = f"sm_{here.architecture}" if here.architecture else here.name
@@ -172,8 +215,8 @@ def load(
         None if needed == stored.built_for else f"was built for {stored.built_for}"
     )
     if reason and not rebuild:
-        raise EngineFileError(f"{path} {reason}, and running it on {needed} needs rebuild=True")
+        raise EngineFileError(f"{label} {reason}, and running it on {needed} needs rebuild=True")
     if reason:
-        notice(f"{path} {reason}; rebuilding it for {needed}")
+        notice(f"{label} {reason}; rebuilding it for {needed}")
     ready = PlanProgram(stored.plan, stored.source, here) if stored.plan and not reason else None
-    return Engine(Programs(stored.source, stored.options, here, ready))
+    return Engine(Programs(stored.source, stored.options, here, ready), stored.metadata)

@@ -1,7 +1,8 @@
-"""Writing a file so that nobody ever sees half of it."""
+"""Writing files so that nobody ever takes half of one, or a damaged one, for the whole."""
 
 from __future__ import annotations
 
+import hashlib
 import os
 import secrets
 from collections.abc import Iterator
@@ -20,3 +21,14 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         os.replace(temporary, path)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def sealed(data: bytes) -> bytes:
+    """The data, after a line with its checksum."""
+    return hashlib.sha256(data).hexdigest().encode() + b"\n" + data
+
+
+def unsealed(stored: bytes) -> bytes | None:
+    """None if the checksum does not match."""
+    data = stored.partition(b"\n")[2]
+    return data if sealed(data) == stored else None

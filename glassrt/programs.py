@@ -12,9 +12,9 @@ import numpy as np
 
 from glassrt.errors import InputError, ModelError, UnsupportedError, notice
 from glassrt.options import BuildOptions, Profile
-from glassrt.plan.signature import AssumptionError, Sizes
+from glassrt.plan.signature import AssumptionError, Signature, Sizes
 from glassrt.plan.source import SourceModel
-from glassrt.runtime.program import Program, Shapes
+from glassrt.runtime.program import PlanProgram, Program, Shapes
 from glassrt.runtime.target import Target
 
 _MOST_KEPT = 32
@@ -31,6 +31,7 @@ class Programs:
         self._fixed_shapes = False
         self._special: OrderedDict[Hashable, Program] = OrderedDict()
         self._lock = threading.Lock()
+        self.generation = 0  # counts the refits that replaced programs
         self.general = ready or self._compile(options, {})
         if self.general is None:
             from glassrt.frontend.importer import declared_signature
@@ -51,6 +52,38 @@ class Programs:
     def close(self) -> None:
         for program in filter(None, [self.general, *self._special.values()]):
             program.close()
+
+    def refit(self, source: SourceModel) -> None:
+        """Nothing changes unless the model with the new weights compiles."""
+        from glassrt.compiler import compile_program, replan
+        from glassrt.frontend.registry import SpecializationNeeded
+
+        old = new = self.general
+        try:
+            if isinstance(old, PlanProgram):
+                plan = replan(source, self.options, self.target, old.plan)
+                self._require_same_interface(plan.signature)
+                if not old.take_weights(plan, source):
+                    new = PlanProgram(plan, source, self.target)
+            elif old is not None:
+                new = compile_program(source, self.options, self.target)
+                self._require_same_interface(new.signature)
+        except SpecializationNeeded as needed:
+            raise InputError(f"with the new weights, {needed.reason}") from None
+        if new is not old and self.target.name == "cuda":
+            notice(
+                "the new weights changed the engine's kernels or memory; contexts and bindings "
+                "follow, but CUDA graphs that you captured yourself must be captured again"
+            )
+        with self._lock:
+            self.generation += new is not old or bool(self._special)
+            self.source, self.general = source, new
+            self._special.clear()
+
+    def _require_same_interface(self, signature: Signature) -> None:
+        for ours, new in zip(self.signature.outputs, signature.outputs):
+            if ours != new:
+                raise InputError(f'the new weights would change the shape of "{ours.name}"')
 
     def select(self, shapes: Shapes, read: Callable[[str], np.ndarray]) -> tuple[Program, Sizes]:
         broken = None

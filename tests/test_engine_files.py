@@ -114,3 +114,13 @@ def test_an_engine_of_file_format_1_still_runs():
     assert_matches(engine.run(FEED), {"y": np.maximum(FEED["x"] @ w + b, 0)})
     with pytest.raises(glassrt.InputError, match="profile"):
         engine.run({"x": normal(9, 20)})
+
+
+def test_bytes_and_metadata_make_the_round_trip():
+    engine = glassrt.build(model("(float[2] x) => (y) { y = Neg(x) }"), target="cpu")
+    engine.metadata["labels"] = ["café", 2]
+    loaded = glassrt.load(engine.serialize(), "cpu")
+    assert loaded.metadata == {"labels": ["café", 2]}
+    assert loaded.run({"x": [1, -2]})["y"].tolist() == [-1, 2]
+    with pytest.raises(glassrt.EngineFileError, match="truncated"):
+        glassrt.load(engine.serialize()[:-30], "cpu")

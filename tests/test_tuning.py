@@ -103,3 +103,22 @@ def test_an_unbounded_dim_falls_back_to_64_bit_indices():
     narrow, wide = steps[0]["variants"]
     assert narrow["guard"] and "64-bit" not in narrow["tactic"]
     assert not wide["guard"] and "64-bit" in wide["tactic"]
+
+
+def test_a_damaged_timing_cache_is_made_again():
+    data = glassrt.TimingCache().serialize()
+    assert glassrt.TimingCache(data).serialize() == data
+    with pytest.warns(glassrt.GlassWarning, match="damaged"):
+        assert len(glassrt.TimingCache(data[:-1] + b"!")) == 0
+
+
+@pytest.mark.gpu
+def test_a_timing_cache_gives_the_same_engine_with_no_timing(tmp_path, monkeypatch):
+    proto = model("(float[70, 96] x) => (y) { y = MatMul(x, w) }", w=normal(96, 80))
+    options = {"precision": "fp16", "target": "cuda", "opt_level": 1}
+    cache = glassrt.TimingCache()
+    first = glassrt.build(proto, **options, timing_cache=cache)
+    monkeypatch.setattr(Timer, "trials", None)
+    carried = glassrt.TimingCache(cache.serialize())
+    second = glassrt.build(proto, **options, timing_cache=carried, cache_dir=tmp_path)
+    assert first.serialize() == second.serialize()

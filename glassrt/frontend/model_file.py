@@ -54,8 +54,7 @@ def read_model(model: ModelLike) -> SourceModel:
     _repair_text(proto)
 
     weights: dict[str, np.ndarray] = {}
-    functions = (node for function in proto.functions for node in function.node)
-    for name, tensor in (*_graph_tensors(proto.graph), *_node_tensors(functions)):
+    for name, tensor in named_tensors(proto):
         external = tensor.data_location == onnx.TensorProto.EXTERNAL
         if external or math.prod(tensor.dims) > _LARGEST_INLINE_TENSOR:
             while name in weights:  # subgraphs may reuse names
@@ -63,6 +62,12 @@ def read_model(model: ModelLike) -> SourceModel:
             weights[name] = _decode(tensor, name, folder)
             _replace_with_reference(tensor, name)
     return SourceModel(proto.SerializeToString(), weights)
+
+
+def named_tensors(proto: onnx.ModelProto) -> list[tuple[str, onnx.TensorProto]]:
+    """Every initializer and tensor attribute, also of subgraphs and functions."""
+    functions = (node for function in proto.functions for node in function.node)
+    return [*_graph_tensors(proto.graph), *_node_tensors(functions)]
 
 
 def graph_of(source: SourceModel) -> onnx.GraphProto:

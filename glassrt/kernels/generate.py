@@ -17,6 +17,7 @@ from glassrt.symbolic import Dim
 
 # Below 2**31 by enough that a tile which overhangs its tensor cannot wrap around.
 MAX_32BIT_EXTENT = (1 << 31) - (1 << 20)
+WIDE_LABEL = ", 64-bit"
 _IMPORTS = {
     "libdevice.": "from triton.language.extra import libdevice",
     "gdc_wait": "from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait",
@@ -34,7 +35,7 @@ class Candidate:
 
     @property
     def label(self) -> str:
-        return f"{self.tactic}" + ", 64-bit" * self.wide
+        return f"{self.tactic}" + WIDE_LABEL * self.wide
 
 
 def generate(template: Template, tactic: Tactic, state: State, wide: bool) -> Candidate:

@@ -10,11 +10,11 @@ from typing import TypeAlias
 
 from glassrt import symbolic as sym
 from glassrt.ir import Value
-from glassrt.kernels.generate import Candidate, generate
+from glassrt.kernels.generate import WIDE_LABEL, Candidate, generate
 from glassrt.kernels.template import Tactic, size_at
 from glassrt.kernels.writer import Scratch
 from glassrt.lowering.steps import OpenStep, PlanBuilder
-from glassrt.plan.plan import Trial
+from glassrt.plan.plan import KernelStep, Plan, Trial, walk
 from glassrt.plan.signature import Signature, Sizes
 from glassrt.symbolic import Dim
 
@@ -48,6 +48,21 @@ Judge: TypeAlias = Callable[[Sequence[Contest]], None]
 def first_candidate_wins(contests: Sequence[Contest]) -> None:
     for contest in contests:
         (contest.winner,) = contest.candidates(1)
+
+
+def preferring_choices_of(previous: Plan, judge: Judge) -> Judge:
+    """Puts the tactic that the same step had before first, and keeps the trials behind it."""
+    steps = {step.name: step for step in walk(previous.steps) if isinstance(step, KernelStep)}
+
+    def prefer(contests: Sequence[Contest]) -> None:
+        for contest in contests:
+            if old := steps.get(contest.step.step.name):
+                label = old.variant_for(contest.sizes).tactic.removesuffix(WIDE_LABEL)
+                contest.tactics.sort(key=lambda tactic: str(tactic) != label)
+                contest.trials = [trial for trial in old.trials if trial.point == contest.point]
+        judge(contests)
+
+    return prefer
 
 
 def choose_variants(builder: PlanBuilder, judge: Judge, force_wide: bool) -> None:

@@ -7,15 +7,16 @@ with another PLAN_FORMAT makes again.
 from __future__ import annotations
 
 import dataclasses
+import io
 import json
 import struct
 import zipfile
 import zlib
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import safetensors
@@ -61,52 +62,75 @@ class Contents:
     options: BuildOptions
     built_for: str  # cpu, emulator or sm_NN
     plan: Plan | None
+    metadata: dict[str, Any] = field(default_factory=dict)
     stale: str | None = None  # why a stored plan was left out
 
 
 def write(path: Path, contents: Contents) -> None:
     try:
-        with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
-            manifest = {
-                "format": FILE_FORMAT,
-                "written_by": f"glassrt {__version__}",
-                "built_for": contents.built_for,
-                "options": dataclasses.asdict(contents.options),
-                "weight_names": list(contents.source.weights),
-                "weights": _write_arrays(
-                    archive, "weights", list(contents.source.weights.values())
-                ),
-                "plan_format": PLAN_FORMAT if contents.plan else None,
-            }
-            _write(archive, "graph.onnx", contents.source.graph)
-            if contents.plan:
-                encoder = Encoder()
-                plan = {"plan": encoder.encode(contents.plan), "atoms": encoder.atoms}
-                plan["arrays"] = _write_arrays(archive, "plan", encoder.arrays)
-                _write(archive, "plan.json", json.dumps(plan).encode())
-            _write(archive, "manifest.json", json.dumps(manifest, indent=1).encode())
+        with replacing(path) as file:
+            _write_contents(file, contents)
     except (OSError, ValueError) as error:
         raise EngineFileError(f"cannot write {path}: {getattr(error, 'strerror', error)}") from None
+
+
+def to_bytes(contents: Contents) -> bytes:
+    file = io.BytesIO()
+    _write_contents(file, contents)
+    return file.getvalue()
 
 
 def read(path: Path) -> Contents:
     try:
         with path.open("rb") as file:
-            start = file.read(4)
+            return _read_file(file, str(path))
     except OSError as error:
         raise EngineFileError(f"cannot read {path}: {error.strerror}") from None
+
+
+def from_bytes(data: bytes) -> Contents:
+    return _read_file(io.BytesIO(data), "the data")
+
+
+def _write_contents(file: BinaryIO, contents: Contents) -> None:
+    try:
+        json.dumps(contents.metadata)
+    except (TypeError, ValueError) as error:
+        raise EngineFileError(f"the engine's metadata is not JSON-ready: {error}") from None
+    with zipfile.ZipFile(file, "w") as archive:
+        manifest = {
+            "format": FILE_FORMAT,
+            "written_by": f"glassrt {__version__}",
+            "built_for": contents.built_for,
+            "options": dataclasses.asdict(contents.options),
+            "metadata": contents.metadata,
+            "weight_names": list(contents.source.weights),
+            "weights": _write_arrays(archive, "weights", list(contents.source.weights.values())),
+            "plan_format": PLAN_FORMAT if contents.plan else None,
+        }
+        _write(archive, "graph.onnx", contents.source.graph)
+        if contents.plan:
+            encoder = Encoder()
+            plan = {"plan": encoder.encode(contents.plan), "atoms": encoder.atoms}
+            plan["arrays"] = _write_arrays(archive, "plan", encoder.arrays)
+            _write(archive, "plan.json", json.dumps(plan).encode())
+        _write(archive, "manifest.json", json.dumps(manifest, indent=1).encode())
+
+
+def _read_file(file: BinaryIO, label: str) -> Contents:
+    start = file.read(4)
     if start != b"PK\x03\x04":
         hints = [hint for magic, hint in _OTHER_FILES.items() if start.startswith(magic)]
-        raise EngineFileError(": ".join([f"{path} is not a GlassRT engine", *hints]))
+        raise EngineFileError(": ".join([f"{label} is not a GlassRT engine", *hints]))
     try:
-        with zipfile.ZipFile(path) as archive:
+        with zipfile.ZipFile(file) as archive:
             manifest = json.loads(archive.read("manifest.json"))
             if manifest["format"] == FILE_FORMAT:
                 return _read_contents(archive, manifest)
     except _DAMAGE as error:
-        raise EngineFileError(f"{path} is truncated, damaged or not an engine: {error}") from None
+        raise EngineFileError(f"{label} is truncated, damaged or not an engine: {error}") from None
     raise EngineFileError(
-        f"{path} has format {manifest['format']}, from a newer GlassRT than this one"
+        f"{label} has format {manifest['format']}, from a newer GlassRT than this one"
     )
 
 
@@ -115,9 +139,8 @@ def _read_contents(archive: zipfile.ZipFile, manifest: dict[str, Any]) -> Conten
         zip(manifest["weight_names"], _read_arrays(archive, manifest["weights"]), strict=True)
     )
     source = SourceModel(archive.read("graph.onnx"), weights)
-    contents = Contents(
-        source, BuildOptions.parse(**manifest["options"]), manifest["built_for"], None
-    )
+    options = BuildOptions.parse(**manifest["options"])
+    contents = Contents(source, options, manifest["built_for"], None, manifest.get("metadata", {}))
     if manifest["plan_format"] == PLAN_FORMAT:
         stored = json.loads(archive.read("plan.json"))
         decoder = Decoder(stored["atoms"], _read_arrays(archive, stored["arrays"]))

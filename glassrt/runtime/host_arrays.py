@@ -11,12 +11,12 @@ from glassrt.dtypes import DType
 from glassrt.errors import InputError
 
 
-def as_host_array(given: Any, name: str, dtype: DType) -> np.ndarray:
+def as_host_array(given: Any, name: str, dtype: DType, role: str = "input") -> np.ndarray:
     """Converts between float types, or between integer types if no value changes."""
     try:
         array = np.asarray(given)
     except (TypeError, ValueError, RuntimeError) as error:
-        raise InputError(f'input "{name}" is not an array: {error}') from None
+        raise InputError(f'{role} "{name}" is not an array: {error}') from None
     if array.dtype == dtype:
         return array
     own = array.dtype.newbyteorder("=")
@@ -28,7 +28,7 @@ def as_host_array(given: Any, name: str, dtype: DType) -> np.ndarray:
         converted = array.astype(dtype)
         if (converted != array).any():
             raise InputError(
-                f'input "{name}" is {own}, with values that do not fit its type, {dtype}'
+                f'{role} "{name}" is {own}, with values that do not fit its type, {dtype}'
             )
         return converted
-    raise InputError(f'input "{name}" is {own}, but the model takes {dtype}')
+    raise InputError(f'{role} "{name}" is {own}, but the model takes {dtype}')

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -87,16 +88,18 @@ class LoadedPlan:
         offsets = np.cumsum([0] + [aligned(sizes[i]) for i in range(len(plan.weights))]).tolist()
         allocations.append(device.allocate(offsets[-1]))
         self.weights = [allocations[0] + offset for offset in offsets[:-1]]
+        self._device = device
+        self.functions.extend(map(device.load, plan.kernels))
+        self.upload(plan, weights)
 
+    def upload(self, plan: Plan, weights: Mapping[str, np.ndarray]) -> None:
         def pack(recipe: recipes.Recipe) -> np.ndarray:
             return np.asarray(recipes.cook(recipe, weights), order="C")
 
         with ThreadPoolExecutor() as pool:  # NumPy lets go of the interpreter while it copies
-            packed = pool.map(pack, plan.weights)
-            self.functions.extend(map(device.load, plan.kernels))
-            for address, array in zip(self.weights, packed):
-                device.upload(address, array)
-        device.execute([])
+            for address, array in zip(self.weights, pool.map(pack, plan.weights)):
+                self._device.upload(address, array)
+        self._device.execute([])
 
 
 def _release(device: Device, allocations: list[int], functions: list[Any]) -> None:
@@ -135,6 +138,19 @@ class PlanProgram:
         from glassrt.runtime.cuda.executor import CudaExecutor
 
         return CudaExecutor(self.plan, loaded, self._target.device, settings)
+
+    def take_weights(self, plan: Plan, source: SourceModel) -> bool:
+        """Overwrites the weights where they lie, if the other plan differs in nothing else."""
+        if dataclasses.replace(plan, weights=self.plan.weights) != self.plan:
+            return False
+        self.plan.weights, self._source = plan.weights, source
+        if self._loaded is not None:
+            if self._target.name != "emulator":
+                from glassrt.runtime.cuda.driver import wait_for_all_streams
+
+                wait_for_all_streams(self._target.device)
+            self._loaded.upload(plan, source.weights)
+        return True
 
     def close(self) -> None:
         if self._loaded is not None:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from glassrt.errors import BuildError, DeviceError, notice
+from glassrt.timing_cache import TimingCache
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,7 @@ class Target:
     # For any building that this target has to do.
     cache_folder: Path | None = None
     progress: bool | None = None
+    timing_cache: TimingCache | None = None
 
     @property
     def memory(self) -> str:
@@ -30,11 +32,14 @@ class Target:
         device: int = 0,
         cache_dir: str | Path | None = None,
         progress: bool | None = None,
+        timing_cache: TimingCache | None = None,
     ) -> Target:
         name = str(name).lower()
         architecture = 0
         if not isinstance(device, int) or device < 0:
             raise BuildError(f"device must be a GPU's number, not {device!r}")
+        if not isinstance(timing_cache, TimingCache | None):
+            raise BuildError(f"timing_cache must be a TimingCache, not {type(timing_cache)}")
         if name in ("auto", "cuda"):
             try:
                 architecture, name = gpu_architecture(device), "cuda"
@@ -47,7 +52,8 @@ class Target:
             architecture, name = int(match[1]), f"sm_{match[1]}"
         elif name not in ("cpu", "emulator"):
             raise BuildError(f"unknown target {name!r}; choose auto, cuda, cpu, emulator or sm_NN")
-        return cls(name, architecture, device, Path(cache_dir) if cache_dir else None, progress)
+        folder = Path(cache_dir) if cache_dir else None
+        return cls(name, architecture, device, folder, progress, timing_cache)
 
 
 def gpu_architecture(device: int) -> int:

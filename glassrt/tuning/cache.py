@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from glassrt.errors import BuildError, notice
-from glassrt.files import replacing
+from glassrt.files import replacing, sealed, unsealed
 
 FORMAT = 1
 
@@ -40,10 +40,10 @@ class Cache:
     def get(self, key: str) -> Any:
         path = self.folder / f"{key}.json"
         try:
-            checksum, _, text = path.read_bytes().partition(b"\n")
+            text = unsealed(path.read_bytes())
         except OSError:
             return None
-        if checksum != hashlib.sha256(text).hexdigest().encode():
+        if text is None:
             self._complain(f"the cache entry {path} is damaged, and will be made again")
             return None
         return json.loads(text)
@@ -53,7 +53,7 @@ class Cache:
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             with replacing(self.folder / f"{key}.json") as file:
-                file.write(hashlib.sha256(text).hexdigest().encode() + b"\n" + text)
+                file.write(sealed(text))
         except OSError as error:
             self._complain(f"cannot write to the cache {self.folder}: {error.strerror}")
 

@@ -67,6 +67,16 @@ class KernelCompiler:
         self.hardware = hardware
         self._toolchain = toolchain()
         self._cache = Cache(cache_folder, "cubins")
+        self._known: dict[str, dict[str, Any]] = {}
+
+    def remember(self, kernels: Sequence[Kernel]) -> None:
+        for kernel in kernels:
+            self._known[self.key(kernel)] = {
+                "cubin": base64.b64encode(kernel.cubin),
+                "shared_bytes": kernel.shared_bytes,
+                "warps": kernel.launch_warps,
+                "descriptors": kernel.descriptors,
+            }
 
     def key(self, kernel: Kernel) -> str:
         return key_of(self._toolchain, self._request(kernel))
@@ -77,7 +87,7 @@ class KernelCompiler:
         """Fills in each kernel's cubin. Returns, for each, why that failed or None."""
         keys = [self.key(kernel) for kernel in kernels]
         unique = dict(zip(keys, kernels))
-        results = {key: self._cache.get(key) for key in unique}
+        results = {key: self._known.get(key) or self._cache.get(key) for key in unique}
         missing = [key for key, result in results.items() if result is None]
         pool = ThreadPoolExecutor(usable_cores())
         try:

@@ -6,13 +6,15 @@ import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from glassrt.errors import BuildError, notice
 from glassrt.fusion import Kind
 from glassrt.kernels.generate import Candidate
 from glassrt.kernels.hardware import Hardware
 from glassrt.lowering.variants import Contest
-from glassrt.plan.plan import Plan, Trial
+from glassrt.plan.plan import Kernel, Plan, Trial
+from glassrt.timing_cache import TimingCache
 from glassrt.tuning.cache import Cache, key_of
 from glassrt.tuning.compiler import KernelCompiler
 from glassrt.tuning.digest import digest_kernel
@@ -41,6 +43,12 @@ class _Race:
     key: str
     trials: list[Trial] | None
 
+    def entry(self) -> list[dict[str, Any]]:
+        """What a cache keeps; nothing, if no candidate ran."""
+        trials = self.trials or []
+        ran = any(trial.microseconds is not None for trial in trials)
+        return [dataclasses.asdict(trial) for trial in trials if ran]
+
 
 class Tuner:
     def __init__(
@@ -51,6 +59,7 @@ class Tuner:
         level: int,
         cache_folder: Path,
         progress: Progress,
+        timing_cache: TimingCache | None = None,
     ) -> None:
         self._plan = plan
         self._card = card if level > 0 else None
@@ -58,12 +67,18 @@ class Tuner:
         self._progress = progress
         self._compiler = KernelCompiler(hardware, cache_folder)
         self._timings = Cache(cache_folder, "timings")
+        self._callers_timings = {} if timing_cache is None else timing_cache._entries
+
+    def reuse(self, kernels: Sequence[Kernel]) -> None:
+        """These need no compiling."""
+        self._compiler.remember(kernels)
 
     def __call__(self, contests: Sequence[Contest]) -> None:
         races = [race for contest in contests if (race := self._race(contest))]
         self._time([race for race in races if race.trials is None])
         timed = {race.workload.contest: race for race in races if race.trials is not None}
         ranked = {contest: self._by_time(race) for contest, race in timed.items()}
+        self._callers_timings.update({r.key: r.entry() for r in timed.values() if r.entry()})
         self._take_first_that_compiles(list(contests), ranked)
 
     def _race(self, contest: Contest) -> _Race | None:
@@ -77,7 +92,7 @@ class Tuner:
             return None
         kernels = [self._compiler.key(candidate.kernel) for candidate in candidates]
         key = key_of(self._card.identity, kernels, launches, workload.buffers)
-        cached = self._timings.get(key)
+        cached = self._callers_timings.get(key) or self._timings.get(key)
         trials = cached and [Trial(**entry | {"point": contest.point}) for entry in cached]
         return _Race(workload, candidates, key, trials)
 
@@ -117,8 +132,8 @@ class Tuner:
             Trial(contest.point, candidate.label, None, failure) if failure else next(timed)
             for candidate, failure in zip(race.candidates, failures)
         ]
-        if any(trial.microseconds is not None for trial in race.trials):
-            self._timings.put(race.key, [dataclasses.asdict(trial) for trial in race.trials])
+        if race.entry():
+            self._timings.put(race.key, race.entry())
 
     def _by_time(self, race: _Race) -> list[Candidate]:
         contest = race.workload.contest

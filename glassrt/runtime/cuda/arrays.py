@@ -14,7 +14,7 @@ from cuda.bindings import driver as cu
 from glassrt.dtypes import DType
 from glassrt.runtime.commands import StridedCopy
 from glassrt.runtime.cuda import emit
-from glassrt.runtime.cuda.driver import allowed_during_capture, check, current
+from glassrt.runtime.cuda.driver import allowed_during_capture, check, current, wait_for_all_streams
 from glassrt.runtime.device_arrays import (
     DLPACK_CUDA,
     DLPACK_KINDS,
@@ -122,9 +122,9 @@ def scatter_from(name: str, address: int, view: DeviceView) -> StridedCopy:
 
 
 def to_host(view: DeviceView, device: int, wait_for_all: bool = False) -> np.ndarray:
+    if wait_for_all:
+        wait_for_all_streams(device)
     with current(device):
-        if wait_for_all:
-            check(cu.cuCtxSynchronize(), "reading an input whose elements are sizes")
         if not view.contiguous:
             dense = DeviceArray(device, view.dtype, view.shape).view
             emit.emit(device, [gather_into("an input", dense.address, view)], _LEGACY_STREAM)

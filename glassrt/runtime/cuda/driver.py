@@ -93,3 +93,8 @@ class Current:
 @functools.cache
 def current(number: int) -> Current:
     return Current(number)
+
+
+def wait_for_all_streams(number: int) -> None:
+    with current(number):
+        check(cu.cuCtxSynchronize(), "waiting for the GPU")
