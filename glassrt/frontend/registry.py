@@ -51,6 +51,8 @@ class Converter:
 
 # The standard's operators were checked against their definitions up to this opset.
 NEWEST_KNOWN_OPSET = 29
+# The domain of TensorRT's plugins, which are matched by op type alone.
+ANY_DOMAIN = "*"
 CONVERTERS: dict[tuple[str, str], list[Converter]] = {}
 
 
@@ -68,7 +70,8 @@ def onnx_op(*names: str, since: int = 1, domain: str = "") -> Callable[[F], F]:
 
 
 def find_converter(domain: str, name: str, opset: int) -> Converter | None:
-    return next((c for c in CONVERTERS.get((domain, name), []) if c.since <= opset), None)
+    versions = CONVERTERS.get((domain, name)) or CONVERTERS.get((ANY_DOMAIN, name), [])
+    return next((c for c in versions if c.since <= opset), None)
 
 
 _RANDOM = "Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike"
@@ -84,11 +87,13 @@ REFUSED_DOMAINS = {
     "ai.onnx.training": "GlassRT only runs inference",
     "ai.onnx.preview.training": "GlassRT only runs inference",
 }
+REFUSED_IN_ANY_DOMAIN: dict[str, str] = {}  # by op type: why, and what to use instead
 
 
 def why_refused(domain: str, name: str) -> str | None:
     """The reason, for an operator that is left out on purpose."""
-    return REFUSED_DOMAINS.get(domain) if domain else _REFUSED_OPERATORS.get(name)
+    reason = REFUSED_DOMAINS.get(domain) if domain else _REFUSED_OPERATORS.get(name)
+    return reason or REFUSED_IN_ANY_DOMAIN.get(name)
 
 
 class SpecializationNeeded(Exception):
