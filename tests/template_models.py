@@ -71,6 +71,11 @@ MODELS = {
     "scan": lambda: _unary("y = CumSum(x, a)", (3, 301), "n,m", a=np.int64(1)),
     "matmul": lambda: _matmul(70, 83, 45),
     "matmul-one-row": lambda: _matmul(1, 40, 45),
+    "norm-into-vector": lambda: _unary(
+        "s = Add(x, far)  n = LayerNormalization(s, g, b)  p = MatMul(n, w)  y = Relu(p)",
+        (1, 1, 83),
+        **{"far": 200.0, "g": normal(83), "b": normal(83, seed=1), "w": normal(83, 45)},
+    ),
     "matmul-deep": lambda: _matmul(19, 768, 40),
     "batched-matmul": lambda: (
         model("(float[b,3,m,k] x, float[b,1,k,n] z) => (y) { y = MatMul(x, z) }"),

@@ -193,3 +193,34 @@ def test_an_operand_that_may_be_one_element_or_none_is_not_read_when_empty(targe
         for keep, size in ((True, 3), (False, 1))
     ]
     check(model(text), *feeds, target=target)
+
+
+RMS_NORM = "s = Mul(x, x) m = ReduceMean(s, last) r = Sqrt(m) d = Div(x, r) n = Mul(d, g)"
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+@pytest.mark.parametrize(
+    ("rows", "norm", "outputs", "launches"),
+    [
+        (1, "n = LayerNormalization(x, g, b)", "y", 1),
+        (1, RMS_NORM, "y", 1),
+        (1, "n = LayerNormalization(x, g, b)", "y, n", 2),
+        (2, "n = LayerNormalization(x, g, b)", "y", 2),
+    ],
+)
+def test_a_norm_folds_into_its_matrix_vector_product(
+    rows, norm, outputs, launches, precision, target
+):
+    text = f"(float[{rows}, 40] x) => ({outputs}) {{ {norm} y = MatMul(n, w) }}"
+    weights = {"g": normal(40), "b": normal(40, seed=1), "w": normal(40, 21), "last": [-1]}
+    feed = {"x": normal(rows, 40, scale=1e5)}  # beyond FP16
+    engine = check(model(text, **weights), feed, target=target, precision=precision)
+    assert len(step_titles(engine)) == launches
+
+
+def test_two_caches_grow_in_one_kernel(target):
+    text = """(float[n, 8] keys, float[n, 8] values, float[1, 8] k, float[1, 8] v) => (y, z) {
+        y = Concat<axis=0>(keys, k) z = Concat<axis=0>(values, v) }"""
+    sizes = {"keys": 5, "values": 5, "k": 1, "v": 1}
+    feed = {name: normal(rows, 8, seed=len(name) + ord(name[0])) for name, rows in sizes.items()}
+    assert step_titles(check(model(text), feed, target=target)) == ["concat"]

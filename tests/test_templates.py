@@ -1,9 +1,11 @@
 import itertools
-from dataclasses import replace
 
 import pytest
 
 import glassrt
+from glassrt.kernels.attention import AttentionTactic
+from glassrt.kernels.contraction_tactics import ContractionTactic
+from glassrt.kernels.matrix_vector import VectorTactic
 from glassrt.lowering import variants
 from tests.support import TOLERANCE, assert_matches, check, model, normal, oracle
 from tests.template_models import MODELS
@@ -51,11 +53,41 @@ def test_later_tactics_are_right_too(name, rank, kernel_target, tactic_order):
 
 @pytest.mark.parametrize("splits", [2, 3])
 def test_split_sums_repeat_bit_for_bit(splits, kernel_target, tactic_order):
-    tactic_order(lambda tactics: [replace(tactics[0], m=16, n=32, k=64, warps=4, splits=splits)])
+    tactic_order(lambda tactics: [ContractionTactic(16, 32, 64, splits, stages=3)])
     proto, feed = MODELS["matmul-deep"]()
     engine = check(proto, feed, target=kernel_target, precision="fp16")
     assert f"split {splits}" in engine.describe()["steps"][0]["tactic"]
     assert len({engine.run(feed)["y"].tobytes() for _ in range(5)}) == 1
+
+
+@pytest.mark.parametrize("name", ["attention", "attention-added-mask", "attention-filled-mask"])
+@pytest.mark.parametrize(("splits", "wide"), [(2, False), (7, True)])
+def test_attention_over_shares_of_the_keys(name, splits, wide, kernel_target, tactic_order):
+    def reorder(tactics):
+        shared = AttentionTactic(16, 32, splits, stages=2)
+        return [shared] if isinstance(tactics[0], AttentionTactic) else []
+
+    tactic_order(reorder)
+    proto, feed = MODELS[name]()
+    feed["keep"][0, :, :5, :100] = False  # some shares see no key at all
+    options = {"precision": "fp16", "force_64bit_indices": wide}
+    engine = check(proto, feed, target=kernel_target, **options)
+    assert f"split {splits}" in engine.describe()["steps"][-1]["tactic"]
+    assert len({engine.run(feed)["y"].tobytes() for _ in range(3)}) == 1
+
+
+@pytest.mark.parametrize("depth", [32, 128])
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_matrix_vector_serves_few_rows_and_tiles_the_rest(
+    depth, precision, kernel_target, tactic_order
+):
+    tactic_order(lambda tactics: [VectorTactic(8, depth)])
+    proto, feed = MODELS["matmul"]()
+    feeds = [{name: array[:rows] for name, array in feed.items()} for rows in (1, 3, 70)]
+    engine = check(proto, *feeds, target=kernel_target, precision=precision)
+    first, *_, last = (variant["tactic"] for variant in engine.describe()["steps"][0]["variants"])
+    assert "matrix-vector" in first
+    assert "matrix-vector" not in last
 
 
 @pytest.mark.parametrize(
@@ -66,7 +98,7 @@ def test_split_sums_repeat_bit_for_bit(splits, kernel_target, tactic_order):
 def test_copy_engine_tactics(copy_engine, resident, splits, n, wide, kernel_target, tactic_order):
     choice = {"copy_engine": copy_engine, "resident": resident, "splits": splits}
     choice |= {"m": 64, "n": n, "k": 64, "warps": 4, "stages": 3}
-    tactic_order(lambda tactics: [replace(tactics[0], **choice)])
+    tactic_order(lambda tactics: [ContractionTactic(**choice)])
     proto = model(
         """(float[n,128] x) => (y) {
             h = MatMul(x, a)  r = Relu(h)  g = MatMul(r, b)  y = MatMul(g, c) }""",

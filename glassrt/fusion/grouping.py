@@ -25,6 +25,7 @@ from glassrt.symbolic import Source, Symbol
 from glassrt.symbolic.indexing import Index, project
 
 _MOST_MEMBERS = 96
+_MOST_MEMBERS_BESIDE = 8  # of a kernel that takes on unrelated work
 # An index's formula can triple in length with each reshape that it passes through.
 _MOST_RESHAPES = 6
 _LONGEST_INDEX = 2000  # characters
@@ -85,10 +86,12 @@ class _Grouper:
 
         cost = own_cost(node) + sum(self._cost_of(value) for value in inlined_operands(node))
         leads = node.op.role in (Role.ROW, Role.ANCHOR, Role.OPAQUE)
-        if leads or needs_own_kernel(node, cost, self.demand[node.output]):
-            self._open(node)
-        else:
+        if not leads and not needs_own_kernel(node, cost, self.demand[node.output]):
             self.latest[node.output], self.cost[node.output] = latest, cost
+        elif not leads and self._fits_beside_last_group(node, latest):
+            self._add(self.groups[-1], node.output, self.groups[-1].origin)
+        else:
+            self._open(node)
 
     def finish(self) -> list[Group]:
         """Work out what each group reads, and so what the earlier ones must store."""
@@ -110,6 +113,14 @@ class _Grouper:
 
     def _cost_of(self, value: Value) -> int:
         return self.cost.get(value, int(value.scalar is None))
+
+    def _fits_beside_last_group(self, node: Node, latest: int) -> bool:
+        """The same op on other data, as when keys and then values are appended to their caches."""
+        if latest >= len(self.groups) - 1:
+            return False
+        last = self.groups[-1]
+        alike = last.root.op == node.op and last.shape == node.output.shape
+        return alike and last.kind is Kind.POINTWISE and len(last.members) < _MOST_MEMBERS_BESIDE
 
     def _open(self, node: Node) -> None:
         op = node.op

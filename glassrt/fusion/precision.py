@@ -10,7 +10,14 @@ from collections.abc import Callable, Iterable
 
 from glassrt import dtypes
 from glassrt.dtypes import DType
-from glassrt.fusion.ranges import Range, Ranges, is_exact, matrix_operands, subgraph_operands
+from glassrt.fusion.ranges import (
+    Range,
+    Ranges,
+    is_exact,
+    mask_operands,
+    matrix_operands,
+    subgraph_operands,
+)
 from glassrt.ir import Graph, Node, Role, Value
 from glassrt.ir.ops.control import While
 from glassrt.ir.ops.elementwise import COMPARISONS, Cast, Copy, is_function
@@ -85,7 +92,8 @@ class Precision:
             others = node.inputs
             if self._multiplies_halves(node):
                 multiplied.update(matrix_operands(node))
-                others = others[len(matrix_operands(node)) :]
+                others = tuple(x for x in others if x not in matrix_operands(node))
+                others += mask_operands(node)
             elif _only_moves(node) and node.output in multiplied:
                 multiplied.update(node.inputs)
                 others = others if node.output in otherwise_read else ()
@@ -145,7 +153,7 @@ def _needs_exact_operands(node: Node) -> bool:
 
 def _scores_read_by(node: Node) -> tuple[Value, ...]:
     if node.op.role is Role.ANCHOR:
-        return node.inputs[len(matrix_operands(node)) :]
+        return mask_operands(node)
     # A row's maximum is how LogSoftmax and LogSumExp begin.
     peak = _picks(node) and node.op.role is Role.ROW
     return node.inputs if peak or isinstance(node.op, Softmax) else ()

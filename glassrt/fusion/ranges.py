@@ -13,7 +13,7 @@ from glassrt.ir import Graph, Node, Role, Value
 from glassrt.ir.ops.assemble import Pad
 from glassrt.ir.ops.control import Control, If
 from glassrt.ir.ops.elementwise import Cast, is_function
-from glassrt.ir.ops.linear import MatMul
+from glassrt.ir.ops.linear import MatMul, NormedMatMul
 from glassrt.ir.ops.loops import WriteRow
 from glassrt.ir.ops.reductions import Normalize, Reduce, Scan, Softmax
 
@@ -149,8 +149,12 @@ class Ranges:
 
 
 def matrix_operands(anchor: Node) -> tuple[Value, ...]:
-    """Those that tensor cores multiply; attention's masks come after them."""
-    return anchor.inputs[:3]
+    """Those that tensor cores multiply. A vector that is normalized first stays as it is."""
+    return anchor.inputs[isinstance(anchor.op, NormedMatMul) : 3]
+
+
+def mask_operands(anchor: Node) -> tuple[Value, ...]:
+    return anchor.inputs[3:]
 
 
 def subgraph_operands(node: Node) -> tuple[Value, ...]:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from glassrt import dtypes
 from glassrt import symbolic as sym
 from glassrt.ir.ops.linear import Attention
 from glassrt.ir.reader import Element
+from glassrt.kernels.partial_results import PartialResults
 from glassrt.kernels.template import Sizes, Tactic, Template, ceil_div, power_of_two_above, size_at
 from glassrt.kernels.tensor_cores import dot_options, operand_tile
 from glassrt.kernels.triton_types import register_type
@@ -17,15 +19,19 @@ from glassrt.symbolic import Dim
 from glassrt.symbolic.indexing import Index, Within, unravel
 
 _LOG2_E = math.log2(math.e)
+_MANY_KEYS = 1024
+_MOST_SPLITS = 16
 
 
 @dataclass(frozen=True)
 class AttentionTactic(Tactic):
     queries: int
     keys: int
+    splits: int = 1  # programs that share the keys
 
     def __str__(self) -> str:
-        return f"tile {self.queries}x{self.keys}, {self.warps} warps, {self.stages} stages"
+        tile = f"tile {self.queries}x{self.keys}, {self.warps} warps, {self.stages} stages"
+        return tile + f", split {self.splits}" * (self.splits > 1)
 
 
 class AttentionTemplate(Template):
@@ -62,7 +68,21 @@ class AttentionTemplate(Template):
             ):
                 columns //= 2
             found.append(AttentionTactic(rows, columns, warps=warps, stages=stages))
-        return [*dict.fromkeys(found), AttentionTactic(16, 16, stages=1)]
+        found = list(dict.fromkeys(found))
+        shared = [s for t in found[:3] for s in self._with_shared_keys(t, batch, queries, keys)]
+        starved = batch * ceil_div(queries, found[0].queries) < self.hardware.multiprocessors // 2
+        lead = 0 if starved and keys >= _MANY_KEYS else 3
+        ordered = [*found[:lead], *shared[:2], *found[lead:5], *shared[2:], *found[5:]]
+        return [*ordered, AttentionTactic(16, 16, stages=1)]
+
+    def _with_shared_keys(
+        self, tactic: AttentionTactic, batch: int, queries: int, keys: int
+    ) -> list[AttentionTactic]:
+        """Where there are too few queries to fill the GPU."""
+        programs = batch * ceil_div(queries, tactic.queries)
+        most = min(_MOST_SPLITS, keys // (2 * tactic.keys))
+        counts = (min(most, waves * self.hardware.multiprocessors // programs) for waves in (2, 4))
+        return [replace(tactic, splits=count) for count in dict.fromkeys(counts) if count > 1]
 
     def write(self, kernel: KernelWriter, tactic: AttentionTactic) -> None:
         node = self.group.root
@@ -74,7 +94,9 @@ class AttentionTemplate(Template):
         count, queries, keys = sym.product(q.shape[:-2]), q.shape[-2], k.shape[-2]
         width, value_width = _padded(q.shape[-1]), _padded(v.shape[-1])
 
-        head, block = kernel.programs(count, sym.ceildiv(queries, tactic.queries))
+        head, block, split = kernel.programs(
+            count, sym.ceildiv(queries, tactic.queries), tactic.splits
+        )
         head = kernel.bounded("head", head, count)
         batch = unravel(head, q.shape[:-2])
         query = kernel.tile("query", block, tactic.queries, queries, axis=0)
@@ -106,10 +128,11 @@ class AttentionTemplate(Template):
             kernel.line(f"total = tl.dot({weights}, {v_tile}, total * decay[:, None]{options})")
 
         # With a known length, only a last, smaller block needs bounds tests.
-        rest = keys % tactic.keys if isinstance(keys, int) else 0
+        rest = keys % tactic.keys if isinstance(keys, int) and tactic.splits == 1 else 0
         if keys != rest:
-            with kernel.loop("step", sym.ceildiv(keys - rest, tactic.keys)) as step:
-                attend(step * tactic.keys, tactic.keys)
+            trips = sym.ceildiv(keys - rest, tactic.keys * tactic.splits)
+            with kernel.loop("step", trips) as step:
+                attend((split * trips + step) * tactic.keys, tactic.keys)
         if rest:
             attend(keys - rest, _padded(rest))
 
@@ -118,18 +141,34 @@ class AttentionTemplate(Template):
             result = f"tl.where(mass[:, None] > 0, {result}, 0.0)"
         elif not sym.provably_le(1, keys):
             result = f"tl.where({kernel.as_tensor(keys).text} > 0, {result}, 0.0)"
-        kernel.line(f"result = {result}")
-        kernel.position = (*batch, query, channel)
-        kernel.providers[node.output] = lambda: Element("result", dtypes.FLOAT32, 0b11)
-        kernel.store_members(self.group.stores, head, query, channel)
+        with contextlib.ExitStack() as blocks:
+            if tactic.splits > 1:
+                shapes = dict.fromkeys(("peak", "mass"), (tactic.queries,))
+                parts = PartialResults(
+                    kernel, tactic.splits, {"total": (tactic.queries, value_width), **shapes}
+                )
+                blocks.enter_context(parts.as_last_to_arrive())
+                self._merge(kernel, op, parts)
+            kernel.line(f"result = {result}")
+            kernel.position = (*batch, query, channel)
+            kernel.providers[node.output] = lambda: Element("result", dtypes.FLOAT32, 0b11)
+            kernel.store_members(self.group.stores, head, query, channel)
+
+    def _merge(self, kernel: KernelWriter, op: Attention, parts: PartialResults) -> None:
+        for split in range(parts.count):
+            kernel.line(f"peak{split} = {parts.load('peak', split)}")
+            kernel.line(f"peak = tl.maximum(peak, peak{split})")
+        kernel.line('shift = tl.where(peak == float("-inf"), 0.0, peak)')
+        for split in range(parts.count):
+            assign = "+=" if split else "="
+            kernel.line(f"decay = tl.exp2((peak{split} - shift) * {_exponent_factor(op)!r})")
+            kernel.line(f"mass {assign} {parts.load('mass', split)} * decay")
+            kernel.line(f"total {assign} {parts.load('total', split)} * decay[:, None]")
 
     def _update_softmax(self, kernel: KernelWriter, op: Attention, at: Index, keys: Dim) -> None:
         masks = [kernel.read(mask, at) for mask in self.group.root.inputs[3:]]
-        # With no mask, the scale can wait for the exponent's multiplication. A mask may hold the
-        # lowest float, which must not be scaled before the peak is taken off.
-        deferred = not masks and op.scale > 0
-        factor = op.scale * _LOG2_E if deferred else _LOG2_E
-        if not deferred:
+        factor = _exponent_factor(op)
+        if not _defers_scale(op):
             kernel.line(f"scores *= {op.scale!r}")
         if op.has_keep:
             kernel.line(f"scores = tl.where({masks[-1].code}, scores, 0.0)")
@@ -144,6 +183,15 @@ class AttentionTemplate(Template):
         kernel.line(f"decay = tl.exp2((peak - shift) * {factor!r})")
         kernel.line("mass = mass * decay + tl.sum(weights, 1)")
         kernel.line("peak = new_peak")
+
+
+def _defers_scale(op: Attention) -> bool:
+    """A mask may hold the lowest float, which must not be scaled before the peak is taken off."""
+    return not op.has_bias and not op.has_keep and op.scale > 0
+
+
+def _exponent_factor(op: Attention) -> float:
+    return op.scale * _LOG2_E if _defers_scale(op) else _LOG2_E
 
 
 def _padded(width: Dim) -> int:

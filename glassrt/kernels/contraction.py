@@ -12,16 +12,22 @@ from glassrt import symbolic as sym
 from glassrt.fusion import Group
 from glassrt.fusion.precision import Precision
 from glassrt.ir import Value
-from glassrt.ir.ops.linear import Contraction
+from glassrt.ir.ops.linear import Contraction, Conv, NormedMatMul
 from glassrt.ir.reader import Element
 from glassrt.kernels.contraction_tactics import ContractionTactic, Problem, ranked_tactics
 from glassrt.kernels.descriptors import Matrix, is_aligned, matrix_at, matrix_read
 from glassrt.kernels.hardware import Hardware
+from glassrt.kernels.matrix_vector import (
+    MOST_VECTORS,
+    VectorTactic,
+    vector_tactics,
+    write_matrix_vector,
+)
+from glassrt.kernels.partial_results import PartialResults
 from glassrt.kernels.source import BEFORE_WAIT, Code
 from glassrt.kernels.template import Sizes, Template, size_at
 from glassrt.kernels.tensor_cores import dot_options, operand_tile
-from glassrt.kernels.writer import KernelWriter, Scratch
-from glassrt.plan.plan import COUNTER_SLOTS
+from glassrt.kernels.writer import KernelWriter
 from glassrt.symbolic import Dim
 from glassrt.symbolic.indexing import Index, Within
 
@@ -44,7 +50,7 @@ class ContractionTemplate(Template):
         super().__init__(group, precision, hardware)
         assert isinstance(group.root.op, Contraction)
         self.op = group.root.op
-        self.name = self.op.name
+        self.name = "conv" if isinstance(self.op, Conv) else "matmul"
         self.a, self.b = group.root.inputs
         self.sizes = self.op.product(self.a, self.b)
         self.dtype = precision.operand_type(group.root)
@@ -76,9 +82,12 @@ class ContractionTemplate(Template):
         matrix = matrix_at(locate, self.sizes.m, self.sizes.n) if dtype in dtypes.HALVES else None
         return matrix if matrix and is_aligned(matrix, dtype) else None
 
-    def tactics(self, sizes: Sizes) -> list[ContractionTactic]:
+    def tactics(self, sizes: Sizes) -> list[ContractionTactic | VectorTactic]:
         p = self.sizes
         batch, m, n, k = (size_at(dim, sizes) for dim in (p.batch, p.m, p.n, p.k))
+        vectors = vector_tactics(n, k, self.hardware) if m <= MOST_VECTORS else []
+        if isinstance(self.op, NormedMatMul):
+            return [*vectors]
         problem = Problem(
             batch,
             m,
@@ -92,9 +101,15 @@ class ContractionTemplate(Template):
             can_split=isinstance(p.k, int),
             plain_operands=sum(matrix is not None for matrix in self.matrices),
         )
-        return ranked_tactics(problem, self.hardware)
+        tiles = ranked_tactics(problem, self.hardware)
+        # Without timings, only a single vector times weights is sure to gain.
+        lead = 0 if m == 1 and self.b.array is not None else 2
+        return [*tiles[:lead], *vectors[:2], *tiles[lead:4], *vectors[2:], *tiles[4:]]
 
-    def write(self, kernel: KernelWriter, tactic: ContractionTactic) -> None:
+    def write(self, kernel: KernelWriter, tactic: ContractionTactic | VectorTactic) -> None:
+        if isinstance(tactic, VectorTactic):
+            write_matrix_vector(kernel, self.group, tactic, self.dtype)
+            return
         p = self.sizes
         counts = p.batch, sym.ceildiv(p.m, tactic.m), sym.ceildiv(p.n, tactic.n), tactic.splits
         if tactic.copy_engine:
@@ -145,8 +160,10 @@ class ContractionTemplate(Template):
         kernel.load_vectors_early = tactic.n <= 4 * _EARLY_LOADS_PER_THREAD  # a thread has n/4
         with contextlib.ExitStack() as blocks:
             if tactic.splits > 1:
-                blocks.enter_context(kernel.block(self._hand_in_partial_sum(kernel, tactic)))
-                self._add_partial_sums(kernel, tactic)
+                parts = PartialResults(kernel, tactic.splits, {"total": (tactic.m, tactic.n)})
+                blocks.enter_context(parts.as_last_to_arrive())
+                for part in range(tactic.splits):
+                    kernel.line(f"total {'+=' if part else '='} {parts.load('total', part)}")
             for strip in strips:
                 self._epilogue(kernel, tactic, (batch, m, strip.n), first_row, strip)
 
@@ -214,29 +231,6 @@ class ContractionTemplate(Template):
         kernel.line(
             f"prefetch({kernel.pointer(self.b)} + first_byte // {itemsize}, {nbytes})", BEFORE_WAIT
         )
-
-    def _hand_in_partial_sum(self, kernel: KernelWriter, tactic: ContractionTactic) -> str:
-        """Returns the test for being the last of the tile's programs to finish."""
-        area = tactic.m * tactic.n
-        workspace = kernel.pointer(Scratch("workspace", dtypes.FLOAT32, kernel.grid * area))
-        counters = kernel.pointer(Scratch("counters", dtypes.INT32))
-        kernel.guard.append(COUNTER_SLOTS * tactic.splits - kernel.grid)
-        lanes = (
-            f"tl.arange(0, {tactic.m})[:, None] * {tactic.n} + tl.arange(0, {tactic.n})[None, :]"
-        )
-        kernel.line(f"tile = program // {tactic.splits}")
-        kernel.line(f"slots = {workspace} + (tile * {tactic.splits * area} + {lanes})")
-        kernel.line(f"tl.store(slots + program % {tactic.splits} * {area}, total)")
-        kernel.line("tl.debug_barrier()")
-        kernel.line(f"arrivals = {counters} + tile")
-        return f'if tl.atomic_add(arrivals, 1, sem="acq_rel") == {tactic.splits - 1}:'
-
-    def _add_partial_sums(self, kernel: KernelWriter, tactic: ContractionTactic) -> None:
-        """Always in the same order, so that results repeat bit for bit."""
-        kernel.line("tl.store(arrivals, 0)")
-        for split in range(tactic.splits):
-            part = f'tl.load(slots + {split * tactic.m * tactic.n}, cache_modifier=".cg")'
-            kernel.line(f"total {'+=' if split else '='} {part}")
 
 
 def _coordinates(kernel: KernelWriter, *position: Dim) -> str:

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 
-import numpy as np
-
 from glassrt import dtypes
 from glassrt import symbolic as sym
 from glassrt.ir import Graph, Value, ops
@@ -22,6 +20,10 @@ _SAFE_SCALES = (2.0**-7, 2.0**7)
 
 def fold_into_weights(graph: Graph) -> Graph:
     return rewrite(graph, _padding, _scale, _second_bias)
+
+
+def is_safe_scale(scale: Value) -> bool:
+    return scale.array is not None and _SAFE_SCALES[0] <= abs(scale.array).max() <= _SAFE_SCALES[1]
 
 
 def _padding(value: Value, rewriter: Rewriter) -> Value | None:
@@ -69,12 +71,11 @@ def _scale(value: Value, rewriter: Rewriter) -> Value | None:
     if _per_channel(product, "add") and rewriter.uses(product) == 1:
         product, bias = product.inputs
     # A single factor costs nothing in the epilogue, and a batch of matrices has no channels.
-    if not _own_weights(product, rewriter) or scale.array is None or scale.size == 1:
+    if not _own_weights(product, rewriter) or scale.size == 1:
         return None
     x, w = product.inputs
-    largest = np.abs(scale.array).max()
     batched = w.rank > 2 and isinstance(product.op, MatMul)
-    if batched or not _SAFE_SCALES[0] <= largest <= _SAFE_SCALES[1]:
+    if batched or not is_safe_scale(scale):
         return None
     scaled = apply(product.op, x, w * ops.reshape(scale, (-1,) + (1,) * (w.rank - 1)))
     return scaled if bias is None else scaled + bias * scale

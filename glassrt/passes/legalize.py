@@ -22,6 +22,7 @@ from glassrt.ir.ops.reductions import (
     identity_of,
 )
 from glassrt.ir.ops.views import Input, Transpose
+from glassrt.passes.norm_into_matmul import fold_norm_into_matmul
 from glassrt.passes.rewrite import Rewriter, rewrite
 
 # Tensor cores are fed by 16-byte copies: 8 half-precision channels.
@@ -34,7 +35,7 @@ _FEW_ROWS = 2048
 
 def legalize(graph: Graph) -> Graph:
     graph = rewrite(graph, _convolution, _long_rows, _wide_concat)
-    return rewrite(graph, _short_reduction)
+    return rewrite(graph, _short_reduction, fold_norm_into_matmul)
 
 
 def give_results_buffers(graph: Graph) -> Graph:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from glassrt.ir.apply import apply
 from glassrt.ir.graph import Op, Role, TensorType, Value
 from glassrt.ir.ops import views
 from glassrt.ir.ops.assemble import Pad, pad_space
-from glassrt.ir.ops.reductions import reduce
+from glassrt.ir.ops.reductions import Normalize, reduce
 from glassrt.ir.ops.requirements import require_equal, require_le
 from glassrt.ir.reader import Element, Reader
 from glassrt.symbolic import Dim, Shape
@@ -88,6 +88,22 @@ class MatMul(Contraction):
     def result_index(self, a: Value, b: Value, at: Index) -> Index:
         batch, rows = a.shape[: b.rank - 2], a.shape[b.rank - 2 : -1]
         return (*unravel(at[0], batch), *unravel(at[1], rows), at[2])
+
+
+@dataclass(frozen=True)
+class NormedMatMul(MatMul):
+    """One vector, normalized as Normalize does, times b[n, k]."""
+
+    LONGEST_ROW: ClassVar[int] = 8192  # a program holds the whole vector
+    epsilon: float = 0.0
+    center: bool = True
+
+    @property
+    def name(self) -> str:
+        return "normalize+matmul"
+
+    def evaluate(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        return super().evaluate(Normalize((a.ndim - 1,), self.epsilon, self.center).evaluate(a), b)
 
 
 @dataclass(frozen=True)
