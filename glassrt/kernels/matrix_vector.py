@@ -90,6 +90,9 @@ def _normalize(kernel: KernelWriter, op: NormedMatMul, inside: Within) -> None:
     """Centres the vector. Its gain can wait until after the sum."""
     length = inside.high
     if op.center:
-        centered = Element(f"(vector - tl.sum(vector) / {length})", dtypes.FLOAT32, 0b10)
+        centered = Element(
+            f"(vector - tl.sum(vector, 1)[:, None] / {length})", dtypes.FLOAT32, 0b10
+        )
         kernel.line(f"vector = {kernel.masked(centered, 0, inside).code}")
-    kernel.line(f"gain = tl.rsqrt(tl.sum(vector * vector) / {length} + {op.epsilon!r})")
+    kernel.line(f"variance = tl.sum(vector * vector, 1)[:, None] / {length}")
+    kernel.line(f"gain = tl.rsqrt(variance + {op.epsilon!r})")
