@@ -1,6 +1,11 @@
 """Every expected failure is a GlassError; every notice is a GlassWarning."""
 
 import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+_listener: ContextVar[Callable[[str], None] | None] = ContextVar("listener", default=None)
 
 
 class GlassError(Exception):
@@ -40,4 +45,17 @@ class GlassWarning(UserWarning):
 
 
 def notice(message: str) -> None:
-    warnings.warn(message, GlassWarning, stacklevel=3)
+    if listener := _listener.get():
+        listener(message)
+    else:
+        warnings.warn(message, GlassWarning, stacklevel=3)
+
+
+@contextmanager
+def notices_to(listener: Callable[[str], None]) -> Iterator[None]:
+    """Hands this thread's notices to a function, instead of making warnings of them."""
+    token = _listener.set(listener)
+    try:
+        yield
+    finally:
+        _listener.reset(token)

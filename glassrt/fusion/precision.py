@@ -21,6 +21,7 @@ from glassrt.fusion.ranges import (
 from glassrt.ir import Graph, Node, Role, Value
 from glassrt.ir.ops.control import While
 from glassrt.ir.ops.elementwise import COMPARISONS, Cast, Copy, is_function
+from glassrt.ir.ops.plugin import PluginCall
 from glassrt.ir.ops.reductions import Reduce, Softmax
 from glassrt.ir.ops.sorting import MergeRuns
 from glassrt.ir.ops.suppression import Suppress
@@ -101,12 +102,14 @@ class Precision:
         return multiplied, multiplied - otherwise_read
 
     def _fixed_values(self) -> set[Value]:
-        """Those whose buffers are shared with the caller, a subgraph or another value."""
+        """Those whose buffers are shared with the caller, a subgraph, a plugin or another value."""
         fixed = set(self._graph.outputs + self._graph.inputs)
         for node in self._graph.nodes:
             if node.op.role is Role.OPAQUE:
                 owned = len(node.outputs) if isinstance(node.op, While) else node.op.in_place
                 fixed.update(node.outputs + node.inputs[:owned])
+            if isinstance(node.op, PluginCall):
+                fixed.update(node.inputs)
         return fixed
 
     def _sensitive_values(self) -> set[Value]:
