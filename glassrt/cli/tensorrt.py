@@ -1,7 +1,33 @@
 """The commands for TensorRT's users."""
 
+from typing import Annotated
+
 import typer
+
+_PASSED_ON = {"allow_extra_args": True, "ignore_unknown_options": True}
 
 
 def register(app: typer.Typer) -> None:
-    pass
+    app.command("exec", context_settings=_PASSED_ON, add_help_option=False)(trtexec)
+    app.command("as-tensorrt", context_settings=_PASSED_ON | {"allow_interspersed_args": False})(
+        as_tensorrt
+    )
+
+
+def trtexec(context: typer.Context) -> None:
+    """Build and time an engine, with trtexec's flags."""
+    from glassrt.trt.trtexec.main import main
+
+    raise typer.Exit(main(context.args))
+
+
+def as_tensorrt(
+    command: Annotated[
+        list[str],
+        typer.Argument(metavar="COMMAND...", help="A program, a .py file, or -m and a module."),
+    ],
+) -> None:
+    """Run a command in which `import tensorrt` and `trtexec` are GlassRT's."""
+    from glassrt.trt.launcher import launch
+
+    launch(command)

@@ -16,6 +16,7 @@ from onnx import numpy_helper
 from glassrt import dtypes
 from glassrt.dtypes import DType
 from glassrt.errors import ModelError, UnsupportedError
+from glassrt.plan.foreign_files import TENSORRT_ADVICE, is_tensorrt_engine
 from glassrt.plan.source import SourceModel
 
 ModelLike: TypeAlias = "str | os.PathLike[str] | bytes | onnx.ModelProto | SourceModel"
@@ -27,7 +28,6 @@ _NOT_MODELS = {
     b"PK\x03\x04": "a zip archive, such as a PyTorch checkpoint or a GlassRT engine",
     b"\x80\x02": "a Python pickle, such as a PyTorch checkpoint; export it to ONNX",
     b"<": "an HTML or XML page; the download may have failed",
-    b"ftrt": "a TensorRT engine; build from the ONNX file instead",
 }
 
 
@@ -96,6 +96,8 @@ def tensor_data(tensor: onnx.TensorProto, source: SourceModel) -> tuple[np.ndarr
 
 
 def _parse(data: bytes, label: str) -> onnx.ModelProto:
+    if is_tensorrt_engine(data):
+        raise ModelError(f"{label} is not an ONNX model: it is {TENSORRT_ADVICE}")
     for magic, what in _NOT_MODELS.items():
         if data[:64].lstrip(b"\xef\xbb\xbf \r\n").startswith(magic):
             raise ModelError(f"{label} is not an ONNX model: it is {what}")

@@ -1,0 +1,103 @@
+"""The `tensorrt` module's ONNX workflow, on GlassRT: `from glassrt import trt`."""
+
+# ruff: noqa: F401
+import sys as _sys
+from typing import Any as _Any
+
+from glassrt.trt.basics import (
+    Dims,
+    Dims2,
+    Dims3,
+    Dims4,
+    DimsHW,
+    IHostMemory,
+    OutOfScopeError,
+    Weights,
+    volume,
+)
+from glassrt.trt.builder import Builder
+from glassrt.trt.config import IBuilderConfig, ITimingCache
+from glassrt.trt.context import IExecutionContext
+from glassrt.trt.engine import ICudaEngine
+from glassrt.trt.enums import (
+    BuilderFlag,
+    CalibrationAlgoType,
+    DataType,
+    DeviceType,
+    EngineCapability,
+    ErrorCode,
+    ExecutionContextAllocationStrategy,
+    HardwareCompatibilityLevel,
+    LayerInformationFormat,
+    LayerType,
+    MemoryPoolType,
+    NetworkDefinitionCreationFlag,
+    OnnxParserFlag,
+    PreviewFeature,
+    ProfilingVerbosity,
+    QuantizationFlag,
+    RuntimePlatform,
+    SeekPosition,
+    TacticSource,
+    TensorFormat,
+    TensorIOMode,
+    TensorLocation,
+    TilingOptimizationLevel,
+    WeightsRole,
+    nptype,
+)
+from glassrt.trt.inspector import EngineInspector
+from glassrt.trt.interfaces import (
+    IAlgorithmSelector,
+    IInt8Calibrator,
+    IInt8EntropyCalibrator,
+    IInt8EntropyCalibrator2,
+    IInt8LegacyCalibrator,
+    IInt8MinMaxCalibrator,
+    IOutputAllocator,
+    IProfiler,
+    IProgressMonitor,
+    IStreamReader,
+    IStreamReaderV2,
+    Profiler,
+)
+from glassrt.trt.logs import ILogger, Logger
+from glassrt.trt.network import LAYER_BY_LAYER as _LAYER_BY_LAYER
+from glassrt.trt.network import (
+    IConvolutionLayer,
+    IDeconvolutionLayer,
+    ILayer,
+    INetworkDefinition,
+    IPoolingLayer,
+    IResizeLayer,
+    ISliceLayer,
+    ITensor,
+)
+from glassrt.trt.parser import OnnxParser, ParserError
+from glassrt.trt.profiles import IOptimizationProfile
+from glassrt.trt.refitter import OnnxParserRefitter, Refitter
+from glassrt.trt.runtime import Runtime
+
+__version__ = "10.16.0"  # the release whose interface this follows, since tools choose by it
+
+float32, float16, bfloat16, fp8 = DataType.FLOAT, DataType.HALF, DataType.BF16, DataType.FP8
+int64, int32, int8, int4 = DataType.INT64, DataType.INT32, DataType.INT8, DataType.INT4
+uint8, bool, fp4 = DataType.UINT8, DataType.BOOL, DataType.FP4
+tensorrt = _sys.modules[__name__]  # older scripts write trt.tensorrt.ICudaEngine
+
+
+def init_libnvinfer_plugins(logger: _Any = None, namespace: str = "") -> _Any:
+    """The built-in operators need no loading."""
+    return True
+
+
+def __getattr__(name: str) -> _Any:
+    if "Plugin" in name or name == "plugin":
+        why = "TensorRT's plugin interfaces are not supported; see `glassrt plugin --help`"
+    elif name.endswith(("Layer", "Operation", "Type", "Mode")) or name == "Permutation":
+        why = _LAYER_BY_LAYER
+    elif name in ("UffParser", "CaffeParser"):
+        why = "GlassRT reads only ONNX models"
+    else:
+        raise AttributeError(f"GlassRT's tensorrt module has no attribute {name!r}")
+    raise OutOfScopeError(f"{name}: {why}")

@@ -1,0 +1,123 @@
+"""The small types that the rest of the module passes around."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Iterable
+from typing import Any, Self
+
+import numpy as np
+
+from glassrt.errors import UnsupportedError
+from glassrt.trt.enums import DATA_TYPES, NUMPY_TYPES, DataType
+
+
+class OutOfScopeError(UnsupportedError, NotImplementedError, AttributeError):
+    """A part of TensorRT that is not offered. It is an AttributeError so that `hasattr` works."""
+
+
+class Scoped:
+    """Takes a `with`, which frees nothing: scripts return objects from inside such blocks."""
+
+    __slots__ = ()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        pass
+
+
+class Dims(list[int]):
+    """A shape that acts as a tuple, except that its sizes can be assigned. -1 is dynamic."""
+
+    MAX_DIMS = 8
+
+    def __init__(self, shape: Iterable[Any] = ()) -> None:
+        super().__init__(map(operator.index, shape))
+
+    def __eq__(self, other: object) -> bool:
+        return tuple(self) == tuple(other) if isinstance(other, list | tuple) else NotImplemented
+
+    def __ne__(self, other: object) -> bool:
+        return tuple(self) != tuple(other) if isinstance(other, list | tuple) else NotImplemented
+
+    def __hash__(self) -> int:
+        return hash(tuple(self))
+
+    def __getitem__(self, index: Any) -> Any:
+        return tuple(self)[index]
+
+    def __add__(self, other: Iterable[int]) -> tuple[int, ...]:
+        return (*self, *other)
+
+    def __radd__(self, other: Iterable[int]) -> Any:
+        return [*other, *self] if isinstance(other, list) else (*other, *self)
+
+    def __repr__(self) -> str:
+        return repr(tuple(self))
+
+
+class _FixedRankDims(Dims):
+    def __init__(self, *sizes: Any) -> None:
+        super().__init__(sizes[0] if len(sizes) == 1 else sizes)
+
+
+class Dims2(_FixedRankDims):
+    pass
+
+
+class Dims3(_FixedRankDims):
+    pass
+
+
+class Dims4(_FixedRankDims):
+    pass
+
+
+class DimsHW(Dims2):
+    pass
+
+
+def volume(iterable: Iterable[int]) -> int:
+    return math.prod(iterable)
+
+
+class IHostMemory(bytes, Scoped):
+    dtype = DataType.INT8
+
+    @property
+    def nbytes(self) -> int:
+        return len(self)
+
+    def __repr__(self) -> str:
+        return f"<IHostMemory of {len(self):,} bytes>"
+
+    __str__ = __repr__
+
+
+class Weights:
+    """Weights(array), or Weights(type, address, count) for memory that the caller keeps alive."""
+
+    def __init__(self, a: Any = DataType.FLOAT, ptr: int = 0, count: int = 0) -> None:
+        self._address = int(ptr)
+        self._array = None if isinstance(a, DataType) else np.asarray(a)
+        if self._array is not None and self._array.dtype not in DATA_TYPES:
+            raise TypeError(f"weights cannot be of type {self._array.dtype}")
+        self.dtype: DataType = a if self._array is None else DATA_TYPES[self._array.dtype]
+        self.size = int(count) if self._array is None else self._array.size
+
+    @property
+    def nbytes(self) -> int:
+        return math.ceil(self.size * self.dtype.itemsize)
+
+    def __len__(self) -> int:
+        return self.size
+
+    def numpy(self) -> np.ndarray:
+        if self._array is not None:
+            return self._array.ravel()
+        from glassrt.trt.devices import read_anywhere
+
+        return read_anywhere(self._address, NUMPY_TYPES[self.dtype], (self.size,))

@@ -1,0 +1,99 @@
+"""Builds engines from networks."""
+
+from __future__ import annotations
+
+import os
+import time
+from typing import Any
+
+import glassrt
+from glassrt.errors import BuildError, GlassError
+from glassrt.trt import precision, settings
+from glassrt.trt.basics import IHostMemory, Scoped
+from glassrt.trt.config import IBuilderConfig
+from glassrt.trt.devices import placement
+from glassrt.trt.engine import METADATA_KEY, ICudaEngine
+from glassrt.trt.logs import ILogger, fail, inform, notices_logged
+from glassrt.trt.network import INetworkDefinition
+from glassrt.trt.profiles import IOptimizationProfile, covering
+
+
+class Builder(Scoped):
+    platform_has_tf32 = True
+    platform_has_fast_fp16 = True
+    platform_has_fast_int8 = "INT8" not in precision.WITHOUT_EFFECT
+    num_DLA_cores = 0
+    max_DLA_batch_size = 0
+
+    def __init__(self, logger: ILogger) -> None:
+        self.logger = logger
+        self.max_batch_size = 1  # these two have no effect
+        self.max_threads = os.cpu_count() or 1
+        self._placement: dict[str, Any] = {}
+
+    def create_network(self, flags: int = 0) -> INetworkDefinition:
+        return INetworkDefinition(self, flags)
+
+    def create_builder_config(self) -> IBuilderConfig:
+        return IBuilderConfig(self.logger)
+
+    def create_optimization_profile(self) -> IOptimizationProfile:
+        return IOptimizationProfile(self.logger)
+
+    def build_serialized_network(
+        self, network: INetworkDefinition, config: IBuilderConfig
+    ) -> IHostMemory | None:
+        engine = self.build_engine(network, config)
+        if engine is None:
+            return None
+        with engine.glassrt_engine:
+            return engine.serialize()
+
+    def build_engine(
+        self, network: INetworkDefinition, config: IBuilderConfig
+    ) -> ICudaEngine | None:
+        try:
+            with notices_logged(self.logger):
+                return ICudaEngine(self._build(network, config), self.logger)
+        except GlassError as error:
+            fail(self.logger, error)
+            return None
+
+    build_engine_with_config = build_engine
+
+    def reset(self) -> None:
+        self.max_batch_size = 1
+
+    def _build(self, network: INetworkDefinition, config: IBuilderConfig) -> glassrt.Engine:
+        if network._model is None:
+            raise BuildError("the network is empty: no ONNX model has been parsed into it")
+        if not network._outputs:
+            raise BuildError("the network has no outputs")
+        settings.check_config(config, self.logger)
+        tensors = [*network._inputs, *network._outputs]
+        for tensor in tensors:
+            settings.check_type(tensor)
+        formats = settings.chosen_formats(tensors)
+        profiles = settings.profile_ranges(network, config, self.logger)
+        chosen = settings.chosen_precision(network, config, self.logger)
+        cache = config.get_timing_cache()
+
+        start = time.perf_counter()
+        engine = glassrt.build(
+            network._model.edited(network._inputs, network._outputs),
+            chosen,
+            covering([profile["shapes"] for profile in profiles]),
+            io_layouts=dict.fromkeys(formats, "channels_last"),
+            opt_level=config.builder_optimization_level,
+            timing_cache=cache._timings if cache else None,
+            **placement() | self._placement,
+        )
+        engine.metadata[METADATA_KEY] = {
+            "name": network.name,
+            "profiles": profiles,
+            "formats": formats,
+            "verbosity": config.profiling_verbosity.name,
+        }
+        seconds = time.perf_counter() - start
+        inform(self.logger, f"built in {chosen} for {engine.target}, in {seconds:.1f} s")
+        return engine

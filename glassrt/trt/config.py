@@ -1,0 +1,149 @@
+"""A build's settings, and the timing cache."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import glassrt
+from glassrt.options import DEFAULT_OPT_LEVEL
+from glassrt.trt import enums
+from glassrt.trt.basics import IHostMemory, Scoped
+from glassrt.trt.enums import BuilderFlag, MemoryPoolType, mask_of
+from glassrt.trt.logs import ILogger, fail, notices_logged
+from glassrt.trt.profiles import IOptimizationProfile
+
+
+class ITimingCache(Scoped):
+    """Its entries name the GPU and the driver that they hold for, so nothing can mismatch."""
+
+    def __init__(self, data: bytes = b"") -> None:
+        self._timings = glassrt.TimingCache(data)
+
+    def serialize(self) -> IHostMemory:
+        return IHostMemory(self._timings.serialize())
+
+    def combine(self, input_cache: ITimingCache, ignore_mismatch: bool = False) -> bool:
+        self._timings.combine(input_cache._timings)
+        return True
+
+    def reset(self) -> bool:
+        self._timings = glassrt.TimingCache()
+        return True
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class IBuilderConfig(Scoped):
+    _logger: ILogger
+    flags: int = mask_of([BuilderFlag.TF32])
+    builder_optimization_level: int = DEFAULT_OPT_LEVEL
+    profiling_verbosity: Any = enums.ProfilingVerbosity.LAYER_NAMES_ONLY
+    int8_calibrator: Any = None
+    plugins_to_serialize: list[str] = field(default_factory=list)
+    # Asking for DLA or safety through these fails the build.
+    default_device_type: Any = enums.DeviceType.GPU
+    DLA_core: int = -1
+    engine_capability: Any = enums.EngineCapability.STANDARD
+    # These have no effect.
+    algorithm_selector: Any = None
+    avg_timing_iterations: int = 1
+    hardware_compatibility_level: Any = enums.HardwareCompatibilityLevel.NONE
+    l2_limit_for_tiling: int = -1
+    max_aux_streams: int = -1
+    max_num_tactics: int = -1
+    min_timing_iterations: int = 1
+    profile_stream: Any = 0
+    progress_monitor: Any = None
+    quantization_flags: int = 0
+    runtime_platform: Any = enums.RuntimePlatform.SAME_AS_BUILD
+    tiling_optimization_level: Any = enums.TilingOptimizationLevel.NONE
+    _tactic_sources: int = 0
+    _preview_features: int = 0
+    _pool_limits: dict[Any, int] = field(default_factory=dict)
+
+    _profiles: list[IOptimizationProfile] = field(default_factory=list)
+    _refused_profiles: list[IOptimizationProfile] = field(default_factory=list)
+    _calibration_profile: IOptimizationProfile | None = None
+    _timing_cache: ITimingCache | None = None
+
+    def reset(self) -> None:
+        IBuilderConfig.__init__(self, self._logger)
+
+    def set_flag(self, flag: Any) -> None:
+        self.flags |= 1 << int(flag)
+
+    def clear_flag(self, flag: Any) -> None:
+        self.flags &= ~(1 << int(flag))
+
+    def get_flag(self, flag: Any) -> bool:
+        return bool(self.flags >> int(flag) & 1)
+
+    @property
+    def num_optimization_profiles(self) -> int:
+        return len(self._profiles)
+
+    def add_optimization_profile(self, profile: IOptimizationProfile) -> int:
+        if not profile:
+            fail(self._logger, f"the profile was not added: {profile._problems()[0]}")
+            self._refused_profiles.append(profile)
+            return -1
+        self._profiles.append(profile)
+        return len(self._profiles) - 1
+
+    def set_calibration_profile(self, profile: IOptimizationProfile) -> bool:
+        self._calibration_profile = profile
+        return bool(profile)
+
+    def get_calibration_profile(self) -> IOptimizationProfile | None:
+        return self._calibration_profile
+
+    def create_timing_cache(self, serialized_timing_cache: Any = b"") -> ITimingCache:
+        with notices_logged(self._logger):
+            return ITimingCache(serialized_timing_cache or b"")
+
+    def set_timing_cache(self, cache: ITimingCache, ignore_mismatch: bool = False) -> bool:
+        self._timing_cache = cache
+        return True
+
+    def get_timing_cache(self) -> ITimingCache | None:
+        return self._timing_cache
+
+    def set_memory_pool_limit(self, pool: Any, pool_size: int) -> None:
+        self._pool_limits[MemoryPoolType(pool)] = int(pool_size)
+
+    def get_memory_pool_limit(self, pool: Any) -> int:
+        return self._pool_limits.get(pool, 0)
+
+    @property
+    def max_workspace_size(self) -> int:
+        return self.get_memory_pool_limit(MemoryPoolType.WORKSPACE)
+
+    @max_workspace_size.setter
+    def max_workspace_size(self, size: int) -> None:
+        self.set_memory_pool_limit(MemoryPoolType.WORKSPACE, size)
+
+    def set_tactic_sources(self, tactic_sources: int) -> bool:
+        self._tactic_sources = int(tactic_sources)
+        return True
+
+    def get_tactic_sources(self) -> int:
+        return self._tactic_sources
+
+    def set_preview_feature(self, feature: Any, enable: bool) -> None:
+        bit = 1 << int(feature)
+        self._preview_features = self._preview_features & ~bit | bit * bool(enable)
+
+    def get_preview_feature(self, feature: Any) -> bool:
+        return bool(self._preview_features >> int(feature) & 1)
+
+    def set_quantization_flag(self, flag: Any) -> None:
+        self.quantization_flags |= 1 << int(flag)
+
+    def clear_quantization_flag(self, flag: Any) -> None:
+        self.quantization_flags &= ~(1 << int(flag))
+
+    def get_quantization_flag(self, flag: Any) -> bool:
+        return bool(self.quantization_flags >> int(flag) & 1)
+
+    def can_run_on_DLA(self, layer: Any) -> bool:
+        return False

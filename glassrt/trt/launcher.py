@@ -1,0 +1,78 @@
+"""Runs a command in which `import tensorrt` and `trtexec` are GlassRT's. Nothing is installed."""
+
+from __future__ import annotations
+
+import os
+import shlex
+import shutil
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NoReturn
+
+import glassrt
+from glassrt import trt
+from glassrt.errors import GlassError
+from glassrt.files import replacing
+from glassrt.tuning.cache import default_folder, key_of
+
+_MODULE = """\
+import importlib.util
+import sys
+
+if importlib.util.find_spec("glassrt") is None:
+    sys.path.append({root!r})
+sys.modules[__name__] = importlib.import_module("glassrt.trt")
+"""
+_PROGRAM = "import sys, tensorrt; from glassrt.cli import main; main(['exec', *sys.argv[1:]])"
+
+
+def launch(command: Sequence[str]) -> NoReturn:
+    """The command replaces this process, so its signals and its exit status are its own."""
+    folder = _stand_ins()
+
+    def search_path(variable: str, *first: Path) -> str:
+        return os.pathsep.join(filter(None, [*map(str, first), os.environ.get(variable)]))
+
+    environment = os.environ | {
+        "PYTHONPATH": search_path("PYTHONPATH", folder),
+        "PATH": search_path("PATH", folder / "bin"),
+    }
+    if command[0].endswith(".py") or command[0] in ("-m", "-c"):
+        command = [sys.executable, *command]
+    beside_python = str(Path(sys.executable).parent)  # for an environment that is not activated
+    program = shutil.which(command[0], path=os.pathsep.join([environment["PATH"], beside_python]))
+    if program is None:
+        raise GlassError(f"there is no program {command[0]}")
+    sys.stdout.flush()
+    try:
+        os.execve(program, [program, *command[1:]], environment)
+    except OSError as error:
+        raise GlassError(f"cannot run {program}: {error.strerror}") from None
+
+
+def _stand_ins() -> Path:
+    """A folder in the cache, because the command's children may outlive it."""
+    root = str(Path(glassrt.__file__).absolute().parent.parent)
+    files = {
+        "tensorrt.py": _MODULE.format(root=root),
+        "bin/trtexec": f'#!/bin/sh\nexec {shlex.join([sys.executable, "-c", _PROGRAM])} "$@"\n',
+        # Tools that check their requirements would otherwise install the real one.
+        f"tensorrt-{trt.__version__}.dist-info/METADATA": (
+            f"Metadata-Version: 2.1\nName: tensorrt\nVersion: {trt.__version__}\n"
+            "Summary: GlassRT, standing in for TensorRT\n"
+        ),
+    }
+    folder = default_folder().absolute() / "launcher" / key_of(files)[:16]
+    try:
+        for name, text in files.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            with replacing(folder / name) as file:
+                file.write(os.fsencode(text))
+                if name.startswith("bin/"):
+                    os.fchmod(file.fileno(), 0o755)
+    except OSError as error:
+        raise GlassError(
+            f"cannot write to {folder}: {error.strerror}; set GLASSRT_CACHE_DIR to another folder"
+        ) from None
+    return folder

@@ -1,0 +1,61 @@
+"""Loggers. As in TensorRT, a failure is a logged error and a result of False or None."""
+
+from __future__ import annotations
+
+import sys
+import time
+from contextlib import AbstractContextManager
+from typing import Any
+
+from glassrt.errors import notices_to
+from glassrt.trt.basics import Scoped
+from glassrt.trt.enums import Severity
+
+
+class ILogger(Scoped):
+    Severity = Severity
+    INTERNAL_ERROR, ERROR, WARNING, INFO, VERBOSE = Severity
+
+    def log(self, severity: Any, msg: str) -> None:
+        raise NotImplementedError("a logger has to define log(severity, msg)")
+
+
+class Logger(ILogger):
+    def __init__(self, min_severity: Any = Severity.WARNING) -> None:
+        self.min_severity = min_severity
+
+    def log(self, severity: Any, msg: str) -> None:
+        if severity <= self.min_severity:
+            print(f"{timestamp()} [TRT] [{letter(severity)}] {printable(msg)}", file=sys.stderr)
+
+
+def timestamp() -> str:
+    return time.strftime("[%m/%d/%Y-%H:%M:%S]")
+
+
+def letter(severity: Any) -> str:
+    return "FEWIV"[severity]
+
+
+def printable(text: str) -> str:
+    """Names come from files that anyone may have written, so a terminal must not obey them."""
+    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in str(text))
+
+
+def fail(logger: ILogger, cause: object) -> bool:
+    logger.log(Severity.ERROR, str(cause))
+    return False
+
+
+def warn(logger: ILogger, message: str) -> None:
+    logger.log(Severity.WARNING, message)
+
+
+def inform(logger: ILogger, message: str) -> None:
+    logger.log(Severity.INFO, message)
+
+
+def notices_logged(
+    logger: ILogger, severity: Any = Severity.WARNING
+) -> AbstractContextManager[None]:
+    return notices_to(lambda message: logger.log(severity, message))

@@ -1,0 +1,204 @@
+"""The ONNX model behind a network: what it says of its tensors, and a script's edits to it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
+
+from glassrt.dtypes import FLOAT32, DType
+from glassrt.errors import BuildError, ModelError
+from glassrt.frontend import function_bodies
+from glassrt.frontend.importer import import_model
+from glassrt.frontend.inputs import Declared, declared_inputs
+from glassrt.frontend.model_file import numpy_dtype, read_model
+from glassrt.frontend.order import subgraphs
+from glassrt.frontend.registry import (
+    NEWEST_KNOWN_OPSET,
+    SpecializationNeeded,
+    find_converter,
+    why_refused,
+)
+from glassrt.options import BuildOptions
+from glassrt.plan.source import SourceModel
+from glassrt.trt.enums import NUMPY_TYPES
+
+if TYPE_CHECKING:
+    from glassrt.trt.network import ITensor
+
+Facts = tuple[DType, tuple[int, ...] | None]  # the type, and the shape if the rank is known
+
+
+def read(model: Any, path: str | None = None) -> SourceModel:
+    """`path` says where a model given as bytes keeps its external weights."""
+    try:
+        return read_model(model)
+    except ModelError:
+        if path is None or not _has_external_data(model):
+            raise
+    proto = onnx.load_model_from_string(model)
+    try:
+        onnx.load_external_data_for_model(proto, str(Path(path).parent))
+    except (OSError, ValueError, onnx.checker.ValidationError) as error:
+        raise ModelError(f"cannot read the weights that lie beside {path}: {error}") from None
+    return read_model(proto)
+
+
+def _has_external_data(data: bytes) -> bool:
+    try:
+        graph = onnx.load_model_from_string(data).graph
+    except DecodeError:
+        return False
+    return any(map(onnx.external_data_helper.uses_external_data, graph.initializer))
+
+
+class OnnxModel:
+    """Making one imports the model, so it raises whatever is wrong with it."""
+
+    def __init__(self, source: SourceModel) -> None:
+        self._source = source
+        self._proto = onnx.load_model_from_string(source.graph)
+        graph = self._proto.graph
+        self.name: str = graph.name
+        self.nodes: Sequence[onnx.NodeProto] = graph.node
+        self.output_names = list(dict.fromkeys(info.name for info in graph.output))
+        self._facts = {declared.name: _facts(declared) for declared in declared_inputs(graph)}
+        self.input_names = list(self._facts)
+        try:
+            signature = import_model(source, BuildOptions()).signature
+        except SpecializationNeeded as needed:
+            self.shape_inputs = set(needed.inputs)
+            return
+        self.shape_inputs = {value.input for value in signature.host_values}
+        for spec in signature.outputs:
+            shape = tuple(dim if isinstance(dim, int) else -1 for dim in spec.shape)
+            self._facts.setdefault(spec.name, (spec.dtype, shape))
+
+    def facts(self, name: str) -> Facts:
+        return self._facts.get(name) or self._inferred.get(name, (FLOAT32, None))
+
+    @functools.cached_property
+    def _inferred(self) -> dict[str, Facts]:
+        try:
+            graph = onnx.shape_inference.infer_shapes(self._proto, data_prop=True).graph
+        except onnx.shape_inference.InferenceError:
+            graph = self._proto.graph
+        typed = (i for i in (*graph.value_info, *graph.output) if i.type.tensor_type.elem_type)
+        weights = {t.name: (numpy_dtype(t.data_type), tuple(t.dims)) for t in graph.initializer}
+        return {info.name: _facts(Declared.of(info)) for info in typed} | weights
+
+    def edited(self, inputs: Sequence[ITensor], outputs: Sequence[ITensor]) -> SourceModel:
+        """The model with these inputs and outputs, as the script has renamed and changed them."""
+        proto = onnx.ModelProto()
+        proto.CopyFrom(self._proto)
+        graph = proto.graph
+        taken = set(_names_in(graph))
+        listed = {tensor.name for tensor in (*inputs, *outputs)}
+        if len(listed) < len({*inputs, *outputs}):
+            raise BuildError("two of the network's inputs and outputs have the same name")
+
+        # An edited tensor keeps its nodes, under a name of its own, and a Cast leads in or out.
+        inner: dict[str, str] = {}
+        edited = [t for t in (*inputs, *outputs) if t._dtype or t.name != t._onnx_name]
+        for name in (tensor.name for tensor in edited if tensor.name in taken):
+            inner[name] = name
+            while inner[name] in taken | listed:
+                inner[name] += "'"
+            taken.add(inner[name])
+        declared = {info.name: info for info in (*graph.output, *graph.input)}
+        infos = {t: self._info(t, declared.get(t._onnx_name)) for t in (*inputs, *outputs)}
+        weights = [info for info in graph.input if info.name not in self.input_names]
+        _rename(graph, inner)
+
+        for tensor in dict.fromkeys(edited):
+            name = inner.get(tensor._onnx_name, tensor._onnx_name)
+            if tensor in inputs:
+                own = _code(self.facts(tensor._onnx_name)[0])
+                graph.node.insert(0, onnx.helper.make_node("Cast", [tensor.name], [name], to=own))
+            elif tensor._dtype:
+                wanted = _code(NUMPY_TYPES[tensor._dtype])
+                graph.node.append(onnx.helper.make_node("Cast", [name], [tensor.name], to=wanted))
+            else:
+                graph.node.append(onnx.helper.make_node("Identity", [name], [tensor.name]))
+        del graph.input[:], graph.output[:]
+        graph.input.extend([*(infos[tensor] for tensor in inputs), *weights])
+        graph.output.extend(infos[tensor] for tensor in outputs)
+        return SourceModel(proto.SerializeToString(), self._source.weights)
+
+    def _info(self, tensor: ITensor, declared: onnx.ValueInfoProto | None) -> onnx.ValueInfoProto:
+        dtype, shape = self.facts(tensor._onnx_name) if declared is None else (FLOAT32, None)
+        info = onnx.helper.make_tensor_value_info("", _code(dtype), _open(shape))
+        if declared is not None:
+            info.CopyFrom(declared)
+        info.name = tensor.name
+        kind = info.type.tensor_type
+        if tensor._dtype:
+            kind.elem_type = _code(NUMPY_TYPES[tensor._dtype])
+        if tensor._shape is not None:
+            reshaped = onnx.helper.make_tensor_type_proto(kind.elem_type, _open(tensor._shape))
+            if len(kind.shape.dim) == len(tensor._shape):  # a dim that stays dynamic keeps its name
+                for old, new in zip(kind.shape.dim, reshaped.tensor_type.shape.dim):
+                    if old.dim_param and not new.HasField("dim_value"):
+                        new.dim_param = old.dim_param
+            info.type.CopyFrom(reshaped)
+        return info
+
+
+def weights_by_layer(source: SourceModel) -> dict[str, tuple[str, list[str]]]:
+    """Each node's operator and inputs, by the node's name."""
+    graph = onnx.load_model_from_string(source.graph).graph
+    return {node_name(node): (node.op_type, list(node.input)) for node in graph.node}
+
+
+def knows_operator(name: str) -> bool:
+    opset = NEWEST_KNOWN_OPSET
+    if any(find_converter(domain, name, opset) for domain in ("", "com.microsoft")):
+        return True
+    return not why_refused("", name) and bool(function_bodies.standard_schema("", name, opset))
+
+
+def node_name(node: onnx.NodeProto) -> str:
+    return node.name or next(filter(None, node.output), node.op_type)
+
+
+def _facts(declared: Declared) -> Facts:
+    if declared.dims is None:
+        return declared.dtype, None
+    return declared.dtype, tuple(dim if isinstance(dim, int) else -1 for dim in declared.dims)
+
+
+def _open(shape: Sequence[int] | None) -> list[int | None] | None:
+    return None if shape is None else [size if size >= 0 else None for size in shape]
+
+
+def _code(dtype: DType) -> int:
+    return onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+
+
+def _graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
+    yield graph
+    for node in graph.node:
+        for inner in subgraphs(node):
+            yield from _graphs(inner)
+
+
+def _names_in(outermost: onnx.GraphProto) -> Iterator[str]:
+    for graph in _graphs(outermost):
+        yield from (item.name for item in (*graph.input, *graph.initializer))
+        yield from (name for node in graph.node for name in node.output)
+
+
+def _rename(outermost: onnx.GraphProto, new: Mapping[str, str]) -> None:
+    for graph in _graphs(outermost) if new else ():
+        for item in (*graph.input, *graph.output, *graph.value_info, *graph.initializer):
+            item.name = new.get(item.name, item.name)
+        for node in graph.node:
+            if not node.name and not new.keys().isdisjoint(node.output):
+                node.name = node_name(node)  # reports call it by its first output
+            node.input[:] = [new.get(name, name) for name in node.input]
+            node.output[:] = [new.get(name, name) for name in node.output]

@@ -1,0 +1,48 @@
+"""Loads serialized engines."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import glassrt
+from glassrt.errors import EngineFileError, GlassError
+from glassrt.plan.foreign_files import TENSORRT_ADVICE, is_tensorrt_engine, without_prefix
+from glassrt.trt.basics import Scoped
+from glassrt.trt.devices import placement
+from glassrt.trt.engine import ICudaEngine
+from glassrt.trt.interfaces import IStreamReader, IStreamReaderV2
+from glassrt.trt.logs import ILogger, fail, notices_logged
+
+_CHUNK_BYTES = 64 << 20
+
+
+class Runtime(Scoped):
+    num_DLA_cores = 0
+
+    def __init__(self, logger: ILogger) -> None:
+        self.logger = logger
+        self.DLA_core = -1  # these three have no effect
+        self.engine_host_code_allowed = False
+        self.max_threads = 1
+        self._placement: dict[str, Any] = {}
+
+    def deserialize_cuda_engine(self, serialized_engine: Any) -> ICudaEngine | None:
+        """Takes a buffer or a stream reader."""
+        data = without_prefix(_contents(serialized_engine))
+        try:
+            if is_tensorrt_engine(data):
+                raise EngineFileError(f"this is {TENSORRT_ADVICE}")
+            with notices_logged(self.logger):
+                engine = glassrt.load(bytes(data), **placement() | self._placement)
+                return ICudaEngine(engine, self.logger)
+        except GlassError as error:
+            fail(self.logger, error)
+            return None
+
+
+def _contents(source: Any) -> Any:
+    if isinstance(source, IStreamReader):
+        return b"".join(iter(lambda: source.read(_CHUNK_BYTES), b""))
+    if isinstance(source, IStreamReaderV2):
+        return b"".join(iter(lambda: source.read(_CHUNK_BYTES, 0), b""))
+    return source

@@ -1,0 +1,185 @@
+"""Builds or loads the engine that the flags ask for."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from glassrt import trt
+from glassrt.errors import GlassError
+from glassrt.files import replacing
+from glassrt.trt import precision, settings
+from glassrt.trt.devices import TARGET_VARIABLE
+from glassrt.trt.logs import notices_logged
+from glassrt.trt.trtexec.flags import RANGE, Options, UsageError
+from glassrt.trt.trtexec.log import Log
+from glassrt.trt.trtexec.values import for_name, matches, shape_text
+
+BUILD_FLAGS = (
+    *("fp16", "bf16", "best", "noTF32", "stronglyTyped", "inputIOFormats", "outputIOFormats"),
+    *("builderOptimizationLevel", "timingCacheFile"),
+)
+_VERBOSITIES = {"default": "layer_names_only", "verbose": "detailed"}  # release 8.0's words
+
+
+def read_file(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise GlassError(f"cannot read {path}: {error.strerror}") from None
+
+
+def write_file(path: Path, data: bytes) -> None:
+    try:
+        if path.exists() and not path.is_file():  # such as /dev/null or a pipe
+            path.write_bytes(data)
+            return
+        with replacing(path.resolve()) as file:
+            file.write(data)
+    except OSError as error:
+        raise GlassError(f"cannot write {path}: {error.strerror}") from None
+
+
+def check_names(flag: str, patterns: Iterable[str], names: list[str]) -> None:
+    for pattern in patterns:
+        if not any(pattern == name or matches(pattern, name) for name in names):
+            raise UsageError(f'--{flag} names "{pattern}", but the inputs are {names}')
+
+
+def where(options: Options) -> dict[str, Any]:
+    target = options["target"] or os.environ.get(TARGET_VARIABLE) or "auto"
+    return {"target": target, "device": options["device"]}
+
+
+def load(options: Options, log: Log) -> trt.ICudaEngine:
+    path, start = options["loadEngine"], time.perf_counter()
+    given = [name for name in BUILD_FLAGS if name in options.given]
+    for name in given + [name for name in RANGE if name in options.profiles.get(0, ())]:
+        if name != "optShapes" or options["shapes"]:
+            log.warning(f"--{name} has no effect: the engine is already built")
+    runtime = trt.Runtime(log)
+    runtime._placement = where(options)
+    engine = runtime.deserialize_cuda_engine(read_file(path))
+    if engine is None:
+        raise GlassError(f"Engine deserialization failed: {path}")
+    if options["profilingVerbosity"]:
+        engine.profiling_verbosity = _verbosity(options)
+    log.info(f"Engine loaded in {time.perf_counter() - start:g} sec.")
+    return engine
+
+
+def build(options: Options, log: Log) -> trt.ICudaEngine:
+    builder = trt.Builder(log)
+    builder._placement = where(options)
+    strongly_typed = trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED
+    network = builder.create_network(bool(options["stronglyTyped"]) << int(strongly_typed))
+    log.info("Start parsing network model.")
+    start = time.perf_counter()
+    if not trt.OnnxParser(network, log).parse_from_file(options["onnx"]):
+        raise GlassError("Failed to parse onnx file")
+    log.info(f"Finished parsing network model. Parse time: {time.perf_counter() - start:g}")
+
+    config = builder.create_builder_config()
+    config.builder_optimization_level = options["builderOptimizationLevel"]
+    config.profiling_verbosity = _verbosity(options)
+    _set_precision(config, options, log)
+    for index in sorted(options.profiles) or [0]:
+        ranges = options.profiles.get(index, {})
+        if config.add_optimization_profile(_profile(builder, network, ranges, options, log)) < 0:
+            raise GlassError(f"Profile {index} is invalid")
+    _set_formats("inputIOFormats", network._inputs, options, log)
+    _set_formats("outputIOFormats", network._outputs, options, log)
+    cache_file, cache = options["timingCacheFile"], None
+    if cache_file:
+        cache = config.create_timing_cache(read_file(cache_file) if cache_file.is_file() else b"")
+        config.set_timing_cache(cache)
+
+    start = time.perf_counter()
+    engine = builder.build_engine(network, config)
+    if engine is None:
+        raise GlassError("Engine could not be created from network")
+    log.info(f"Engine built in {time.perf_counter() - start:g} sec.")
+    if cache is not None:
+        if cache_file.is_file():  # another build may have written it since
+            with notices_logged(log, log.VERBOSE):
+                cache.combine(trt.ITimingCache(read_file(cache_file)))
+        write_file(cache_file, cache.serialize())
+        log.info(f"Saved the timing cache to {cache_file}")
+    return engine
+
+
+def _verbosity(options: Options) -> Any:
+    word = options["profilingVerbosity"] or "default"
+    return trt.ProfilingVerbosity[_VERBOSITIES.get(word, word).upper()]
+
+
+def _set_precision(config: trt.IBuilderConfig, options: Options, log: Log) -> None:
+    if options["noTF32"]:
+        config.clear_flag(trt.BuilderFlag.TF32)
+    for name, permits in {"fp16": ["FP16"], "bf16": ["BF16"], "best": ["FP16", "BF16"]}.items():
+        if options[name] and options["stronglyTyped"]:
+            log.warning(f"--{name} has no effect: {precision.STRONGLY_TYPED}")
+        elif options[name]:
+            config.flags |= sum(1 << int(trt.BuilderFlag[flag]) for flag in permits)
+    if options["best"] and (why := precision.WITHOUT_EFFECT.get("INT8")):
+        log.warning(f"The INT8 part of --best has no effect: {why}")
+
+
+def _profile(
+    builder: trt.Builder,
+    network: trt.INetworkDefinition,
+    ranges: Mapping[str, Any],
+    options: Options,
+    log: Log,
+) -> trt.IOptimizationProfile:
+    for flag, shapes in [*ranges.items(), ("shapes", options["shapes"])]:
+        check_names(flag, shapes, [tensor.name for tensor in network._inputs])
+    profile = builder.create_optimization_profile()
+    for tensor in network._inputs:
+        low, opt, high = (for_name(ranges.get(flag, {}), tensor.name) for flag in RANGE)
+        if low is None and high is None:
+            opt = for_name(options["shapes"], tensor.name) if opt is None else opt
+            if opt is None and tensor.is_shape_tensor:
+                continue  # it takes any values
+            low = high = opt = default_shape(tensor.name, tensor.shape, log) if opt is None else opt
+        if low is None or opt is None or high is None:
+            raise UsageError(
+                f'"{tensor.name}" needs all of --minShapes, --optShapes and --maxShapes, '
+                "or --optShapes alone"
+            )
+        setter = profile.set_shape_input if tensor.is_shape_tensor else profile.set_shape
+        setter(tensor.name, low, opt, high)
+    return profile
+
+
+def default_shape(name: str, dims: trt.Dims, log: Log) -> tuple[int, ...]:
+    shape = tuple(1 if size < 0 else size for size in dims)
+    if shape != dims:
+        log.warning(
+            f"Dynamic dimensions required for input: {name}, but no shapes were provided. "
+            f"Automatically overriding shape to: {shape_text(shape)}"
+        )
+    return shape
+
+
+def _set_formats(flag: str, tensors: list[trt.ITensor], options: Options, log: Log) -> None:
+    given = options[flag] or []
+    if given and len(given) not in (1, len(tensors)):
+        raise UsageError(f"--{flag} needs one format, or {len(tensors)}, not {len(given)}")
+    for tensor, (dtype, formats) in zip(tensors, given * len(tensors)):
+        stays = f'--{flag} has no effect on the type of "{tensor.name}", {tensor.dtype.name}'
+        if dtype and settings.needs_scale(tensor, dtype):
+            log.warning(f"{stays}: {precision.WITHOUT_EFFECT[dtype.name]}")
+        elif dtype in settings.FLOATS and tensor.dtype not in settings.FLOATS:
+            log.warning(f"{stays}: a float could not hold all its values")
+        elif dtype:
+            tensor.dtype = dtype
+        if settings.chosen_format(tensor, formats) is None:
+            log.warning(
+                f'--{flag} has no effect on the layout of "{tensor.name}": {settings.FORMATS}'
+            )
+        else:
+            tensor.allowed_formats = formats

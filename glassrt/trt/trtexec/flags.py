@@ -1,0 +1,249 @@
+"""trtexec's flags, in the spellings of releases 8, 10 and 11."""
+
+from __future__ import annotations
+
+import difflib
+import textwrap
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from glassrt.errors import GlassError
+from glassrt.options import DEFAULT_OPT_LEVEL
+from glassrt.trt import precision
+from glassrt.trt.settings import IDLE_FLAGS, NO_DLA, NO_SAFETY
+from glassrt.trt.trtexec import values as v
+
+
+class UsageError(GlassError):
+    """The command line cannot be followed."""
+
+
+@dataclass(frozen=True)
+class Flag:
+    text: str  # what it does; or why it has no effect, or is refused
+    read: Callable[[str], Any] | None = None  # a switch has none
+    default: Any = None
+
+
+_SHAPES, _COUNT, _INDEX = v.named(v.shape), v.number(int, 1), v.number(int, 0)
+_MILLISECONDS = v.number(float, 0)
+_VERBOSITY = v.choice("layer_names_only", "detailed", "none", "default", "verbose")
+
+WORKING = {
+    "onnx": Flag("The model to build", v.path),
+    "loadEngine": Flag("The engine to load", v.path),
+    "saveEngine": Flag("Where to save the engine", v.path),
+    "shapes": Flag("Input shapes to run, as a:1x3x8x8,'b:0':4; a name may have a *", _SHAPES, {}),
+    "minShapes": Flag("A profile's smallest shapes", _SHAPES),
+    "optShapes": Flag("A profile's typical shapes", _SHAPES),
+    "maxShapes": Flag("A profile's largest shapes", _SHAPES),
+    "profile": Flag("Starts the min, opt and max shapes of the profile of this number", _INDEX, 0),
+    "useProfile": Flag("The profile to run", _INDEX, 0),
+    "fp16": Flag("Permit FP16"),
+    "bf16": Flag("Permit BF16"),
+    "best": Flag("Permit every precision"),
+    "noTF32": Flag("Multiply with FP32's accuracy"),
+    "stronglyTyped": Flag("Keep the model's own types"),
+    "inputIOFormats": Flag("TYPE:FORMAT,... for all inputs or each, as fp16:hwc", v.io_formats),
+    "outputIOFormats": Flag("The same for outputs", v.io_formats),
+    "builderOptimizationLevel": Flag("0 to 5", v.number(int, 0, 5), DEFAULT_OPT_LEVEL),
+    "timingCacheFile": Flag("Timings to read, and to write back", v.path),
+    "profilingVerbosity": Flag("detailed puts more than names in layer information", _VERBOSITY),
+    "plugins": Flag("A plugin library or Python file; repeatable", v.path, []),
+    "refit": Flag("Every engine can be refitted"),
+    "dumpRefit": Flag("List the weights that can be refitted"),
+    "versionCompatible": Flag("Every engine loads in later releases"),
+    "explicitBatch": Flag("Every network has an explicit batch"),
+    "device": Flag("Which GPU", _INDEX, 0),
+    "target": Flag("GlassRT's own: auto, cuda, cpu, emulator, or sm_NN to only build", str),
+    "skipInference": Flag("Only build"),
+    "loadInputs": Flag("NAME:FILE,... of raw bytes; other inputs are random", v.named(v.path), {}),
+    "iterations": Flag("Time at least this many runs", _INDEX, 10),
+    "duration": Flag("Time at least this many seconds; -1 is endless", v.duration, 3.0),
+    "warmUp": Flag("Milliseconds of runs before the timing", _MILLISECONDS, 200.0),
+    "sleepTime": Flag("Milliseconds to wait before the first run", _MILLISECONDS, 0.0),
+    "idleTime": Flag("Milliseconds to wait between runs", _MILLISECONDS, 0.0),
+    "infStreams": Flag("How many contexts run at once", v.number(int, 1, 1024), 1),
+    "exposeDMA": Flag("Do not overlap one run's copies with another's kernels"),
+    "useCudaGraph": Flag("Launch a CUDA graph, which is the default"),
+    "noCudaGraph": Flag("Launch kernels one by one"),
+    "noDataTransfers": Flag("Leave out the copies of inputs and outputs"),
+    "includeDataTransfers": Flag("Time the copies too, which is the default"),
+    "useSpinWait": Flag("Spin while waiting for the GPU"),
+    "noSpinWait": Flag("Sleep while waiting for the GPU, which is the default"),
+    "separateProfileRun": Flag("Layers are always timed apart from the benchmark"),
+    "avgRuns": Flag("Runs in each line of the trace", _COUNT, 10),
+    "percentile": Flag("The percentiles to report", v.percentiles, [90.0, 95.0, 99.0]),
+    "dumpOutput": Flag("Print the outputs"),
+    "dumpRawBindingsToFile": Flag("Write each input and output as NAME.KIND.DIMS.TYPE.raw"),
+    "dumpProfile": Flag("Print the time of each layer"),
+    "dumpLayerInfo": Flag("Print the layers"),
+    "dumpOptimizationProfile": Flag("Print the profiles"),
+    "exportTimes": Flag("Write each run's times as JSON", v.path),
+    "exportOutput": Flag("Write the outputs as JSON", v.path),
+    "exportProfile": Flag("Write the time of each layer as JSON", v.path),
+    "exportLayerInfo": Flag("Write the layers as JSON", v.path),
+    "verbose": Flag("Log more"),
+    "help": Flag("Show this"),
+}
+
+_NO_WORKSPACE = "an engine takes the memory that its tensors need, and no workspace"
+_OWN_KERNELS = "all kernels are GlassRT's own"
+_OWN_TIMING = "the tuner decides how often to time a kernel"
+_REBUILDS = "an engine is rebuilt from its own file on any other GPU"
+_NO_RUNTIMES = "there is one runtime, and engines hold none of it"
+_BATCH = "the batch is a dim of the inputs; give it with --shapes"
+_PER_LAYER = precision.WITHOUT_EFFECT["layer precision"]
+_CALIBRATION = precision.WITHOUT_EFFECT["calibration"]
+_NO_DEBUG = "to see a tensor, make it an output of the model"
+
+
+def _each(names: str, text: str, read: Callable[[str], Any] | None = None) -> dict[str, Flag]:
+    return dict.fromkeys(names.split(), Flag(text, read))
+
+
+IDLE = {
+    **{n.lower(): Flag(precision.WITHOUT_EFFECT[n]) for n in ("INT8", "FP8", "INT4")},
+    "calib": Flag(_CALIBRATION, v.path),
+    "calibProfile": Flag(_CALIBRATION, _INDEX),
+    **_each("minShapesCalib optShapesCalib maxShapesCalib", _CALIBRATION, _SHAPES),
+    "precisionConstraints": Flag(_PER_LAYER, v.choice("none", "prefer", "obey")),
+    **_each("layerPrecisions layerOutputTypes", _PER_LAYER, v.named(v.types)),
+    "strictTypes": Flag(_PER_LAYER),
+    "workspace": Flag(_NO_WORKSPACE, v.memory_size),
+    "memPoolSize": Flag(_NO_WORKSPACE, v.memory_pools),
+    "allocationStrategy": Flag(_NO_WORKSPACE, v.choice("static", "profile", "runtime")),
+    "tacticSources": Flag(_OWN_KERNELS, v.switches),
+    "preview": Flag("GlassRT has no preview features", v.switches),
+    **_each("directIO heuristic pluginInstanceNorm nativeInstanceNorm", _OWN_KERNELS),
+    **_each("maxTactics tilingOptimizationLevel l2LimitForTiling", _OWN_KERNELS, int),
+    **_each("avgTiming minTiming", _OWN_TIMING, _COUNT),
+    "maxAuxStreams": Flag("a context uses one stream", int),
+    "threads": Flag("one thread drives all streams"),
+    "sparsity": Flag(IDLE_FLAGS["SPARSE_WEIGHTS"], v.choice("disable", "enable", "force")),
+    **_each("stripWeights stripAllWeights weightless", IDLE_FLAGS["STRIP_PLAN"]),
+    "allowWeightStreaming": Flag(IDLE_FLAGS["WEIGHT_STREAMING"]),
+    "weightStreamingBudget": Flag(IDLE_FLAGS["WEIGHT_STREAMING"], str),
+    "noBuilderCache": Flag(IDLE_FLAGS["DISABLE_TIMING_CACHE"]),
+    "noCompilationCache": Flag(IDLE_FLAGS["DISABLE_COMPILATION_CACHE"]),
+    "errorOnTimingCacheMiss": Flag(IDLE_FLAGS["ERROR_ON_TIMING_CACHE_MISS"]),
+    "hardwareCompatibilityLevel": Flag(
+        _REBUILDS, v.choice("none", "ampere+", "sameComputeCapability")
+    ),
+    "runtimePlatform": Flag(_REBUILDS, str),
+    **_each("useRuntime leanDLLPath tempdir tempfileControls", _NO_RUNTIMES, str),
+    **_each("excludeLeanRuntime ignoreParsedPluginLibs", _NO_RUNTIMES),
+    "setPluginsToSerialize": Flag("an engine file holds no host code; give --plugins", v.path),
+    **_each("batch maxBatch", _BATCH, _INDEX),
+    **_each("markDebug saveDebugTensors saveAllDebugTensors", _NO_DEBUG, str),
+    "markUnfusedTensorsAsDebugTensors": Flag(_NO_DEBUG),
+    **_each("timeDeserialize timeRefit", "the log gives the time of loading"),
+    "monitorMemory": Flag("the log gives the engine's memory"),
+    "useManagedMemory": Flag("inputs and outputs are in device memory"),
+    "persistentCacheRatio": Flag("no part of the L2 cache is set aside", v.number(float, 0)),
+    "asyncFileReader": Flag("an engine file is read in one go"),
+    "allowGPUFallback": Flag(NO_DLA),
+}
+REFUSED = {
+    **dict.fromkeys(("useDLACore", "buildDLAStandalone", "layerDeviceTypes"), NO_DLA),
+    **dict.fromkeys(("safe", "restricted", "consistency", "safetyPlugins"), NO_SAFETY),
+    **dict.fromkeys(
+        ("uff", "uffInput", "uffNHWC", "deploy", "model", "output"),
+        "GlassRT reads only ONNX models, given with --onnx",
+    ),
+}
+ALIASES = {
+    "buildOnly": "skipInference",
+    "streams": "infStreams",
+    "vc": "versionCompatible",
+    "pi": "pluginInstanceNorm",
+    "staticPlugins": "plugins",
+    "dynamicPlugins": "plugins",
+    "nvtxMode": "profilingVerbosity",
+}
+_OPPOSITES = [
+    ("useCudaGraph", "noCudaGraph"),
+    ("noDataTransfers", "includeDataTransfers"),
+    ("useSpinWait", "noSpinWait"),
+]
+RANGE = ("minShapes", "optShapes", "maxShapes")
+
+
+class Options:
+    """Each flag's value by its name, as in `options["fp16"]`."""
+
+    def __init__(self, arguments: Sequence[str]) -> None:
+        self.given: dict[str, Any] = {}
+        self.profiles: dict[int, dict[str, Any]] = {}
+        for argument in arguments:
+            self._take("--help" if argument == "-h" else argument)
+        for one, other in _OPPOSITES:
+            if self[one] and self[other]:
+                raise UsageError(f"--{one} and --{other} contradict each other")
+        if sorted(self.profiles) != list(range(len(self.profiles))):
+            raise UsageError(f"profiles must be numbered from 0, not {sorted(self.profiles)}")
+
+    def __getitem__(self, name: str) -> Any:
+        return self.given.get(name, (WORKING.get(name) or IDLE[name]).default)
+
+    def _take(self, argument: str) -> None:
+        spelled, has_value, text = argument.removeprefix("--").partition("=")
+        name = ALIASES.get(spelled, spelled)
+        if not argument.startswith("--"):
+            raise UsageError(f"Unknown option: {argument} (a flag has the form --name=value)")
+        if name == "useDLACore" and text == "-1":  # which means no DLA
+            return
+        if name in REFUSED:
+            raise UsageError(f"--{spelled} is not supported: {REFUSED[name]}")
+        flag = WORKING.get(name) or IDLE.get(name)
+        if flag is None:
+            close = difflib.get_close_matches(name, [*WORKING, *IDLE, *ALIASES], 1)
+            raise UsageError(f"Unknown option: {argument}" + "".join(f" (--{c}?)" for c in close))
+        if flag.read is None and text.lower() not in ("", "1", "true"):
+            raise UsageError(f"--{spelled} takes no value")
+        if flag.read and not has_value:
+            raise UsageError(f"--{spelled} needs a value, as in --{spelled}=VALUE")
+        try:
+            value = flag.read(text) if flag.read else True
+        except ValueError as error:
+            raise UsageError(f"Invalid value in {argument}: {error}") from None
+
+        into = self.profiles.setdefault(self["profile"], {}) if name in RANGE else self.given
+        if name == "plugins":
+            value = [*self[name], value]
+        elif isinstance(value, dict):
+            value = into.get(name, {}) | value
+        into[name] = value
+
+
+def help_text() -> str:
+    def row(name: str, text: str) -> str:
+        return textwrap.fill(text, 100, initial_indent=f"  {name:<29}", subsequent_indent=" " * 31)
+
+    def spelled(name: str, flag: Flag) -> str:
+        return f"--{name}" + "=..." * bool(flag.read)
+
+    def described(name: str, flag: Flag) -> str:
+        others = "".join(f". Also --{alias}" for alias, same in ALIASES.items() if same == name)
+        numbers = flag.default if isinstance(flag.default, list) else [flag.default]
+        default = ",".join(f"{n:g}" for n in numbers if isinstance(n, int | float))
+        return flag.text + f" (default {default})" * bool(default) + others
+
+    def paragraph(names: Any) -> str:
+        text = " ".join(f"--{name}" for name in names)
+        return textwrap.fill(
+            text, 100, initial_indent="  ", subsequent_indent="  ", break_on_hyphens=False
+        )
+
+    return "\n".join(
+        [
+            "Usage: glassrt exec --onnx=MODEL | --loadEngine=ENGINE [--flag[=value]]...",
+            "\nBuilds and times an engine, with trtexec's flags.\n",
+            *(row(spelled(*item), described(*item)) for item in WORKING.items()),
+            "\nAccepted, and reported as having no effect:",
+            paragraph(IDLE),
+            "\nRefused:",
+            paragraph(REFUSED),
+        ]
+    )

@@ -1,0 +1,161 @@
+"""Runs one trtexec command line."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from glassrt import trt
+from glassrt.errors import GlassError
+from glassrt.trt.logs import notices_logged
+from glassrt.trt.trtexec import building, report, timing
+from glassrt.trt.trtexec.flags import IDLE, Options, UsageError, help_text
+from glassrt.trt.trtexec.inputs import make_inputs
+from glassrt.trt.trtexec.log import Log
+from glassrt.trt.trtexec.values import shape_text
+
+_EXPORTS_OF_RUNS = ("exportTimes", "exportOutput", "exportProfile")
+_WRITTEN = ("saveEngine", "timingCacheFile", "exportLayerInfo", *_EXPORTS_OF_RUNS)
+_NEED_RUNS = (*_EXPORTS_OF_RUNS, "dumpOutput", "dumpProfile", "dumpRawBindingsToFile")
+_NEED_GPU = ("useCudaGraph", "noCudaGraph", "useSpinWait", "noSpinWait", "exposeDMA")
+_MIB = 1 << 20
+
+
+def main(arguments: Sequence[str]) -> int:
+    """Returns the exit status."""
+    if not arguments or {"-h", "--help"} & set(arguments):
+        print(help_text())
+        return 0
+    log = Log()
+    log.verdict("RUNNING", arguments)
+    passed = False
+    try:
+        with notices_logged(log):
+            _follow(Options(arguments), log)
+        passed = True
+    except GlassError as error:
+        log.error(str(error))
+    except MemoryError as error:
+        log.error(f"out of memory: {error}")
+    finally:
+        log.verdict("PASSED" if passed else "FAILED", arguments)
+    return 0 if passed else 1
+
+
+def _follow(options: Options, log: Log) -> None:
+    log.verbose = bool(options["verbose"])
+    if not options["onnx"] and not options["loadEngine"]:
+        raise UsageError("Model missing: give --onnx=MODEL or --loadEngine=ENGINE")
+    _check_files(options)
+    for name in (name for name in options.given if name in IDLE):
+        log.warning(f"--{name} has no effect: {IDLE[name].text}")
+    for name in _NEED_RUNS if options["skipInference"] else ():
+        if options[name]:
+            log.warning(f"--{name} has no effect: inference is skipped")
+    if options["onnx"] and options["loadEngine"]:
+        log.warning("--onnx has no effect: --loadEngine gives the engine")
+
+    engine = (building.load if options["loadEngine"] else building.build)(options, log)
+    with engine.glassrt_engine:
+        if options["saveEngine"]:
+            data = engine.serialize()
+            building.write_file(options["saveEngine"], data)
+            log.info(f"Created engine with size: {report.figure(data.nbytes / _MIB)} MiB")
+        _describe(engine, options, log)
+        if options["skipInference"]:
+            log.info("Skipped inference phase since --skipInference is added.")
+        else:
+            _infer(engine, options, log)
+
+
+def _check_files(options: Options) -> None:
+    """Finds out before a long build, not after it."""
+    read = [options["onnx"], options["loadEngine"], *options["loadInputs"].values()]
+    used = {os.path.realpath(path) for path in filter(None, [*read, *options["plugins"]])}
+    for name in _WRITTEN:
+        if not options[name] or Path(options[name]).is_char_device():
+            continue
+        path = Path(os.path.realpath(options[name]))
+        start = f"--{name}: cannot write {options[name]}"
+        if str(path) in used:
+            raise UsageError(f"{start}: another flag names the same file")
+        if path.is_dir() or not path.parent.is_dir():
+            problem = "it is a folder" if path.is_dir() else f"there is no folder {path.parent}"
+            raise UsageError(f"{start}: {problem}")
+        if not os.access(path.parent, os.W_OK) and not path.is_fifo():
+            raise UsageError(f"{start}: its folder is read-only")
+        used.add(str(path))
+
+
+def _describe(engine: trt.ICudaEngine, options: Options, log: Log) -> None:
+    description = engine.glassrt_engine.describe()
+    log.info("=== Device Information ===")
+    if description["target"] == "cuda":
+        from glassrt.runtime.cuda.driver import gpu_properties
+
+        gpu = gpu_properties(options["device"])
+        log.info(f"Selected Device: {gpu.name}")
+        log.info(f"Selected Device ID: {options['device']}")
+        log.info(f"Compute Capability: {gpu.architecture // 10}.{gpu.architecture % 10}")
+        log.info(f"SMs: {gpu.multiprocessors}")
+        log.info(f"Device Global Memory: {gpu.memory_bytes // _MIB} MiB")
+    elif description["architecture"]:
+        log.info(f"Selected Device: any {description['architecture']} GPU")
+    else:
+        log.info("Selected Device: CPU")
+        log.warning(f"Running on the CPU (target {description['target']}): no time is a GPU's")
+        for name in (name for name in _NEED_GPU if options[name]):
+            log.warning(f"--{name} has no effect: this is the CPU")
+    log.info("\n=== Engine Information ===")
+    log.info(f"Precision: {description['precision'].upper()}")
+    log.info(f"Number of layers: {engine.num_layers}")
+    log.info(f"Weights: {report.figure(description['weight_bytes'] / _MIB)} MiB")
+    log.info(f"Device memory of a context: {report.figure(engine.device_memory_size / _MIB)} MiB")
+    for step in description["steps"]:
+        log.detail(f"Layer: {step['name']}, Tactic: {step['tactic']}, {', '.join(step['nodes'])}")
+
+    inspector = engine.create_engine_inspector()
+    if options["dumpLayerInfo"]:
+        log.info("Layer Information:")
+        log.info(inspector.get_engine_information(trt.LayerInformationFormat.ONELINE))
+    if options["exportLayerInfo"]:
+        text = inspector.get_engine_information(trt.LayerInformationFormat.JSON)
+        building.write_file(options["exportLayerInfo"], text.encode() + b"\n")
+    for index in range(engine.num_optimization_profiles * bool(options["dumpOptimizationProfile"])):
+        for name in engine._inputs:
+            shapes = map(shape_text, engine.get_tensor_profile_shape(name, index) or ())
+            ends = ", ".join(map("=".join, zip(("min", "opt", "max"), shapes)))
+            log.info(f"Model input {name} (profile {index}): {ends}")
+    if options["dumpRefit"]:
+        log.info("Refittable weights:")
+        for name, array in engine.glassrt_engine.weights.items():
+            log.info(f"{name}: {array.dtype} {shape_text(array.shape)}")
+    log.info()
+
+
+def _infer(engine: trt.ICudaEngine, options: Options, log: Log) -> None:
+    arrays = make_inputs(engine, options, log)
+    for name, array in arrays.items():
+        log.info(f"Input binding for {name} with dimensions {shape_text(array.shape)} is created.")
+    log.info("Starting inference")
+    trace = timing.benchmark(engine, arrays, options)
+    for name, array in trace.outputs.items():
+        log.info(f"Output binding for {name} with dimensions {shape_text(array.shape)} is created.")
+    report.print_summary(trace, options, log)
+
+    if options["exportTimes"]:
+        report.export_times(trace.runs, options["exportTimes"])
+    if options["dumpOutput"]:
+        report.print_outputs(trace.outputs, log)
+    if options["exportOutput"]:
+        report.export_outputs(trace.outputs, options["exportOutput"])
+    if options["dumpRawBindingsToFile"]:
+        report.write_raw(engine, "input", arrays)
+        report.write_raw(engine, "output", trace.outputs)
+    if options["dumpProfile"] or options["exportProfile"]:
+        rows = report.profile_rows(timing.profile(engine, arrays, options))
+        if options["dumpProfile"]:
+            report.print_profile(rows, log)
+        if options["exportProfile"]:
+            report.export_profile(rows, options["exportProfile"])
