@@ -1,8 +1,193 @@
 """glassrt serve"""
 
+import json
+import math
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from glassrt.cli import output
+from glassrt.cli.flags import BuildFlags, Json, Rebuild, usage_error
+from glassrt.cli.opening import is_engine
 from glassrt.errors import GlassError
+from glassrt.serving.cluster import require_ray
+from glassrt.serving.settings import Settings
+
+if TYPE_CHECKING:
+    from glassrt.serving.models import Model, ModelFile
+
+_BY_TENSOR = {"shapes": "--shape", "io_dtypes": "--io-dtype", "io_layouts": "--io-layout"}
 
 
-def serve() -> None:
-    """Serve engines over the Open Inference Protocol."""
-    raise GlassError("serve is not implemented")
+def _number(metavar: str, meaning: str, low: float, high: float | None = None) -> Any:
+    def finite(value: float | None) -> float | None:
+        if value is not None and not math.isfinite(value):
+            raise typer.BadParameter(f"{value} is not a finite number")
+        return value
+
+    return typer.Option(min=low, max=high, metavar=metavar, help=meaning, callback=finite)
+
+
+def serve(
+    flags: BuildFlags,
+    files: Annotated[
+        list[Path],
+        typer.Argument(
+            metavar="FILE...", help="Engines or ONNX models. Each is named after its file's stem."
+        ),
+    ],
+    port: Annotated[int, _number("N", "0 takes any free port.", 0, 65535)] = Settings.port,
+    host: Annotated[
+        str, typer.Option(metavar="ADDRESS", help="Where to listen. 0.0.0.0 is every interface.")
+    ] = Settings.host,
+    ray_address: Annotated[
+        str | None,
+        typer.Option(metavar="HOST:PORT", help="Join this Ray cluster, instead of starting a Ray."),
+    ] = None,
+    replicas: Annotated[
+        int, _number("N", "Replicas of each model; with --max-replicas, the fewest.", 0)
+    ] = Settings.replicas,
+    max_replicas: Annotated[
+        int | None, _number("N", "Let Ray add replicas under load, up to this many.", 1)
+    ] = None,
+    autoscaling: Annotated[
+        list[str] | None,
+        typer.Option(metavar="KEY=VALUE", help="A field of Ray's AutoscalingConfig. Repeatable."),
+    ] = None,
+    gpus_per_replica: Annotated[
+        float | None, _number("SHARE", "A whole GPU, or a fraction such as 0.25.", 0.0001, 1)
+    ] = None,
+    cpus_per_replica: Annotated[
+        float | None, _number("N", "The CPUs that Ray sets aside for a replica.", 0)
+    ] = None,
+    max_batch_size: Annotated[
+        int | None,
+        _number("ROWS", "The most rows to join: the profile's, else 32. 1 turns it off.", 1),
+    ] = None,
+    batch_wait_ms: Annotated[
+        float, _number("MS", "How long a request waits for others to join it.", 0)
+    ] = Settings.batch_wait_ms,
+    max_queue: Annotated[
+        int, _number("N", "Requests that may wait for a replica; more get a 503.", 1)
+    ] = Settings.max_queue,
+    max_body_mb: Annotated[
+        float, _number("MIB", "Larger requests get a 413.", 0.001)
+    ] = Settings.max_body_mb,
+    timeout: Annotated[
+        float, _number("SECONDS", "A request that takes longer gets a 504.", 0.001)
+    ] = Settings.timeout,
+    rebuild: Rebuild = True,
+    as_json: Json = False,
+) -> None:
+    """Serve engines over the Open Inference Protocol (KServe v2), on Ray Serve."""
+    settings = Settings(
+        host=host,
+        port=port,
+        ray_address=None if ray_address == "local" else ray_address,
+        replicas=replicas,
+        max_replicas=max_replicas,
+        autoscaling=dict(map(_setting, autoscaling or ())),
+        gpus_per_replica=gpus_per_replica,
+        cpus_per_replica=cpus_per_replica,
+        max_batch_size=max_batch_size,
+        batch_wait_ms=batch_wait_ms,
+        max_queue=max_queue,
+        max_body_mb=max_body_mb,
+        timeout=timeout,
+    )
+    _check(settings, flags, files)
+    require_ray()
+    from glassrt.serving import server
+
+    def announce(url: str, target: str, models: list["Model"]) -> None:
+        _report(url, target, models, settings, as_json)
+        sys.stdout.flush()
+
+    server.serve(_read(files, flags, rebuild), flags.target or "auto", settings, announce)
+
+
+def _setting(text: str) -> tuple[str, Any]:
+    key, equals, value = text.partition("=")
+    if not equals:
+        raise usage_error("--autoscaling", f"write KEY=VALUE, not {text!r}")
+    try:
+        return key, json.loads(value)
+    except ValueError:
+        return key, value
+
+
+def _check(settings: Settings, flags: BuildFlags, files: list[Path]) -> None:
+    names = [file.stem for file in files]
+    for name in names:
+        if names.count(name) > 1:
+            raise usage_error("FILE", f'two files would both be served as "{name}"')
+        if name in (".", "..") or not name.isprintable():
+            raise usage_error("FILE", f"{name!r} cannot be a model's name in a URL")
+    if flags.target not in (None, "auto", "cuda", "cpu", "emulator"):
+        raise usage_error("--target", "a server runs on auto, cuda, cpu or emulator")
+    if flags.device:
+        raise usage_error("--device", "Ray assigns the GPUs; limit them with CUDA_VISIBLE_DEVICES")
+    if settings.max_replicas is None and settings.replicas == 0:
+        raise usage_error("--replicas", "0 needs --max-replicas")
+    if settings.max_replicas is None and settings.autoscaling:
+        raise usage_error("--autoscaling", "it needs --max-replicas")
+    if settings.most_replicas < settings.replicas:
+        raise usage_error("--max-replicas", f"it is less than --replicas, {settings.replicas}")
+    if settings.ray_address is not None and (
+        "://" in settings.ray_address or not settings.ray_address
+    ):
+        raise usage_error("--ray-address", "give the head node's HOST:PORT, or auto")
+
+
+def _read(paths: list[Path], flags: BuildFlags, rebuild: bool) -> list["ModelFile"]:
+    """Build options go to the models, and those that name a tensor to the models that have it."""
+    from glassrt.frontend.model_file import graph_of, read_model
+    from glassrt.serving.models import ModelFile
+
+    engines = [path for path in paths if is_engine(path)]
+    if engines == paths:
+        flags.load_keywords()  # refuses what only a build can obey
+    unused = {(key, name) for key in _BY_TENSOR for name in flags.build_keywords()[key]}
+    files = []
+    for path in paths:
+        if path in engines:
+            keywords = flags._placement("auto") | {"rebuild": rebuild}
+            try:
+                files.append(ModelFile(path.stem, path.read_bytes(), keywords))
+            except OSError as error:
+                raise GlassError(f"cannot read {path}: {error.strerror}") from None
+            continue
+        source, keywords = read_model(path), flags.build_keywords()
+        graph = graph_of(source)
+        for key in _BY_TENSOR:
+            names = {x.name for x in [*graph.input, *(() if key == "shapes" else graph.output)]}
+            keywords[key] = {name: x for name, x in keywords[key].items() if name in names}
+            unused -= {(key, name) for name in names}
+        files.append(ModelFile(path.stem, source, keywords))
+    for key, name in sorted(unused):
+        raise usage_error(_BY_TENSOR[key], f'no ONNX model among the files has a tensor "{name}"')
+    return files
+
+
+def _report(
+    url: str, target: str, models: list["Model"], settings: Settings, as_json: bool
+) -> None:
+    rows = [
+        {
+            "name": model.name,
+            "max_batch_size": model.batching.most_rows if model.batching else None,
+            "why_no_batching": model.why_no_batching,
+        }
+        for model in models
+    ]
+    if as_json:
+        output.print_json({"url": url, "target": target, "models": rows})
+        return
+    count = str(settings.replicas) + f" to {settings.max_replicas}" * bool(settings.max_replicas)
+    output.table(
+        ["model", "target", "replicas", "batching"],
+        ([model.name, target, count, model.batching_in_words] for model in models),
+    )
+    output.say(f"Serving on {url}")

@@ -1,0 +1,95 @@
+"""Starts a local Ray, or joins a cluster. Ray reads its settings when it is first imported."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.util
+import logging
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from glassrt.errors import GlassError
+from glassrt.serving.isolation import LOOPBACK_ONLY, environment, is_loopback, private_home
+
+_NEEDED = ("ray", "uvicorn", "starlette", "prometheus_client", "psutil")
+_QUIET: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
+
+
+def require_ray() -> None:
+    if missing := [name for name in _NEEDED if not importlib.util.find_spec(name)]:
+        raise GlassError(
+            f"serving needs Ray Serve, and {missing[0]} is missing: pip install 'glassrt[serve]'"
+        )
+
+
+@contextlib.contextmanager
+def local_ray(**options: Any) -> Iterator[None]:
+    """A Ray that listens on loopback, contacts nothing outside, and ends with the block.
+
+    Import `ray` inside the block. The options are those of `ray.init`.
+    """
+    require_ray()
+    constants = sys.modules.get("ray._private.ray_constants")
+    if constants and constants.ENABLE_RAY_CLUSTER:
+        raise GlassError("import ray inside `with local_ray():`, or it will not keep to loopback")
+    with private_home() as folder:
+        import ray
+
+        # On a machine with TPUs, Ray would ask Google's metadata service about them.
+        resources = {"TPU": 0} | options.pop("resources", {})
+        fixed = {"include_dashboard": False, "_temp_dir": str(folder), "resources": resources}
+        try:
+            ray.init("local", **(_QUIET | options | fixed))
+            yield
+        finally:
+            # Workers outlive the shutdown by a moment, or for as long as a kernel is stuck.
+            processes = _processes_of_ray(folder)
+            try:
+                ray.shutdown()
+            finally:
+                _kill(processes)
+
+
+@contextlib.contextmanager
+def joined_ray(address: str) -> Iterator[None]:
+    # Ray's own default retries a wrong address for many minutes.
+    variables = {"RAY_NUM_REDIS_GET_RETRIES": "2", "RAY_py_gcs_connect_timeout_s": "10"}
+    if is_loopback(address.rpartition(":")[0]):
+        variables |= LOOPBACK_ONLY
+    with environment(variables):
+        import ray
+
+        try:
+            ray.init(address, **_QUIET)
+        except (OSError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
+            raise GlassError(
+                f"cannot join the Ray cluster at {address}: {error}\n"
+                "This machine must be one of its nodes; see `ray start --address`."
+            ) from None
+        try:
+            yield
+        finally:
+            ray.shutdown()
+
+
+def _processes_of_ray(folder: Path) -> list[Any]:
+    """Our children that name Ray's folder on their command line, and their descendants."""
+    import psutil
+
+    found = []
+    for child in psutil.Process().children():
+        with contextlib.suppress(psutil.Error):
+            if any(str(folder) in word for word in child.cmdline()):
+                found += [child, *child.children(recursive=True)]
+    return found
+
+
+def _kill(processes: list[Any]) -> None:
+    import psutil
+
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            process.kill()
+    psutil.wait_procs(processes, timeout=2)

@@ -1,0 +1,136 @@
+"""Turns a file into what replicas start from. Whatever is slow happens here, once."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import subprocess
+import sys
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+from glassrt.engine import Engine, build, load
+from glassrt.errors import GlassError, GlassWarning, UnsupportedError
+from glassrt.plan.source import SourceModel
+from glassrt.serving.batching import BatchRule
+from glassrt.serving.protocol import VERSION, tensor_metadata
+from glassrt.serving.tensors import DATATYPES
+
+_ALSO_FOR_LOADING = ("cache_dir", "rebuild")
+
+
+@dataclass(frozen=True)
+class ModelFile:
+    """A file's content, so that no other machine needs the file."""
+
+    name: str
+    content: SourceModel | bytes  # a model, or an engine
+    keywords: dict[str, Any]  # for `build` or `load`
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    inputs: list[dict[str, Any]]
+    outputs: list[dict[str, Any]]
+    batching: BatchRule | None
+    why_no_batching: str | None
+    load_keywords: dict[str, Any]
+
+    @property
+    def batching_in_words(self) -> str:
+        rule = self.batching
+        return f"up to {rule.most_rows} rows" if rule else f"off: {self.why_no_batching}"
+
+    def metadata(self) -> dict[str, Any]:
+        return {
+            "name": self.name,
+            "versions": [VERSION],
+            "platform": "glassrt",
+            "inputs": self.inputs,
+            "outputs": self.outputs,
+        }
+
+    def configuration(self) -> dict[str, Any]:
+        """In the form of Triton Inference Server's, where dims leave out a leading batch."""
+        rule = self.batching
+        leading = rule and len(rule.batched_inputs) == len(self.inputs)
+        rows = rule.most_rows if rule and leading and {*rule.output_axes.values()} == {0} else 0
+
+        def described(tensor: dict[str, Any]) -> dict[str, Any]:
+            dims = tensor["shape"][1:] if rows else tensor["shape"]
+            return {"name": tensor["name"], "data_type": f"TYPE_{tensor['datatype']}", "dims": dims}
+
+        return {
+            "name": self.name,
+            "platform": "glassrt",
+            "max_batch_size": rows,
+            "input": list(map(described, self.inputs)),
+            "output": list(map(described, self.outputs)),
+            "parameters": {"batching": {"string_value": self.batching_in_words}},
+        } | ({"dynamic_batching": {}} if rule else {})
+
+
+@dataclass(frozen=True)
+class Prepared:
+    model: Model
+    engine: bytes
+    notices: list[str]
+
+
+def prepare(file: ModelFile, target: str, most_rows: int | None) -> Prepared | GlassError:
+    """It runs in another process, so notices and errors are returned."""
+    keywords: dict[str, Any] = file.keywords | {"target": target}
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", GlassWarning)
+        try:
+            if isinstance(file.content, bytes):
+                engine = load(file.content, **keywords)
+            else:
+                engine = build(file.content, **keywords)
+            with engine:
+                kept = {key: keywords[key] for key in _ALSO_FOR_LOADING if key in keywords}
+                model = _describe(file.name, engine, most_rows, kept | {"target": target})
+                content = engine.serialize()
+        except GlassError as error:
+            return GlassError(f"{file.name}: {error}")
+    notices = (f"{file.name}: {w.message}" for w in caught if issubclass(w.category, GlassWarning))
+    return Prepared(model, content, list(dict.fromkeys(notices)))
+
+
+def prepare_in_subprocess(file: ModelFile, target: str, most_rows: int | None) -> Any:
+    """Building leaves a CUDA context behind, which would hold memory that replicas need."""
+    done = subprocess.run(
+        [sys.executable, "-P", "-c", f"from {__name__} import _answer; _answer()"],
+        input=pickle.dumps((file, target, most_rows)),
+        stdout=subprocess.PIPE,
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
+        start_new_session=True,  # Ctrl-C is the parent's to handle
+    )
+    if done.returncode:
+        return GlassError(f"{file.name}: the build ended with status {done.returncode}")
+    return pickle.loads(done.stdout)
+
+
+def _answer() -> None:
+    with os.fdopen(os.dup(1), "wb") as reply:
+        os.dup2(2, 1)  # what libraries print must not get into the reply
+        pickle.dump(prepare(*pickle.load(sys.stdin.buffer)), reply)
+
+
+def _describe(name: str, engine: Engine, most_rows: int | None, keywords: dict[str, Any]) -> Model:
+    from glassrt.serving.independence import prove_independent
+    from glassrt.serving.rows import Unproven
+
+    for spec in engine.inputs + engine.outputs:
+        if spec.dtype not in DATATYPES:
+            raise UnsupportedError(
+                f'"{spec.name}" is {spec.dtype}, which the protocol cannot carry'
+            )
+    try:
+        rule, why_not = prove_independent(engine, most_rows), None
+    except Unproven as reason:
+        rule, why_not = None, str(reason)
+    inputs, outputs = (list(map(tensor_metadata, s)) for s in (engine.inputs, engine.outputs))
+    return Model(name, inputs, outputs, rule, why_not, keywords)
