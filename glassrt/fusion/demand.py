@@ -14,6 +14,7 @@ from glassrt.ir.ops.assemble import Concat, Pad
 from glassrt.ir.ops.control import Control
 from glassrt.ir.ops.elementwise import Copy, Elementwise, unwidened
 from glassrt.ir.ops.reductions import UnrolledReduce
+from glassrt.ir.ops.sampling import Sample
 from glassrt.ir.ops.views import Reshape, Windows
 
 # Costs are in the unit of FUNCTIONS, with 1 for a load.
@@ -42,6 +43,8 @@ def demands(graph: Graph) -> dict[Value, Demand]:
             if node.op.role is Role.ANCHOR and value not in matrix_operands(node):
                 growth = 1  # attention reads each element of its (broadcast) masks once
                 demand.as_mask = True
+            if isinstance(node.op, Sample):
+                growth = 1  # a point's channels share its coordinates and its weight
             demand.as_mask |= onward.as_mask
             demand.repeats = max(demand.repeats, onward.repeats * growth)
             demand.from_memory |= onward.from_memory or _reads_from_memory(node, value)
@@ -70,7 +73,7 @@ def splits_indices(node: Node) -> bool:
 
 def needs_own_kernel(node: Node, cost: int, demand: Demand) -> bool:
     """For a node that cannot join a kernel. `cost` includes what it would pull in."""
-    if isinstance(node.op, Copy | UnrolledReduce):
+    if isinstance(node.op, Copy | UnrolledReduce | Sample):
         return True
     if node.op.role in (Role.VIEW, Role.LEAF):
         return isinstance(node.op, Pad) and cost > _LARGEST_INLINED
@@ -92,6 +95,8 @@ def _is_free(node: Node) -> bool:
 def _reads_from_memory(node: Node, value: Value) -> bool:
     if node.op.role is Role.ANCHOR:
         return value in matrix_operands(node)
+    if isinstance(node.op, Sample):
+        return value in node.op.images(node.inputs)
     if isinstance(node.op, Windows):
         return sym.hint(node.output.size) > sym.hint(value.size)
     return isinstance(node.op, Control)

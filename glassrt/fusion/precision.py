@@ -23,6 +23,7 @@ from glassrt.ir.ops.control import While
 from glassrt.ir.ops.elementwise import COMPARISONS, Cast, Copy, is_function
 from glassrt.ir.ops.plugin import PluginCall
 from glassrt.ir.ops.reductions import Reduce, Softmax
+from glassrt.ir.ops.sampling import Sample
 from glassrt.ir.ops.sorting import MergeRuns
 from glassrt.ir.ops.suppression import Suppress
 
@@ -115,7 +116,7 @@ class Precision:
     def _sensitive_values(self) -> set[Value]:
         """Positions and angles, where rounding would show, and scores with a mask added."""
         positions = self._feeding(
-            (x for node in self._graph.nodes if _needs_exact_operands(node) for x in node.inputs),
+            (x for node in self._graph.nodes for x in _exact_operands(node)),
             through=lambda node: node.op.role not in (Role.ANCHOR, Role.ROW) or _picks(node),
         )
         # A mask that the caller gives may hold the lowest float, and nothing here says so.
@@ -143,6 +144,12 @@ def _only_moves(node: Node) -> bool:
 
 def _picks(node: Node) -> bool:
     return isinstance(node.op, Reduce) and node.op.kind in ("max", "min")
+
+
+def _exact_operands(node: Node) -> tuple[Value, ...]:
+    if isinstance(node.op, Sample):
+        return node.inputs[:1]
+    return node.inputs if _needs_exact_operands(node) else ()
 
 
 def _needs_exact_operands(node: Node) -> bool:

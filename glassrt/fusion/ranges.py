@@ -16,6 +16,7 @@ from glassrt.ir.ops.elementwise import Cast, is_function
 from glassrt.ir.ops.linear import MatMul, NormedMatMul
 from glassrt.ir.ops.loops import WriteRow
 from glassrt.ir.ops.reductions import Normalize, Reduce, Scan, Softmax
+from glassrt.ir.ops.sampling import Sample
 
 _FP16_MAX = 65504.0
 # Squares overflow FP16 from here on, and an offset of this size leaves two bits of fraction.
@@ -175,6 +176,8 @@ def _operands_that_matter(value: Value) -> list[Value]:
     if is_function(value, "minimum", "maximum") and value.inputs[1].scalar is not None:
         never_reached = (value.inputs[1].scalar > 0) == is_function(value, "minimum")
         return list(value.inputs[: 2 - never_reached])
+    if isinstance(value.op, Sample):
+        return [value.inputs[1], *value.op.images(value.inputs)]
     # Indices and conditions say nothing about the size of the result.
     return [x for x in value.inputs if dtypes.is_float(x.dtype) or isinstance(value.op, Cast)]
 

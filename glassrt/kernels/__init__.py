@@ -5,6 +5,7 @@ from glassrt.fusion.precision import Precision
 from glassrt.ir.ops.effects import Effect
 from glassrt.ir.ops.linear import Attention, Contraction
 from glassrt.ir.ops.loops import WriteRow
+from glassrt.ir.ops.sampling import Sample
 from glassrt.ir.ops.scatter import Scatter, ScatterFold
 from glassrt.ir.ops.sorting import MergeRuns
 from glassrt.ir.ops.suppression import Suppress
@@ -13,6 +14,7 @@ from glassrt.kernels.contraction import ContractionTemplate
 from glassrt.kernels.hardware import Hardware
 from glassrt.kernels.pointwise import PointwiseTemplate
 from glassrt.kernels.rows import RowTemplate
+from glassrt.kernels.sampling import SampleTemplate
 from glassrt.kernels.scatter import ScatterFoldTemplate, ScatterTemplate, WriteRowTemplate
 from glassrt.kernels.sorting import SortTemplate
 from glassrt.kernels.suppression import SuppressTemplate
@@ -32,6 +34,8 @@ TEMPLATES: dict[type, type[Template]] = {
 
 
 def template_for(group: Group, precision: Precision, hardware: Hardware) -> Template:
+    if group.kind is Kind.POINTWISE and isinstance(group.root.op, Sample):
+        return SampleTemplate(group, precision, hardware)
     if group.kind in (Kind.POINTWISE, Kind.ROWS):
         kind = RowTemplate if group.kind is Kind.ROWS else PointwiseTemplate
         return kind(group, precision, hardware)

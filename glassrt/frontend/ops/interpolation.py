@@ -5,7 +5,7 @@ from __future__ import annotations
 from glassrt import dtypes
 from glassrt import symbolic as sym
 from glassrt.dtypes import DType
-from glassrt.ir import Value, ops
+from glassrt.ir import Value, ops, taps
 from glassrt.ir.ops.effects import define_dim, new_device_dim
 from glassrt.ir.ops.elementwise import Cast
 from glassrt.ir.ops.views import Input
@@ -52,31 +52,17 @@ def whole_and_fraction(position: Value) -> tuple[Value, Value]:
 
 
 def linear_taps(low: Value, fraction: Value) -> list[Tap]:
-    return [(low, 1 - fraction), (low + 1, fraction)]
+    return taps.linear_taps(low, fraction)
 
 
 def cubic_taps(position: Value, a: float) -> list[Tap]:
-    low, fraction = whole_and_fraction(position)
-    return [
-        (low - 1, _cubic_tail(fraction + 1, a)),
-        (low, _cubic_peak(fraction, a)),
-        (low + 1, _cubic_peak(1 - fraction, a)),
-        (low + 2, _cubic_tail(2 - fraction, a)),
-    ]
+    return taps.cubic_taps(*whole_and_fraction(position), a)
 
 
 def cubic_weight(distance: Value, a: float) -> Value:
     """Keys' kernel."""
-    tail = _cubic_tail(ops.minimum(distance, 2), a)
-    return ops.where(distance <= 1, _cubic_peak(distance, a), tail)
-
-
-def _cubic_peak(distance: Value, a: float) -> Value:
-    return (distance * (a + 2) - (a + 3)) * distance * distance + 1
-
-
-def _cubic_tail(distance: Value, a: float) -> Value:
-    return (distance - 1) * (distance - 2) * (distance - 2) * a
+    tail = taps.cubic_tail(ops.minimum(distance, 2), a)
+    return ops.where(distance <= 1, taps.cubic_peak(distance, a), tail)
 
 
 def measured_dim(size: Value, typical: int) -> Dim:

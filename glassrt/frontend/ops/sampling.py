@@ -2,21 +2,17 @@
 
 from __future__ import annotations
 
-import functools
-import itertools
-import operator
-from collections.abc import Sequence
-
 from glassrt import dtypes
 from glassrt import symbolic as sym
 from glassrt.errors import ShapeError, UnsupportedError
-from glassrt.frontend.ops import interpolation
 from glassrt.frontend.ops.convolution import channels_first, channels_last, padding
-from glassrt.frontend.ops.interpolation import Tap, as_index, clamp, column, real_type
+from glassrt.frontend.ops.interpolation import column, real_type
 from glassrt.frontend.registry import dims_of, onnx_op
 from glassrt.ir import Value, ops
+from glassrt.ir.apply import apply
+from glassrt.ir.ops.sampling import Sample
 from glassrt.ir.ops.views import window_counts
-from glassrt.symbolic import Dim
+from glassrt.ir.taps import Interpolation
 
 
 @onnx_op("GridSample")
@@ -37,66 +33,33 @@ def grid_sample(
     if grid.rank != x.rank or not space:
         raise ShapeError(f"the grid {grid} does not fit the image {x}")
     grid = ops.relabel(grid, (x.shape[0], *grid.shape[1:-1], len(space)), "the grid does not fit")
-    grid = ops.cast(grid, real_type(grid.dtype))
-
-    taps = _grid_taps(grid, space, mode.removeprefix("bi"), padding_mode, bool(align_corners))
-    images = ops.iota(x.shape[0], 0, x.rank - 1)
-    source = x if mode == "nearest" else ops.cast(x, real_type(x.dtype))
-    if interpolation.is_model_input(x):
-        planes = _weighted_sum(ops.move_axis(source, 1, 0), images, taps, axis=1)
-        return ops.move_axis(ops.cast(planes, x.dtype), 0, 1)
-    return channels_first(ops.cast(_weighted_sum(channels_last(source), images, taps), x.dtype))
+    batch, channels, places = *x.shape[:2], grid.shape[1:-1]
+    coordinates = ops.reshape(grid, (batch, sym.product(places), 1, 1, len(space)))
+    units = "centres" if align_corners else "edges"
+    method = Interpolation(mode.removeprefix("bi"), padding_mode, units)
+    found = _sampled(x, coordinates, None, method)
+    return channels_first(ops.reshape(found, (batch, *places, channels)))
 
 
-def _grid_taps(
-    grid: Value, space: Sequence[Dim], mode: str, padding_mode: str, align_corners: bool
-) -> list[list[Tap]]:
-    """The taps along each axis. All axes are worked out together, which takes one kernel."""
-    sizes = ops.cast(ops.dims_tensor(space[::-1]), grid.dtype)
-
-    def fold(place: Value) -> Value:
-        if padding_mode == "reflection":
-            place = _reflected(place, sizes, align_corners)
-        return place if padding_mode == "zeros" else clamp(place, 0, sizes - 1)
-
-    def by_axis(x: Value) -> list[Value]:
-        return [column(x, i) for i in reversed(range(len(space)))]
-
-    unit = grid + 1
-    position = unit * 0.5 * (sizes - 1) if align_corners else (unit * sizes - 1) * 0.5
-    if mode == "nearest":
-        places = by_axis(fold(ops.pointwise("round", position)))
-        return [[(place, ops.constant(1, grid.dtype))] for place in places]
-    if mode == "linear":
-        low, fraction = interpolation.whole_and_fraction(fold(position))
-        return [interpolation.linear_taps(*pair) for pair in zip(by_axis(low), by_axis(fraction))]
-    around = interpolation.cubic_taps(position, -0.75)
-    per_tap = [zip(by_axis(fold(place)), by_axis(weight)) for place, weight in around]
-    return [list(taps) for taps in zip(*per_tap)]
-
-
-def _reflected(position: Value, sizes: Value, align_corners: bool) -> Value:
-    """Mirror at the centres of the outermost pixels, or at their outer edges."""
-    margin = 0.0 if align_corners else 0.5
-    width = ops.maximum(sizes - int(align_corners), 1)
-    return width - abs(ops.pointwise("fmod", abs(position + margin), width * 2) - width) - margin
-
-
-def _weighted_sum(x: Value, image: Value, taps: Sequence[list[Tap]], axis: int = 0) -> Value:
-    """Sum over each choice of one tap per axis. x is [N, *space, C], or with axis 1 [C, N, *space].
-
-    Pixels outside are 0.
-    """
-    indexed = [[(as_index(place), weight) for place, weight in around] for around in taps]
-    terms = []
-    for corner in itertools.product(*indexed):
-        indices, weights = zip(*corner)
-        pixels = ops.gather(x, image, *indices, axis=axis, strict=False)
-        weight = ops.cast(functools.reduce(operator.mul, weights), x.dtype)
-        if weight.scalar != 1:
-            pixels *= weight if axis else ops.unsqueeze(weight, -1)
-        terms.append(pixels)
-    return functools.reduce(operator.add, terms)
+def _sampled(x: Value, coordinates: Value, weights: Value | None, method: Interpolation) -> Value:
+    """One point of x[N, C, *space] for each query and group of channels; see Sample."""
+    (batch, channels, *space), groups = x.shape, coordinates.shape[2]
+    source = (
+        x
+        if method.mode == "nearest" or dtypes.is_float(x.dtype)
+        else ops.cast(x, real_type(x.dtype))
+    )
+    dtype = dtypes.compute_type(source.dtype)
+    pixels = (batch, sym.product(space), groups, sym.floordiv(channels, groups))
+    image = ops.reshape(channels_last(source), pixels)
+    weights = ops.constant(1, dtype) if weights is None else ops.cast(weights, dtype)
+    found = apply(
+        Sample(method, (1,), (tuple(space),)),
+        ops.cast(coordinates, real_type(coordinates.dtype)),
+        ops.broadcast_to(weights, coordinates.shape[:-1]),
+        image,
+    )
+    return ops.cast(found, x.dtype)
 
 
 @onnx_op("AffineGrid")
@@ -149,26 +112,21 @@ def deform_conv(
         data = ops.reshape(data, (batch, *counts, offset_group, *kernel, width))
         return ops.move_axis(data, 1 + rank, -2)
 
-    whole, fraction = interpolation.whole_and_fraction(per_tap(offset, rank, "offset"))
-    axes = 2 + 2 * rank
-    taps = []
+    shifts, axes = per_tap(offset, rank, "offset"), 2 + 2 * rank
+    positions = []
     for i in range(rank):
         start = ops.iota(counts[i], 1 + i, axes) * strides[i] - before[i]
         regular = start + ops.iota(kernel[i], 1 + rank + i, axes) * dilations[i]
-        start = column(whole, i) + ops.cast(regular, wide)
-        taps.append(interpolation.linear_taps(start, column(fraction, i)))
-    part = ops.iota(offset_group, -1, axes)
-    taps.append([(part, ops.constant(1, wide))])
-    parts = (batch, *space, offset_group, sym.floordiv(channels, offset_group))
-    image = ops.reshape(channels_last(ops.cast(x, wide)), parts)
-    seen = _weighted_sum(image, ops.iota(batch, 0, axes), taps)
-    if mask is not None:
-        seen *= per_tap(mask, 1, "mask")
+        positions.append(column(shifts, i) + ops.cast(regular, wide))
+    points = (batch, sym.product(counts) * tap_count, offset_group, 1)
+    coordinates = ops.reshape(ops.stack(positions[::-1], -1), (*points, rank))
+    weights = None if mask is None else ops.reshape(per_tap(mask, 1, "mask"), points)
+    seen = _sampled(x, coordinates, weights, Interpolation(units="pixels"))
 
     # With the taps as a last spatial axis, this is an ordinary grouped convolution.
     pixels = (batch, sym.product(counts), tap_count, channels)
     filters = ops.reshape(channels_last(w), (w.shape[0], 1, tap_count, w.shape[1]))
-    seen = ops.reshape(ops.cast(seen, x.dtype), pixels)
+    seen = ops.reshape(seen, pixels)
     result = ops.conv(seen, filters, (1, 1), (1, 1), (0, 0), (0, 0), group)
     result = ops.reshape(result, (batch, *counts, w.shape[0]))
     return channels_first(result if bias is None else result + bias)

@@ -48,7 +48,9 @@ class Sample(Op):
         return operands[2:] if self.spaces else operands[2:3]
 
     def infer(self, coordinates: Value, weights: Value, image: Value, *_: Value) -> TensorType:
-        return TensorType(dtypes.compute_type(image.dtype), (*coordinates.shape[:3], image.shape[-1]))
+        return TensorType(
+            dtypes.compute_type(image.dtype), (*coordinates.shape[:3], image.shape[-1])
+        )
 
     def evaluate(self, coordinates: np.ndarray, weights: np.ndarray, *rest: Any) -> np.ndarray:
         total = np.zeros((*coordinates.shape[:3], rest[0].shape[-1]), rest[0].dtype)

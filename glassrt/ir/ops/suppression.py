@@ -19,6 +19,8 @@ class Suppress(Op):
     Operands: corners [rows, 4, n] (two lower, then two upper coordinates), how many boxes of each
     row are candidates, and the largest intersection over union to allow. The result has the
     positions of each row's first `limit` kept boxes, and -1 after them.
+
+    Corners [rows, 5, n] also give each box a class, and only boxes of one class are compared.
     """
 
     role = Role.OPAQUE
@@ -31,7 +33,7 @@ class Suppress(Op):
         limit: Any = self.limit
         kept = np.full((len(corners), limit), -1, np.int64)
         for boxes, count, places in zip(corners, counts, kept):
-            low, high, alive = boxes[:2], boxes[2:], np.arange(count)
+            low, high, alive = boxes[:2], boxes[2:4], np.arange(count)
             areas = (high - low).prod(0)
             for place in range(limit):
                 if not alive.size:
@@ -39,5 +41,6 @@ class Suppress(Op):
                 places[place], best, alive = alive[0], alive[:1], alive[1:]
                 ends = np.minimum(high[:, alive], high[:, best])
                 shared = np.maximum(ends - np.maximum(low[:, alive], low[:, best]), 0).prod(0)
-                alive = alive[~(shared / (areas[alive] + areas[best] - shared) > threshold)]
+                overlaps = shared / (areas[alive] + areas[best] - shared) > threshold
+                alive = alive[~(overlaps & (boxes[4:, alive] == boxes[4:, best]).all(0))]
         return kept
