@@ -8,7 +8,13 @@ import onnx
 
 import glassrt.frontend.ops  # noqa: F401 (fills the registry)
 from glassrt.frontend.function_bodies import standard_schema
-from glassrt.frontend.registry import CONVERTERS, NEWEST_KNOWN_OPSET, REFUSED_DOMAINS, why_refused
+from glassrt.frontend.registry import (
+    ANY_DOMAIN,
+    CONVERTERS,
+    NEWEST_KNOWN_OPSET,
+    REFUSED_DOMAINS,
+    why_refused,
+)
 from tests.conformance.known_failures import KNOWN_FAILURES, ONNX_VERSION
 
 PAGE = Path(__file__).parents[2] / "docs" / "operators.md"
@@ -84,7 +90,7 @@ def implemented(domain):
             module = versions[0].function.__module__.removeprefix("glassrt.frontend.ops.")
             modules.setdefault(module, []).append(name)
     rows = [
-        (f"[{module}](../glassrt/frontend/ops/{module}.py)", ", ".join(names))
+        (f"[{module}](../glassrt/frontend/ops/{module.replace('.', '/')}.py)", ", ".join(names))
         for module, names in sorted(modules.items())
     ]
     return table(("Source", "Operators"), rows)
@@ -110,8 +116,12 @@ def rest_of_the_standard():
 
 def page():
     parts = [INTRODUCTION, table(("Tests", "Reason"), grouped(KNOWN_FAILURES))]
-    for domain in sorted({domain for domain, _ in CONVERTERS}):
+    for domain in sorted({domain for domain, _ in CONVERTERS} - {ANY_DOMAIN}):
         parts += [f"## {domain or 'The standard domain'}\n", implemented(domain)]
+    about = (
+        "TensorRT's plugins; [tensorrt-operators.md](tensorrt-operators.md) has their schemas.\n"
+    )
+    parts += ["## Any domain\n", about, implemented(ANY_DOMAIN)]
     return "\n".join([*parts, f"{LAST_HEADING}\n", rest_of_the_standard()])
 
 
