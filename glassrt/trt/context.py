@@ -50,6 +50,9 @@ class IExecutionContext(ContextBindings, Scoped):
         self._last: Prepared | None = None
         self._ready: Prepared | None = None  # the last, while launching it is all there is to do
         self._counted = {name for name, spec in engine._outputs.items() if is_counted(spec)}
+        self._decided_by_shapes = (
+            set() if engine._shape_inputs else engine._outputs.keys() - self._counted
+        )
         self._can_run_out_of_room = bool(engine.glassrt_engine._programs.signature.capacities)
         # TensorRT takes more inputs for shape tensors than we do, and has those on the host.
         self._maybe_on_host = [
@@ -97,6 +100,8 @@ class IExecutionContext(ContextBindings, Scoped):
         """A size that the data decides is -1 until a run, which this then waits for."""
         if name in self._shapes:
             return Dims(self._shapes[name])
+        if self._last is not None and name in self._decided_by_shapes:
+            return Dims(self._last.shapes[name])
         declared = self.engine.get_tensor_shape(name)
         if name not in self.engine._outputs or self._unset():
             return declared

@@ -49,6 +49,7 @@ class Prepared:
         arrays = {name: array(spec) for name, spec in engine._specs.items()}
         outputs = {spec.name: arrays[spec.name] for spec in engine.glassrt_engine.outputs}
         self._context = context
+        self.shapes = shapes
         self.inputs = {name: arrays[name] for name in engine._inputs}
         self.launch = context.bind(self.inputs, outputs).launch
 

@@ -81,8 +81,7 @@ class Lane:
         self._device = device = device_of(engine.glassrt_engine)
         self._copies = not options["noDataTransfers"]
         self._streams = [device.new_stream() for _ in range(3)]
-        on_gpu = engine.glassrt_engine.target == "cuda"
-        depth = 2 if on_gpu and not options["exposeDMA"] else 1
+        depth = 1 if options["exposeDMA"] else 2
         self._events = [
             [device.new_event(options["useSpinWait"]) for _ in range(6)] for _ in range(depth)
         ]
