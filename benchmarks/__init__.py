@@ -1,1 +1,3 @@
-"""Speed measurements. They need a GPU and PyTorch; see docs/performance.md."""
+"""Measurements; see docs/performance.md."""
+
+import tests  # noqa: F401  (sets up the oracle)
