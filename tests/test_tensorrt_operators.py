@@ -122,6 +122,19 @@ def test_efficient_nms_looks_only_at_the_best_candidates(target, monkeypatch):
     assert_matches(got, padded(efficient(*feed.values(), 0, 0.2, 50, most=300), 50))
 
 
+@pytest.mark.parametrize("boxes", [233, 2])
+def test_long_rows_of_equal_scores_are_taken_in_order(boxes, target, monkeypatch):
+    monkeypatch.setattr(detection, "_CANDIDATES", 9)
+    feed = {"boxes": crowd(2, boxes), "scores": np.round(uniform(2, boxes, 3) * 80) / 80}
+    settings = {"iou_threshold": 0.9, "max_output_boxes": 12}
+    proto = plugin_node(
+        "EfficientNMS_TRT", feed, DETECTIONS, dynamic=dict.fromkeys(feed, (2, "b")), **settings
+    )
+    shapes = {name: [(2, n, x.shape[2]) for n in (1, 233, 233)] for name, x in feed.items()}
+    got = glassrt.build(proto, shapes=shapes, target=target, opt_level=0).run(feed)
+    assert_matches(got, padded(efficient(*feed.values(), 0, 0.9, 12, most=9), 12))
+
+
 @pytest.mark.parametrize("target", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_efficient_nms_at_a_detectors_size(target):
     feed = {"boxes": crowd(2, 8400, scale=640), "scores": uniform(2, 8400, 80) ** 40}

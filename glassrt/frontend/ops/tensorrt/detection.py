@@ -20,6 +20,7 @@ from glassrt.symbolic import Dim
 
 # EfficientNMS looks at this many of an image's best (box, class) pairs.
 _CANDIDATES = 5000
+_NARROWEST_CHUNK = 8  # narrower ones save less than their extra launches cost
 
 
 @dataclass
@@ -204,7 +205,20 @@ def _across_classes(
 
 
 def _best(keys: Value, most: int) -> tuple[Value, Value]:
-    return ops.sort(keys, descending=True, count=sym.minimum(keys.shape[1], most))
+    """Each row's largest keys, none of them NaN, and their places. Ties go to the lower place."""
+    rows, length = keys.shape
+    count, width = sym.minimum(length, most), math.isqrt(sym.hint(length) // most)
+    if width < _NARROWEST_CHUNK:
+        return ops.sort(keys, descending=True, count=count)
+    # The best keys lie in the chunks with the best maxima, so two short sorts replace a long one.
+    chunks = sym.ceildiv(length, width)
+    padded = ops.pad(keys, (0, 0), (0, chunks * width - length), -math.inf)
+    peaks = ops.reduce("max", ops.reshape(padded, (rows, chunks, width)), [2], keep=False)
+    chosen = ops.sort(peaks, descending=True, count=sym.minimum(chunks, most))[1]
+    places = ops.unsqueeze(ops.sort(chosen)[0], 2) * width + ops.iota(width)
+    places = ops.reshape(places, (rows, chosen.shape[1] * width))
+    ranked, order = ops.sort(_take(padded, places), descending=True, count=count)
+    return ranked, _take(places, order)
 
 
 def _suppress(sides: Value, ranked: Value, overlap: float | np.floating, limit: Dim) -> Value:
