@@ -59,7 +59,9 @@ class EngineBindings:
     get_location = _by_binding("get_tensor_location")
     is_shape_binding = _by_binding("is_shape_inference_io")
 
-    def get_profile_shape(self: Any, profile_index: int, binding: int | str) -> Any:
+    def get_profile_shape(self: Any, profile_index: Any, binding: Any) -> Any:
+        if isinstance(profile_index, str):  # release 8.5 also took a name first
+            profile_index, binding = binding, profile_index
         name = self._tensor_of(binding)
         return name and self.get_tensor_profile_shape(name, profile_index)
 

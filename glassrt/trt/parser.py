@@ -44,6 +44,12 @@ class ParserError:
     def node_operator(self) -> str:
         return self._operator
 
+    def local_function_stack(self) -> list[str]:
+        return []
+
+    def local_function_stack_size(self) -> int:
+        return 0
+
     def file(self) -> str:
         return ""
 

@@ -177,7 +177,8 @@ def test_several_profiles(on_cpu):
 @pytest.mark.gpu
 @pytest.mark.parametrize("where", ["cuda"], indirect=True)
 def test_a_timing_cache_repeats_a_build(where, tmp_path):
-    flags = ("--onnx=embedding.onnx", "--timingCacheFile=timings", "--skipInference")
+    flags = ("--onnx=convolution.onnx", "--timingCacheFile=timings", "--skipInference")
+    flags += ("--builderOptimizationLevel=1",)
     trtexec(*flags, "--saveEngine=first")
     assert len(glassrt.TimingCache((tmp_path / "timings").read_bytes())) > 0
     trtexec(*flags, "--saveEngine=second")
