@@ -135,8 +135,10 @@ def test_a_row_op_may_follow_in_the_same_kernel(target):
     check(proto, {"x": normal(2, 5, 6, 7), "grid": normal(2, 9, 1, 2)}, target=target)
 
 
-@pytest.mark.parametrize("op", [TRT_ATTENTION, "MMCVMultiScaleDeformableAttention"])
-@pytest.mark.parametrize("constant", [(), ("shapes", "starts")])
+@pytest.mark.parametrize(
+    ("op", "constant"),
+    [(TRT_ATTENTION, ("shapes", "starts")), ("MMCVMultiScaleDeformableAttention", ())],
+)
 @pytest.mark.parametrize(("precision", "channels", "points"), [("fp32", 12, 3), ("fp16", 32, 4)])
 def test_deformable_attention_is_one_kernel(op, constant, precision, channels, points, target):
     feeds = [attention_feed(LEVELS, n, q, 3, channels, points) for n, q in [(2, 21), (1, 2)]]

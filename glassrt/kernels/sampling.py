@@ -124,17 +124,20 @@ class SampleTemplate(Template):
     ) -> Element:
         node, total, first = self.group.root, None, 0
         dtype = dtypes.compute_type(node.output.dtype)
+        integer = dtypes.INT64 if kernel.wide else dtypes.INT32
         shape = [tactic.queries * tactic.points, 1 if tactic.planar else tactic.channels]
         for level, count in enumerate(self.op.counts):
             if count == tactic.points:
-                total = self.op.accumulate(kernel, node, index, level, first + own_point, total)
+                total = self.op.accumulate(
+                    kernel, node, index, level, first + own_point, total, integer
+                )
             else:
                 carried = Element(kernel.fresh("total"), dtype, 0b01 if tactic.planar else 0b11)
                 zeros = f"tl.zeros({shape}, {register_type(dtype)})"
                 kernel.line(f"{carried.code} = {zeros}{f' + {total.code}' if total else ''}")
                 with kernel.loop(kernel.fresh("step"), count // tactic.points) as step:
                     point = first + step * tactic.points + own_point
-                    more = self.op.accumulate(kernel, node, index, level, point, carried)
+                    more = self.op.accumulate(kernel, node, index, level, point, carried, integer)
                     kernel.line(f"{carried.code} = {more.code}")
                 total = carried
             first += count

@@ -13,6 +13,7 @@ import numpy as np
 
 from glassrt import dtypes
 from glassrt import symbolic as sym
+from glassrt.dtypes import DType
 from glassrt.errors import InputError
 from glassrt.ir.graph import Node, Op, Role, TensorType, Value
 from glassrt.ir.ops.elementwise import unwidened
@@ -82,12 +83,12 @@ class Sample(Op):
         level: int,
         point: Dim,
         total: Element | None,
+        integer: DType = dtypes.INT64,
     ) -> Element:
-        """Add one point's sample. Only the pixels that it loads depend on the channel."""
+        """Add one point's sample. `integer` must hold the number of any pixel."""
         coordinates, weights = node.inputs[:2]
         image = self.images(node.inputs)[level if self.spaces else 0]
         batch, _, head, channel = index
-        integer = dtypes.INT32 if sym.span(image.shape[1])[1] < 1 << 31 else dtypes.INT64
 
         def read(value: Value, *at: Dim) -> Traced:
             return Traced(reader, reader.read(value, at))

@@ -10,7 +10,7 @@ from glassrt.ir import Value, ops
 
 
 @built_in("Clip_TRT")
-def clip(x: Value, *, clipMin: float = 0.0, clipMax: float = 0.0) -> Value:
+def clip(x: Value, *, clipMin: float | None = None, clipMax: float | None = None) -> Value:
     return arithmetic.clip(x, clipMin, clipMax)
 
 
