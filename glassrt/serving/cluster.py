@@ -16,6 +16,9 @@ from glassrt.serving.isolation import LOOPBACK_ONLY, environment, is_loopback, p
 _NEEDED = ("ray", "uvicorn", "starlette", "prometheus_client", "psutil")
 _QUIET: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
 
+# Ray gives its own processes 30 s to start, which a busy machine can miss.
+_PATIENT = {"RAY_raylet_start_wait_time_s": "180", "RAY_agent_register_timeout_ms": "180000"}
+
 
 def require_ray() -> None:
     if missing := [name for name in _NEEDED if not importlib.util.find_spec(name)]:
@@ -34,14 +37,17 @@ def local_ray(**options: Any) -> Iterator[None]:
     constants = sys.modules.get("ray._private.ray_constants")
     if constants and constants.ENABLE_RAY_CLUSTER:
         raise GlassError("import ray inside `with local_ray():`, or it will not keep to loopback")
-    with private_home() as folder:
+    with private_home() as folder, environment(_PATIENT):
         import ray
 
         # On a machine with TPUs, Ray would ask Google's metadata service about them.
         resources = {"TPU": 0} | options.pop("resources", {})
         fixed = {"include_dashboard": False, "_temp_dir": str(folder), "resources": resources}
         try:
-            ray.init("local", **(_QUIET | options | fixed))
+            try:
+                ray.init("local", **(_QUIET | options | fixed))
+            except Exception as error:  # Ray raises plain Exceptions here
+                raise GlassError(f"Ray could not start: {error}") from None
             yield
         finally:
             # Workers outlive the shutdown by a moment, or for as long as a kernel is stuck.

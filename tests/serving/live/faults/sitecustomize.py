@@ -1,0 +1,24 @@
+"""On a server's PYTHONPATH, this makes two ids stand for what only a GPU can do."""
+
+import os
+import sys
+import time
+from pathlib import Path
+
+if any(word.endswith("default_worker.py") for word in sys.orig_argv):
+    import glassrt
+
+    run = glassrt.Context.run
+
+    def faulty(context, inputs):
+        ids = inputs.get("ids", ())
+        if 666 in ids:
+            raise glassrt.DeviceError("CUDA error 700 (illegal address)")
+        if 777 in ids:  # a kernel that runs until the test removes the file
+            gate = Path(os.environ["GATE_FILE"])
+            gate.touch()
+            while gate.exists():
+                time.sleep(0.02)
+        return run(context, inputs)
+
+    glassrt.Context.run = faulty
