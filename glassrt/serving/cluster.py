@@ -5,18 +5,19 @@ from __future__ import annotations
 import contextlib
 import importlib.util
 import logging
+import socket
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from glassrt.errors import GlassError
-from glassrt.serving.isolation import LOOPBACK_ONLY, environment, is_loopback, private_home
+from glassrt.serving.isolation import LOOPBACK_ONLY, environment, private_home
 
 _NEEDED = ("ray", "uvicorn", "starlette", "prometheus_client", "psutil")
 _QUIET: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
 
-# Ray gives its own processes 30 s to start, which a busy machine can miss.
+# A busy machine can miss the deadlines that Ray gives its own processes to start.
 _PATIENT = {"RAY_raylet_start_wait_time_s": "180", "RAY_agent_register_timeout_ms": "180000"}
 
 
@@ -62,12 +63,14 @@ def local_ray(**options: Any) -> Iterator[None]:
 def joined_ray(address: str) -> Iterator[None]:
     # Ray's own default retries a wrong address for many minutes.
     variables = {"RAY_NUM_REDIS_GET_RETRIES": "2", "RAY_py_gcs_connect_timeout_s": "10"}
-    if is_loopback(address.rpartition(":")[0]):
-        variables |= LOOPBACK_ONLY
-    with environment(variables):
+    # A driver takes its address from its node, so it never needs to look for a route outside.
+    with environment(variables | LOOPBACK_ONLY):
         import ray
 
         try:
+            host, _, port = address.rpartition(":")
+            if host:  # Ray takes most of a minute to give up on a closed port
+                socket.create_connection((host.strip("[]"), port), timeout=20).close()
             ray.init(address, **_QUIET)
         except (OSError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
             raise GlassError(

@@ -87,26 +87,28 @@ def autoscaling_of(settings: Settings, held: int = 8) -> AutoscalingConfig | Non
 
 @contextlib.contextmanager
 def applications(label: str, shared: bool) -> Iterator[str]:
-    """Gives the prefix of this server's applications. On a `shared` cluster they are deleted
-    afterwards, and so are any that a killed server at the same address left."""
+    """Gives the prefix of this server's applications. A `shared` cluster is left as it was found,
+    but for any applications that a killed server at the same address left there."""
     prefix = f"glassrt-{_plain(label)}-"
 
     def delete() -> None:
-        for name in serve.status().applications if shared else ():
+        for name in serve.status().applications:
             if name.startswith(prefix):
                 serve.delete(name)
 
     # A filter, because Serve sets its logger's level again. Clients are told of these warnings.
     logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.ERROR)
-    # HTTP is served by this process. A cluster's own proxies are left as they are.
-    if not _serve_is_running():
-        serve.start(proxy_location="Disabled", logging_config=_LOGGING)
-    delete()
+    was_running = _serve_is_running()
+    if was_running:
+        delete()
     try:
         yield prefix
     finally:
         with contextlib.suppress(RayError, RayServeException, TimeoutError):
-            delete()
+            if shared and _serve_is_running():
+                delete()
+                if not was_running and not serve.status().applications:
+                    serve.shutdown()  # or whoever uses Serve next would get no HTTP proxies
 
 
 def deploy(
@@ -121,6 +123,9 @@ def deploy(
         )
         for number, (model, stored) in enumerate(models)
     ]
+    # HTTP is served by this process. A cluster's own proxies are left as they are.
+    if not _serve_is_running():
+        serve.start(proxy_location="Disabled", logging_config=_LOGGING)
     handles = serve.run_many(targets, wait_for_applications_running=False)
     deployed = [
         Deployed(model, target.name, handle, scales_to_zero=settings.replicas == 0)

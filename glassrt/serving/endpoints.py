@@ -84,9 +84,8 @@ class Endpoints:
             reply = await self._reply(one, request)
         self._metrics.record(one.model.name, reply, time.monotonic() - started)
         if reply.status == 500:
-            print(
-                f"error: {quoted(one.model.name)}: {reply.body.content.decode()}", file=sys.stderr
-            )
+            message = json.loads(reply.body.content)["error"]
+            print(f"error: {one.model.name}: {message!r}", file=sys.stderr)
         if reply.body.json_length is None:
             headers = {"Retry-After": "1"} if reply.status == 503 else {}
             return Response(reply.body.content, reply.status, headers, "application/json")

@@ -20,9 +20,9 @@ LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 _LONGEST_TEMPORARY_FOLDER = 20  # a socket's path has 107 bytes, and Ray needs most of them
 
 
-def is_loopback(host: str) -> bool:
+def _is_loopback(host: str) -> bool:
     try:
-        return ipaddress.ip_address(host.strip("[]")).is_loopback
+        return ipaddress.ip_address(host).is_loopback
     except ValueError:
         return host == "localhost"
 
@@ -77,6 +77,6 @@ def keep_replica_on_loopback() -> None:
     from ray.serve._private import replica
 
     address, add_port = ray.util.get_node_ip_address(), replica.add_port_to_grpc_server
-    if is_loopback(address):
+    if _is_loopback(address):
         local = f"[{address}]:0" if ":" in address else f"{address}:0"
         replica.add_port_to_grpc_server = lambda server, _: add_port(server, local)

@@ -25,7 +25,10 @@ _MOST_AXES = 64  # NumPy's
 
 def quoted(item: Any) -> str:
     """Something that a client sent, short enough for a message."""
-    text = json.dumps(item, ensure_ascii=False)
+    try:
+        text = json.dumps(item, ensure_ascii=False)
+    except RecursionError:
+        return "deeply nested data"
     return text if len(text) <= 80 else f"{text[:77]}..."
 
 

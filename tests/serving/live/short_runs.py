@@ -40,6 +40,14 @@ def test_bad_files_and_options_show_before_ray_starts(path, tmp_path):
     assert "fixed when the engine" in serve(tmp_path / "cut.engine", "--precision", "fp16").err
 
 
+def test_a_cluster_that_is_not_there(path):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{closed.getsockname()[1]}"
+        done = python("-m", "glassrt", "serve", path, "--port", 0, "--ray-address", address)
+    assert done.error.startswith(f"cannot join the Ray cluster at {address}: ")
+
+
 def test_a_signal_while_ray_starts(path):
     with harness.Server(path, "--target", "cpu") as server:
         harness.eventually(lambda: harness.titled(harness.descendants(server.process.pid), "gcs_"))

@@ -49,6 +49,10 @@ def server(arguments):
         yield server.wait_until_ready()
 
 
+def raylet_of(node):
+    return node.all_processes["raylet"][0].process.pid
+
+
 def replicas(pid=None):
     return harness.replicas(pid or os.getpid())
 
@@ -87,7 +91,7 @@ def wait_until_both_replicas_answer(server):
 
 def test_killing_a_replica_under_load(cluster, server):
     assert "using the CPU: the cluster has no GPU" in server.errors
-    (victim,) = replicas(cluster.worker.all_processes["raylet"][0].process.pid)
+    (victim,) = replicas(raylet_of(cluster.worker))
     with load(server):
         wait_until_both_replicas_answer(server)
         victim.kill()
@@ -112,10 +116,11 @@ def test_replicas_that_do_not_answer_give_a_timeout(server):
 def test_stopping_frees_the_cluster_and_leaves_it_running(cluster, server):
     server.stop(signal.SIGTERM)
     eventually(lambda: not replicas())
+    eventually(lambda: not harness.titled(harness.descendants(os.getpid()), "ServeController"))
     assert cluster.remaining_processes_alive()
 
 
-def test_autoscaling_adds_a_replica_under_load(arguments):
+def test_autoscaling_adds_a_replica_whose_node_is_then_lost(cluster, arguments):
     quick = ["target_ongoing_requests=1", "upscale_delay_s=0", "look_back_period_s=2"]
     quick = [
         word
@@ -127,4 +132,12 @@ def test_autoscaling_adds_a_replica_under_load(arguments):
         with load(server) as outcomes:
             wait_until_both_replicas_answer(server)
         assert set(outcomes) == {(200, None)}
+
+        with load(server) as outcomes:
+            wait_until_both_replicas_answer(server)
+            workers = harness.descendants(raylet_of(cluster.worker))
+            cluster.remove_node(cluster.worker, allow_graceful=False)
+            harness.kill(workers)
+            answered = outcomes[200, None]
+            eventually(lambda: outcomes[200, None] > answered + 20 * CLIENTS)
     harness.assert_nothing_tried_to_leave()
