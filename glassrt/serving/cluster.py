@@ -43,7 +43,8 @@ def local_ray(**options: Any) -> Iterator[None]:
 
         # On a machine with TPUs, Ray would ask Google's metadata service about them.
         resources = {"TPU": 0} | options.pop("resources", {})
-        fixed = {"include_dashboard": False, "_temp_dir": str(folder), "resources": resources}
+        # Ray lets everyone write to its folder, so that lies inside ours.
+        fixed = {"include_dashboard": False, "_temp_dir": f"{folder}/ray", "resources": resources}
         try:
             try:
                 ray.init("local", **(_QUIET | options | fixed))

@@ -79,8 +79,8 @@ def autoscaling_of(settings: Settings, held: int = 8) -> AutoscalingConfig | Non
         raise GlassError(f"--autoscaling has no setting {key!r}; choose from {sorted(known)}")
     try:
         # A replica is busy enough when it has one full batch.
-        chosen: Any = {"target_ongoing_requests": held / 2} | settings.autoscaling
-        return AutoscalingConfig(**chosen, **limits, initial_replicas=max(1, settings.replicas))
+        usual = {"target_ongoing_requests": held / 2, "initial_replicas": settings.replicas or 1}
+        return AutoscalingConfig(**(limits | usual | settings.autoscaling))
     except (ValueError, TypeError) as error:
         raise GlassError(f"--autoscaling: {error}") from None
 

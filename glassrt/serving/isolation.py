@@ -17,7 +17,7 @@ from pathlib import Path
 
 # Ray then takes 127.0.0.1 as the node's address, instead of the one that routes to 8.8.8.8.
 LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-_LONGEST_TEMPORARY_FOLDER = 20  # a socket's path has 107 bytes, and Ray needs most of them
+_LONGEST_TEMPORARY_FOLDER = 16  # a socket's path has 107 bytes, and Ray needs most of them
 
 
 def _is_loopback(host: str) -> bool:
