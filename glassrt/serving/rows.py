@@ -21,10 +21,13 @@ from glassrt.ir.ops.indexing import Gather
 from glassrt.ir.ops.linear import Attention, Conv, MatMul
 from glassrt.ir.ops.loops import WriteRow
 from glassrt.ir.ops.reductions import RowOp
+from glassrt.ir.ops.sampling import Sample
 from glassrt.ir.ops.scatter import Scatter
 from glassrt.ir.ops.sorting import MergeRuns
 from glassrt.serving.row_indices import stays_in_its_row
 from glassrt.symbolic import Dim, Expr
+
+_RULED = (views.View, RowOp, Gather, Concat, Pad, MatMul, Conv, Attention, Sample, MergeRuns)
 
 
 @dataclass(frozen=True)
@@ -116,7 +119,8 @@ class RowFlow:
             if isinstance(state, Rows):
                 axis = _axis_in_result(op, node.inputs, operand, state.axis)
                 if axis is None:
-                    return _mixed(node, "works across the batch")
+                    known = "works across the batch"
+                    return _mixed(node, known if isinstance(op, _RULED) else "may mix rows")
                 landed.add(Rows(axis, state.outer))
         if len(landed) > 1:
             return _mixed(node, "combines different rows of the batch")
@@ -218,6 +222,8 @@ def _leaves_alone(op: Op, x: Value, operand: int, axis: int) -> bool:
         return axis < x.rank - 2
     if isinstance(op, Conv):
         return operand == axis == 0
+    if isinstance(op, Sample):  # with no `spaces`, the last operands describe the levels
+        return axis == 0 and (bool(op.spaces) or operand < 3)
     if isinstance(op, views.Windows | MergeRuns):
         return axis == 0
     if isinstance(op, views.Slice):

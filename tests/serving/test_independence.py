@@ -21,6 +21,7 @@ WEIGHTS |= {"zero": np.int64(0), "one": np.int64(1), "three": np.int64(3), "yes"
 WEIGHTS |= {f"a{n}": np.array([n]) for n in range(4)} | {"last": np.array([-1]), "far": [1 << 62]}
 WEIGHTS |= {"by4": [-1, 4], "by6": [-1, 6], "by12": [-1, 12], "lead4": [4, -1]}
 WEIGHTS |= {"before": [1, 0, 0, 0, 0, 0], "shift": [1, 0, 0, -1, 0, 0], "twice": [2, 1, 1]}
+WEIGHTS |= {"image": [-1, 1, 3, 4], "grid": [-1, 3, 2, 2]}
 ROWS = "s = Shape(x) n = Gather(s, zero) r = Range(zero, n, one) "
 FLAT = ROWS + "f = Reshape(x, by4) t = Mul(r, three) "
 BRANCHES = "then_branch = a () => (p) {{ p = {} }}, else_branch = b () => (q) {{ q = Neg(x) }}"
@@ -38,6 +39,7 @@ INDEPENDENT = {
     "lookup": "i = ArgMax<axis=2>(x) y = Gather(table, i)",
     "own elements": "i = ArgMax<axis=1>(x) y = GatherElements<axis=1>(x, i)",
     "own row, flattened": FLAT + "i = Add(t, one) y = Gather(f, i)",
+    "sampling": "i = Reshape(x, image) g = Reshape(x, grid) y = GridSample(i, g)",
     "top k": "y, i = TopK(x, a2)",
     "whole slice": "y = Slice(x, a0, far, a0)",
     "class token": "s = Shape(x) e = Expand(half, s) y = Concat<axis=1>(e, x)",
