@@ -66,6 +66,7 @@ class Precision:
         graph = self._graph
         multiplied, only_multiplied = self._multiplied_values()
         exact = self._fixed_values() | self._sensitive_values()
+        sampled = {x for n in graph.nodes if isinstance(n.op, Sample) for x in n.inputs[2:]}
         halves = []
         rounded: set[Value] = set()  # downstream of tensor cores, so no longer exact anyway
         for node in graph.nodes:
@@ -76,7 +77,7 @@ class Precision:
                 continue
             if self._ranges[value] is Range.ORDINARY:
                 table = value.array is not None and value.array.size >= _SMALLEST_HALF_TABLE
-                worthwhile = value in multiplied or value in rounded or table
+                worthwhile = value in multiplied or value in rounded or table or value in sampled
             else:
                 worthwhile = value in only_multiplied
             if worthwhile:

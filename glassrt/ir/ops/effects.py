@@ -69,7 +69,8 @@ class DefineDim(Effect):
 
 
 def check(holds: Value, message: str) -> None:
-    if holds.array is not None and holds.array.all():
+    source = holds.inputs[0] if isinstance(holds.op, views.Broadcast) else holds
+    if source.array is not None and source.array.all():
         return
     if holds.array is not None and current_scope().parent is None:
         raise ShapeError(message)
