@@ -4,6 +4,7 @@ import importlib
 from typing import Any
 
 from glassrt.context import Binding, Context
+from glassrt.debugging.findings import DebugError
 from glassrt.engine import Engine, build, load
 from glassrt.errors import (
     BuildError,
@@ -15,6 +16,7 @@ from glassrt.errors import (
     ModelError,
     UnsupportedError,
 )
+from glassrt.plugins import Plugin, PluginError
 from glassrt.timing_cache import TimingCache
 from glassrt.version import __version__
 
@@ -22,6 +24,7 @@ __all__ = [
     "Binding",
     "BuildError",
     "Context",
+    "DebugError",
     "DeviceError",
     "Engine",
     "EngineFileError",
@@ -29,6 +32,8 @@ __all__ = [
     "GlassWarning",
     "InputError",
     "ModelError",
+    "Plugin",
+    "PluginError",
     "TimingCache",
     "UnsupportedError",
     "__version__",

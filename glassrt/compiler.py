@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 from collections.abc import Mapping
 
 import numpy as np
 
 from glassrt.frontend.importer import ImportedModel, import_model
 from glassrt.frontend.layouts import with_io_layouts
-from glassrt.fusion import schedule_graph
+from glassrt.fusion import Schedule, schedule_graph
+from glassrt.ir import Graph
+from glassrt.ir.ops.plugin import PluginCall
 from glassrt.kernels.hardware import Hardware
 from glassrt.lowering.arena import plan_arena
 from glassrt.lowering.shared_outputs import share_output_buffers
@@ -43,32 +46,53 @@ def compile_program(
     fixed: Mapping[str, np.ndarray] | None = None,
 ) -> Program:
     """Raises SpecializationNeeded if more inputs have to be `fixed`."""
-    model = _import(source, options, fixed)
+    model = _import(source, options, target, fixed)
     if target.name == "cpu":
+        if target.plugins.used:
+            from glassrt.plugins.choosing import plugin_nodes
+            from glassrt.plugins.on_host import announce_host_way
+
+            for use in plugin_nodes(model.graph):
+                announce_host_way(use, options.precision)
         return CpuProgram(schedule_graph(optimize(model.graph), options.precision), model.signature)
     return PlanProgram(_make_plan(model, options, target), source, target)
 
 
 def replan(source: SourceModel, options: BuildOptions, target: Target, previous: Plan) -> Plan:
     """The plan for a model with other weights. It keeps the tactics, and times nothing."""
-    return _make_plan(_import(source, options, None), options, target, previous)
+    return _make_plan(_import(source, options, target, None), options, target, previous)
 
 
 def _import(
-    source: SourceModel, options: BuildOptions, fixed: Mapping[str, np.ndarray] | None
+    source: SourceModel,
+    options: BuildOptions,
+    target: Target,
+    fixed: Mapping[str, np.ndarray] | None,
 ) -> ImportedModel:
-    return with_io_layouts(import_model(source, options, fixed), options.io_layouts)
+    return with_io_layouts(import_model(source, options, fixed, target.plugins), options.io_layouts)
 
 
 def _make_plan(
     model: ImportedModel, options: BuildOptions, target: Target, previous: Plan | None = None
 ) -> Plan:
+    hardware, card = describe_gpu(target)
+    if target.plugins.used:
+        from glassrt.plugins.choosing import FormatChooser
+
+        chooser = FormatChooser(
+            model.graph,
+            model.signature,
+            options,
+            target,
+            hardware,
+            card,
+            lambda graph: _schedule(graph, options),
+        )
+        model = dataclasses.replace(model, graph=chooser.choose(previous))
+    builder = start_plan(model, options, hardware)
     if target.name == "emulator":
-        builder = start_plan(model, options, EMULATED_HARDWARE)
         return finish_plan(builder, options, first_candidate_wins)
 
-    hardware, card = _describe_gpu(target)
-    builder = start_plan(model, options, hardware)
     folder = target.cache_folder or default_folder()
     level = 0 if previous else options.opt_level
     with contextlib.closing(Progress(target.progress)) as progress:
@@ -80,8 +104,16 @@ def _make_plan(
 
 
 def start_plan(model: ImportedModel, options: BuildOptions, hardware: Hardware) -> PlanBuilder:
-    schedule = schedule_graph(optimize(model.graph), options.precision)
-    return PlanBuilder(share_output_buffers(schedule), model.signature, hardware)
+    return PlanBuilder(_schedule(model.graph, options), model.signature, hardware)
+
+
+def _schedule(graph: Graph, options: BuildOptions) -> Schedule:
+    graph = optimize(graph)
+    if any(isinstance(node.op, PluginCall) for node in graph.all_nodes()):
+        from glassrt.plugins.conversions import with_operands_in_memory
+
+        graph = with_operands_in_memory(graph)
+    return share_output_buffers(schedule_graph(graph, options.precision))
 
 
 def finish_plan(builder: PlanBuilder, options: BuildOptions, judge: Judge) -> Plan:
@@ -92,7 +124,9 @@ def finish_plan(builder: PlanBuilder, options: BuildOptions, judge: Judge) -> Pl
     return builder.plan
 
 
-def _describe_gpu(target: Target) -> tuple[Hardware, Card | None]:
+def describe_gpu(target: Target) -> tuple[Hardware, Card | None]:
+    if target.name == "emulator":
+        return EMULATED_HARDWARE, None
     typical = Hardware.typical(target.architecture)
     if target.name != "cuda":
         return typical, None

@@ -162,8 +162,19 @@ class Context:
             self._executors = {
                 p: e for p, e in self._executors.items() if p in self._engine._programs
             }
-            self._executors[program] = program.executor(self._settings)
+            self._executors[program] = self._new_executor(program)
         return self._executors[program]
+
+    def _new_executor(self, program: Any) -> Executor:
+        if not self._settings.debug:
+            return program.executor(self._settings)
+        if self._engine.target == "cpu":
+            from glassrt.debugging.cpu_run import CpuDebugger
+
+            return CpuDebugger(program, self._engine._programs, self._settings)
+        from glassrt.debugging.plan_run import PlanDebugger
+
+        return PlanDebugger(program, self._engine._programs, self._settings)
 
     def _retrying(
         self, inputs: Mapping[str, Any], action: Callable[[Executor, list[Any], Sizes], T]

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from glassrt.context import Context
-from glassrt.errors import EngineFileError, GlassError, notice
+from glassrt.errors import BuildError, EngineFileError, GlassError, notice
 from glassrt.options import DEFAULT_OPT_LEVEL, BuildOptions
 from glassrt.plan import engine_file
 from glassrt.plan.describe import describe_tensor
 from glassrt.plan.signature import TensorSpec
+from glassrt.plugins.loading import PluginSet
 from glassrt.programs import Programs
 from glassrt.runtime.program import ArenaSlot, PlanProgram, RunSettings
 from glassrt.runtime.target import Target
@@ -52,6 +54,11 @@ class Engine:
         return self._programs.signature.outputs
 
     @property
+    def shape_inputs(self) -> list[str]:
+        """The inputs whose elements are sizes, ranks or axes, which the host reads before a run."""
+        return self._programs.shape_inputs
+
+    @property
     def weights(self) -> dict[str, np.ndarray]:
         """Read-only arrays by ONNX name, as the model has them."""
         from glassrt.frontend.weights import weights_of
@@ -73,8 +80,11 @@ class Engine:
             source = with_weights_of(self._programs.source, read_model(weights))
         self._programs.refit(source)
 
-    def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+    def run(self, inputs: Mapping[str, Any], debug: bool = False) -> dict[str, Any]:
         """Run and wait. Host arrays give NumPy arrays, and GPU arrays give DeviceArrays."""
+        if debug:
+            with self.context(debug=True) as debugger:
+                return debugger.run(inputs)
         try:
             context = self._idle.pop()
         except IndexError:
@@ -87,13 +97,21 @@ class Engine:
             self._idle.append(context)
 
     def context(
-        self, graphs: bool = True, *, share_arena_with: Context | None = None, nvtx: bool = False
+        self,
+        graphs: bool = True,
+        *,
+        share_arena_with: Context | None = None,
+        nvtx: bool = False,
+        debug: bool = False,
+        reproducer_dir: str | Path | None = None,
     ) -> Context:
         """A context of its own lets a thread or a stream run at the same time as others.
 
         graphs: False launches kernels one by one, instead of as a CUDA graph.
         share_arena_with: a context, of any engine on this device, that never runs at the same time.
         nvtx: launch step by step, each inside an NVTX range.
+        debug: run step by step in another process, between guards. A finding is a DebugError.
+        reproducer_dir: where a debug run puts its reproducer; by default, the temporary folder.
         """
         self._require_open()
         slot = ArenaSlot()
@@ -103,7 +121,8 @@ class Engine:
             if other._programs.target.memory != self._programs.target.memory:
                 raise GlassError("contexts can share an arena only on one device")
             slot = share_arena_with._settings.slot
-        context = Context(self, RunSettings(graphs, nvtx, slot))
+        folder = Path(reproducer_dir) if reproducer_dir else None
+        context = Context(self, RunSettings(graphs, nvtx, slot, bool(debug), folder))
         self._contexts.add(context)
         return context
 
@@ -147,8 +166,13 @@ class Engine:
         built_for = f"sm_{target.architecture}" if target.architecture else target.name
         compiled = isinstance(programs.general, PlanProgram) and target.architecture
         plan = programs.general.plan if compiled else None  # type: ignore[union-attr]
+        used = programs.options.plugins | target.plugins.used
         return engine_file.Contents(
-            programs.source, programs.options, built_for, plan, self.metadata
+            programs.source,
+            dataclasses.replace(programs.options, plugins=used),
+            built_for,
+            plan,
+            self.metadata,
         )
 
 
@@ -167,6 +191,10 @@ def build(
     force_64bit_indices: bool = False,
     timing_cache: TimingCache | None = None,
     refittable: bool = False,
+    plugins: Iterable[Any] | None = None,
+    samples: Mapping[str, Any] | Iterable[Mapping[str, Any]] | None = None,
+    check_plugins: bool = True,
+    extra_outputs: Iterable[str] | None = None,
 ) -> Engine:
     """Compile an ONNX model, given as a path, as bytes or as a ModelProto.
 
@@ -179,15 +207,31 @@ def build(
     progress: whether to draw a progress bar; by default, on a terminal.
     timing_cache: gives timings, before the cache folder does, and receives those that were used.
     refittable: has no effect, because every engine can be refitted.
+    plugins: Plugin objects, Python files and shared libraries.
+    samples: real inputs for the model, as one dict or several. Plugins are checked on them.
+    check_plugins: False builds without running the plugins, for a debug run to look at them.
+    extra_outputs: names of the model's tensors, to have as outputs after its own.
     """
     from glassrt.frontend.model_file import read_model
 
     options = BuildOptions.parse(
-        precision, shapes, io_dtypes, opt_level, force_64bit_indices, io_layouts
+        precision, shapes, io_dtypes, opt_level, force_64bit_indices, io_layouts, extra_outputs
     )
     source = read_model(model)
+    given = PluginSet(plugins)
+    given.samples, given.check = _as_samples(samples), check_plugins
     here = Target.resolve(target, device, cache_dir, progress, timing_cache)
-    return Engine(Programs(source, options, here, None))
+    engine = Engine(Programs(source, options, dataclasses.replace(here, plugins=given), None))
+    given.samples = []  # they would not fit what the engine may compile later
+    return engine
+
+
+def _as_samples(given: Any) -> list[Mapping[str, Any]]:
+    several = isinstance(given, Iterable) and not isinstance(given, Mapping)
+    samples = list(given) if several else [] if given is None else [given]
+    if not all(isinstance(sample, Mapping) for sample in samples):
+        raise BuildError("samples must be a dict of inputs keyed by name, or a list of such dicts")
+    return samples
 
 
 def load(
@@ -198,11 +242,13 @@ def load(
     device: int = 0,
     cache_dir: str | Path | None = None,
     progress: bool | None = None,
+    plugins: Iterable[Any] | None = None,
 ) -> Engine:
     """Open a saved engine. If it was built for something else, it is rebuilt with a notice.
 
     path: a file, or the bytes of `serialize`.
     target: as for `build`, or "stored" for whatever the file was built for.
+    plugins: needed for those that are shared libraries, and for all if the engine is rebuilt.
     """
     if isinstance(path, bytes | bytearray | memoryview):
         label, stored = "the engine", engine_file.from_bytes(bytes(path))
@@ -210,6 +256,7 @@ def load(
         label, stored = str(path), engine_file.read(Path(path))
     wanted = stored.built_for if str(target).lower() == "stored" else target
     here = Target.resolve(wanted, device, cache_dir, progress)
+    here = dataclasses.replace(here, plugins=PluginSet(plugins))
     needed = f"sm_{here.architecture}" if here.architecture else here.name
     reason = stored.stale or (
         None if needed == stored.built_for else f"was built for {stored.built_for}"
@@ -217,6 +264,9 @@ def load(
     if reason and not rebuild:
         raise EngineFileError(f"{label} {reason}, and running it on {needed} needs rebuild=True")
     if reason:
+        here.plugins.require(stored.options.plugins, f"rebuilding it for {needed} needs that")
         notice(f"{label} {reason}; rebuilding it for {needed}")
     ready = PlanProgram(stored.plan, stored.source, here) if stored.plan and not reason else None
+    for library in here.plugins.tensorrt_libraries if ready else ():
+        notice(f"{library}: built for TensorRT's C++ ABI, and the engine does not need it")
     return Engine(Programs(stored.source, stored.options, here, ready), stored.metadata)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -40,6 +40,9 @@ class BuildOptions:
     opt_level: int = DEFAULT_OPT_LEVEL
     force_64bit_indices: bool = False
     io_layouts: dict[str, str] = field(default_factory=dict)
+    extra_outputs: tuple[str, ...] = ()
+    # The op types that plugins took, with the names of their files. Those are never opened.
+    plugins: dict[str, str] = field(default_factory=dict)
 
     @classmethod
     def parse(
@@ -50,6 +53,8 @@ class BuildOptions:
         opt_level: int = DEFAULT_OPT_LEVEL,
         force_64bit_indices: bool = False,
         io_layouts: Mapping[str, Any] | None = None,
+        extra_outputs: Iterable[str] | str | None = None,
+        plugins: Mapping[str, str] | None = None,
     ) -> BuildOptions:
         precision = str(precision).lower()
         if precision in ("int8", "fp8"):
@@ -72,6 +77,8 @@ class BuildOptions:
             int(opt_level),
             bool(force_64bit_indices),
             {name: _io_layout(name, given) for name, given in (io_layouts or {}).items()},
+            _tensor_names(extra_outputs),
+            dict(plugins or {}),
         )
 
 
@@ -84,6 +91,14 @@ def parse_shape(text: str) -> tuple[int, ...]:
     if not all(part.isascii() and part.isdigit() for part in parts):
         raise BuildError(f"cannot read {text!r} as a shape; write it like 1x3x224x224")
     return tuple(map(int, parts))
+
+
+def _tensor_names(given: Any) -> tuple[str, ...]:
+    several = isinstance(given, Iterable) and not isinstance(given, str)
+    names = list(given) if several else [] if given is None else [given]
+    if not all(isinstance(name, str) for name in names):
+        raise BuildError(f"extra_outputs must be the names of tensors, not {given!r}")
+    return tuple(dict.fromkeys(names))
 
 
 def _shape(name: str, given: Any) -> tuple[int, ...]:

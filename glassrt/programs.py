@@ -43,6 +43,11 @@ class Programs:
     def __contains__(self, program: Program) -> bool:
         return program is self.general or program in list(self._special.values())
 
+    @property
+    def shape_inputs(self) -> list[str]:
+        read = {value.input for value in self.signature.host_values} | self._fixed_inputs
+        return [spec.name for spec in self.signature.inputs if spec.name in read]
+
     def describe(self) -> dict[str, Any]:
         program = self.general or next(reversed(self._special.values()), None)
         empty = {"arena_bytes": 0, "weight_bytes": 0, "steps": [], "kernels": []}

@@ -11,9 +11,11 @@ from typing import Annotated, Any
 import typer
 
 from glassrt.cli.output import plain
-from glassrt.errors import BuildError
+from glassrt.errors import BuildError, GlassError
+from glassrt.files import replacing
 from glassrt.options import DEFAULT_OPT_LEVEL, BuildOptions, Profile
 from glassrt.runtime.target import Target
+from glassrt.timing_cache import TimingCache
 
 
 def usage_error(flag: str, message: str) -> typer.BadParameter:
@@ -40,7 +42,7 @@ def _target(text: str | None) -> str | None:
         return Target.resolve(text).name
 
 
-def _by_name(flag: str, form: str, texts: list[str] | None) -> dict[str, str]:
+def values_by_name(flag: str, form: str, texts: list[str] | None) -> dict[str, str]:
     """Names may contain anything, and values never contain "=", so the last one divides them."""
     values: dict[str, str] = {}
     for text in texts or ():
@@ -80,6 +82,12 @@ TargetName = Annotated[
         callback=_target,
         metavar="NAME",
         help="auto (the GPU, else the CPU), cuda, cpu, emulator, or sm_NN to build with no GPU.",
+    ),
+]
+Plugins = Annotated[
+    list[Path] | None,
+    typer.Option(
+        "--plugin", metavar="FILE", help="A plugin: a Python file or a shared library. Repeatable."
     ),
 ]
 OptLevel = Annotated[
@@ -131,24 +139,79 @@ class BuildFlags:
     force_64bit_indices: Annotated[
         bool, typer.Option("--force-64bit-indices", help="Index with 64 bits in every kernel.")
     ] = False
+    timing_cache: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Timings to build with. It is written again afterwards."),
+    ] = None
+    refittable: Annotated[
+        bool, typer.Option("--refittable", help="No effect: every engine can be refitted.")
+    ] = False
+    plugin: Plugins = None
+    samples: Annotated[
+        list[Path] | None,
+        typer.Option(
+            metavar="FILE", help="A .npz file of real inputs, to check plugins on. Repeatable."
+        ),
+    ] = None
+    check_plugins: Annotated[
+        bool,
+        typer.Option(
+            help="Whether the build runs each format of a plugin, and drops those that fail."
+        ),
+    ] = True
+    extra_output: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="TENSOR", help="A tensor of the model to have as an output too. Repeatable."
+        ),
+    ] = None
 
     @property
     def profiles(self) -> dict[str, Profile]:
-        texts = _by_name("--shape", "NAME=1x3x8x8 or NAME=LOW:OPT:HIGH", self.shape)
+        texts = values_by_name("--shape", "NAME=1x3x8x8 or NAME=LOW:OPT:HIGH", self.shape)
         with _checking("--shape"):
             return BuildOptions.parse(shapes=texts).shapes
 
     @property
     def io_dtypes(self) -> dict[str, str]:
-        texts = _by_name("--io-dtype", "NAME=fp16", self.io_dtype)
+        texts = values_by_name("--io-dtype", "NAME=fp16", self.io_dtype)
         with _checking("--io-dtype"):
             return BuildOptions.parse(io_dtypes=texts).io_dtypes
 
     @property
     def io_layouts(self) -> dict[str, str]:
-        texts = _by_name("--io-layout", "NAME=channels_last", self.io_layout)
+        texts = values_by_name("--io-layout", "NAME=channels_last", self.io_layout)
         with _checking("--io-layout"):
             return BuildOptions.parse(io_layouts=texts).io_layouts
+
+    @functools.cached_property
+    def timings(self) -> TimingCache | None:
+        path = self.timing_cache
+        if path is None:
+            return None
+        try:
+            data = path.read_bytes() if path.exists() else b""
+        except OSError as error:
+            raise GlassError(f"cannot read {path}: {error.strerror}") from None
+        if not TimingCache().serialize().startswith(data[:7]):
+            raise GlassError(f"{path} is not a timing cache of GlassRT's, and would be overwritten")
+        return TimingCache(data)
+
+    def save_timings(self) -> None:
+        if self.timing_cache is not None and self.timings is not None:
+            try:
+                with replacing(self.timing_cache) as file:
+                    file.write(self.timings.serialize())
+            except OSError as error:
+                raise GlassError(f"cannot write {self.timing_cache}: {error.strerror}") from None
+
+    def read_samples(self) -> list[dict[Any, Any]]:
+        from glassrt.cli.array_files import read_inputs
+
+        samples = [read_inputs([str(path)]) for path in self.samples or ()]
+        if any(None in sample for sample in samples):
+            raise usage_error("--samples", "give a .npz file, keyed by input name")
+        return samples
 
     def build_keywords(self) -> dict[str, Any]:
         if self.target == "stored":
@@ -160,6 +223,11 @@ class BuildFlags:
             "io_layouts": self.io_layouts,
             "opt_level": DEFAULT_OPT_LEVEL if self.opt_level is None else self.opt_level,
             "force_64bit_indices": self.force_64bit_indices,
+            "timing_cache": self.timings,
+            "refittable": self.refittable,
+            "samples": self.read_samples(),
+            "check_plugins": self.check_plugins,
+            "extra_outputs": self.extra_output or [],
         }
 
     def load_keywords(self, default_target: str = "auto") -> dict[str, Any]:
@@ -170,6 +238,10 @@ class BuildFlags:
             "--io-layout": self.io_layout,
             "--opt-level": self.opt_level is not None,
             "--force-64bit-indices": self.force_64bit_indices,
+            "--samples": self.samples,
+            "--timing-cache": self.timing_cache,
+            "--no-check-plugins": not self.check_plugins,
+            "--extra-output": self.extra_output,
             "--shape": any(low != high for low, _, high in self.profiles.values()),
         }
         for flag, given in fixed_by_the_build.items():
@@ -183,6 +255,7 @@ class BuildFlags:
             "device": self.device,
             "cache_dir": self.cache_dir,
             "progress": self.progress,
+            "plugins": self.plugin or [],
         }
 
 
@@ -202,6 +275,7 @@ def with_build_flags(command: Callable[..., None]) -> Callable[..., None]:
     def gather(**given: Any) -> None:
         flags = BuildFlags(**{name: given.pop(name) for name in shared})
         command(flags=flags, **given)
+        flags.save_timings()
 
     parameters = [p.replace(kind=p.KEYWORD_ONLY) for p in (*own.values(), *shared.values())]
     gather.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]

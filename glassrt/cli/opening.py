@@ -13,6 +13,8 @@ from glassrt.cli.flags import BuildFlags
 from glassrt.cli.random_inputs import complete_shapes, random_array
 from glassrt.engine import Engine, build, load
 from glassrt.errors import GlassError, InputError, notice
+from glassrt.plan.engine_file import ZIP_MAGIC, first_bytes
+from glassrt.plan.foreign_files import is_tensorrt_engine
 from glassrt.plan.signature import check_names
 from glassrt.runtime.host_arrays import as_host_array
 
@@ -21,12 +23,12 @@ def is_engine(path: Path) -> bool:
     """The content decides, unless it is too damaged to; then the name does."""
     try:
         with path.open("rb") as file:
-            start = file.read(4)
+            start = first_bytes(file)
     except OSError as error:
         raise GlassError(f"cannot read {path}: {error.strerror}") from None
     if path.suffix.lower() == ".onnx" or start.startswith(b"\x08"):
         return False
-    return start == b"PK\x03\x04" or path.suffix.lower() == ".engine"
+    return start == ZIP_MAGIC or is_tensorrt_engine(start) or path.suffix.lower() == ".engine"
 
 
 def check_writable(path: Path, *sources: Path) -> None:
@@ -46,15 +48,20 @@ def check_writable(path: Path, *sources: Path) -> None:
 
 
 def open_with_inputs(
-    path: Path, flags: BuildFlags, rebuild: bool, arguments: Sequence[str] | None, seed: int | None
+    path: Path,
+    flags: BuildFlags,
+    rebuild: bool,
+    arguments: Sequence[str] | None,
+    seed: int | None,
+    debug: bool = False,
 ) -> tuple[Engine, dict[str, np.ndarray]]:
-    """With a seed, inputs that were not given are random."""
+    """With a seed, inputs that were not given are random. `debug` leaves plugins unchecked."""
     shapes = {name: profile.opt for name, profile in flags.profiles.items()}
     given = read_inputs(arguments)
     if is_engine(path):
         engine = load(path, rebuild=rebuild, **flags.load_keywords())
     else:
-        engine = _build_for(path, flags, given, complete=seed is None)
+        engine = _build_for(path, flags, given, complete=seed is None, debug=debug)
 
     names = [spec.name for spec in engine.inputs]
     arrays = name_inputs(given, names)
@@ -79,7 +86,7 @@ def open_with_inputs(
     }
 
 
-def _build_for(path: Path, flags: BuildFlags, given: Given, complete: bool) -> Engine:
+def _build_for(path: Path, flags: BuildFlags, given: Given, complete: bool, debug: bool) -> Engine:
     """Builds for the shapes of the given arrays, once they are known to fit the model."""
     from glassrt.frontend.inputs import declared_inputs, io_dtype
     from glassrt.frontend.model_file import graph_of, read_model
@@ -101,6 +108,13 @@ def _build_for(path: Path, flags: BuildFlags, given: Given, complete: bool) -> E
     for name, entry in declared.items():
         if entry.dims is None and name not in keywords["shapes"]:
             raise InputError(f'the model does not give the rank of "{name}"; pass --shape')
+    exact = all(
+        flags.profiles.get(n) is None or flags.profiles[n].opt == x.shape for n, x in arrays.items()
+    )
+    if not keywords["samples"] and len(arrays) == len(declared) and exact:
+        types = {n: io_dtype(n, entry.dtype, flags.io_dtypes) for n, entry in declared.items()}
+        keywords["samples"] = [{n: restore_dtype(x, types[n]) for n, x in arrays.items()}]
+    keywords["check_plugins"] &= not debug
     return build(source, **keywords)
 
 

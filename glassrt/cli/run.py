@@ -10,6 +10,7 @@ from glassrt.cli import output
 from glassrt.cli.array_files import write_outputs
 from glassrt.cli.flags import BuildFlags, Inputs, Json, Rebuild, Seed, Subject, usage_error
 from glassrt.cli.opening import check_writable, open_with_inputs
+from glassrt.debugging.findings import DebugError
 from glassrt.errors import GlassError
 
 _VALUES_SHOWN = 6
@@ -30,17 +31,37 @@ def run(
     ] = False,
     seed: Seed = 0,
     rebuild: Rebuild = True,
+    debug: Annotated[
+        bool,
+        typer.Option(
+            "--debug", help="Run step by step between guards, and say where it goes wrong."
+        ),
+    ] = False,
+    reproducer_dir: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="DIR",
+            help="Where --debug writes its reproducer; by default, the temporary folder.",
+        ),
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Run an engine or a model once, on arrays from files."""
+    if reproducer_dir and not debug:
+        raise usage_error("--reproducer-dir", "it goes with --debug")
     suffix = destination.suffix.lower() if destination else None
     if destination is not None:
         if suffix not in (".npy", ".npz"):
             raise usage_error("--output", f"{destination} must end in .npz or .npy")
         check_writable(destination, file)
-    engine, arrays = open_with_inputs(file, flags, rebuild, inputs, seed if random else None)
-    with engine:
-        results = engine.run(arrays)
+    engine, arrays = open_with_inputs(file, flags, rebuild, inputs, seed if random else None, debug)
+    with engine, engine.context(debug=debug, reproducer_dir=reproducer_dir) as context:
+        try:
+            results = context.run(arrays)
+        except DebugError as found:
+            if as_json:
+                output.print_json({"target": engine.target, "finding": found.as_json()})
+            raise
     if suffix == ".npy" and len(results) != 1:
         raise GlassError(f"a .npy file holds one array, but the outputs are {[*results]}; use .npz")
     if destination is not None:
@@ -52,6 +73,8 @@ def run(
         output.print_json({"target": engine.target, "outputs": summaries, "saved": saved})
         return
     output.say(f"Ran on {engine.target}" + f", and wrote {destination}" * bool(destination))
+    if debug:
+        output.say("The debug run found nothing wrong.")
     output.table(
         ["output", "type", "shape", ">min", ">mean", ">max", "values"],
         map(_row, summaries, results.values()),

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import difflib
 from collections import ChainMap
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -21,11 +22,13 @@ from glassrt.frontend.inputs import (
     symbolic_inputs,
 )
 from glassrt.frontend.nodes import NodeImporter, name_new_nodes
+from glassrt.frontend.order import subgraphs
 from glassrt.ir import Graph, Value, ops, small_tensors
 from glassrt.ir.scope import new_scope
 from glassrt.options import BuildOptions
 from glassrt.plan.signature import HostValue, Requirement, Signature, TensorSpec
 from glassrt.plan.source import SourceModel
+from glassrt.plugins.loading import PluginSet
 from glassrt.symbolic import Dim, Expr, Source, Symbol
 
 
@@ -36,11 +39,16 @@ class ImportedModel:
 
 
 def import_model(
-    source: SourceModel, options: BuildOptions, fixed: Mapping[str, np.ndarray] | None = None
+    source: SourceModel,
+    options: BuildOptions,
+    fixed: Mapping[str, np.ndarray] | None = None,
+    plugins: PluginSet | None = None,
 ) -> ImportedModel:
     """`fixed` gives inputs whose values the graph is specialized for."""
     model = onnx.load_model_from_string(source.graph)
-    importer = NodeImporter(model, source)
+    _add_outputs(model.graph, options.extra_outputs)
+    importer = NodeImporter(model, source, plugins)
+    importer.plugins.require(options.plugins, "compiling it again needs that")
     importer.refuse_unsupported(model.graph)
     specs = symbolic_inputs(declared_inputs(model.graph), options.shapes)
     known = [spec.name for spec in specs] + [info.name for info in model.graph.output]
@@ -69,6 +77,7 @@ def import_model(
 def declared_signature(source: SourceModel, options: BuildOptions) -> Signature:
     """What the file says of its inputs and outputs, for a model that cannot be imported yet."""
     graph = onnx.load_model_from_string(source.graph).graph
+    _add_outputs(graph, options.extra_outputs)
 
     def spec(declared: Declared) -> TensorSpec:
         dims = (d if isinstance(d, int) else sym.symbol(d or "?") for d in declared.dims or ())
@@ -77,6 +86,36 @@ def declared_signature(source: SourceModel, options: BuildOptions) -> Signature:
 
     typed = [Declared.of(info) for info in graph.output if info.type.tensor_type.elem_type]
     return Signature(list(map(spec, declared_inputs(graph))), list(map(spec, typed)))
+
+
+def _add_outputs(graph: onnx.GraphProto, names: Sequence[str]) -> None:
+    if not names:
+        return
+    described = {info.name: info for info in (*graph.value_info, *graph.input)}
+    tensors = [name for node in graph.node for name in node.output if name]
+    tensors += [item.name for items in (graph.input, graph.initializer) for item in items]
+    outputs, known = {info.name for info in graph.output}, set(tensors)
+    for name in names:
+        if name not in known:
+            raise BuildError(
+                f'extra_outputs names "{name}", {_why_no_tensor(graph, name, tensors)}'
+            )
+        if name not in outputs:
+            graph.output.append(described.get(name) or onnx.ValueInfoProto(name=name))
+
+
+def _why_no_tensor(graph: onnx.GraphProto, name: str, tensors: list[str]) -> str:
+    def makes_inside(node: onnx.NodeProto) -> bool:
+        children = (child for inner in subgraphs(node) for child in inner.node)
+        return any(name in child.output or makes_inside(child) for child in children)
+
+    for node in graph.node:
+        if node.name == name:
+            return f"which is a node; its outputs are {list(node.output)}"
+        if makes_inside(node):
+            return f'which exists only inside the {node.op_type} "{node.name}"'
+    close = difflib.get_close_matches(name, tensors)
+    return "which is no tensor of the model" + f"; the nearest names are {close}" * bool(close)
 
 
 def _import_graph(

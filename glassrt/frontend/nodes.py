@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
 
 import glassrt.frontend.ops  # noqa: F401 (fills the registry)
+from glassrt.dtypes import DType
 from glassrt.errors import GlassError, ModelError, UnsupportedError, notice
-from glassrt.frontend import function_bodies
-from glassrt.frontend.model_file import tensor_data
+from glassrt.frontend import function_bodies, plugin_nodes
+from glassrt.frontend.model_file import numpy_dtype, tensor_data
 from glassrt.frontend.order import runnable_order, subgraphs
 from glassrt.frontend.registry import (
     NEWEST_KNOWN_OPSET,
@@ -29,6 +31,7 @@ from glassrt.ir.graph import ancestors, on_device
 from glassrt.ir.scope import current_scope
 from glassrt.plan import recipes
 from glassrt.plan.source import SourceModel
+from glassrt.plugins.loading import PluginSet
 from glassrt.symbolic import Dim, Source, hint, symbols_in
 
 MAX_NESTING = 32
@@ -41,8 +44,12 @@ def opsets_of(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
 
 
 class NodeImporter:
-    def __init__(self, model: onnx.ModelProto, source: SourceModel) -> None:
+    def __init__(
+        self, model: onnx.ModelProto, source: SourceModel, plugins: PluginSet | None = None
+    ) -> None:
         self.source = source
+        self.plugins = plugins or PluginSet()
+        self.declared_types: dict[str, DType] = {}  # of the tensors that plugins make
         self.opsets = opsets_of(model.opset_import)
         self.functions = {(_domain(f.domain), f.name, f.overload): f for f in model.functions}
         self.depth = 0
@@ -51,35 +58,71 @@ class NodeImporter:
 
     def refuse_unsupported(self, graph: onnx.GraphProto) -> None:
         """Name all unsupported operators in one error."""
+        unknown = self.unknown_nodes(graph)
         missing: dict[tuple[str, str], list[str]] = {}
+        for node, opset in unknown:
+            domain = _domain(node.domain)
+            name = f"{domain}.{node.op_type}" if domain else f"{node.op_type} (opset {opset})"
+            reason = why_refused(domain, node.op_type)
+            missing.setdefault((name, f" ({reason})" if reason else ""), []).append(node_name(node))
+        lines = [
+            f'  {name}: "{nodes[0]}"' + (f" and {len(nodes) - 1} more" * (len(nodes) > 1)) + why
+            for (name, why), nodes in sorted(missing.items())
+        ]
+        custom = (node for node, _ in self.all_nodes(graph) if plugin_nodes.is_custom(node))
+        lines += plugin_nodes.explain_tensorrt_libraries(self.plugins, custom, bool(missing))
+        if any(not why_refused(_domain(node.domain), node.op_type) for node, _ in unknown):
+            lines.append("A plugin can add an operator: `glassrt plugin new MODEL` starts one.")
+        if missing:
+            raise UnsupportedError("\n".join(["the model uses unsupported operators:", *lines]))
+
+    def unknown_nodes(self, graph: onnx.GraphProto) -> list[tuple[onnx.NodeProto, int]]:
+        """Those that nothing can import, with their opsets. Installed plugins get their chance."""
+        nodes = list(self.all_nodes(graph))
+        unknown = [(node, opset) for node, opset in nodes if not self._is_known(node, opset)]
+        kinds = {(node.domain, node.op_type): node for node, _ in nodes}.values()
+        if custom := {node.op_type for node in kinds if plugin_nodes.is_custom(node)}.union(
+            n.op_type for n, _ in unknown
+        ):
+            self.plugins.load_installed(custom, {node.op_type for node, _ in unknown})
+        for node, _ in nodes if self.plugins.plugins else ():
+            if plugin := plugin_nodes.plugin_for(self.plugins, node):
+                self.plugins.used[node.op_type] = Path(plugin.file).name
+        return [entry for entry in unknown if not plugin_nodes.plugin_for(self.plugins, entry[0])]
+
+    def _is_known(self, node: onnx.NodeProto, opset: int) -> bool:
+        domain = _domain(node.domain)
+        if (domain, node.op_type, node.overload) in self.functions or find_converter(
+            domain, node.op_type, opset
+        ):
+            return True
+        refused = why_refused(domain, node.op_type)
+        return not refused and bool(function_bodies.standard_schema(domain, node.op_type, opset))
+
+    def all_nodes(self, graph: onnx.GraphProto) -> Iterator[tuple[onnx.NodeProto, int]]:
+        """With those of subgraphs, and of the functions that are called."""
         seen = set()
         pending = [(node, self.opsets) for node in graph.node][::-1]
         while pending:
             node, opsets = pending.pop()
             pending += [(child, opsets) for inner in subgraphs(node) for child in inner.node]
-            domain = _domain(node.domain)
-            key, opset = (domain, node.op_type, node.overload), opsets.get(domain, 1)
-            if key in self.functions and key not in seen:
+            key = (_domain(node.domain), node.op_type, node.overload)
+            if (
+                key in self.functions
+                and key not in seen
+                and not plugin_nodes.plugin_for(self.plugins, node)
+            ):
                 seen.add(key)
                 inner_opsets = {**opsets, **opsets_of(self.functions[key].opset_import)}
                 pending += [(child, inner_opsets) for child in self.functions[key].node]
-            known = key in self.functions or find_converter(domain, node.op_type, opset)
-            reason = why_refused(domain, node.op_type)
-            if not known and (
-                reason or not function_bodies.standard_schema(domain, node.op_type, opset)
-            ):
-                name = f"{domain}.{node.op_type}" if domain else f"{node.op_type} (opset {opset})"
-                missing.setdefault((name, f" ({reason})" if reason else ""), []).append(
-                    _node_name(node)
-                )
-        if missing:
-            lines = [
-                f'  {name}: "{nodes[0]}"' + (f" and {len(nodes) - 1} more" * (len(nodes) > 1)) + why
-                for (name, why), nodes in sorted(missing.items())
-            ]
-            raise UnsupportedError("\n".join(["the model uses unsupported operators:", *lines]))
+            yield node, opsets.get(key[0], 1)
 
     def run_graph(self, graph: onnx.GraphProto, names: Names, opsets: Opsets) -> list[Any]:
+        if self.plugins.used:
+            typed = (x for x in (*graph.value_info, *graph.output) if x.type.tensor_type.elem_type)
+            self.declared_types |= {
+                x.name: numpy_dtype(x.type.tensor_type.elem_type) for x in typed
+            }
         for tensor in graph.initializer:
             if tensor.name not in names.maps[0]:
                 names[tensor.name] = self.constant(tensor)
@@ -100,7 +143,7 @@ class NodeImporter:
         self.depth += 1
         try:
             for node in runnable_order(nodes, outputs):
-                NodeSite(self, node, names, opsets, caller or _node_name(node)).convert()
+                NodeSite(self, node, names, opsets, caller or node_name(node)).convert()
         finally:
             self.depth -= 1
         return [_look_up(names, name, "an output") for name in outputs]
@@ -186,6 +229,13 @@ class NodeSite:
 
     def _results(self) -> tuple[Any, ...]:
         node, domain = self.node, _domain(self.node.domain)
+        if plugin := plugin_nodes.plugin_for(self.importer.plugins, node):
+            attributes = {a.name: self.importer.attribute(a) for a in node.attribute}
+            # A function's body has names of its own.
+            declared = self.importer.declared_types if self.origin == node_name(node) else {}
+            return plugin_nodes.import_plugin_node(
+                plugin, node, self.origin, self.inputs, attributes, declared
+            )
         function = self.importer.functions.get((domain, node.op_type, node.overload))
         if function is not None:
             return self._inline(function)
@@ -263,5 +313,5 @@ def _domain(name: str) -> str:
     return "" if name == "ai.onnx" else name
 
 
-def _node_name(node: onnx.NodeProto) -> str:
+def node_name(node: onnx.NodeProto) -> str:
     return node.name or next(filter(None, node.output), node.op_type)

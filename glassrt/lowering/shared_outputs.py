@@ -6,6 +6,7 @@ from glassrt import dtypes
 from glassrt.fusion import Schedule
 from glassrt.ir import Graph, Value
 from glassrt.ir.ops.elementwise import Cast
+from glassrt.ir.ops.plugin import PluginCall
 
 
 def share_output_buffers(schedule: Schedule) -> Schedule:
@@ -15,14 +16,17 @@ def share_output_buffers(schedule: Schedule) -> Schedule:
     outputs = list(graph.outputs)
     for position, output in enumerate(outputs):
         source, group = _before_rounding(output.inputs[0]), group_of[output]
-        same_bytes = source in group.stores and schedule.storage(source) == output.dtype
+        # A plugin's result would be copied there by a kernel of its own.
+        by_plugin = isinstance(source.op, PluginCall)
+        same_bytes = (by_plugin or source in group.stores) and schedule.storage(
+            source
+        ) == output.dtype
         # An op that works in place would change its operand's buffer.
         if same_bytes and source not in outputs and not _is_overwritten(source, graph):
             group.stores.remove(output)
             outputs[position] = source
-    return Schedule(
-        Graph(graph.inputs, outputs, graph.effects), schedule.groups, schedule.precision
-    )
+    groups = [group for group in schedule.groups if group.stores]
+    return Schedule(Graph(graph.inputs, outputs, graph.effects), groups, schedule.precision)
 
 
 def _before_rounding(value: Value) -> Value:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections import Counter
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +16,7 @@ from glassrt.ir.apply import Constant
 from glassrt.ir.ops.control import If, While
 from glassrt.ir.ops.effects import DefineDim
 from glassrt.ir.ops.loops import WriteRow
+from glassrt.ir.ops.plugin import PluginCall
 from glassrt.kernels import template_for
 from glassrt.kernels.generate import Candidate
 from glassrt.kernels.hardware import Hardware
@@ -32,6 +34,7 @@ from glassrt.plan.plan import (
     LoopStep,
     Place,
     Plan,
+    PluginStep,
     Step,
     Variant,
 )
@@ -64,7 +67,11 @@ class PlanBuilder:
         for place, values in ((Place.INPUT, graph.inputs), (Place.OUTPUT, graph.outputs)):
             for position, value in enumerate(values):
                 buffer = Buffer(
-                    place, schedule.storage(value), sym.upper_bound(value.size), position
+                    place,
+                    schedule.storage(value),
+                    sym.upper_bound(value.size),
+                    position,
+                    shape=value.shape,
                 )
                 self._buffers[value] = self._new_buffer(buffer)
         self.plan.steps = self._steps(schedule)
@@ -116,7 +123,7 @@ class PlanBuilder:
         if isinstance(value.op, Constant):
             return self._weight(value, value.op, dtype)
         if value not in self._buffers:
-            buffer = Buffer(Place.ARENA, dtype, sym.upper_bound(value.size))
+            buffer = Buffer(Place.ARENA, dtype, sym.upper_bound(value.size), shape=value.shape)
             if isinstance(value.op, DefineDim):
                 buffer = Buffer(Place.STATE, dtype, 1, self.word_of(value.op.symbol))
             self._buffers[value] = self._new_buffer(buffer)
@@ -127,7 +134,9 @@ class PlanBuilder:
             recipe = constant.recipe or recipes.literal(constant.array)
             if dtype != value.dtype:
                 recipe = recipes.Recipe("cast", dtype, {}, (recipe,))
-            buffer = Buffer(Place.WEIGHT, dtype, value.size, len(self.plan.weights))
+            buffer = Buffer(
+                Place.WEIGHT, dtype, value.size, len(self.plan.weights), shape=value.shape
+            )
             self.plan.weights.append(recipe)
             self._weights[value, dtype] = self._new_buffer(buffer)
         return self._weights[value, dtype]
@@ -150,6 +159,11 @@ class PlanBuilder:
             "reads": reads,
             "writes": buffers(group.stores),
         }
+        if isinstance(node.op, PluginCall):
+            assert node.op.plan is not None
+            return self._plugin_step(
+                node.op.plan, buffers(node.inputs + node.outputs), common["name"]
+            )
         if isinstance(node.op, WriteRow):
             common["writes"] += buffers(node.inputs[:1])
         if isinstance(node.op, If):
@@ -169,6 +183,43 @@ class PlanBuilder:
             OpenStep(step, template_for(group, schedule.precision, self.hardware))
         )
         return step
+
+    def _plugin_step(self, own: Plan, operands: list[int], name: str) -> PluginStep:
+        """Moves the step of a plugin's own plan into this one. Its other buffers are workspace."""
+        (step,) = own.steps
+        assert isinstance(step, PluginStep)
+        if any(self.plan.buffers[n].dtype != b.dtype for n, b in zip(operands, own.buffers)):
+            raise AssertionError(f"an operand of {name} is not stored in the type of its format")
+        moved = operands + [
+            self._new_buffer(dataclasses.replace(buffer, shape=None))
+            for buffer in own.buffers[len(operands) :]
+        ]
+        self.plan.kernels += [
+            k for i, k in enumerate(own.kernels) if k not in self.plan.kernels + own.kernels[:i]
+        ]
+        launches = [
+            dataclasses.replace(
+                launch,
+                kernel=self.plan.kernels.index(own.kernels[launch.kernel]),
+                arguments=[
+                    BufferArgument(moved[a.buffer]) if isinstance(a, BufferArgument) else a
+                    for a in launch.arguments
+                ],
+            )
+            for launch in step.launches
+        ]
+        return dataclasses.replace(
+            step,
+            name=name,
+            reads=[moved[number] for number in step.reads],
+            writes=[moved[number] for number in step.writes],
+            frees=[],
+            operands=[
+                x if x.buffer is None else dataclasses.replace(x, buffer=moved[x.buffer])
+                for x in step.operands
+            ],
+            launches=launches,
+        )
 
     def _inline(self, schedule: Schedule, inputs: list[int], outputs: list[int]) -> list[Step]:
         self._buffers.update(zip(schedule.graph.inputs, inputs))

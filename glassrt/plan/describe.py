@@ -6,10 +6,26 @@ import dataclasses
 from typing import Any
 
 from glassrt import symbolic as sym
-from glassrt.plan.plan import CopyStep, IfStep, KernelStep, LoopStep, Place, Plan, Step, walk
+from glassrt.plan.plan import (
+    CopyStep,
+    IfStep,
+    KernelStep,
+    LoopStep,
+    Place,
+    Plan,
+    PluginStep,
+    Step,
+    walk,
+)
 from glassrt.plan.signature import Sizes, TensorSpec
 
-_KINDS = {KernelStep: "kernel", CopyStep: "copy", IfStep: "if", LoopStep: "loop"}
+_KINDS = {
+    KernelStep: "kernel",
+    CopyStep: "copy",
+    IfStep: "if",
+    LoopStep: "loop",
+    PluginStep: "plugin",
+}
 
 
 def describe_tensor(spec: TensorSpec) -> dict[str, Any]:
@@ -59,10 +75,56 @@ def _launches(plan: Plan, conditional_nodes: bool) -> dict[str, Any]:
         for fault in plan.faults
         if fault.capacity is not None
     ]
+    apart = [s.name for s in walk(plan.steps) if isinstance(s, PluginStep) and not s.capturable]
+    extra += [
+        f'"{name}": it cannot be captured, so steps are launched one by one' for name in apart
+    ]
     return {
-        "graph_launches": None if deciding else 1,
-        "host_synchronizations": None if deciding else 0,
+        "graph_launches": None if deciding or apart else 1,
+        "host_synchronizations": None if deciding or apart else 0,
         "extra_launches": list(dict.fromkeys(extra)),
+    }
+
+
+def buffer_name(plan: Plan, number: int) -> str:
+    """The model's name for an input or an output. Fusion leaves the others without one."""
+    buffer, signature = plan.buffers[number], plan.signature
+    specs = {Place.INPUT: signature.inputs, Place.OUTPUT: signature.outputs}.get(buffer.place)
+    if specs:
+        return specs[buffer.position].name
+    return f"{'value' if buffer.place is Place.ARENA else buffer.place} {number}"
+
+
+def _tensors(plan: Plan, numbers: list[int], sizes: Sizes) -> list[dict[str, Any]]:
+    return [
+        {
+            "name": buffer_name(plan, number),
+            "dtype": buffer.dtype.name,
+            "shape": [sym.evaluate(sym.upper_bound(dim), sizes) for dim in buffer.shape],
+        }
+        for number in dict.fromkeys(numbers)
+        if (buffer := plan.buffers[number]).shape is not None and buffer.place is not Place.WEIGHT
+    ]
+
+
+def _plugin(step: PluginStep) -> dict[str, Any]:
+    mark = {"cuda": "", None: ", unchecked"}.get(step.checked_on, ", unchecked on a GPU")
+    return {
+        "tactic": f"{step.runs}: {step.format}{mark}",
+        "plugin": {
+            "op_type": step.op_type,
+            "runs": step.runs,
+            "format": step.format,
+            "file": step.file,
+            "checked": step.checked_on == "cuda",
+            "checked_on": step.checked_on,
+            "capturable": step.capturable,
+        },
+        "variants": [
+            {"tactic": f"launch {number}", "kernel": launch.kernel, "guard": []}
+            for number, launch in enumerate(step.launches, 1)
+        ],
+        "tried": [dataclasses.asdict(trial) for trial in step.trials],
     }
 
 
@@ -76,7 +138,11 @@ def _step(plan: Plan, step: Step, sizes: Sizes, parent: str | None) -> dict[str,
         "place": "device",
         "inside": parent,
         "writes": [f"{plan.buffers[n].dtype}[{plan.buffers[n].count}]" for n in step.writes],
+        "inputs": _tensors(plan, step.reads, sizes),
+        "outputs": _tensors(plan, step.writes, sizes),
     }
+    if isinstance(step, PluginStep):
+        return entry | _plugin(step)
     if not isinstance(step, KernelStep):
         return entry
     typical = step.variant_for(sizes)

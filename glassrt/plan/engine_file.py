@@ -27,6 +27,7 @@ from glassrt.errors import EngineFileError, GlassError
 from glassrt.files import replacing
 from glassrt.options import BuildOptions
 from glassrt.plan.codec import Decoder, Encoder
+from glassrt.plan.foreign_files import TENSORRT_ADVICE, is_tensorrt_engine, without_prefix
 from glassrt.plan.plan import Plan
 from glassrt.plan.source import SourceModel
 from glassrt.version import __version__
@@ -34,10 +35,8 @@ from glassrt.version import __version__
 FILE_FORMAT = 1
 PLAN_FORMAT = 1
 _SHARD_BYTES = 64 << 20
-_OTHER_FILES = {
-    b"\x08": "it looks like an ONNX model, which has to be built first",
-    b"ftrt": "it is TensorRT's; build from the ONNX file instead",
-}
+ZIP_MAGIC = b"PK\x03\x04"
+_LONGEST_HEADER = 1 << 24
 _DAMAGE = (
     zipfile.BadZipFile,
     safetensors.SafetensorError,
@@ -102,7 +101,7 @@ def _write_contents(file: BinaryIO, contents: Contents) -> None:
             "format": FILE_FORMAT,
             "written_by": f"glassrt {__version__}",
             "built_for": contents.built_for,
-            "options": dataclasses.asdict(contents.options),
+            "options": _stored_options(contents.options),
             "metadata": contents.metadata,
             "weight_names": list(contents.source.weights),
             "weights": _write_arrays(archive, "weights", list(contents.source.weights.values())),
@@ -117,11 +116,27 @@ def _write_contents(file: BinaryIO, contents: Contents) -> None:
         _write(archive, "manifest.json", json.dumps(manifest, indent=1).encode())
 
 
+def _stored_options(options: BuildOptions) -> dict[str, Any]:
+    """Later options are left out while unused, so that such files open in earlier releases too."""
+    stored = dataclasses.asdict(options)
+    return {k: v for k, v in stored.items() if v or k not in ("extra_outputs", "plugins")}
+
+
+def first_bytes(file: BinaryIO) -> bytes:
+    """After the header that Ultralytics puts before an engine, if there is one."""
+    start = file.read(5)
+    if start[4:] == b"{" and not start.startswith(ZIP_MAGIC):
+        start += file.read(min(int.from_bytes(start[:4], "little"), _LONGEST_HEADER) + 3)
+    return bytes(without_prefix(start)[:4])
+
+
 def _read_file(file: BinaryIO, label: str) -> Contents:
-    start = file.read(4)
-    if start != b"PK\x03\x04":
-        hints = [hint for magic, hint in _OTHER_FILES.items() if start.startswith(magic)]
-        raise EngineFileError(": ".join([f"{label} is not a GlassRT engine", *hints]))
+    start = first_bytes(file)
+    if is_tensorrt_engine(start):
+        raise EngineFileError(f"{label} is not a GlassRT engine: it is {TENSORRT_ADVICE}")
+    if start != ZIP_MAGIC:
+        hint = ": it looks like an ONNX model, which has to be built first" * (start[:1] == b"\x08")
+        raise EngineFileError(f"{label} is not a GlassRT engine{hint}")
     try:
         with zipfile.ZipFile(file) as archive:
             manifest = json.loads(archive.read("manifest.json"))
@@ -175,6 +190,17 @@ def _write_arrays(archive: zipfile.ZipFile, stem: str, arrays: Sequence[np.ndarr
 def _read_arrays(archive: zipfile.ZipFile, table: list[Any]) -> list[np.ndarray]:
     members = dict.fromkeys(member for member, _, _ in table)
     with ThreadPoolExecutor() as pool:  # reading and checksumming let go of the interpreter
-        loaded = pool.map(lambda member: safetensors.numpy.load(archive.read(member)), members)
+        loaded = pool.map(lambda member: _views_of(archive.read(member)), members)
         shards = dict(zip(members, loaded))
-    return [shards[member][key].view(dtypes.by_name(dtype)) for member, key, dtype in table]
+    found = ((*shards[member][key], dtype) for member, key, dtype in table)
+    return [raw.view(dtypes.by_name(dtype)).reshape(shape) for raw, shape, dtype in found]
+
+
+def _views_of(data: bytes) -> dict[str, tuple[np.ndarray, list[int]]]:
+    """Each tensor's bytes and shape. The library's own reader would copy them all."""
+    start = 8 + int.from_bytes(data[:8], "little")
+    body = np.frombuffer(data, np.uint8, offset=start)
+    header = json.loads(data[8:start])
+    return {
+        key: (body[slice(*entry["data_offsets"])], entry["shape"]) for key, entry in header.items()
+    }

@@ -5,13 +5,13 @@ from __future__ import annotations
 import enum
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from glassrt import symbolic as sym
 from glassrt.dtypes import DType
 from glassrt.plan.recipes import Recipe
 from glassrt.plan.signature import Signature
-from glassrt.symbolic import Dim, Expr
+from glassrt.symbolic import Dim, Expr, Shape
 
 ALIGNMENT = 256
 # Split-K kernels count arrivals in these int32 slots, and leave them at zero.
@@ -37,6 +37,7 @@ class Buffer:
     position: int = 0  # among the inputs, outputs, weights or state words
     # Arena buffers that are alive at the same time and lie lower.
     above: list[int] = field(default_factory=list)
+    shape: Shape | None = None  # in the order of memory; None for scratch space
 
     def nbytes(self, sizes: Mapping[str, int]) -> int:
         return max(0, sym.evaluate(self.count, sizes)) * self.dtype.itemsize
@@ -57,6 +58,18 @@ class Kernel:
     launch_warps: int = 0  # the compiler may add warps of its own
     # For each tensordesc, as the compiler laid it out: element size, swizzle, box rows and columns.
     descriptors: list[list[int]] = field(default_factory=list)
+
+
+@dataclass(kw_only=True)
+class PluginKernel(Kernel):
+    """A plugin's kernel. Its parameters may also be floats, and `constants` are not among them."""
+
+    language: str  # triton or cuda
+    entry: str = ""  # its name in the cubin
+    constants: dict[str, Any] = field(default_factory=dict)
+    options: list[str] = field(default_factory=list)
+    # From each line of `source` on, the file and the line that the text came from.
+    origins: list[tuple[int, str, int]] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -108,6 +121,66 @@ class KernelStep(BaseStep):
         return next(v for v in self.variants if all(sym.evaluate(g, sizes) >= 0 for g in v.guard))
 
 
+@dataclass(frozen=True)
+class Operand:
+    """A tensor as a plugin sees it. An optional one that the node leaves out has no buffer."""
+
+    name: str
+    role: str  # input, output or workspace
+    tensor: str  # its name in the model
+    buffer: int | None
+    shape: Shape = ()  # in the model's order of axes
+    layout: str = "linear"
+    known: bool = False  # whether the plugin could see its elements at build time
+
+
+@dataclass
+class PluginLaunch:
+    kernel: int
+    grid: Shape
+    threads: Shape  # empty where the compiler decides
+    shared_bytes: Dim
+    arguments: list[BufferArgument | Dim | float]
+
+
+@dataclass(frozen=True)
+class TensorAttribute:
+    dtype: DType
+    shape: tuple[int, ...]
+    data: bytes
+
+
+class Runs(enum.StrEnum):
+    """What a plugin's step runs. All but the kernels is host code, which no engine file holds."""
+
+    TRITON = "triton"
+    CUDA = "cuda"
+    LIBRARY = "library"
+    LIBRARY_HOST = "library on the host"
+    LIBRARY_SAMPLE = "library's generator"
+    REFERENCE = "reference"
+
+
+@dataclass(kw_only=True)
+class PluginStep(BaseStep):
+    op_type: str
+    domain: str
+    runs: str  # one of Runs
+    format: str
+    file: str  # where the plugin came from, for people
+    operands: list[Operand]
+    attributes: dict[str, Any]
+    launches: list[PluginLaunch] = field(default_factory=list)
+    library_digest: str = ""
+    capturable: bool = True
+    checked_on: str | None = None  # the target that ran it during the build
+    trials: list[Trial] = field(default_factory=list)
+
+    @property
+    def needs_host_code(self) -> bool:
+        return self.runs not in (Runs.TRITON, Runs.CUDA)
+
+
 @dataclass(kw_only=True)
 class CopyStep(BaseStep):
     """Copies the one buffer that it reads into the one that it writes."""
@@ -134,7 +207,7 @@ class LoopStep(BaseStep):
         return [self.body]
 
 
-Step: TypeAlias = KernelStep | CopyStep | IfStep | LoopStep
+Step: TypeAlias = KernelStep | PluginStep | CopyStep | IfStep | LoopStep
 
 
 @dataclass(frozen=True)
@@ -171,6 +244,18 @@ class Plan:
 
 def aligned(nbytes: int) -> int:
     return -(-nbytes // ALIGNMENT) * ALIGNMENT
+
+
+def memory_order(layout: str, rank: int) -> tuple[int, ...]:
+    """The axes, from the outermost in memory to the innermost."""
+    return (0, *range(2, rank), 1) if layout == "channels_last" else tuple(range(rank))
+
+
+def strides_of(shape: Shape, layout: str) -> Shape:
+    """In elements."""
+    order = memory_order(layout, len(shape))
+    inner = {axis: order[place + 1 :] for place, axis in enumerate(order)}
+    return tuple(sym.product(shape[other] for other in inner[a]) for a in range(len(shape)))
 
 
 def walk(steps: list[Step]) -> Iterator[Step]:

@@ -2,15 +2,27 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
 from glassrt import symbolic as sym
 from glassrt.errors import InputError
-from glassrt.plan.plan import BufferArgument, CopyStep, IfStep, KernelStep, Plan, Step
+from glassrt.plan.plan import (
+    BufferArgument,
+    CopyStep,
+    IfStep,
+    KernelStep,
+    Plan,
+    PluginLaunch,
+    PluginStep,
+    Step,
+)
+from glassrt.runtime.placed import HostCode, placed_operands
 
 _LARGEST_GRID = (1 << 31) - 1
+_LARGEST_GRID_SIDE = 65535  # along y and z
 
 
 class Region(NamedTuple):
@@ -30,6 +42,25 @@ class Launch(BaseCommand):
     function: Any
     grid: int
     arguments: list[Region | int]
+
+
+@dataclass
+class PluginKernelLaunch:
+    function: Any
+    grid: tuple[int, ...]
+    threads: tuple[int, ...]  # empty where the compiler decides
+    shared_bytes: int
+    arguments: list[Region | int | float]
+
+
+@dataclass
+class RunPlugin(BaseCommand):
+    """A plugin's kernels, or a call of its host code with the stream."""
+
+    launches: list[PluginKernelLaunch]
+    inputs: list[Region]
+    call: Callable[[int], None] | None = None
+    capturable: bool = True
 
 
 @dataclass
@@ -80,7 +111,7 @@ class Loop(BaseCommand):
         return [self.body]
 
 
-Command: TypeAlias = Launch | Copy | Clear | StridedCopy | Branch | Loop
+Command: TypeAlias = Launch | RunPlugin | Copy | Clear | StridedCopy | Branch | Loop
 
 
 def commands_for(
@@ -89,7 +120,11 @@ def commands_for(
     region_of: Callable[[int], Region],
     functions: Sequence[Any],
     status: int,
+    host_code: Mapping[str, HostCode],
+    steps: list[Step] | None = None,
 ) -> list[Command]:
+    """`host_code` is by the name of a step. `steps` are all of the plan's, unless given."""
+
     def convert(steps: list[Step]) -> list[Command]:
         commands = [command_for(step) for step in steps]
         for step, command in zip(steps, commands):
@@ -109,6 +144,8 @@ def commands_for(
                 for a in variant.arguments
             ]
             return Launch(step.name, functions[variant.kernel], grid, arguments)
+        if isinstance(step, PluginStep):
+            return plugin_command(step)
         if isinstance(step, CopyStep):
             return Copy(step.name, region_of(step.writes[0]), region_of(step.reads[0]))
         condition = region_of(step.condition).address
@@ -116,4 +153,47 @@ def commands_for(
             return Branch(step.name, condition, status, *map(convert, step.blocks))
         return Loop(step.name, condition, status, convert(step.body))
 
-    return convert(plan.steps)
+    def plugin_command(step: PluginStep) -> RunPlugin:
+        inputs = [region_of(number) for number in step.reads if number not in step.writes]
+        command = RunPlugin(step.name, [], inputs, capturable=step.capturable)
+        if not any(region_of(number).nbytes for number in step.writes):
+            return command
+        if step.needs_host_code:
+            operands = placed_operands(plan, step, sizes, lambda number: region_of(number).address)
+            command.call = functools.partial(host_code[step.name], step, operands)
+        launches = (plugin_launch(step, launch) for launch in step.launches)
+        command.launches = [launch for launch in launches if min(launch.grid) > 0]
+        return command
+
+    def plugin_launch(step: PluginStep, launch: PluginLaunch) -> PluginKernelLaunch:
+        grid, threads = (
+            tuple(sym.evaluate(dim, sizes) for dim in dims)
+            for dims in (launch.grid, launch.threads)
+        )
+        if grid[0] > _LARGEST_GRID or max(grid[1:]) > _LARGEST_GRID_SIDE:
+            raise InputError(f'step "{step.name}" has the grid {grid}, more than CUDA allows')
+        kinds = plan.kernels[launch.kernel].parameters
+        arguments = [
+            region_of(a.buffer) if isinstance(a, BufferArgument) else _scalar(step, kind, a, sizes)
+            for kind, a in zip(kinds, launch.arguments)
+        ]
+        shared_bytes = sym.evaluate(launch.shared_bytes, sizes)
+        return PluginKernelLaunch(functions[launch.kernel], grid, threads, shared_bytes, arguments)
+
+    return convert(plan.steps if steps is None else steps)
+
+
+def _scalar(
+    step: PluginStep, kind: str, argument: sym.Dim | float, sizes: Mapping[str, int]
+) -> int | float:
+    value = argument if isinstance(argument, float) else sym.evaluate(argument, sizes)
+    if kind.startswith("fp"):
+        return float(value)
+    if kind[0] in "iu":
+        lowest = -(1 << int(kind[1:]) - 1) if kind[0] == "i" else 0
+        if not lowest <= value < lowest + (1 << int(kind[1:])):
+            raise InputError(
+                f'step "{step.name}" would pass {value} to a kernel that takes {kind} there; '
+                "declare that parameter as tl.int64, or as long long"
+            )
+    return value

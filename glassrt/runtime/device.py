@@ -11,8 +11,23 @@ import numpy as np
 
 from glassrt import dtypes
 from glassrt.dtypes import DType
+from glassrt.errors import DeviceError
 from glassrt.plan.plan import Kernel
 from glassrt.runtime.commands import Branch, Command, Loop, Region
+
+
+class KernelFault(DeviceError):
+    """A kernel did something that it must not. On a GPU, that ends the process's use of it."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(cause)
+        self.cause = cause
+
+    def __str__(self) -> str:
+        return (
+            f"{self.cause}\nTo find the node, the tensor and the source line, run again with "
+            "--debug (debug=True in Python)."
+        )
 
 
 class Arena(Protocol):

@@ -34,6 +34,18 @@ def copy_results(results: Sequence[np.ndarray], outputs: Sequence[np.ndarray]) -
             output.flat[: result.size] = result.ravel()
 
 
+def sizes_in_state(plan: Plan, sizes: Sizes, state: np.ndarray) -> Sizes:
+    """The sizes with the device dims that the state words give. Raises the fault, if one is set."""
+    status, *counts = state.tolist()
+    sizes = sizes | dict(zip(map(str, plan.device_dims), counts))
+    if status:
+        fault = plan.faults[FIRST_FAULT - status]
+        if fault.capacity is not None:
+            raise OutOfRoom(str(fault.capacity), sizes[str(fault.dim)])
+        raise InputError(fault.message)
+    return sizes
+
+
 class PlanExecutor:
     def __init__(
         self, plan: Plan, loaded: LoadedPlan, device: Device, settings: RunSettings
@@ -82,16 +94,10 @@ class PlanExecutor:
     def sizes_after(self, state: np.ndarray) -> Sizes:
         """The last run's sizes with its device dims, given its state words. Raises its fault."""
         assert self.last_sizes is not None
-        status, *counts = state.tolist()
-        sizes = self.last_sizes | dict(zip(map(str, self.plan.device_dims), counts))
-        if status:
+        if state[0]:
             self.device.fill(self._bookkeeping, 0)
             self.device.execute([])
-            fault = self.plan.faults[FIRST_FAULT - status]
-            if fault.capacity is not None:
-                raise OutOfRoom(str(fault.capacity), sizes[str(fault.dim)])
-            raise InputError(fault.message)
-        return sizes
+        return sizes_in_state(self.plan, self.last_sizes, state)
 
     def time(self, inputs: Sequence[Any], sizes: Sizes, runs: int) -> list[float]:
         return self.device.time(self.commands(sizes, self.stage(inputs, sizes)), runs, cold=False)
@@ -149,7 +155,9 @@ class PlanExecutor:
                     address = self._counters
             return Region(address, buffer.nbytes(sizes))
 
-        commands = commands_for(self.plan, sizes, region_of, self.loaded.functions, self.state)
+        commands = commands_for(
+            self.plan, sizes, region_of, self.loaded.functions, self.state, self.loaded.host_code
+        )
         # Here a fault stops the steps after it, so one that nobody asked about must not stay set.
         stoppable = self.plan.device_dims or any(step.blocks for step in self.plan.steps)
         if self.plan.faults and stoppable:

@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
@@ -15,10 +16,11 @@ import numpy as np
 from glassrt.errors import DeviceError, notice
 from glassrt.plan import recipes
 from glassrt.plan.describe import describe_plan
-from glassrt.plan.plan import Plan, aligned
+from glassrt.plan.plan import Plan, PluginStep, aligned, walk
 from glassrt.plan.signature import Signature, Sizes
 from glassrt.plan.source import SourceModel
 from glassrt.runtime.device import Arena, Device
+from glassrt.runtime.placed import HostCode
 from glassrt.runtime.target import Target, gpu_architecture
 
 Shapes = dict[str, tuple[int, ...]]
@@ -44,6 +46,8 @@ class RunSettings:
     graphs: bool = True
     nvtx: bool = False
     slot: ArenaSlot = field(default_factory=ArenaSlot)
+    debug: bool = False
+    reproducer_dir: Path | None = None
 
 
 class Executor(Protocol):
@@ -79,7 +83,14 @@ class Program(Protocol):
 class LoadedPlan:
     """A plan's weights and kernels, on a device."""
 
-    def __init__(self, plan: Plan, weights: Mapping[str, np.ndarray], device: Device) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        weights: Mapping[str, np.ndarray],
+        device: Device,
+        host_code: Mapping[str, HostCode],
+    ) -> None:
+        self.host_code = host_code
         self.functions: list[Any] = []
         allocations: list[int] = []
         self.close = weakref.finalize(self, _release, device, allocations, self.functions)
@@ -156,6 +167,28 @@ class PlanProgram:
         if self._loaded is not None:
             self._loaded.close()
 
+    def host_code(self) -> dict[str, HostCode]:
+        """By step. It comes from the plugins that the caller gave, never from the engine's file."""
+        return {
+            step.name: self._target.plugins.host_code(step)
+            for step in walk(self.plan.steps)
+            if isinstance(step, PluginStep) and step.needs_host_code
+        }
+
+    def gpu_number(self) -> int | None:
+        """None on the emulator. It is an error if the plan does not fit this machine's GPU."""
+        if self._target.name == "emulator":
+            return None
+        advice = "Save it, and load it with target='auto' to rebuild it for this machine."
+        built_for = f"this engine was built for sm_{self.plan.architecture}"
+        try:
+            here = gpu_architecture(self._target.device)
+        except DeviceError as error:
+            raise DeviceError(f"{built_for}, and {error}. {advice}") from None
+        if here != self.plan.architecture:
+            raise DeviceError(f"{built_for}, but the GPU is sm_{here}. {advice}")
+        return self._target.device
+
     def _has_conditional_nodes(self) -> bool:
         if self._target.name != "cuda":
             return True
@@ -166,22 +199,20 @@ class PlanProgram:
     def _load(self) -> LoadedPlan:
         with self._lock:
             if self._loaded is None:
-                self._loaded = LoadedPlan(self.plan, self._source.weights, self._new_device())
+                host_code, weights = self.host_code(), self._source.weights
+                self._loaded = LoadedPlan(self.plan, weights, self._new_device(), host_code)
             return self._loaded
 
     def _new_device(self) -> Device:
-        if self._target.name == "emulator":
-            from glassrt.targets.emulator import EmulatorDevice
+        return new_device(self.gpu_number())
 
-            return EmulatorDevice()
-        advice = "Save it, and load it with target='auto' to rebuild it for this machine."
-        built_for = f"this engine was built for sm_{self.plan.architecture}"
-        try:
-            here = gpu_architecture(self._target.device)
-        except DeviceError as error:
-            raise DeviceError(f"{built_for}, and {error}. {advice}") from None
-        if here != self.plan.architecture:
-            raise DeviceError(f"{built_for}, but the GPU is sm_{here}. {advice}")
-        from glassrt.runtime.cuda.device import CudaDevice
 
-        return CudaDevice(self._target.device)
+def new_device(gpu: int | None) -> Device:
+    """That GPU, or with None the emulator."""
+    if gpu is None:
+        from glassrt.targets.emulator import EmulatorDevice
+
+        return EmulatorDevice()
+    from glassrt.runtime.cuda.device import CudaDevice
+
+    return CudaDevice(gpu)

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from glassrt.errors import BuildError, DeviceError, notice
+from glassrt.plugins.loading import PluginSet
 from glassrt.timing_cache import TimingCache
 
 
@@ -19,6 +20,7 @@ class Target:
     cache_folder: Path | None = None
     progress: bool | None = None
     timing_cache: TimingCache | None = None
+    plugins: PluginSet = field(default_factory=PluginSet, compare=False)
 
     @property
     def memory(self) -> str:

@@ -6,7 +6,7 @@ import statistics
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -20,10 +20,14 @@ from glassrt.ir import Node, Role, Value
 from glassrt.ir.apply import evaluate_op
 from glassrt.ir.ops.control import If, While
 from glassrt.ir.ops.effects import DefineDim
+from glassrt.ir.ops.plugin import PluginCall
 from glassrt.plan.signature import Signature, Sizes
 from glassrt.runtime.device import wall_times
 from glassrt.runtime.executor import copy_results
 from glassrt.runtime.program import OutOfRoom, RunSettings
+
+if TYPE_CHECKING:
+    from glassrt.plugins.use import Use
 
 
 class CpuProgram:
@@ -43,6 +47,17 @@ class CpuProgram:
         self.constants.clear()
 
     def describe(self) -> dict[str, Any]:
+        graph, signature = self.schedule.graph, self.signature
+        specs = zip(graph.inputs + graph.outputs, signature.inputs + signature.outputs)
+        names = {value: spec.name for value, spec in specs}
+
+        def tensor(value: Value) -> dict[str, Any]:
+            return {
+                "name": names.setdefault(value, f"value {len(names)}"),
+                "dtype": self.schedule.storage(value).name,
+                "shape": list(map(sym.hint, value.shape)),
+            }
+
         steps = [
             {
                 "name": name,
@@ -52,8 +67,11 @@ class CpuProgram:
                 "place": "host",
                 "inside": self._parents[group],
                 "writes": [str(value) for value in group.stores],
+                "inputs": [tensor(value) for value in group.reads if value.array is None],
+                "outputs": list(map(tensor, group.stores)),
                 "fusion_stopped": list(dict.fromkeys(group.stopped)),
             }
+            | _plugin_entry(group.root, self.schedule.precision.mode)
             for group, name in self.names.items()
         ]
         weight_bytes = sum(array.nbytes for array in self.constants.values())
@@ -153,14 +171,26 @@ class CpuExecutor:
                 for i, value in enumerate(matrix_operands(node)):
                     if schedule.storage(value) != dtype:
                         operands[i] = _rounded(operands[i], dtype)
-            known.update(zip(node.outputs, self._run_node(node, operands, group)))
+            known.update(zip(node.outputs, self.run_node(node, operands, group)))
             for value in node.inputs:
                 if last_use[value] is node and value not in group.stores:
                     known.pop(value, None)
         return {value: _rounded(known[value], schedule.storage(value)) for value in group.stores}
 
-    def _run_node(self, node: Node, operands: list[np.ndarray], group: Group) -> list[np.ndarray]:
+    def use_at(self, node: Node, operands: list[np.ndarray]) -> Use:
+        """A plugin's node, with this run's sizes."""
+        assert isinstance(node.op, PluginCall)
+        sizes = self.result_sizes()
+        shapes = [tuple(max(0, sym.evaluate(dim, sizes)) for dim in y.shape) for y in node.outputs]
+        return node.op.use.at(operands, shapes)
+
+    def run_node(self, node: Node, operands: list[np.ndarray], group: Group) -> list[np.ndarray]:
         op, sizes = node.op, self.result_sizes()
+        if isinstance(op, PluginCall):
+            from glassrt.plugins.on_host import compute
+
+            precision = self.program.schedule.precision.mode
+            return compute(self.use_at(node, operands), operands, precision)
         if isinstance(op, If):
             return self._run_graph(group.subschedules[0 if operands[0] else 1], operands[1:])
         if isinstance(op, While):
@@ -179,6 +209,17 @@ class CpuExecutor:
             return evaluate_op(op, operands, [value.dtype for value in node.outputs])
         except InputError as error:
             raise InputError(f'node "{next(iter(node.origins or ()), "")}": {error}') from None
+
+
+def _plugin_entry(node: Node, precision: str) -> dict[str, Any]:
+    if not isinstance(node.op, PluginCall):
+        return {}
+    from glassrt.plugins.on_host import host_way
+
+    plugin, runs = node.op.use.plugin, str(host_way(node.op.use, precision))
+    facts = {"op_type": plugin.op_type, "runs": runs, "format": None, "file": plugin.file}
+    unchecked = {"checked": False, "checked_on": None, "capturable": plugin.capturable}
+    return {"kind": "plugin", "tactic": f"{runs}, unchecked", "plugin": facts | unchecked}
 
 
 def _rounded(array: np.ndarray, dtype: DType) -> np.ndarray:

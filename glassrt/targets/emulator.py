@@ -12,7 +12,7 @@ import numpy as np
 from glassrt.dtypes import DType
 from glassrt.errors import DeviceError
 from glassrt.plan.plan import ALIGNMENT, Kernel
-from glassrt.runtime.commands import Branch, Clear, Command, Copy, Launch, Loop, Region
+from glassrt.runtime.commands import Branch, Clear, Command, Copy, Launch, Loop, Region, RunPlugin
 from glassrt.runtime.device import Device, bytes_at, drive_from_host
 
 _POISON = 0xFF  # NaN in every float type, and -1 in every integer type
@@ -34,13 +34,21 @@ class _Arena:
         return self._block.ctypes.data
 
 
+def _run_plugin(command: RunPlugin) -> None:
+    def memory(region: Region) -> np.ndarray:
+        view = bytes_at(region)
+        view.flags.writeable = region not in command.inputs
+        return view
+
+    for launch in command.launches:
+        arguments = [memory(a) if isinstance(a, Region) else a for a in launch.arguments]
+        launch.function.run(command.name, launch.grid, arguments)
+    if command.call is not None:
+        command.call(0)
+
+
 class EmulatorDevice(Device):
     def __init__(self) -> None:
-        try:
-            from glassrt.targets import interpreter
-        except ImportError:
-            raise DeviceError("the emulator needs Triton: pip install triton") from None
-        self._interpreter = interpreter
         self._memory: dict[int, np.ndarray] = {}
 
     def allocate(self, nbytes: int) -> int:
@@ -68,7 +76,11 @@ class EmulatorDevice(Device):
         ctypes.memmove(target, source, nbytes)
 
     def load(self, kernel: Kernel) -> Any:
-        return self._interpreter.InterpretedKernel(kernel)
+        try:
+            from glassrt.targets.interpreter import InterpretedKernel
+        except ImportError:
+            raise DeviceError("the emulator needs Triton: pip install triton") from None
+        return InterpretedKernel(kernel)
 
     def unload(self, function: Any) -> None:
         pass
@@ -77,7 +89,9 @@ class EmulatorDevice(Device):
         for command in commands:
             if isinstance(command, Launch):
                 arguments = [a if isinstance(a, int) else bytes_at(a) for a in command.arguments]
-                command.function.run(command.name, command.grid, arguments)
+                command.function.run(command.name, (command.grid, 1, 1), arguments)
+            elif isinstance(command, RunPlugin):
+                _run_plugin(command)
             elif isinstance(command, Copy):
                 self.copy(command.target.address, *command.source)
             elif isinstance(command, Clear):

@@ -11,6 +11,7 @@ import contextlib
 import itertools
 import re
 import threading
+import traceback
 import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -22,34 +23,74 @@ from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
 from glassrt import dtypes
-from glassrt.errors import DeviceError
 from glassrt.ir.functions import FUNCTIONS
-from glassrt.plan.plan import Kernel
+from glassrt.plan.lines import source_line
+from glassrt.plan.plan import Kernel, PluginKernel
+from glassrt.runtime.device import KernelFault
 
 _RANGE_BITS = 48
 _START = 1 << (_RANGE_BITS - 1)  # so that a negative offset stays in its own range
+_FILE = "<kernel>"
 _ONE_AT_A_TIME = threading.Lock()  # the interpreter works by patching triton.language
 _builder = interpreter.interpreter_builder
 Handle = interpreter.TensorHandle
 
 
+class EmulatedFault(KernelFault):
+    """What a kernel did, to the tensor at `address` if there was one, at a line of its source."""
+
+    verb = ""
+    address: int | None = None
+    element = 0
+    kernel: Kernel
+    line: int | None = None
+
+
 class InterpretedKernel:
     def __init__(self, kernel: Kernel) -> None:
         self.kernel = kernel
-        functions = [s for s in ast.parse(kernel.source).body if isinstance(s, ast.FunctionDef)]
-        self.argument_names = [argument.arg for argument in functions[-1].args.args]
+        self.around_program: Callable[[bool], None] = _nothing  # True before each, False after
+        module = ast.parse(kernel.source)
+        functions = [s for s in module.body if isinstance(s, ast.FunctionDef)]
+        self.constants = _constants(kernel)
+        names = [argument.arg for argument in functions[-1].args.args]
+        self.argument_names = [name for name in names if name not in self.constants]
         for function in functions:
             function.decorator_list = []
-        namespace: dict[str, Any] = {"tl": tl, "libdevice": _Libdevice()}
-        exec(compile(ast.Module(list(functions), []), "<kernel>", "exec"), namespace)
+        if isinstance(kernel, PluginKernel):
+            namespace = _plugin_namespace(module, functions)
+        else:
+            namespace = {"tl": tl, "libdevice": _Libdevice()}
+            exec(compile(ast.Module(list(functions), []), _FILE, "exec"), namespace)
+            # These only affect timing.
+            timing = ["gdc_wait", "gdc_launch_dependents", "prefetch"]
+            namespace.update(dict.fromkeys(timing, _nothing), quick_tanh=_Libdevice().tanh)
         for function in functions:
             namespace[function.name].fn = namespace[function.name]  # how tl.reduce calls a helper
-        # These only affect timing.
-        namespace.update(dict.fromkeys(["gdc_wait", "gdc_launch_dependents", "prefetch"], _nothing))
-        namespace["quick_tanh"] = namespace["libdevice"].tanh
         self.function = namespace[kernel.name]
 
-    def run(self, step: str, grid: int, arguments: Sequence[np.ndarray | int]) -> None:
+    def run(
+        self, step: str, grid: Sequence[int], arguments: Sequence[np.ndarray | int | float]
+    ) -> None:
+        try:
+            self._run(step, grid, arguments)
+        except Exception as error:
+            if isinstance(error, EmulatedFault):
+                raise self._located(error, error) from None
+            if not isinstance(self.kernel, PluginKernel):
+                raise
+            fault = EmulatedFault(f'step "{step}" failed in the interpreter: {error!r}')
+            raise self._located(fault, error) from error
+
+    def _located(self, fault: EmulatedFault, cause: Exception) -> EmulatedFault:
+        frames = traceback.walk_tb(cause.__traceback__)
+        lines = [line for frame, line in frames if frame.f_code.co_filename == _FILE]
+        fault.kernel, fault.line = self.kernel, lines[-1] if lines else None
+        if fault.line and isinstance(self.kernel, PluginKernel):
+            fault.cause += f", at {source_line(self.kernel, fault.line)}"
+        return fault
+
+    def _run(self, step: str, grid: Sequence[int], arguments: Sequence[Any]) -> None:
         remaining = iter(arguments)
         parameters = self.kernel.parameters
         grouped = [
@@ -57,14 +98,39 @@ class InterpretedKernel:
         ]
         memory = _Memory(step, self.argument_names, [group[0] for group in grouped])
         with _ONE_AT_A_TIME, np.errstate(all="ignore"), _interpreting(memory):
-            tensors = [
-                _parameter(kind, (number << _RANGE_BITS) + _START, *group)
-                for number, (kind, group) in enumerate(zip(parameters, grouped))
-            ]
-            _builder.set_grid_dim(grid, 1, 1)
-            for program in range(grid):
-                _builder.set_grid_idx(program, 0, 0)
-                self.function(*tensors)
+            tensors = {
+                name: _parameter(kind, (number << _RANGE_BITS) + _START, *group)
+                for number, (name, kind, group) in enumerate(
+                    zip(self.argument_names, parameters, grouped)
+                )
+            }
+            _builder.set_grid_dim(*grid)
+            for z, y, x in itertools.product(*map(range, reversed(grid))):
+                self.around_program(True)
+                _builder.set_grid_idx(x, y, z)
+                self.function(**tensors, **self.constants)
+                self.around_program(False)
+
+
+def _constants(kernel: Kernel) -> dict[str, Any]:
+    from glassrt.plugins.triton_source import constant_from
+
+    given = kernel.constants if isinstance(kernel, PluginKernel) else {}
+    return {name: constant_from(value) for name, value in given.items()}
+
+
+def _plugin_namespace(module: ast.Module, functions: list[ast.FunctionDef]) -> dict[str, Any]:
+    """Code that people write needs Triton's rewriting, which makes assigned numbers tensors."""
+    for function in functions:
+        interpreter.ASTTransformer().visit(function)
+    namespace = dict(vars(interpreter))
+    exec(compile(ast.fix_missing_locations(module), _FILE, "exec"), namespace)
+    for name, item in list(namespace.items()):
+        if isinstance(item, types.ModuleType) and item.__name__.endswith(".libdevice"):
+            namespace[name] = _Libdevice()
+        elif callable(item) and str(getattr(item, "__module__", "")).endswith(".libdevice"):
+            namespace[name] = getattr(_Libdevice(), item.__name__)
+    return namespace
 
 
 def _nothing(*arguments: Any) -> None:
@@ -84,15 +150,40 @@ def _parameter(kind: str, address: int, value: Any, *matrix: Any) -> Any:
 
 def _argument(kind: str, value: Any) -> Any:
     triton_type = tl.str_to_ty(kind, None)
-    dtype = {"i32": np.int32, "i64": np.int64}.get(kind, np.uint64)
+    dtype = {"i32": np.int32, "i64": np.int64, "fp32": np.float32, "fp64": np.float64}.get(
+        kind, np.uint64
+    )
     return tl.tensor(Handle(np.array([value], dtype), triton_type), triton_type)
+
+
+_MORE_LIBDEVICE: dict[str, Callable[..., Any]] = {
+    **{
+        name: getattr(np, name)
+        for name in ("exp2", "log2", "log10", "trunc", "cbrt", "copysign", "hypot")
+    },
+    "atan2": np.arctan2,
+    "rsqrt": lambda x: 1 / np.sqrt(x),
+    "round": lambda x: np.copysign(np.floor(np.abs(x) + 0.5), x),
+    "nearbyint": np.rint,
+}
+_ATOMICS: dict[str, Any] = {
+    **dict.fromkeys(("ADD", "FADD"), np.add),
+    **dict.fromkeys(("MAX", "UMAX"), np.maximum),
+    **dict.fromkeys(("MIN", "UMIN"), np.minimum),
+    "AND": np.bitwise_and,
+    "OR": np.bitwise_or,
+    "XOR": np.bitwise_xor,
+}
 
 
 class _Libdevice:
     def __getattr__(self, name: str) -> Callable[..., Any]:
-        function = FUNCTIONS["round" if name == "rint" else name].numpy
-
-        def apply(*operands: Any) -> Any:
+        def apply(*given: Any) -> Any:
+            ours = FUNCTIONS.get("round" if name == "rint" else name) if name != "round" else None
+            function = ours.numpy if ours else _MORE_LIBDEVICE.get(name)
+            if function is None:
+                raise NotImplementedError(f"the emulator has no libdevice.{name}")
+            operands = [interpreter.interpreter_semantic.to_tensor(x) for x in given]
             widest = max(operands, key=lambda x: len(x.shape))
             for other in operands:
                 widest = tl.broadcast(widest, other)[0]
@@ -114,15 +205,21 @@ class _Memory:
         if not addresses.size:
             return np.empty(0, dtype), active, addresses
         number = int(addresses[0] >> _RANGE_BITS)
-        tensor = self.arguments[number].view(dtype)
+        memory = self.arguments[number] if 0 <= number < len(self.arguments) else None
+        if not isinstance(memory, np.ndarray):
+            raise EmulatedFault(f'step "{self.step}" {verb} an address that is near no tensor')
+        tensor = memory[: memory.size - memory.size % dtype.itemsize].view(dtype)
         positions = (addresses - (number << _RANGE_BITS) - _START) // dtype.itemsize
         outside = positions[(positions < 0) | (positions >= tensor.size)]
-        if outside.size:
-            raise DeviceError(
-                f'step "{self.step}" {verb} element {outside[0]} of its argument '
-                f"{self.names[number]}, which has {tensor.size}"
-            )
-        return tensor, active, positions
+        if not outside.size and (verb == "read" or memory.flags.writeable):
+            return tensor, active, positions
+        element = int((outside if outside.size else positions)[0])
+        fault = EmulatedFault(
+            f'step "{self.step}" {verb} element {element} of its argument {self.names[number]}, '
+            + (f"which has {tensor.size}" if outside.size else "which is an input")
+        )
+        fault.verb, fault.address, fault.element = verb, memory.ctypes.data, element
+        raise fault
 
     def load(self, pointers: Any, mask: Any, other: Any, *_: Any, **__: Any) -> Any:
         tensor, active, positions = self._find(pointers, mask, "read")
@@ -137,10 +234,23 @@ class _Memory:
         tensor[positions] = np.broadcast_to(value.data, active.shape)[active]
 
     def atomic(self, operation: Any, pointers: Any, value: Any, mask: Any, *_: Any) -> Any:
-        combine = {"ADD": np.add, "MAX": np.maximum, "MIN": np.minimum}[operation.name]
-        before = self.load(pointers, mask, None)
         tensor, active, positions = self._find(pointers, mask, "updated")
-        combine.at(tensor, positions, np.broadcast_to(value.data, active.shape)[active])
+        operands = np.broadcast_to(value.data, active.shape)[active]
+        before = np.zeros(active.shape, tensor.dtype)
+        combine = _ATOMICS.get(operation.name, lambda old, new: new)
+        if len(np.unique(positions)) == len(positions):
+            before[active] = tensor[positions]
+            tensor[positions] = combine(before[active], operands)
+        else:  # each lane sees what the lanes before it left
+            for lane, position, operand in zip(np.flatnonzero(active), positions, operands):
+                before.flat[lane] = tensor[position]
+                tensor[position] = combine(tensor[position], operand)
+        return Handle(before, pointers.get_element_ty())
+
+    def compare_and_swap(self, pointers: Any, expected: Any, value: Any, *_: Any) -> Any:
+        everywhere = Handle(np.ones(pointers.data.shape, bool), tl.int1)
+        before = self.load(pointers, everywhere, None)
+        self.store(pointers, value, Handle(before.data == expected.data, tl.int1))
         return before
 
 
@@ -177,6 +287,7 @@ def _interpreting(memory: _Memory) -> Iterator[None]:
         "create_masked_load": memory.load,
         "create_masked_store": memory.store,
         "create_atomic_rmw": memory.atomic,
+        "create_atomic_cas": memory.compare_and_swap,
         "cast_impl": _cast,
         "create_fp_to_fp": _cast,
         "create_dot": _dot,

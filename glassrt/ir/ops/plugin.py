@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
-
-import numpy as np
+from typing import TYPE_CHECKING
 
 from glassrt.ir.graph import Op, Role, TensorType, Value
 
 if TYPE_CHECKING:
     from glassrt.plan.plan import Plan
+    from glassrt.plugins.use import Use
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,12 +17,12 @@ class PluginCall(Op):
     """Until it has a `plan`, its operands are the model's. With one, they are its format's.
 
     The plan has one step. That reads its operands' buffers as they are, so precision must not
-    narrow them.
+    narrow them. The cpu target computes the op through `plugins.on_host`.
     """
 
     role = Role.OPAQUE
     foldable = False
-    use: Any
+    use: Use
     types: tuple[TensorType, ...]
     plan: Plan | None = None
 
@@ -36,6 +35,3 @@ class PluginCall(Op):
 
     def infer(self, *inputs: Value) -> list[TensorType]:
         return list(self.types)
-
-    def evaluate(self, *arrays: np.ndarray) -> list[np.ndarray]:
-        return self.use.compute(arrays)

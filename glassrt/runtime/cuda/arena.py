@@ -11,7 +11,8 @@ from glassrt.runtime.cuda.driver import allowed_during_capture, check, current, 
 
 
 class GrowingArena:
-    def __init__(self, number: int) -> None:
+    def __init__(self, number: int, margin: int = 0) -> None:
+        """`margin` more addresses on each side are never mapped, so that touching them faults."""
         self._current = current(number)
         self._kind = cu.CUmemAllocationProp()
         self._kind.type = cu.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
@@ -23,12 +24,14 @@ class GrowingArena:
             smallest = cu.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM
             self._granule = int(check(cu.cuMemGetAllocationGranularity(self._kind, smallest)))
             self._limit = self._rounded(gpu_properties(number).memory_bytes)
-            self._base = int(
-                check(cu.cuMemAddressReserve(self._limit, 0, 0, 0), "reserving addresses")
-            )
-        weakref.finalize(
-            self, _release, number, self._base, self._limit, self._chunks
-        ).atexit = False
+            span = self._limit + 2 * self._rounded(margin)
+            start = int(check(cu.cuMemAddressReserve(span, 0, 0, 0), "reserving addresses"))
+            self._base = start + self._rounded(margin)
+        weakref.finalize(self, _release, number, start, span, self._chunks).atexit = False
+
+    @property
+    def mapped_bytes(self) -> int:
+        return self._mapped
 
     def reserve(self, nbytes: int) -> int:
         if nbytes > self._limit:

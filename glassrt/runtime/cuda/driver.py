@@ -11,6 +11,10 @@ from typing import Any
 from cuda.bindings import driver as cu
 
 from glassrt.errors import DeviceError
+from glassrt.runtime.device import KernelFault
+
+# An illegal address, a timeout, an assertion, and the other ways in which a kernel dies.
+_KERNEL_FAULTS = frozenset([700, 702, 710, *range(714, 720)])
 
 
 def check(returned: tuple[Any, ...], doing: str = "") -> Any:
@@ -18,7 +22,8 @@ def check(returned: tuple[Any, ...], doing: str = "") -> Any:
     if returned[0]:
         status = cu.CUresult(returned[0])
         name = status.name.removeprefix("CUDA_ERROR_").lower().replace("_", " ")
-        raise DeviceError(f"CUDA error {int(status)} ({name})" + f" while {doing}" * bool(doing))
+        kind = KernelFault if int(status) in _KERNEL_FAULTS else DeviceError
+        raise kind(f"CUDA error {int(status)} ({name})" + f" while {doing}" * bool(doing))
     return returned[1] if len(returned) == 2 else returned[1:]
 
 
@@ -77,11 +82,18 @@ def allowed_during_capture() -> Iterator[None]:
 
 
 class Current:
-    """Makes a GPU's primary context, which PyTorch also uses, current for a `with` block."""
+    """Makes a GPU's context current for a `with` block.
+
+    That is the primary one, which PyTorch also uses, unless the first caller already had another
+    current, as a PyCUDA script does.
+    """
 
     def __init__(self, number: int) -> None:
         gpu_properties(number)
-        self.context = check(cu.cuDevicePrimaryCtxRetain(check(cu.cuDeviceGet(number))))
+        device, found = check(cu.cuDeviceGet(number)), check(cu.cuCtxGetCurrent())
+        self.context = check(cu.cuDevicePrimaryCtxRetain(device))
+        if int(found) and int(check(cu.cuCtxGetDevice())) == int(device):
+            self.context = found
 
     def __enter__(self) -> None:
         check(cu.cuCtxPushCurrent(self.context))

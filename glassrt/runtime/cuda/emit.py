@@ -13,14 +13,27 @@ from cuda.bindings import driver as cu
 
 from glassrt.dtypes import DType
 from glassrt.errors import DeviceError
-from glassrt.runtime.commands import Branch, Clear, Command, Copy, Launch, Loop, StridedCopy
+from glassrt.runtime.commands import (
+    Branch,
+    Clear,
+    Command,
+    Copy,
+    Launch,
+    Loop,
+    RunPlugin,
+    StridedCopy,
+)
 from glassrt.runtime.cuda.driver import (
     allowed_during_capture,
     check,
     current,
     has_conditional_nodes,
 )
-from glassrt.runtime.cuda.functions import launch_strided_copy, support_functions
+from glassrt.runtime.cuda.functions import (
+    launch_plugin_kernel,
+    launch_strided_copy,
+    support_functions,
+)
 from glassrt.runtime.device import drive_from_host
 
 _THREAD_LOCAL = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
@@ -53,6 +66,8 @@ def emit(number: int, commands: Sequence[Command], stream: int) -> None:
         if isinstance(command, Launch):
             words = [a if isinstance(a, int) else a.address for a in command.arguments]
             command.function.launch(command.grid, words, stream, after_our_kernel, command.name)
+        elif isinstance(command, RunPlugin):
+            _emit_plugin(command, stream)
         elif isinstance(command, Copy):
             if command.source.nbytes:
                 check(cu.cuMemcpyDtoDAsync(command.target.address, *command.source, stream))
@@ -69,15 +84,55 @@ def emit(number: int, commands: Sequence[Command], stream: int) -> None:
         after_our_kernel = isinstance(command, Launch)
 
 
+def _emit_plugin(command: RunPlugin, stream: int) -> None:
+    for launch in command.launches:
+        launch_plugin_kernel(launch, stream, command.name)
+    if command.call is None:
+        return
+    if command.capturable:
+        command.call(stream)
+        return
+    if is_capturing(stream):
+        raise DeviceError(
+            f'step "{command.name}" cannot be part of a capture: its library waits for the GPU, '
+            "allocates, or ignores the stream that it is given"
+        )
+    # It may use any stream, so nothing else runs beside it.
+    check(cu.cuStreamSynchronize(stream), "running the engine")
+    command.call(stream)
+    check(cu.cuCtxSynchronize(), f'running "{command.name}"')
+
+
+def _can_be_captured(commands: Sequence[Command]) -> bool:
+    return all(
+        all(map(_can_be_captured, command.blocks))
+        if isinstance(command, Branch | Loop)
+        else not isinstance(command, RunPlugin) or command.capturable
+        for command in commands
+    )
+
+
 class Replayable(Protocol):
     def launch(self, stream: int) -> None: ...
 
 
 def capture(number: int, commands: Sequence[Command], stream: int) -> Replayable:
     """Nothing runs on the stream."""
+    if not _can_be_captured(commands):
+        return OneByOne(number, commands)
     if has_conditional_nodes(number) or not any(isinstance(c, Branch | Loop) for c in commands):
         return Graph(number, commands, stream)
     return Pieces(number, commands, stream)
+
+
+class OneByOne:
+    """Stands in for a graph where a plugin cannot be captured."""
+
+    def __init__(self, number: int, commands: Sequence[Command]) -> None:
+        self._number, self._commands = number, commands
+
+    def launch(self, stream: int) -> None:
+        emit(self._number, self._commands, stream)
 
 
 class Pieces:

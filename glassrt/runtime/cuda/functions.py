@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib import resources
@@ -12,12 +13,13 @@ import numpy as np
 from cuda.bindings import driver as cu
 
 from glassrt.errors import InputError
-from glassrt.plan.plan import Kernel
-from glassrt.runtime.commands import StridedCopy
+from glassrt.plan.plan import Kernel, PluginKernel
+from glassrt.runtime.commands import PluginKernelLaunch, Region, StridedCopy
 from glassrt.runtime.cuda.driver import check, current
 
 _TRITON_SCRATCH_POINTERS = (0, 0)  # every Triton kernel ends with two, which ours never use
 _MOST_AXES = 16
+_DEFAULT_SHARED_BYTES = 48 << 10
 _COPY_THREADS = 256
 
 
@@ -29,16 +31,24 @@ class Function:
     shared_bytes: int = 0
     waits: bool = False  # for the kernel before it, and so may be launched early
     descriptors: Sequence[Sequence[int]] = ()
+    parameters: Sequence[str] = ()
 
     @classmethod
     def load(cls, kernel: Kernel) -> Function:
         module = check(cu.cuModuleLoadData(kernel.cubin), f"loading a {kernel.name} kernel")
-        handle = check(cu.cuModuleGetFunction(module, kernel.name.encode()))
-        if kernel.shared_bytes > 48 << 10:
-            limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-            check(cu.cuFuncSetAttribute(handle, limit, kernel.shared_bytes))
+        entry = kernel.entry if isinstance(kernel, PluginKernel) else kernel.name
+        handle = check(cu.cuModuleGetFunction(module, entry.encode()))
+        _allow_shared_memory(handle, kernel.shared_bytes)
         threads, waits = 32 * kernel.launch_warps, kernel.dependent_launch
-        return cls(module, handle, threads, kernel.shared_bytes, waits, kernel.descriptors)
+        return cls(
+            module,
+            handle,
+            threads,
+            kernel.shared_bytes,
+            waits,
+            kernel.descriptors,
+            kernel.parameters,
+        )
 
     def launch(
         self, grid: int, words: Sequence[int], stream: int, early: bool = False, name: str = ""
@@ -66,6 +76,41 @@ class Function:
         check(
             cu.cuLaunchKernelEx(config, self.handle, pointers.ctypes.data, 0), f'launching "{name}"'
         )
+
+
+def launch_plugin_kernel(launch: PluginKernelLaunch, stream: int, name: str) -> None:
+    function: Function = launch.function
+    words = [*map(_word, function.parameters, launch.arguments), *_TRITON_SCRATCH_POINTERS]
+    values = np.array(words, np.uint64)
+    pointers = np.arange(values.ctypes.data, values.ctypes.data + values.nbytes, 8, dtype=np.int64)
+    _allow_shared_memory(function.handle, launch.shared_bytes)
+    config = cu.CUlaunchConfig()
+    config.gridDimX, config.gridDimY, config.gridDimZ = launch.grid
+    threads = launch.threads or (function.threads, 1, 1)
+    config.blockDimX, config.blockDimY, config.blockDimZ = threads
+    config.sharedMemBytes, config.hStream = launch.shared_bytes or function.shared_bytes, stream
+    check(
+        cu.cuLaunchKernelEx(config, function.handle, pointers.ctypes.data, 0),
+        f'launching "{name}" with the grid {launch.grid} and the block {threads}',
+    )
+
+
+def _word(kind: str, argument: Region | int | float) -> int:
+    if isinstance(argument, Region):
+        return argument.address
+    if kind == "fp32":
+        return int(np.array(argument, np.float32).view(np.uint32))
+    return (
+        struct.unpack("Q", struct.pack("d", argument))[0]
+        if kind == "fp64"
+        else int(argument) % (1 << 64)
+    )
+
+
+def _allow_shared_memory(handle: Any, nbytes: int) -> None:
+    if nbytes > _DEFAULT_SHARED_BYTES:
+        limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        check(cu.cuFuncSetAttribute(handle, limit, nbytes), f"asking for {nbytes} shared bytes")
 
 
 @functools.lru_cache(maxsize=4096)

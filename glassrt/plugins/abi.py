@@ -1,0 +1,165 @@
+"""Calls a shared library through the C ABI of include/glassrt_plugin.h."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import hashlib
+from collections.abc import Sequence
+from ctypes import POINTER, c_char_p, c_double, c_int32, c_int64, c_void_p
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from glassrt.errors import DeviceError
+from glassrt.plan.plan import PluginStep, Runs, TensorAttribute
+from glassrt.plugins.errors import PluginError
+from glassrt.runtime.placed import HostCode, Placed
+
+ABI = 1
+DESCRIBE = "glassrt_plugin_describe"
+FUNCTIONS: dict[str, str] = {
+    Runs.LIBRARY: "glassrt_plugin_enqueue",
+    Runs.LIBRARY_HOST: "glassrt_plugin_compute",
+    Runs.LIBRARY_SAMPLE: "glassrt_plugin_sample",
+}
+_TYPE_CODES = {
+    **{"float32": 1, "uint8": 2, "int8": 3, "uint16": 4, "int16": 5, "int32": 6, "int64": 7},
+    **{"bool": 9, "float16": 10, "float64": 11, "uint32": 12, "uint64": 13, "bfloat16": 16},
+}
+_ERROR_BYTES = 1024
+
+
+class _Tensor(ctypes.Structure):
+    _fields_ = (
+        ("data", c_void_p),
+        ("dtype", c_int32),
+        ("rank", c_int32),
+        ("shape", POINTER(c_int64)),
+        ("strides", POINTER(c_int64)),
+    )
+
+
+class _Attribute(ctypes.Structure):
+    _fields_ = (
+        ("name", c_char_p),
+        ("count", c_int64),
+        ("ints", POINTER(c_int64)),
+        ("floats", POINTER(c_double)),
+        ("text", c_char_p),
+    )
+
+
+class _Call(ctypes.Structure):
+    _fields_ = (
+        ("abi", c_int32),
+        ("input_count", c_int32),
+        ("output_count", c_int32),
+        ("attribute_count", c_int32),
+        ("op_type", c_char_p),
+        ("inputs", POINTER(_Tensor)),
+        ("outputs", POINTER(_Tensor)),
+        ("attributes", POINTER(_Attribute)),
+        ("workspace", c_void_p),
+        ("workspace_bytes", c_int64),
+        ("stream", c_void_p),
+        ("error", c_void_p),
+        ("error_bytes", c_int64),
+    )
+
+
+class Library:
+    def __init__(self, path: Path, digest: str) -> None:
+        self.path, self.digest = path, digest
+        try:
+            self._code = ctypes.CDLL(str(path))
+        except OSError as error:
+            raise PluginError(f"cannot load the library {path}: {error}") from None
+
+    def has(self, runs: str) -> bool:
+        return hasattr(self._code, FUNCTIONS[runs])
+
+    def description(self) -> bytes | None:
+        if not hasattr(self._code, DESCRIBE):
+            return None
+        describe = getattr(self._code, DESCRIBE)
+        describe.restype = c_char_p
+        return describe() or b""
+
+    def host_code(self, runs: str) -> HostCode:
+        if not self.has(runs):
+            raise PluginError(f"the library {self.path} does not export {FUNCTIONS[runs]}")
+        return functools.partial(_call, getattr(self._code, FUNCTIONS[runs]))
+
+
+_loaded: dict[Path, Library] = {}
+
+
+def open_library(path: Path) -> Library:
+    path = path.resolve()
+    try:
+        digest = hashlib.sha256(path.read_bytes()).hexdigest()
+    except OSError as error:
+        raise PluginError(f"cannot read the library {path}: {error.strerror}") from None
+    if path not in _loaded:
+        _loaded[path] = Library(path, digest)
+    if _loaded[path].digest != digest:  # the loader would hand back the old code
+        raise PluginError(
+            f"the library {path} has changed since this process loaded it; start a new process"
+        )
+    return _loaded[path]
+
+
+def _call(function: Any, step: PluginStep, placed: Sequence[Placed | None], stream: int) -> None:
+    by_role: dict[str, list[Any]] = {"input": [], "output": [], "workspace": []}
+    for operand, tensor in zip(step.operands, placed):
+        by_role[operand.role].append(tensor)
+    inputs, outputs = (list(map(_tensor, by_role[role])) for role in ("input", "output"))
+    attributes = [_attribute(*item) for item in step.attributes.items() if item[1] is not None]
+    message = ctypes.create_string_buffer(_ERROR_BYTES)
+    call = _Call(
+        ABI,
+        len(inputs),
+        len(outputs),
+        len(attributes),
+        step.op_type.encode(),
+        _array(_Tensor, inputs),
+        _array(_Tensor, outputs),
+        _array(_Attribute, attributes),
+        stream=stream,
+        error=ctypes.addressof(message),
+        error_bytes=_ERROR_BYTES,
+    )
+    for workspace in by_role["workspace"]:
+        call.workspace, call.workspace_bytes = workspace.address, workspace.shape[0]
+    if status := function(ctypes.byref(call)):
+        cause = message.value.decode(errors="replace") or "it gave no message"
+        raise DeviceError(
+            f'{step.op_type} "{step.nodes[0]}": its library returned {status}: {cause}'
+        )
+
+
+def _array(kind: Any, items: Sequence[Any]) -> Any:
+    return (kind * len(items))(*items)
+
+
+def _tensor(placed: Placed | None) -> _Tensor:
+    if placed is None:
+        return _Tensor()
+    shape, strides = _array(c_int64, placed.shape), _array(c_int64, placed.strides)
+    return _Tensor(placed.address, _TYPE_CODES[placed.dtype.name], len(shape), shape, strides)
+
+
+def _attribute(name: str, value: Any) -> _Attribute:
+    if isinstance(value, TensorAttribute):
+        value = np.frombuffer(value.data, value.dtype).tolist()
+    if isinstance(value, str | bytes):
+        text = value.encode() if isinstance(value, str) else value
+        return _Attribute(name.encode(), len(text), text=text)
+    items = value if isinstance(value, list) else [value]
+    if any(isinstance(item, str) for item in items):
+        return _Attribute(name.encode(), len(items), text="\0".join(items).encode())
+    if any(isinstance(item, float) for item in items):
+        return _Attribute(name.encode(), len(items), floats=_array(c_double, items))
+    return _Attribute(name.encode(), len(items), ints=_array(c_int64, items))

@@ -1,0 +1,133 @@
+"""Puts plugins' nodes into their formats, and estimates what the conversions around them cost."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+
+from glassrt import dtypes
+from glassrt import symbolic as sym
+from glassrt.fusion import Schedule
+from glassrt.ir import Graph, Node, Value, ops
+from glassrt.ir.apply import apply_many
+from glassrt.ir.graph import TensorType, ancestors
+from glassrt.ir.ops.plugin import PluginCall
+from glassrt.ir.ops.views import Input, inverse
+from glassrt.ir.scope import new_scope
+from glassrt.kernels.hardware import Hardware
+from glassrt.plan.plan import Plan, memory_order
+from glassrt.plugins.on_host import operands_of
+from glassrt.plugins.use import Use, step_of
+
+_BYTES_PER_MICROSECOND = 16_000  # for each multiprocessor
+_LAUNCH_MICROSECONDS = 1.5
+
+# Takes a node, its new operands, whether it is in a subgraph, and the graph's effects.
+_Change = Callable[[Node, list[Value], bool, list[Value]], tuple[Value, ...]]
+
+
+def with_formats(graph: Graph, plans: Mapping[Use, Plan]) -> Graph:
+    """The casts and transposes are ordinary ops, which later passes fuse or cancel."""
+
+    def convert(
+        node: Node, inputs: list[Value], nested: bool, effects: list[Value]
+    ) -> tuple[Value, ...]:
+        assert isinstance(node.op, PluginCall)
+        use, plan = node.op.use, plans[node.op.use]
+        step = step_of(plan)
+        with new_scope(nested=True) as scope:
+            operands = [
+                ops.transpose(
+                    _cast(x, plan.buffers[n].dtype, operand.tensor),
+                    memory_order(operand.layout, x.rank),
+                )
+                for x, (n, operand) in zip(inputs, operands_of(step, "input"))
+            ]
+        outputs = operands_of(step, "output")
+        types = tuple(
+            TensorType(plan.buffers[n].dtype, plan.buffers[n].shape or ()) for n, _ in outputs
+        )
+        stored = apply_many(PluginCall(use, types, plan), *operands)
+        results = tuple(
+            ops.cast(ops.transpose(y, inverse(memory_order(operand.layout, y.rank))), old.dtype)
+            for y, (_, operand), old in zip(stored, outputs, node.outputs)
+        )
+        for new in ancestors([*results, *scope.effects], stop=lambda n: n.origins is not None):
+            new.origins = node.origins
+        effects += scope.effects
+        return results
+
+    return _rebuilt(graph, convert)
+
+
+def with_operands_in_memory(graph: Graph) -> Graph:
+    """Each operand gets a dense buffer in its own type. Most of these copies fuse away."""
+    copies: dict[Value, Value] = {}
+
+    def buffered(x: Value, nested: bool) -> Value:
+        # A subgraph's input is the outer graph's buffer, which may be stored in a narrower type.
+        if (
+            x.array is not None
+            or isinstance(x.op, PluginCall)
+            or (isinstance(x.op, Input) and not nested)
+        ):
+            return x
+        if x not in copies:
+            copies[x] = ops.copy(x)
+            copies[x].node.origins = ()
+        return copies[x]
+
+    return _rebuilt(
+        graph,
+        lambda node, inputs, nested, _: node.clone([buffered(x, nested) for x in inputs]).outputs,
+    )
+
+
+def estimated_microseconds(schedule: Schedule, hardware: Hardware, leave_out: set[Use]) -> float:
+    """From the launches and the bytes moved, which is all that conversions change."""
+    total = 0.0
+    for group in schedule.groups:
+        total += sum(
+            estimated_microseconds(inner, hardware, leave_out) for inner in group.subschedules
+        )
+        if not group.subschedules and getattr(group.root.op, "use", None) not in leave_out:
+            moved = (*group.reads, *group.stores)
+            nbytes = sum(sym.hint(x.size) * schedule.storage(x).itemsize for x in moved)
+            total += _LAUNCH_MICROSECONDS + moving_microseconds(nbytes, hardware)
+    return total
+
+
+def moving_microseconds(nbytes: int, hardware: Hardware) -> float:
+    return nbytes / (_BYTES_PER_MICROSECOND * hardware.multiprocessors)
+
+
+def _cast(x: Value, dtype: dtypes.DType, name: str) -> Value:
+    if dtypes.is_integer(x.dtype) and dtypes.is_integer(dtype):
+        low = max(dtypes.lowest(dtype), dtypes.lowest(x.dtype))
+        high = min(dtypes.highest(dtype), dtypes.highest(x.dtype))
+        if (low, high) != (dtypes.lowest(x.dtype), dtypes.highest(x.dtype)):
+            ops.check(
+                (x >= low) & (x <= high),
+                f'"{name}" has a value that the plugin\'s {dtype} cannot hold',
+            )
+    return ops.cast(x, dtype)
+
+
+def _rebuilt(graph: Graph, change: _Change, nested: bool = False) -> Graph:
+    new: dict[Value, Value] = {}
+    effects: list[Value] = []
+    for node in graph.nodes:
+        if isinstance(node.op, Input) or node.output.array is not None:
+            continue
+        inputs = [new.get(value, value) for value in node.inputs]
+        if isinstance(node.op, PluginCall):
+            results = change(node, inputs, nested, effects)
+        elif node.op.subgraphs():
+            op = node.op.map_attributes(Graph, lambda inner: _rebuilt(inner, change, nested=True))
+            results = node.clone(inputs, op).outputs
+        else:
+            results = node.clone(inputs).outputs
+        new.update(zip(node.outputs, results))
+    outputs, kept = (
+        [new.get(value, value) for value in values] for values in (graph.outputs, graph.effects)
+    )
+    return Graph(graph.inputs, outputs, kept + effects)

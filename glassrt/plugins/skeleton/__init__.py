@@ -1,0 +1,1 @@
+"""`glassrt plugin new`: a working plugin and its test, to be filled in."""

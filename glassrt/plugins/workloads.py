@@ -1,0 +1,180 @@
+"""Valid inputs for a plugin's node: the user's samples carried to it, or generated ones."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from glassrt import dtypes
+from glassrt import symbolic as sym
+from glassrt.errors import BuildError, InputError, ShapeError
+from glassrt.fusion import Group, schedule_graph
+from glassrt.ir import Graph, Node, Value
+from glassrt.ir.graph import ancestors, on_device
+from glassrt.ir.ops.plugin import PluginCall
+from glassrt.ir.ops.views import Input
+from glassrt.passes import optimize
+from glassrt.plan.plan import Runs
+from glassrt.plan.signature import Signature, Sizes, TensorSpec, check_names
+from glassrt.plugins.errors import PluginError
+from glassrt.plugins.formats import Format
+from glassrt.plugins.use import Use
+from glassrt.plugins.vetting import Vetter, Workload
+from glassrt.runtime.host_arrays import as_host_array
+from glassrt.runtime.program import OutOfRoom
+from glassrt.targets.cpu import CpuExecutor, CpuProgram
+
+# Takes a node with its real inputs, and returns its outputs, or None to end the run.
+Visitor = Callable[[Workload], list[np.ndarray] | None]
+
+
+class NoValidInputs(Exception):
+    """Its text says why."""
+
+
+class _Enough(Exception):
+    pass
+
+
+class _Carrier(CpuExecutor):
+    def __init__(self, program: CpuProgram, visit: Visitor) -> None:
+        super().__init__(program)
+        self._visit = visit
+
+    def run_node(self, node: Node, operands: list[np.ndarray], group: Group) -> list[np.ndarray]:
+        if not isinstance(node.op, PluginCall):
+            return super().run_node(node, operands, group)
+        results = self._visit(Workload(node.op.use, operands, dict(self.result_sizes())))
+        if results is None:
+            raise _Enough
+        return results
+
+
+def carry(graph: Graph, signature: Signature, sample: Mapping[str, Any], visit: Visitor) -> None:
+    """Runs the model on the CPU, with the visitor in the place of each plugin."""
+    try:
+        check_names(signature.inputs, sample, "input")
+        arrays = {s.name: as_host_array(sample[s.name], s.name, s.dtype) for s in signature.inputs}
+        sizes = signature.solve({name: x.shape for name, x in arrays.items()}, arrays.__getitem__)
+        stored = [
+            arrays[s.name].transpose(s.order) if s.order else arrays[s.name]
+            for s in signature.inputs
+        ]
+        program = CpuProgram(schedule_graph(optimize(graph), "fp32"), signature)
+        with contextlib.suppress(_Enough):
+            _run_with_room(_Carrier(program, visit), stored, signature.typical_sizes() | sizes)
+    except InputError as error:
+        raise BuildError(f"a sample does not fit the model: {error}") from None
+
+
+def generate(
+    use: Use, operands: Sequence[Value | None], sizes: Sizes, vetter: Vetter, seed: int = 0
+) -> Workload:
+    """`operands` are the node's in the graph, or None where there is no graph."""
+    random = np.random.default_rng(seed)
+    shapes = [tuple(max(0, sym.evaluate(d, sizes)) for d in x.dims) for x in use.given]
+    arrays = [_random(shape, x.dtype, random) for shape, x in zip(shapes, use.given)]
+    has_generator = "sample" in use.plugin.functions or use.library_has(Runs.LIBRARY_SAMPLE)
+    known: dict[int, np.ndarray] = {}
+    for position, (tensor, value) in enumerate(zip(use.given, operands)):
+        if value is not None and value.array is not None:
+            known[position] = value.array.astype(arrays[position].dtype)
+        elif tensor.known is not None:
+            elements = [sym.evaluate(dim, sizes) for dim in tensor.known]
+            known[position] = np.array(elements, tensor.dtype).reshape(shapes[position])
+        elif value is not None and dtypes.is_integer(tensor.dtype):
+            with contextlib.suppress(NoValidInputs, InputError):
+                known[position] = _computed(value, sizes, None if has_generator else random)
+    unknown = [
+        x.name for i, x in enumerate(use.given) if dtypes.is_integer(x.dtype) and i not in known
+    ]
+    if unknown and not has_generator:
+        raise NoValidInputs(
+            f'random integers may not be valid for its input "{unknown[0]}". Give samples, or '
+            "give the plugin a sample function"
+        )
+    workload = Workload(use, [np.array(known.get(i, x)) for i, x in enumerate(arrays)], sizes)
+    try:
+        workload.fixed.require_valid_shapes()
+        if has_generator:
+            workload.arrays = _sampled(workload, random, vetter)
+    except ShapeError as error:
+        raise NoValidInputs(f"at the typical sizes, {error}") from None
+    # Integers have to agree with each other, so the generator's are taken whole or not at all.
+    if not unknown or "shapes" in use.plugin.functions:
+        workload.arrays = [known.get(i, x) for i, x in enumerate(workload.arrays)]
+    return workload
+
+
+def round_for(workload: Workload, formats: Sequence[Format]) -> dict[Format, str]:
+    """Rounds the inputs so that all formats get the same numbers. Returns those that cannot."""
+    present = [i for i, tensor in enumerate(workload.use.inputs) if tensor is not None]
+    unfit = {}
+    for format in formats:
+        pairs = list(zip(workload.arrays, (format.types[i] for i in present)))
+        with np.errstate(all="ignore"):
+            rounded = [x.astype(dtype).astype(x.dtype) for x, dtype in pairs]
+        for (x, dtype), new, tensor in zip(pairs, rounded, workload.use.given):
+            lost = np.isfinite(x) & ~np.isfinite(new) if dtypes.is_float(dtype) else x != new
+            if lost.any():
+                unfit[format] = (
+                    f'its input "{tensor.name}" has {x[lost][0]:g}, which {dtype} cannot hold'
+                )
+        if format not in unfit:
+            workload.arrays = rounded
+    return unfit
+
+
+def _random(shape: tuple[int, ...], dtype: dtypes.DType, random: np.random.Generator) -> np.ndarray:
+    if dtypes.is_float(dtype):
+        normal = np.asarray(random.standard_normal(shape, np.float32))
+        return normal.astype(dtype).astype(dtypes.compute_type(dtype))
+    return (
+        np.asarray(random.random(shape) < 0.5) if dtype == dtypes.BOOL else np.zeros(shape, dtype)
+    )
+
+
+def _sampled(workload: Workload, random: np.random.Generator, vetter: Vetter) -> list[np.ndarray]:
+    use = workload.use
+    if "sample" not in use.plugin.functions:
+        return [
+            x.astype(y.dtype) for x, y in zip(vetter.sample_by_library(workload), workload.arrays)
+        ]
+    remaining = iter(workload.arrays)
+    given = [tensor and next(remaining) for tensor in use.inputs]
+    if use.plugin.call("sample", [random, *given], use.attributes) is not None:
+        raise PluginError(
+            f"the sample function of the plugin {use.plugin.op_type} must change its arrays in "
+            "place, as in x[...] = 0, and return nothing"
+        )
+    return workload.arrays
+
+
+def _computed(value: Value, sizes: Sizes, random: np.random.Generator | None) -> np.ndarray:
+    """Integers that the model makes from sizes alone or, with a generator, from float inputs."""
+    nodes = ancestors([value])
+    sources = [node.output for node in nodes if isinstance(node.op, Input)]
+    usable = random is not None and all(dtypes.is_float(x.dtype) and x.op.label for x in sources)  # type: ignore[attr-defined]
+    opaque = any(
+        isinstance(n.op, PluginCall) or n.op.subgraphs() or on_device(*(s.expr for s in n.symbols))
+        for n in nodes
+    )
+    if (sources and not usable) or opaque:
+        raise NoValidInputs
+    signature = Signature([], [TensorSpec("", value.dtype, value.shape)])
+    program = CpuProgram(schedule_graph(optimize(Graph(sources, [value])), "fp32"), signature)
+    shapes = [tuple(sym.evaluate(dim, sizes) for dim in x.shape) for x in sources]
+    inputs = [_random(shape, x.dtype, random) for shape, x in zip(shapes, sources) if random]
+    return CpuExecutor(program).run(inputs, sizes)[0]
+
+
+def _run_with_room(executor: CpuExecutor, inputs: Sequence[np.ndarray], sizes: Sizes) -> None:
+    while True:
+        try:
+            executor.run(inputs, sizes)
+            return
+        except OutOfRoom as shortage:
+            sizes = sizes | {shortage.capacity: 2 * shortage.needed}
