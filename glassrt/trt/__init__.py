@@ -76,6 +76,7 @@ from glassrt.trt.network import (
 from glassrt.trt.parser import OnnxParser, ParserError
 from glassrt.trt.profiles import IOptimizationProfile
 from glassrt.trt.refitter import OnnxParserRefitter, Refitter
+from glassrt.trt.registry import IPluginRegistry, get_plugin_registry
 from glassrt.trt.runtime import Runtime
 
 __version__ = "10.16.0"  # the release whose interface this follows, since tools choose by it

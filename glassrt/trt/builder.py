@@ -16,6 +16,7 @@ from glassrt.trt.engine import METADATA_KEY, ICudaEngine
 from glassrt.trt.logs import ILogger, fail, inform, notices_logged
 from glassrt.trt.network import INetworkDefinition
 from glassrt.trt.profiles import IOptimizationProfile, covering
+from glassrt.trt.registry import get_plugin_registry
 
 
 class Builder(Scoped):
@@ -24,6 +25,7 @@ class Builder(Scoped):
     platform_has_fast_int8 = "INT8" not in precision.WITHOUT_EFFECT
     num_DLA_cores = 0
     max_DLA_batch_size = 0
+    get_plugin_registry = staticmethod(get_plugin_registry)
 
     def __init__(self, logger: ILogger) -> None:
         self.logger = logger
@@ -86,6 +88,7 @@ class Builder(Scoped):
             io_layouts=dict.fromkeys(formats, "channels_last"),
             opt_level=config.builder_optimization_level,
             timing_cache=cache._timings if cache else None,
+            plugins=network._model.plugins,
             **placement() | self._placement,
         )
         engine.metadata[METADATA_KEY] = {

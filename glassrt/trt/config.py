@@ -39,7 +39,6 @@ class IBuilderConfig(Scoped):
     builder_optimization_level: int = DEFAULT_OPT_LEVEL
     profiling_verbosity: Any = enums.ProfilingVerbosity.LAYER_NAMES_ONLY
     int8_calibrator: Any = None
-    plugins_to_serialize: list[str] = field(default_factory=list)
     # Asking for DLA or safety through these fails the build.
     default_device_type: Any = enums.DeviceType.GPU
     DLA_core: int = -1
@@ -52,6 +51,7 @@ class IBuilderConfig(Scoped):
     max_aux_streams: int = -1
     max_num_tactics: int = -1
     min_timing_iterations: int = 1
+    plugins_to_serialize: list[str] = field(default_factory=list)
     profile_stream: Any = 0
     progress_monitor: Any = None
     quantization_flags: int = 0

@@ -44,7 +44,7 @@ class ICudaEngine(EngineBindings, Scoped):
         self._outputs = {s.name: s for s in engine.outputs if s.name not in self._inputs}
         self._specs = self._inputs | self._outputs
         self._names = list(self._specs)
-        self._shape_inputs = _shape_inputs(engine)
+        self._shape_inputs = frozenset(engine.shape_inputs)
         for spec in self._specs.values():
             if spec.dtype not in DATA_TYPES or DATA_TYPES[spec.dtype] in _PACKED:
                 raise UnsupportedError(
@@ -195,8 +195,3 @@ class ICudaEngine(EngineBindings, Scoped):
 def _range(spec: TensorSpec) -> Range:
     typical = [sym.hint(dim) for dim in spec.shape]
     return [list(spec.low or typical), typical, list(spec.high or typical)]
-
-
-def _shape_inputs(engine: glassrt.Engine) -> frozenset[str]:
-    programs = engine._programs
-    return programs._fixed_inputs | {value.input for value in programs.signature.host_values}

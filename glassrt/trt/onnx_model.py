@@ -26,6 +26,7 @@ from glassrt.frontend.registry import (
 )
 from glassrt.options import BuildOptions
 from glassrt.plan.source import SourceModel
+from glassrt.plugins.loading import PluginSet
 from glassrt.trt.enums import NUMPY_TYPES
 
 if TYPE_CHECKING:
@@ -60,8 +61,8 @@ def _has_external_data(data: bytes) -> bool:
 class OnnxModel:
     """Making one imports the model, so it raises whatever is wrong with it."""
 
-    def __init__(self, source: SourceModel) -> None:
-        self._source = source
+    def __init__(self, source: SourceModel, plugins: list[Any]) -> None:
+        self._source, self.plugins = source, plugins
         self._proto = onnx.load_model_from_string(source.graph)
         graph = self._proto.graph
         self.name: str = graph.name
@@ -70,7 +71,7 @@ class OnnxModel:
         self._facts = {declared.name: _facts(declared) for declared in declared_inputs(graph)}
         self.input_names = list(self._facts)
         try:
-            signature = import_model(source, BuildOptions()).signature
+            signature = import_model(source, BuildOptions(), None, PluginSet(plugins)).signature
         except SpecializationNeeded as needed:
             self.shape_inputs = set(needed.inputs)
             return

@@ -12,6 +12,7 @@ from glassrt.trt.basics import Scoped
 from glassrt.trt.enums import ErrorCode, OnnxParserFlag, Severity, mask_of
 from glassrt.trt.logs import ILogger, fail, notices_logged
 from glassrt.trt.network import INetworkDefinition
+from glassrt.trt.registry import get_plugin_registry
 
 
 class ParserError:
@@ -85,6 +86,7 @@ class OnnxParser(ErrorList):
         super().__init__(logger)
         self.flags = mask_of([OnnxParserFlag.NATIVE_INSTANCENORM])  # none of them changes anything
         self._network = network
+        self._plugins = get_plugin_registry()._plugins
 
     def parse(self, model: Any, path: str | None = None) -> bool:
         return self._parse(bytes(memoryview(model)), path)
@@ -95,7 +97,8 @@ class OnnxParser(ErrorList):
     def supports_operator(self, op_name: str) -> bool:
         from glassrt.trt.onnx_model import knows_operator
 
-        return knows_operator(op_name)
+        plugins = (getattr(plugin, "op_type", None) for plugin in self._plugins())
+        return knows_operator(op_name) or op_name in plugins
 
     def get_used_vc_plugin_libraries(self) -> list[str]:
         return []
@@ -121,7 +124,7 @@ class OnnxParser(ErrorList):
             return self._refuse(ErrorCode.MODEL_DESERIALIZE_FAILED, error)
         try:
             with notices_logged(self._logger, Severity.VERBOSE):  # the build gives them again
-                self._network._adopt(onnx_model.OnnxModel(source))
+                self._network._adopt(onnx_model.OnnxModel(source, self._plugins()))
         except UnsupportedError as error:
             return self._refuse(ErrorCode.UNSUPPORTED_NODE, error, graph_of(source).node)
         except GlassError as error:

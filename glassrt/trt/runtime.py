@@ -12,12 +12,14 @@ from glassrt.trt.devices import placement
 from glassrt.trt.engine import ICudaEngine
 from glassrt.trt.interfaces import IStreamReader, IStreamReaderV2
 from glassrt.trt.logs import ILogger, fail, notices_logged
+from glassrt.trt.registry import get_plugin_registry
 
 _CHUNK_BYTES = 64 << 20
 
 
 class Runtime(Scoped):
     num_DLA_cores = 0
+    get_plugin_registry = staticmethod(get_plugin_registry)
 
     def __init__(self, logger: ILogger) -> None:
         self.logger = logger
@@ -25,6 +27,7 @@ class Runtime(Scoped):
         self.engine_host_code_allowed = False
         self.max_threads = 1
         self._placement: dict[str, Any] = {}
+        self._plugins = get_plugin_registry()._plugins
 
     def deserialize_cuda_engine(self, serialized_engine: Any) -> ICudaEngine | None:
         """Takes a buffer or a stream reader."""
@@ -33,7 +36,9 @@ class Runtime(Scoped):
             if is_tensorrt_engine(data):
                 raise EngineFileError(f"this is {TENSORRT_ADVICE}")
             with notices_logged(self.logger):
-                engine = glassrt.load(bytes(data), **placement() | self._placement)
+                engine = glassrt.load(
+                    bytes(data), plugins=self._plugins(), **placement() | self._placement
+                )
                 return ICudaEngine(engine, self.logger)
         except GlassError as error:
             fail(self.logger, error)

@@ -28,6 +28,7 @@ _IDLE_ATTRIBUTES = (
     "avg_timing_iterations",
     "max_aux_streams",
     "max_num_tactics",
+    "plugins_to_serialize",
     "progress_monitor",
     "runtime_platform",
     "tiling_optimization_level",

@@ -1,11 +1,14 @@
 """The parser, the network and the builder."""
 
+import ctypes
+
 import numpy as np
 import onnx
 import pytest
 
 import glassrt
 from glassrt import trt
+from tests.plugins import attention
 from tests.support import TOLERANCE, assert_matches, model, normal, oracle
 from tests.trt.conftest import HostMemory
 from tests.trt.support import BATCHES, built, convolution, embedding, infer, parsed
@@ -178,6 +181,28 @@ def test_what_is_out_of_scope_says_so(logger):
     config.default_device_type = trt.DeviceType.DLA
     assert builder.build_serialized_network(network, config) is None
     assert "DLA" in logger.take()
+
+
+def test_loading_a_library_registers_its_plugins(logger, tmp_path):
+    registry, feed = trt.get_plugin_registry(), attention.attention_inputs()
+    text = (attention.EXAMPLES / "deformable_attention.cu").read_text()
+    library = attention.compile_library(text.replace("MSDeform", "My"), tmp_path, "cpu")
+    proto = attention.attention_model()
+    proto.graph.node[1].op_type = "MyAttentionPlugin"
+    assert registry.get_creator("MyAttentionPlugin") is None
+    assert registry.get_plugin_creator("EfficientNMS_TRT", "1").name == "EfficientNMS_TRT"
+    ctypes.CDLL(str(library))
+    try:
+        assert "MyAttentionPlugin" in [creator.name for creator in registry.plugin_creator_list]
+        data = built(proto, logger).serialize()
+        context = trt.Runtime(logger).deserialize_cuda_engine(data).create_execution_context()
+        assert_matches(
+            infer(context, HostMemory(), feed), attention.attention_by_onnx_runtime(feed)
+        )
+    finally:
+        registry.deregister_library(registry.load_library(library))
+    assert trt.Runtime(logger).deserialize_cuda_engine(data) is None
+    assert "a plugin for MyAttentionPlugin" in logger.take()
 
 
 def test_profiles_are_checked(logger):

@@ -12,6 +12,7 @@ from glassrt.trt.trtexec import values
 from glassrt.trt.trtexec.flags import IDLE, Options
 from tests.command_line import glassrt_command
 from tests.conftest import CUDA
+from tests.plugins import attention
 from tests.support import TOLERANCE, assert_matches, model, normal, oracle
 from tests.trt.support import convolution, embedding, nonzero, reshape, with_ultralytics_prefix
 
@@ -154,6 +155,33 @@ def test_io_formats(where):
     np.testing.assert_array_equal(raw.transpose(0, 3, 1, 2), exported_outputs()["features"])
 
 
+def test_a_plugin_library(where, tmp_path):
+    """A user's command line, whose random level shapes sent the kernel out of bounds."""
+    library = attention.attention_plugin(tmp_path, "library", target=where)[0]
+    onnx.save(attention.attention_model(), "attention.onnx")
+    flags = (f"--plugins={library}", "--verbose", "--workspace=16000", *BRIEF * (where == "cpu"))
+    done = trtexec("--onnx=attention.onnx", "--saveEngine=model.plan", *flags)
+    assert re.search("MSDeformAttentionPlugin.*Tactic: .*library", done.out), done.out
+
+    feed = attention.attention_inputs()
+    for name, array in feed.items():
+        array.tofile(name)
+    loading = ("--loadInputs=" + ",".join(f"{name}:{name}" for name in feed), *QUICK)
+    shapes = "--shapes=" + ",".join(f"{n}:{values.shape_text(x.shape)}" for n, x in feed.items())
+    library_flag = f"--dynamicPlugins={library}"
+    trtexec("--onnx=attention.onnx", shapes, library_flag, "--saveEngine=model.plan", *loading)
+    trtexec("--loadEngine=model.plan", library_flag, "--exportOutput=outputs.json", *loading)
+    assert_matches(exported_outputs(), attention.attention_by_onnx_runtime(feed))
+    assert library.name in trtexec("--loadEngine=model.plan", verdict="FAILED").err
+
+
+def test_a_library_of_tensorrt_yields_to_the_built_in_operator(on_cpu, tmp_path):
+    (tmp_path / "real.so").write_bytes(b"\x7fELF libnvinfer.so.10 getPluginRegistry")
+    onnx.save(attention.attention_model(), "attention.onnx")
+    done = trtexec("--onnx=attention.onnx", "--staticPlugins=real.so", *BRIEF)
+    assert "has MSDeformAttentionPlugin built in" in done.err
+
+
 def test_sizes_from_data_and_from_shape_inputs(where):
     np.array([0, 2, 0, 5], np.float32).tofile("x.bin")
     exporting = ("--exportOutput=outputs.json", *QUICK)
@@ -210,6 +238,7 @@ def test_each_flag_without_effect_is_reported(on_cpu, tmp_path):
         ("--fp16=no", "--fp16 takes no value"),
         ("--useDLACore=0", "no DLA support"),
         ("--safe", "safety"),
+        ("--plugins=absent.so", "absent.so"),
         ("--shapes=x:1xa", "not a shape"),
         ("--shapes=z:1", '--shapes names "z"'),
         ("--shapes=x:1x3x6x6", "the model has"),

@@ -14,6 +14,7 @@ from glassrt.files import replacing
 from glassrt.trt import precision, settings
 from glassrt.trt.devices import TARGET_VARIABLE
 from glassrt.trt.logs import notices_logged
+from glassrt.trt.registry import opened
 from glassrt.trt.trtexec.flags import RANGE, Options, UsageError
 from glassrt.trt.trtexec.log import Log
 from glassrt.trt.trtexec.values import for_name, matches, shape_text
@@ -61,7 +62,7 @@ def load(options: Options, log: Log) -> trt.ICudaEngine:
         if name != "optShapes" or options["shapes"]:
             log.warning(f"--{name} has no effect: the engine is already built")
     runtime = trt.Runtime(log)
-    runtime._placement = where(options)
+    runtime._placement, runtime._plugins = where(options), lambda: opened(options["plugins"])
     engine = runtime.deserialize_cuda_engine(read_file(path))
     if engine is None:
         raise GlassError(f"Engine deserialization failed: {path}")
@@ -78,7 +79,9 @@ def build(options: Options, log: Log) -> trt.ICudaEngine:
     network = builder.create_network(bool(options["stronglyTyped"]) << int(strongly_typed))
     log.info("Start parsing network model.")
     start = time.perf_counter()
-    if not trt.OnnxParser(network, log).parse_from_file(options["onnx"]):
+    parser, plugins = trt.OnnxParser(network, log), opened(options["plugins"])
+    parser._plugins = lambda: plugins
+    if not parser.parse_from_file(options["onnx"]):
         raise GlassError("Failed to parse onnx file")
     log.info(f"Finished parsing network model. Parse time: {time.perf_counter() - start:g}")
 

@@ -47,7 +47,13 @@ def make_inputs(engine: trt.ICudaEngine, options: Options, log: Log) -> Arrays:
             arrays[name] = _random(spec, shape, random)
             made_up.append(name)
         _check_profile(engine, name, arrays[name], index)
-    return _runnable(engine, arrays, made_up, log)
+    integers = [name for name in made_up if arrays[name].dtype.kind in "iu"]
+    steps = engine._description["steps"]
+    if integers and (options["plugins"] or any(step["kind"] == "plugin" for step in steps)):
+        # A plugin's code takes its sizes and indices on trust.
+        log.warning(f"Using 0 and 1 for {', '.join(integers)}, which a plugin may use as indices")
+        arrays |= {name: np.asarray(arrays[name] & 1) for name in integers}
+    return _runnable(engine, arrays, integers, log)
 
 
 def _check_profile(engine: trt.ICudaEngine, name: str, array: np.ndarray, index: int) -> None:
@@ -118,9 +124,8 @@ def _random(spec: TensorSpec, shape: tuple[int, ...], random: np.random.Generato
         raise InputError(f'there is no room for "{spec.name}", {shape_text(shape)}') from None
 
 
-def _runnable(engine: trt.ICudaEngine, arrays: Arrays, made_up: list[str], log: Log) -> Arrays:
+def _runnable(engine: trt.ICudaEngine, arrays: Arrays, integers: list[str], log: Log) -> Arrays:
     """TensorRT lets an index that is out of range pass, and we do not; so integers may shrink."""
-    integers = [name for name in made_up if arrays[name].dtype.kind in "iu"]
     attempts: Mapping[str, Any] = {
         "0 and 1": lambda x: x & 1,
         "0": np.zeros_like,
