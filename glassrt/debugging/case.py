@@ -16,9 +16,9 @@ import numpy as np
 from glassrt import symbolic as sym
 from glassrt.debugging.findings import StepTensor
 from glassrt.plan.codec import Decoder, Encoder
-from glassrt.plan.describe import buffer_name
 from glassrt.plan.plan import BufferArgument, KernelStep, Place, Plan, PluginStep, memory_order
 from glassrt.plan.signature import Signature, Sizes
+from glassrt.plan.tensors import buffer_name
 
 STATE_BUFFER = 0  # of a whole plan; its other state buffers are words of this one
 

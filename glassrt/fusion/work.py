@@ -18,7 +18,7 @@ from glassrt.ir.ops.views import Reshape, Slice, Windows
 from glassrt.plan.work import Work
 from glassrt.symbolic import Dim
 
-_LAYOUT_KEEPERS = (Concat, Copy, Pad, Pointwise, Reshape, RowOp, Slice)
+_LAYOUT_KEEPERS = (Concat, Copy, Pad, Pointwise, RowOp, Slice)
 
 
 def work_of(schedule: Schedule) -> dict[Group, Work]:
@@ -108,6 +108,8 @@ def _channels_last_values(graph: Graph) -> set[Value]:
 
 
 def _keeps_layout(node: Node) -> bool:
+    if isinstance(node.op, Reshape):  # an image that becomes a sequence is no longer one
+        return min(node.output.rank, node.inputs[0].rank) > 3
     return node.output.rank > 2 and isinstance(node.op, _LAYOUT_KEEPERS)
 
 

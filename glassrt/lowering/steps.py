@@ -11,6 +11,7 @@ from glassrt import dtypes
 from glassrt import symbolic as sym
 from glassrt.dtypes import DType
 from glassrt.fusion import Group, Schedule
+from glassrt.fusion.work import work_of
 from glassrt.ir import Node, Value
 from glassrt.ir.apply import Constant
 from glassrt.ir.ops.control import If, While
@@ -142,7 +143,10 @@ class PlanBuilder:
         return self._weights[value, dtype]
 
     def _steps(self, schedule: Schedule) -> list[Step]:
-        return [self._step(group, schedule) for group in schedule.groups]
+        steps = [self._step(group, schedule) for group in schedule.groups]
+        for step, work in zip(steps, work_of(schedule).values()):
+            step.work = work
+        return steps
 
     def _step(self, group: Group, schedule: Schedule) -> Step:
         def buffers(values: Any) -> list[int]:

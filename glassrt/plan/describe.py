@@ -18,6 +18,8 @@ from glassrt.plan.plan import (
     walk,
 )
 from glassrt.plan.signature import Sizes, TensorSpec
+from glassrt.plan.tensors import describe_tensors
+from glassrt.plan.work import describe_work
 
 _KINDS = {
     KernelStep: "kernel",
@@ -50,10 +52,12 @@ def describe_plan(plan: Plan, conditional_nodes: bool) -> dict[str, Any]:
         for block in step.blocks
         for child in block
     }
+    steps = [_step(plan, step, sizes, parents.get(id(step))) for step in walk(plan.steps)]
     return _launches(plan, conditional_nodes) | {
         "arena_bytes": plan.arena_layout(sizes)[1],
         "weight_bytes": sum(b.nbytes(sizes) for b in plan.buffers if b.place is Place.WEIGHT),
-        "steps": [_step(plan, step, sizes, parents.get(id(step))) for step in walk(plan.steps)],
+        "steps": steps,
+        "tensors": describe_tensors(plan, sizes, steps),
         "kernels": [
             {"name": k.name, "source": k.source, "warps": k.warps, "shared_bytes": k.shared_bytes}
             for k in plan.kernels
@@ -84,27 +88,6 @@ def _launches(plan: Plan, conditional_nodes: bool) -> dict[str, Any]:
         "host_synchronizations": None if deciding or apart else 0,
         "extra_launches": list(dict.fromkeys(extra)),
     }
-
-
-def buffer_name(plan: Plan, number: int) -> str:
-    """The model's name for an input or an output. Fusion leaves the others without one."""
-    buffer, signature = plan.buffers[number], plan.signature
-    specs = {Place.INPUT: signature.inputs, Place.OUTPUT: signature.outputs}.get(buffer.place)
-    if specs:
-        return specs[buffer.position].name
-    return f"{'value' if buffer.place is Place.ARENA else buffer.place} {number}"
-
-
-def _tensors(plan: Plan, numbers: list[int], sizes: Sizes) -> list[dict[str, Any]]:
-    return [
-        {
-            "name": buffer_name(plan, number),
-            "dtype": buffer.dtype.name,
-            "shape": [sym.evaluate(sym.upper_bound(dim), sizes) for dim in buffer.shape],
-        }
-        for number in dict.fromkeys(numbers)
-        if (buffer := plan.buffers[number]).shape is not None and buffer.place is not Place.WEIGHT
-    ]
 
 
 def _plugin(step: PluginStep) -> dict[str, Any]:
@@ -138,8 +121,7 @@ def _step(plan: Plan, step: Step, sizes: Sizes, parent: str | None) -> dict[str,
         "place": "device",
         "inside": parent,
         "writes": [f"{plan.buffers[n].dtype}[{plan.buffers[n].count}]" for n in step.writes],
-        "inputs": _tensors(plan, step.reads, sizes),
-        "outputs": _tensors(plan, step.writes, sizes),
+        **describe_work(step.work),
     }
     if isinstance(step, PluginStep):
         return entry | _plugin(step)

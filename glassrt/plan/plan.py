@@ -11,6 +11,7 @@ from glassrt import symbolic as sym
 from glassrt.dtypes import DType
 from glassrt.plan.recipes import Recipe
 from glassrt.plan.signature import Signature
+from glassrt.plan.work import Work
 from glassrt.symbolic import Dim, Expr, Shape
 
 ALIGNMENT = 256
@@ -105,6 +106,7 @@ class BaseStep:
     reads: list[int] = field(default_factory=list)
     writes: list[int] = field(default_factory=list)
     frees: list[int] = field(default_factory=list)  # arena buffers that are dead after it
+    work: Work | None = None
 
     @property
     def blocks(self) -> list[list[Step]]:

@@ -25,6 +25,7 @@ from glassrt.plan.signature import Signature, Sizes
 from glassrt.runtime.device import wall_times
 from glassrt.runtime.executor import copy_results
 from glassrt.runtime.program import OutOfRoom, RunSettings
+from glassrt.targets.cpu_description import with_tensors
 
 if TYPE_CHECKING:
     from glassrt.plugins.use import Use
@@ -47,17 +48,6 @@ class CpuProgram:
         self.constants.clear()
 
     def describe(self) -> dict[str, Any]:
-        graph, signature = self.schedule.graph, self.signature
-        specs = zip(graph.inputs + graph.outputs, signature.inputs + signature.outputs)
-        names = {value: spec.name for value, spec in specs}
-
-        def tensor(value: Value) -> dict[str, Any]:
-            return {
-                "name": names.setdefault(value, f"value {len(names)}"),
-                "dtype": self.schedule.storage(value).name,
-                "shape": list(map(sym.hint, value.shape)),
-            }
-
         steps = [
             {
                 "name": name,
@@ -67,20 +57,19 @@ class CpuProgram:
                 "place": "host",
                 "inside": self._parents[group],
                 "writes": [str(value) for value in group.stores],
-                "inputs": [tensor(value) for value in group.reads if value.array is None],
-                "outputs": list(map(tensor, group.stores)),
                 "fusion_stopped": list(dict.fromkeys(group.stopped)),
             }
             | _plugin_entry(group.root, self.schedule.precision.mode)
             for group, name in self.names.items()
         ]
         weight_bytes = sum(array.nbytes for array in self.constants.values())
-        return {
+        description = {
             "arena_bytes": self._peak_bytes(),
             "weight_bytes": weight_bytes,
             "steps": steps,
             "kernels": [],
         }
+        return with_tensors(description, self.schedule, self.signature)
 
     def _prepare(self, schedule: Schedule, parent: str | None, counts: Counter[str]) -> None:
         for group in schedule.groups:
