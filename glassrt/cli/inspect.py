@@ -7,8 +7,9 @@ import typer
 
 import glassrt
 from glassrt.cli import output, reports
-from glassrt.cli.flags import BuildFlags, Json, Subject, usage_error
-from glassrt.cli.opening import is_engine
+from glassrt.cli.flags import BuildFlags, Inputs, Json, Subject, usage_error
+from glassrt.cli.html_report import runs_here, write_report
+from glassrt.cli.opening import check_writable, is_engine
 from glassrt.errors import GlassError
 
 Step = dict[str, Any]
@@ -30,10 +31,22 @@ def inspect(
         typer.Option("--details", help="Show each step's nodes, tactics and why fusion stopped."),
     ] = False,
     source: Annotated[bool, typer.Option("--source", help="Show every kernel's source.")] = False,
+    html: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Write all of it, with step times, as one web page."),
+    ] = None,
+    measure: Annotated[bool, typer.Option(help="Whether to time the steps for the page.")] = True,
+    inputs: Inputs = None,
     as_json: Json = False,
 ) -> None:
     """Show the steps, tactics and kernels of an engine or a model."""
-    with _open(file, flags) as engine:
+    if inputs and not (html and measure):
+        raise usage_error("--input", "inputs only serve to time the steps for --html")
+    if html:
+        check_writable(html, file)
+    with _open(file, flags, to_run=bool(html) and measure) as engine:
+        if html:
+            write_report(engine, html, file.name, inputs, measure, flags.device)
         description = engine.describe()
     steps = dict(enumerate(description["steps"], 1))
     if wanted:
@@ -43,6 +56,10 @@ def inspect(
         return
 
     reports.show_summary(description)
+    if html:
+        output.say(f"Wrote {html}.")
+        if not (wanted or details or source):
+            return
     if wanted or details:
         for number, step in steps.items():
             _show_step(number, step)
@@ -59,12 +76,16 @@ def inspect(
         output.say("Add --step N for all about one step, or --details or --source for every step.")
 
 
-def _open(file: Path, flags: BuildFlags) -> glassrt.Engine:
+def _open(file: Path, flags: BuildFlags, to_run: bool) -> glassrt.Engine:
     if not is_engine(file):
         return glassrt.build(file, **flags.build_keywords())
     if flags.shape:
         raise usage_error("--shape", "this was fixed when the engine was built; give the model")
-    return glassrt.load(file, **flags.load_keywords(default_target="stored"))
+    engine = glassrt.load(file, **flags.load_keywords(default_target="stored"))
+    if to_run and not flags.target and runs_here(engine.describe()["target"], flags.device):
+        engine.close()
+        return glassrt.load(file, **flags.load_keywords(default_target="cuda"))
+    return engine
 
 
 def _find(steps: dict[int, Step], text: str) -> list[int]:

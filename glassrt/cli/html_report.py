@@ -1,0 +1,86 @@
+"""glassrt inspect --html"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from glassrt.cli.array_files import name_inputs, read_inputs, restore_dtype
+from glassrt.cli.random_inputs import complete_shapes, random_array
+from glassrt.engine import Engine
+from glassrt.errors import GlassError, InputError, notice
+from glassrt.files import replacing
+from glassrt.report import page_for
+from glassrt.runtime.target import gpu_architecture
+
+_RUNS = {"cuda": 7, "cpu": 3}
+
+
+def write_report(
+    engine: Engine,
+    path: Path,
+    title: str,
+    inputs: Sequence[str] | None,
+    measure: bool,
+    device: int,
+) -> None:
+    target = engine.describe()["target"]
+    times, note = None, f"Times were not measured: {_why_not(target, measure)}."
+    if measure and target in _RUNS:
+        times, note = _measure(engine, inputs, _RUNS[target])
+    # Described after the run, which is when an engine that specializes gets its steps.
+    page = page_for(engine.describe(), title, times, note, device)
+    try:
+        with replacing(path) as file:
+            file.write(page.encode())
+    except OSError as error:
+        raise GlassError(f"cannot write {path}: {error.strerror}") from None
+
+
+def runs_here(target: str, device: int) -> bool:
+    """Whether this machine's GPU is the one that a plan for `target`, such as sm_90, needs."""
+    try:
+        return target == f"sm_{gpu_architecture(device)}"
+    except GlassError:
+        return False
+
+
+def _why_not(target: str, measure: bool) -> str:
+    if not measure:
+        return "--no-measure was given"
+    if target == "emulator":
+        return "the emulator's speed says nothing about a GPU's"
+    return f"this is a plan for {target}, and it did not run on such a GPU"
+
+
+def _measure(
+    engine: Engine, arguments: Sequence[str] | None, runs: int
+) -> tuple[dict[str, float] | None, str]:
+    """At the typical shapes, which the floors and the memory are given for."""
+    specs, random = {spec.name: spec for spec in engine.inputs}, np.random.default_rng(0)
+    shapes = complete_shapes(engine.inputs, {})
+    given = name_inputs(read_inputs(arguments), list(specs))
+    for name, array in given.items():
+        if name not in specs:
+            raise InputError(f'unknown input "{name}"; the model\'s inputs are {list(specs)}')
+        if array.shape != shapes[name]:
+            raise InputError(
+                f'input "{name}" has shape {list(array.shape)}, but the report is for the typical '
+                f"shape, {list(shapes[name])}; give a model and --shape to change that"
+            )
+    arrays = {name: restore_dtype(array, specs[name].dtype) for name, array in given.items()}
+    made_up = [name for name in specs if name not in given]
+    try:
+        arrays |= {name: random_array(specs[name], shapes[name], random) for name in made_up}
+        with engine.context() as context:
+            times = context.time_steps(arrays, runs)
+    except InputError as error:
+        if not made_up:
+            raise
+        note = f"Times were not measured: random inputs were refused ({error}). Give some with -i."
+        notice(note)
+        return None, note
+    kind = "the given" if not made_up else "partly random" if given else "random"
+    return times, f"Times are what each step adds to a run: medians of {runs}, on {kind} inputs."
