@@ -214,7 +214,7 @@ class Probe:
         return finding
 
     def _stray_read(self, fence: Fenced, results: Results) -> Finding | None:
-        room = fence.reserve(max(map(self.case.nbytes, self.case.tensors)) + _PROMISED_ALIGNMENT)
+        room = fence.reserve(max(map(self.case.nbytes, self.case.tensors)) + _OUTSKIRTS)
         for tensor in self.case.tensors:
             nbytes = self.case.nbytes(tensor)
             gap = -nbytes % _PROMISED_ALIGNMENT

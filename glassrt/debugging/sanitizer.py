@@ -27,7 +27,7 @@ from glassrt.tuning.process import worker_environment
 _DEADLINE = 300.0
 _PADDING = 1 << 19  # after each allocation, so that an overrun does not land in the next one
 _ACCESS = re.compile(r"Invalid __global__ (read|write|atomic) of size (\d+)")
-_ADDRESS = re.compile(r"(?:Address|Access (?:to|at)) (0x[0-9a-f]+) is out of bounds")
+_ADDRESS = re.compile(r"(0x[0-9a-f]+) is out of bounds")
 _PLACE = re.compile(r"^=+\s+(?:at|Device Frame:)(.*?) in (\S.*?):(\d+)", re.MULTILINE)
 
 

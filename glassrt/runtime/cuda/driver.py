@@ -74,7 +74,9 @@ def has_conditional_nodes(number: int) -> bool:
 def allowed_during_capture() -> Iterator[None]:
     """For calls that touch no stream, and that a caller's capture would otherwise die of."""
     relaxed = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-    before = check(cu.cuThreadExchangeStreamCaptureMode(relaxed))
+    before = relaxed
+    with contextlib.suppress(KernelFault):  # freeing goes on after a fault, which was reported
+        before = check(cu.cuThreadExchangeStreamCaptureMode(relaxed))
     try:
         yield
     finally:
@@ -96,7 +98,8 @@ class Current:
             self.context = found
 
     def __enter__(self) -> None:
-        check(cu.cuCtxPushCurrent(self.context))
+        with contextlib.suppress(KernelFault):  # any call that matters will raise it again
+            check(cu.cuCtxPushCurrent(self.context))
 
     def __exit__(self, *exception: object) -> None:
         cu.cuCtxPopCurrent()

@@ -12,7 +12,7 @@ from cuda.bindings import driver as cu
 
 from glassrt import dtypes
 from glassrt.errors import DeviceError
-from glassrt.plan.plan import Plan, aligned, walk
+from glassrt.plan.plan import Plan, PluginStep, aligned, walk
 from glassrt.plan.signature import Sizes, TensorSpec
 from glassrt.runtime.commands import Command
 from glassrt.runtime.cuda import emit
@@ -46,6 +46,10 @@ class CudaExecutor(PlanExecutor):
     def __init__(self, plan: Plan, loaded: LoadedPlan, number: int, settings: RunSettings) -> None:
         super().__init__(plan, loaded, CudaDevice(number), settings)
         self._graphs = settings.graphs
+        # A library may set itself up in its first call, in ways that a capture does not allow.
+        self._warm = not any(
+            isinstance(s, PluginStep) and s.needs_host_code for s in walk(plan.steps)
+        )
         self._annotate = _nvtx_ranges() if settings.nvtx else None
         self._pinned: PinnedMemory | None = None
         self._runs: OrderedDict[Hashable, _Run] = OrderedDict()
@@ -200,8 +204,9 @@ class CudaExecutor(PlanExecutor):
                 for command in run.commands:
                     with self._annotate(command.name, domain="glassrt"):
                         emit.emit(self.device.number, [command], stream)
-            elif not self._graphs or not run.commands or emit.is_capturing(stream):
+            elif not (self._graphs and self._warm and run.commands) or emit.is_capturing(stream):
                 emit.emit(self.device.number, run.commands, stream)
+                self._warm = True
             else:
                 run.graph = run.graph or self.device.capture(run.commands)
                 run.graph.launch(stream)
