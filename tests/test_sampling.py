@@ -26,6 +26,7 @@ from tests.support import (
     relative_error,
     step_titles,
 )
+from zoo import zoo
 
 MODES = ["linear", "nearest", "cubic"]
 PADDINGS = ["zeros", "border", "reflection"]
@@ -87,7 +88,7 @@ def test_grid_sampler_in_a_volume(target):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
-@pytest.mark.parametrize("mode", [0, 1])
+@pytest.mark.parametrize("mode", [0, 1, 2])
 def test_grid_sampler_at_the_reported_size_in_every_mode(mode, precision):
     dtype = np.float32 if precision == "fp32" else np.float16
     # On whole multiples of 2**-10, both sides compute a position without rounding, so ties agree.
@@ -205,6 +206,11 @@ def test_the_grid_sample_spelling_becomes_one_kernel(counts, mode, target):
     proto = spelled_attention(LEVELS, counts, 2, 16, mode)
     engine = check(proto, feed(2, 9), feed(1, 1), target=target)
     assert step_titles(engine) == ["mul+sub+sample"]
+
+
+def test_deformable_detr_samples_once_in_each_of_its_layers():
+    titles = step_titles(glassrt.build(zoo.make("deformable-detr"), "fp16", target="cpu"))
+    assert sum("sample" in title for title in titles) == 12
 
 
 def test_samples_that_others_read_stay_apart(target):
