@@ -17,12 +17,13 @@ import torch
 import glassrt
 from benchmarks import chart, floor, timing
 from benchmarks.peer import Peer
-from tests.support import TOLERANCE, oracle, relative_error
+from tests.support import oracle, relative_error
+from tests.test_zoo import tolerance
 from zoo import zoo
 
 BOTH_BATCHES = ("resnet50", "bert-base", "bert-base-dynamo", "vit-base", "mobilenet-v2", "gpt2")
 ROWS = [f"{name}:{batch}" for name in BOTH_BATCHES for batch in (1, 32)]
-ROWS += ["whisper-tiny-encoder:1", "detr-resnet50:1"]
+ROWS += ["whisper-tiny-encoder:1", "detr-resnet50:1", "deformable-detr:1"]
 RANGE = (1, 8, 32)
 ROUNDS = 3
 
@@ -38,16 +39,15 @@ def answers_for(name, batch):
     return oracle(model_of(name))(feed_for(name, batch))
 
 
-def build(name, batches, cache, opt_level):
+def build(name, batches, cache, opt_level=3, precision="fp16", samples=None):
     """The engine, and the seconds it took."""
     proto, feeds = model_of(name), [feed_for(name, batch) for batch in batches]
     floats = [key for key, array in feeds[0].items() if array.dtype == np.float32]
     halves = dict.fromkeys([*floats, *zoo.manifest()[name]["outputs"]], "fp16")
     shapes = {key: [feed[key].shape for feed in feeds] for key in feeds[0]}
     start = time.perf_counter()
-    engine = glassrt.build(
-        proto, "fp16", shapes, "cuda", io_dtypes=halves, cache_dir=cache, opt_level=opt_level
-    )
+    options = {"io_dtypes": halves, "cache_dir": cache, "opt_level": opt_level, "samples": samples}
+    engine = glassrt.build(proto, precision, shapes, "cuda", **options)
     return engine, time.perf_counter() - start
 
 
@@ -80,9 +80,13 @@ def measure_row(name, batch, peer, answers, ceilings, arguments):
         row |= measure_rebuild(name, engine, arguments)
     print(json.dumps(row), flush=True)
     if arguments.steps:
-        times = engine.context().time_steps(feed, 3)
-        row["steps"] = [step | {"us": times.get(step["name"])} for step in described["steps"]]
+        row["steps"] = timed_steps(engine, feed)
     return row
+
+
+def timed_steps(engine, feed):
+    times = engine.context().time_steps(feed, 3)
+    return [step | {"us": times.get(step["name"])} for step in engine.describe()["steps"]]
 
 
 def measure_rebuild(name, first, arguments):
@@ -145,7 +149,8 @@ def run(arguments):
     for name in ("bert-base", "resnet50") if arguments.ranges else ():
         report["ranges"] += measure_range(name, arguments)
         save()
-    if not all(row["error"] <= TOLERANCE["fp16"] for row in report["rows"] + report["ranges"]):
+    checked = report["rows"] + report["ranges"]
+    if not all(row["error"] <= tolerance(row["model"], "fp16") for row in checked):
         raise SystemExit("an engine does not match ONNX Runtime")
 
 

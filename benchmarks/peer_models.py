@@ -149,5 +149,9 @@ def make(name, batch):
 
         encoder = WhisperEncoder(WhisperConfig(attn_implementation="sdpa"))
         return encoder, [torch.randn(batch, 80, 3000, device="cuda").half()]
+    if name == "deformable-detr":
+        from benchmarks import peer_deformable
+
+        return peer_deformable.make(batch)
     assert name == "detr-resnet50"
     return Detr(), [image(batch, 800, 1088), ones(batch, 800, 1088)]

@@ -38,6 +38,7 @@ __all__ = [
     "UnsupportedError",
     "__version__",
     "build",
+    "compare",
     "load",
 ]
 
@@ -45,4 +46,6 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name == "backend":  # imports onnx, which running an engine must not
         return importlib.import_module("glassrt.backend")
+    if name == "compare":
+        return importlib.import_module("glassrt.accuracy.comparison").compare
     raise AttributeError(f"module 'glassrt' has no attribute {name!r}")

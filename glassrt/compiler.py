@@ -8,6 +8,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from glassrt.errors import BuildError
 from glassrt.frontend.importer import ImportedModel, import_model
 from glassrt.frontend.layouts import with_io_layouts
 from glassrt.fusion import Schedule, schedule_graph
@@ -46,7 +47,7 @@ def compile_program(
     fixed: Mapping[str, np.ndarray] | None = None,
 ) -> Program:
     """Raises SpecializationNeeded if more inputs have to be `fixed`."""
-    model = _import(source, options, target, fixed)
+    model = import_for(source, options, target, fixed)
     if target.name == "cpu":
         if target.plugins.used:
             from glassrt.plugins.choosing import plugin_nodes
@@ -54,20 +55,21 @@ def compile_program(
 
             for use in plugin_nodes(model.graph):
                 announce_host_way(use, options.precision)
-        return CpuProgram(schedule_graph(optimize(model.graph), options.precision), model.signature)
+        graph = optimize(model.graph, options.precisions)
+        return CpuProgram(schedule_graph(graph, options.precisions), model.signature)
     return PlanProgram(_make_plan(model, options, target), source, target)
 
 
 def replan(source: SourceModel, options: BuildOptions, target: Target, previous: Plan) -> Plan:
     """The plan for a model with other weights. It keeps the tactics, and times nothing."""
-    return _make_plan(_import(source, options, target, None), options, target, previous)
+    return _make_plan(import_for(source, options, target), options, target, previous)
 
 
-def _import(
+def import_for(
     source: SourceModel,
     options: BuildOptions,
     target: Target,
-    fixed: Mapping[str, np.ndarray] | None,
+    fixed: Mapping[str, np.ndarray] | None = None,
 ) -> ImportedModel:
     return with_io_layouts(import_model(source, options, fixed, target.plugins), options.io_layouts)
 
@@ -86,7 +88,7 @@ def _make_plan(
             target,
             hardware,
             card,
-            lambda graph: _schedule(graph, options),
+            lambda graph: plan_schedule(graph, options),
         )
         model = dataclasses.replace(model, graph=chooser.choose(previous))
     builder = start_plan(model, options, hardware)
@@ -104,16 +106,18 @@ def _make_plan(
 
 
 def start_plan(model: ImportedModel, options: BuildOptions, hardware: Hardware) -> PlanBuilder:
-    return PlanBuilder(_schedule(model.graph, options), model.signature, hardware)
+    if options.precisions.uses_fp8 and hardware.architecture < 89:
+        raise BuildError(f"sm_{hardware.architecture} has no FP8, which came with sm_89; use int8")
+    return PlanBuilder(plan_schedule(model.graph, options), model.signature, hardware)
 
 
-def _schedule(graph: Graph, options: BuildOptions) -> Schedule:
-    graph = optimize(graph)
+def plan_schedule(graph: Graph, options: BuildOptions) -> Schedule:
+    graph = optimize(graph, options.precisions)
     if any(isinstance(node.op, PluginCall) for node in graph.all_nodes()):
         from glassrt.plugins.conversions import with_operands_in_memory
 
         graph = with_operands_in_memory(graph)
-    return share_output_buffers(schedule_graph(graph, options.precision))
+    return share_output_buffers(schedule_graph(graph, options.precisions))
 
 
 def finish_plan(builder: PlanBuilder, options: BuildOptions, judge: Judge) -> Plan:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from glassrt.context import Context
-from glassrt.errors import BuildError, EngineFileError, GlassError, notice
+from glassrt.errors import EngineFileError, GlassError, notice
 from glassrt.options import DEFAULT_OPT_LEVEL, BuildOptions
 from glassrt.plan import engine_file
 from glassrt.plan.describe import describe_tensor
@@ -132,6 +132,8 @@ class Engine:
             "target": target.name,
             "architecture": f"sm_{target.architecture}" if target.architecture else None,
             "precision": self._programs.options.precision,
+            "raised": dict(self._programs.options.precisions.raised),
+            "error_on_samples": self._programs.options.precisions.error,
             "inputs": list(map(describe_tensor, self.inputs)),
             "outputs": list(map(describe_tensor, self.outputs)),
         } | self._programs.describe()
@@ -192,13 +194,18 @@ def build(
     timing_cache: TimingCache | None = None,
     refittable: bool = False,
     plugins: Iterable[Any] | None = None,
-    samples: Mapping[str, Any] | Iterable[Mapping[str, Any]] | None = None,
     check_plugins: bool = True,
     extra_outputs: Iterable[str] | None = None,
+    node_precisions: Mapping[str, str] | None = None,
+    samples: Any = None,
+    calibration: str | None = None,
+    calibration_cache: str | os.PathLike[str] | None = None,
+    tolerance: float | None = None,
+    promote: bool = True,
 ) -> Engine:
     """Compile an ONNX model, given as a path, as bytes or as a ModelProto.
 
-    precision: fp32, tf32, fp16 or bf16.
+    precision: fp32, tf32, fp16, bf16, int8 or fp8.
     shapes: for each input, one shape or (low, opt, high). Other dynamic dims stay unbounded.
     target: auto, cuda, cpu, emulator, or sm_80, sm_90... to build with no GPU.
     io_dtypes: another float type for named inputs and outputs.
@@ -208,30 +215,43 @@ def build(
     timing_cache: gives timings, before the cache folder does, and receives those that were used.
     refittable: has no effect, because every engine can be refitted.
     plugins: Plugin objects, Python files and shared libraries.
-    samples: real inputs for the model, as one dict or several. Plugins are checked on them.
     check_plugins: False builds without running the plugins, for a debug run to look at them.
     extra_outputs: names of the model's tensors, to have as outputs after its own.
+    node_precisions: other precisions for nodes, by name or by a pattern with * and ?.
+    samples: typical inputs, as dicts of arrays, .npz files or a folder of them. They show
+        the ranges of values, and plugins are checked on them.
+    calibration: for int8 and fp8: max, percentile, entropy, or per-token, which needs no samples.
+    calibration_cache: a file that keeps what samples showed, and can stand in for them.
+    tolerance: the relative error allowed on the samples. Sensitive layers get more bits.
+    promote: whether values that outgrew FP16 on the samples are kept in FP32.
     """
+    from glassrt.accuracy.choice import Request, choose_precisions
+    from glassrt.accuracy.samples import read_samples
+    from glassrt.frontend.importer import declared_signature
     from glassrt.frontend.model_file import read_model
 
     options = BuildOptions.parse(
-        precision, shapes, io_dtypes, opt_level, force_64bit_indices, io_layouts, extra_outputs
+        precision,
+        shapes,
+        io_dtypes,
+        opt_level,
+        force_64bit_indices,
+        io_layouts,
+        extra_outputs,
+        node_precisions=node_precisions,
     )
     source = read_model(model)
-    given = PluginSet(plugins)
-    given.samples, given.check = _as_samples(samples), check_plugins
     here = Target.resolve(target, device, cache_dir, progress, timing_cache)
-    engine = Engine(Programs(source, options, dataclasses.replace(here, plugins=given), None))
+    given = PluginSet(plugins)
+    given.check = check_plugins
+    if samples is not None:
+        given.samples = [*read_samples(samples, declared_signature(source, options).inputs)]
+    here = dataclasses.replace(here, plugins=given)
+    request = Request(given.samples, calibration, calibration_cache, tolerance, promote)
+    chosen = choose_precisions(source, options, here, request)
+    engine = Engine(Programs(source, dataclasses.replace(options, precisions=chosen), here, None))
     given.samples = []  # they would not fit what the engine may compile later
     return engine
-
-
-def _as_samples(given: Any) -> list[Mapping[str, Any]]:
-    several = isinstance(given, Iterable) and not isinstance(given, Mapping)
-    samples = list(given) if several else [] if given is None else [given]
-    if not all(isinstance(sample, Mapping) for sample in samples):
-        raise BuildError("samples must be a dict of inputs keyed by name, or a list of such dicts")
-    return samples
 
 
 def load(

@@ -5,15 +5,15 @@ from __future__ import annotations
 import operator
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from glassrt import dtypes
 from glassrt.errors import BuildError
+from glassrt.precisions import PRECISIONS, Precisions
 
-PRECISIONS = ("fp32", "tf32", "fp16", "bf16")
 DEFAULT_OPT_LEVEL = 3
 _IO_LAYOUTS = {
     **dict.fromkeys(("linear", "nchw", "ncdhw"), "linear"),
@@ -43,6 +43,10 @@ class BuildOptions:
     extra_outputs: tuple[str, ...] = ()
     # The op types that plugins took, with the names of their files. Those are never opened.
     plugins: dict[str, str] = field(default_factory=dict)
+    precisions: Precisions = field(default_factory=Precisions)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "precisions", replace(self.precisions, default=self.precision))
 
     @classmethod
     def parse(
@@ -55,21 +59,22 @@ class BuildOptions:
         io_layouts: Mapping[str, Any] | None = None,
         extra_outputs: Iterable[str] | str | None = None,
         plugins: Mapping[str, str] | None = None,
+        precisions: Mapping[str, Any] | None = None,
+        node_precisions: Mapping[str, Any] | None = None,
     ) -> BuildOptions:
-        precision = str(precision).lower()
-        if precision in ("int8", "fp8"):
-            raise BuildError(f"precision {precision} is not implemented; choose from {PRECISIONS}")
-        if precision not in PRECISIONS:
-            raise BuildError(f"unknown precision {precision!r}; choose from {PRECISIONS}")
+        """`precisions` has the fields that an engine file kept."""
+        precision = _precision(precision)
         if opt_level not in range(6):
             raise BuildError(f"the optimization level must be 0 to 5, not {opt_level!r}")
         for what, given in {
             "shapes": shapes,
             "io_dtypes": io_dtypes,
             "io_layouts": io_layouts,
+            "node_precisions": node_precisions,
         }.items():
             if given is not None and not isinstance(given, Mapping):
-                raise BuildError(f"{what} must be a dict keyed by tensor name, not {given!r}")
+                raise BuildError(f"{what} must be a dict keyed by name, not {given!r}")
+        overrides = {str(name): _precision(p) for name, p in (node_precisions or {}).items()}
         return cls(
             precision,
             {name: _profile(name, given) for name, given in (shapes or {}).items()},
@@ -79,6 +84,7 @@ class BuildOptions:
             {name: _io_layout(name, given) for name, given in (io_layouts or {}).items()},
             _tensor_names(extra_outputs),
             dict(plugins or {}),
+            Precisions(**precisions) if precisions else Precisions(precision, overrides),
         )
 
 
@@ -99,6 +105,12 @@ def _tensor_names(given: Any) -> tuple[str, ...]:
     if not all(isinstance(name, str) for name in names):
         raise BuildError(f"extra_outputs must be the names of tensors, not {given!r}")
     return tuple(dict.fromkeys(names))
+
+
+def _precision(given: Any) -> str:
+    if str(given).lower() not in PRECISIONS:
+        raise BuildError(f"unknown precision {given!r}; choose from {PRECISIONS}")
+    return str(given).lower()
 
 
 def _shape(name: str, given: Any) -> tuple[int, ...]:

@@ -3,6 +3,7 @@ import functools
 import pytest
 
 from glassrt.errors import DeviceError
+from glassrt.lowering import variants
 from glassrt.runtime.target import gpu_architecture
 
 
@@ -32,3 +33,21 @@ def target(request):
 def kernel_target(request):
     """The targets that run generated kernels."""
     return request.param
+
+
+@pytest.fixture
+def tactic_order(monkeypatch):
+    """Lets a test reorder the tactics that each step chooses from."""
+
+    def install(reorder):
+        original = variants._Chooser._add
+
+        def add(self, key, contest):
+            own = {type(tactic) for tactic in contest.tactics}
+            first = [tactic for tactic in reorder(contest.tactics) if type(tactic) in own]
+            contest.tactics = first + contest.tactics
+            original(self, key, contest)
+
+        monkeypatch.setattr(variants._Chooser, "_add", add)
+
+    return install

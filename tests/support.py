@@ -35,6 +35,16 @@ def oracle(proto):
     return lambda feed: dict(zip(names, session.run(None, feed)))
 
 
+class SampleReader:
+    """Samples, as ONNX Runtime's quantizer takes them."""
+
+    def __init__(self, feeds):
+        self.feeds = iter(feeds)
+
+    def get_next(self):
+        return next(self.feeds, None)
+
+
 def relative_error(got, expected):
     got, expected = got.astype(np.float64), expected.astype(np.float64)
     finite = np.isfinite(expected)

@@ -94,7 +94,7 @@ def test_a_wrong_input_is_named_and_the_engine_goes_on(target, inputs, words):
     ("options", "words"),
     [
         ({"precision": "fp64"}, "unknown precision"),
-        ({"precision": "int8"}, "not implemented"),
+        ({"precision": "int8"}, "needs the ranges"),
         ({"target": "tpu"}, "unknown target"),
         ({"opt_level": 6}, "0 to 5"),
         ({"shapes": (1, 6)}, "must be a dict"),

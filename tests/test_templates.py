@@ -6,7 +6,6 @@ import glassrt
 from glassrt.kernels.attention import AttentionTactic
 from glassrt.kernels.contraction_tactics import ContractionTactic
 from glassrt.kernels.matrix_vector import VectorTactic
-from glassrt.lowering import variants
 from tests.support import TOLERANCE, assert_matches, check, model, normal, oracle
 from tests.template_models import MODELS
 
@@ -24,22 +23,6 @@ def test_template_matches_onnx_runtime(name, precision, wide, target):
 @pytest.mark.parametrize("precision", ["tf32", "bf16"])
 def test_other_precisions(name, precision, target):
     check(*MODELS[name](), target=target, precision=precision)
-
-
-@pytest.fixture
-def tactic_order(monkeypatch):
-    """Lets a test reorder the tactics that each step chooses from."""
-
-    def install(reorder):
-        original = variants._Chooser._add
-
-        def add(self, key, contest):
-            contest.tactics = reorder(contest.tactics) + contest.tactics
-            original(self, key, contest)
-
-        monkeypatch.setattr(variants._Chooser, "_add", add)
-
-    return install
 
 
 @pytest.mark.parametrize("name", ["transpose", "layer-norm", "scan", "matmul", "conv", "attention"])
@@ -63,11 +46,7 @@ def test_split_sums_repeat_bit_for_bit(splits, kernel_target, tactic_order):
 @pytest.mark.parametrize("name", ["attention", "attention-added-mask", "attention-filled-mask"])
 @pytest.mark.parametrize(("splits", "wide"), [(2, False), (7, True)])
 def test_attention_over_shares_of_the_keys(name, splits, wide, kernel_target, tactic_order):
-    def reorder(tactics):
-        shared = AttentionTactic(16, 32, splits, stages=2)
-        return [shared] if isinstance(tactics[0], AttentionTactic) else []
-
-    tactic_order(reorder)
+    tactic_order(lambda tactics: [AttentionTactic(16, 32, splits, stages=2)])
     proto, feed = MODELS[name]()
     feed["keep"][0, :, :5, :100] = False  # some shares see no key at all
     options = {"precision": "fp16", "force_64bit_indices": wide}

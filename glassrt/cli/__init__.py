@@ -8,7 +8,19 @@ from typing import Annotated
 
 import typer
 
-from glassrt.cli import bench, build, demo, doctor, inspect, output, plugin, run, serve, tensorrt
+from glassrt.cli import (
+    bench,
+    build,
+    compare,
+    demo,
+    doctor,
+    inspect,
+    output,
+    plugin,
+    run,
+    serve,
+    tensorrt,
+)
 from glassrt.cli.flags import with_build_flags
 from glassrt.errors import GlassError
 from glassrt.version import __version__
@@ -20,7 +32,15 @@ app = typer.Typer(
     rich_markup_mode=None,  # usage errors quote names, which must not be read as markup
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _command in (demo.demo, build.build, run.run, bench.bench, inspect.inspect, serve.serve):
+for _command in (
+    demo.demo,
+    build.build,
+    run.run,
+    bench.bench,
+    inspect.inspect,
+    compare.compare,
+    serve.serve,
+):
     app.command()(with_build_flags(_command))
 app.command()(doctor.doctor)
 app.add_typer(plugin.app, name="plugin")

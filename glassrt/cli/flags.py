@@ -73,7 +73,9 @@ Device = Annotated[int, typer.Option(min=0, metavar="N", help="Which GPU to use.
 Precision = Annotated[
     str | None,
     typer.Option(
-        callback=_precision, metavar="NAME", help="fp32 (the default), tf32, fp16 or bf16."
+        callback=_precision,
+        metavar="NAME",
+        help="fp32 (the default), tf32, fp16, bf16, int8 or fp8.",
     ),
 ]
 TargetName = Annotated[
@@ -150,7 +152,32 @@ class BuildFlags:
     samples: Annotated[
         list[Path] | None,
         typer.Option(
-            metavar="FILE", help="A .npz file of real inputs, to check plugins on. Repeatable."
+            metavar="PATH", help="Typical inputs: a .npz file, or a folder of them. Repeatable."
+        ),
+    ] = None
+    promote: Annotated[
+        bool, typer.Option(help="Whether values that outgrow FP16 on the samples stay in FP32.")
+    ] = True
+    node_precision: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NODE=NAME", help="The precision of nodes, by name or wildcard. Repeatable."
+        ),
+    ] = None
+    calibration: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME", help="For 8 bits: max (the default), percentile, entropy or per-token."
+        ),
+    ] = None
+    calibration_cache: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Keeps what the samples show, and stands in for them."),
+    ] = None
+    tolerance: Annotated[
+        float | None,
+        typer.Option(
+            metavar="ERROR", help="The relative error allowed on the samples, such as 0.02."
         ),
     ] = None
     check_plugins: Annotated[
@@ -205,14 +232,6 @@ class BuildFlags:
             except OSError as error:
                 raise GlassError(f"cannot write {self.timing_cache}: {error.strerror}") from None
 
-    def read_samples(self) -> list[dict[Any, Any]]:
-        from glassrt.cli.array_files import read_inputs
-
-        samples = [read_inputs([str(path)]) for path in self.samples or ()]
-        if any(None in sample for sample in samples):
-            raise usage_error("--samples", "give a .npz file, keyed by input name")
-        return samples
-
     def build_keywords(self) -> dict[str, Any]:
         if self.target == "stored":
             raise usage_error("--target", "stored applies to an engine, not to a model")
@@ -225,7 +244,12 @@ class BuildFlags:
             "force_64bit_indices": self.force_64bit_indices,
             "timing_cache": self.timings,
             "refittable": self.refittable,
-            "samples": self.read_samples(),
+            "samples": self.samples or None,
+            "promote": self.promote,
+            "node_precisions": values_by_name("--node-precision", "NODE=fp32", self.node_precision),
+            "calibration": self.calibration,
+            "calibration_cache": self.calibration_cache,
+            "tolerance": self.tolerance,
             "check_plugins": self.check_plugins,
             "extra_outputs": self.extra_output or [],
         }
@@ -239,6 +263,11 @@ class BuildFlags:
             "--opt-level": self.opt_level is not None,
             "--force-64bit-indices": self.force_64bit_indices,
             "--samples": self.samples,
+            "--no-promote": not self.promote,
+            "--node-precision": self.node_precision,
+            "--calibration": self.calibration,
+            "--calibration-cache": self.calibration_cache,
+            "--tolerance": self.tolerance is not None,
             "--timing-cache": self.timing_cache,
             "--no-check-plugins": not self.check_plugins,
             "--extra-output": self.extra_output,

@@ -8,7 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
-from glassrt.cli.array_files import Given, name_inputs, read_inputs, restore_dtype
+from glassrt.array_files import Given, restore_dtype
+from glassrt.cli.array_files import name_inputs, read_inputs
 from glassrt.cli.flags import BuildFlags
 from glassrt.cli.random_inputs import complete_shapes, random_array
 from glassrt.engine import Engine, build, load
@@ -16,6 +17,7 @@ from glassrt.errors import GlassError, InputError, notice
 from glassrt.plan.engine_file import ZIP_MAGIC, first_bytes
 from glassrt.plan.foreign_files import is_tensorrt_engine
 from glassrt.plan.signature import check_names
+from glassrt.precisions import EIGHT_BIT
 from glassrt.runtime.host_arrays import as_host_array
 
 
@@ -111,7 +113,12 @@ def _build_for(path: Path, flags: BuildFlags, given: Given, complete: bool, debu
     exact = all(
         flags.profiles.get(n) is None or flags.profiles[n].opt == x.shape for n, x in arrays.items()
     )
-    if not keywords["samples"] and len(arrays) == len(declared) and exact:
+    # The inputs of one run will do to check plugins on, but not to choose precisions by.
+    asked = [keywords["precision"], *keywords["node_precisions"].values()]
+    choosing = flags.samples or flags.calibration_cache or flags.tolerance is not None
+    choosing = choosing or not EIGHT_BIT.keys().isdisjoint(map(str.lower, asked))
+    if not choosing and len(arrays) == len(declared) and exact:
+        keywords["promote"] = False
         types = {n: io_dtype(n, entry.dtype, flags.io_dtypes) for n, entry in declared.items()}
         keywords["samples"] = [{n: restore_dtype(x, types[n]) for n, x in arrays.items()}]
     keywords["check_plugins"] &= not debug

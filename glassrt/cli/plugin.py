@@ -7,9 +7,9 @@ from typing import Annotated, Any
 
 import typer
 
+from glassrt.array_files import read_arrays
 from glassrt.cli import output
 from glassrt.cli.flags import (
-    BuildFlags,
     Device,
     Json,
     Plugins,
@@ -137,6 +137,9 @@ def check(
     if not all(text.strip().isdecimal() for texts in sizes.values() for text in texts):
         raise usage_error("--size", "write sizes as whole numbers, with commas between them")
     attributes = values_by_name("--attribute", "NAME=VALUE", attribute)
+    arrays: list[Any] = [read_arrays(path) for path in samples or ()]
+    if any(None in sample for sample in arrays):
+        raise usage_error("--samples", "give a .npz file, keyed by input name")
     report = check_plugin(
         file,
         model,
@@ -144,7 +147,7 @@ def check(
         device=device,
         sizes={name: list(map(int, texts)) for name, texts in sizes.items()},
         attributes={name: _value(text) for name, text in attributes.items()},
-        samples=BuildFlags(samples=samples).read_samples(),
+        samples=arrays,
         cache_dir=cache_dir,
         reproducer_dir=reproducer_dir,
     )

@@ -31,7 +31,7 @@ Arrays = Mapping[str, np.ndarray]
 
 
 def isolate(
-    programs: Programs, inputs: Arrays, names: Sequence[str], finding: Finding
+    programs: Programs, inputs: Arrays, names: Sequence[str], finding: Finding | None = None
 ) -> tuple[SmallModel, Suspect | None]:
     """With a suspect if one node can be blamed. If the CPU fails, the model is left whole."""
     model = onnx.load_model_from_string(programs.source.graph)
@@ -44,7 +44,7 @@ def isolate(
     if not nodes:
         return _finished("The model", model, _as_declared(model, inputs), programs), None
     suspect = None
-    if finding.kind == Kind.NAN:
+    if finding and finding.kind == Kind.NAN:
         makers = (n for n in nodes if any(nans_in(values[x]).any() for x in n.output if x))
         if maker := next(makers, None):
             nodes, suspect = [maker], None if any(subgraphs(maker)) else _blame(maker, values)

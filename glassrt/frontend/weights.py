@@ -62,7 +62,7 @@ def with_weights_of(source: SourceModel, other: SourceModel) -> SourceModel:
 def _weights(
     proto: onnx.ModelProto, source: SourceModel
 ) -> Iterator[tuple[str, onnx.TensorProto, np.ndarray]]:
-    computed = {name for node in _nodes(proto) for name in node.output}
+    computed = {name for node in all_nodes(proto) for name in node.output}
     for name, tensor in named_tensors(proto):
         array, stored_as = tensor_data(tensor, source)
         if stored_as or name not in computed:
@@ -82,7 +82,7 @@ def _require_numbers(name: str, new: np.ndarray, old: np.ndarray) -> None:
         raise InputError(f'the new values of weight "{name}" include NaN')
 
 
-def _nodes(proto: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
+def all_nodes(proto: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
     pending = [*proto.graph.node, *(node for f in proto.functions for node in f.node)]
     while pending:
         node = pending.pop()
@@ -100,6 +100,6 @@ def _outline(proto: onnx.ModelProto) -> list[dict[str, Any]]:
         {name: (tensor.data_type, list(tensor.dims)) for name, tensor in named_tensors(proto)},
         {
             ", ".join(node.output): (node.op_type, list(node.input), settings(node))
-            for node in _nodes(proto)
+            for node in all_nodes(proto)
         },
     ]

@@ -19,8 +19,10 @@ from glassrt.fusion.group import Group, Kind, Schedule
 from glassrt.fusion.precision import Precision
 from glassrt.ir import Graph, Node, Role, Value
 from glassrt.ir.ops.elementwise import Copy
+from glassrt.ir.ops.quantized import holds_8_bits
 from glassrt.ir.ops.reductions import RowOp
 from glassrt.ir.ops.views import Input, Transpose, View
+from glassrt.precisions import ALL_FP32, Precisions
 from glassrt.symbolic import Source, Symbol
 from glassrt.symbolic.indexing import Index, project
 
@@ -31,8 +33,8 @@ _MOST_RESHAPES = 6
 _LONGEST_INDEX = 2000  # characters
 
 
-def schedule_graph(graph: Graph, precision: str) -> Schedule:
-    return _schedule(graph, Precision(graph, precision))
+def schedule_graph(graph: Graph, choices: Precisions = ALL_FP32) -> Schedule:
+    return _schedule(graph, Precision(graph, choices))
 
 
 def _schedule(graph: Graph, precision: Precision) -> Schedule:
@@ -42,7 +44,7 @@ def _schedule(graph: Graph, precision: Precision) -> Schedule:
     schedule = Schedule(graph, grouper.finish(), precision)
     for group in schedule.groups:
         for subgraph in group.root.op.subgraphs():
-            inner = Precision(subgraph, precision.mode, (precision, group.root))
+            inner = Precision(subgraph, precision.choices, (precision, group.root))
             group.subschedules.append(_schedule(subgraph, inner))
     return schedule
 
@@ -183,6 +185,8 @@ class _Grouper:
         if owner is not None:
             if value.op.role is Role.VIEW and not self._worth_storing_as_viewed(value, owner):
                 return False
+            if holds_8_bits(value) and not self.demand[value].from_memory:
+                return False  # the reader takes the bytes, and scales them itself
             owner.stores.append(value)
         if value not in group.reads:
             group.reads.append(value)

@@ -26,26 +26,28 @@ from glassrt.ir.ops.reductions import Reduce, Softmax
 from glassrt.ir.ops.sampling import Sample
 from glassrt.ir.ops.sorting import MergeRuns
 from glassrt.ir.ops.suppression import Suppress
+from glassrt.precisions import HALF_TYPES, Precisions
 
-_HALF_TYPES = {"fp16": dtypes.FLOAT16, "bf16": dtypes.BFLOAT16}
 _SMALLEST_HALF_TABLE = 1 << 14  # biases and norm gains stay FP32: they cost nothing
 _NEED_EXACT_OPERANDS = ("floor", "ceil", "round", "sin", "cos", "tan", "mod", "fmod")
 
 
 class Precision:
     def __init__(
-        self, graph: Graph, mode: str, outer: tuple[Precision, Node] | None = None
+        self, graph: Graph, choices: Precisions, outer: tuple[Precision, Node] | None = None
     ) -> None:
         """For a subgraph, `outer` is the enclosing graph's choices, and the node that owns it."""
-        self.mode = mode
-        self.half = _HALF_TYPES.get(mode)
+        self.choices = choices
+        self.mode, self.half = choices.default, choices.half
         self._graph = graph
         self._storage: dict[Value, DType] = {}
         if outer is not None:
             types = map(outer[0].storage, subgraph_operands(outer[1]))
             self._storage.update(zip(graph.inputs, types, strict=True))
         if self.half is not None:
-            self._ranges: Ranges = outer[0]._ranges if outer else Ranges(graph, self.half)
+            self._ranges: Ranges = (
+                outer[0]._ranges if outer else Ranges(graph, self.half, choices.peaks)
+            )
             self._storage.update(dict.fromkeys(self._half_values(), self.half))
 
     def storage(self, value: Value) -> DType:
@@ -55,27 +57,39 @@ class Precision:
         """What an anchor's tensor cores multiply."""
         if self.half is None or anchor.inputs[0].dtype != dtypes.FLOAT32:
             return anchor.inputs[0].dtype
-        return dtypes.FLOAT32 if self._ranges.of_operands(anchor) >= Range.WIDE else self.half
+        if self._is_asked_to_be_half(anchor):
+            return self.half
+        outgrown = any(map(self._ranges.is_outgrown, matrix_operands(anchor)))
+        wide = outgrown or self._ranges.of_operands(anchor) >= Range.WIDE
+        return dtypes.FLOAT32 if wide or self._is_asked_to_be_wide(anchor) else self.half
 
     def mode_of(self, anchor: Node) -> str:
         """The mode that an anchor multiplies in. TF32 has no more digits than FP16."""
         kept_wide = self.half is not None and self._ranges.of_operands(anchor) is Range.WIDE
-        return "fp32" if kept_wide or is_exact(anchor) else self.mode
+        return "fp32" if kept_wide or is_exact(anchor) else self.choices.of(anchor.origins or ())
+
+    def _is_asked_to_be_half(self, node: Node) -> bool:
+        return self.choices.override_for(node.origins or ()) in ("fp16", "bf16")
+
+    def _is_asked_to_be_wide(self, node: Node) -> bool:
+        return self.choices.of(node.origins or ()) not in HALF_TYPES
 
     def _half_values(self) -> list[Value]:
         graph = self._graph
         multiplied, only_multiplied = self._multiplied_values()
-        exact = self._fixed_values() | self._sensitive_values()
+        exact = self._fixed_values() | self._sensitive_values() | self._values_asked_for()
         sampled = {x for n in graph.nodes if isinstance(n.op, Sample) for x in n.inputs[2:]}
         halves = []
         rounded: set[Value] = set()  # downstream of tensor cores, so no longer exact anyway
         for node in graph.nodes:
             value = node.output
-            if self._multiplies_halves(node) or not rounded.isdisjoint(node.inputs):
+            if self._rounds(node) or not rounded.isdisjoint(node.inputs):
                 rounded.update(node.outputs)
             if value.dtype != dtypes.FLOAT32 or value in exact:
                 continue
-            if self._ranges[value] is Range.ORDINARY:
+            if self._is_asked_to_be_half(node):
+                worthwhile = True
+            elif self._ranges[value] is Range.ORDINARY and not self._ranges.is_outgrown(value):
                 table = value.array is not None and value.array.size >= _SMALLEST_HALF_TABLE
                 worthwhile = value in multiplied or value in rounded or table or value in sampled
             else:
@@ -83,6 +97,9 @@ class Precision:
             if worthwhile:
                 halves.append(value)
         return halves
+
+    def _rounds(self, node: Node) -> bool:
+        return node.op.role is Role.ANCHOR and self.operand_type(node).itemsize <= 2
 
     def _multiplies_halves(self, node: Node) -> bool:
         return node.op.role is Role.ANCHOR and self.operand_type(node) in dtypes.HALVES
@@ -113,6 +130,12 @@ class Precision:
             if isinstance(node.op, PluginCall):
                 fixed.update(node.inputs)
         return fixed
+
+    def _values_asked_for(self) -> set[Value]:
+        """The operands and results of the nodes that are to run in FP32."""
+        nodes = [n for n in self._graph.nodes if n.inputs and self._is_asked_to_be_wide(n)]
+        operands = self._feeding((x for node in nodes for x in node.inputs), through=_only_moves)
+        return operands | {value for node in nodes for value in node.outputs}
 
     def _sensitive_values(self) -> set[Value]:
         """Positions and angles, where rounding would show, and scores with a mask added."""

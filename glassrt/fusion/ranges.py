@@ -1,4 +1,7 @@
-"""Estimates which values 16-bit floats cannot hold, from the ops that make them."""
+"""Estimates which values 16-bit floats cannot hold, from the ops that make them.
+
+Where samples were measured, it also knows which values did outgrow FP16.
+"""
 
 from __future__ import annotations
 
@@ -15,14 +18,18 @@ from glassrt.ir.ops.control import Control, If
 from glassrt.ir.ops.elementwise import Cast, is_function
 from glassrt.ir.ops.linear import MatMul, NormedMatMul
 from glassrt.ir.ops.loops import WriteRow
+from glassrt.ir.ops.quantized import Dequantize, holds_8_bits
 from glassrt.ir.ops.reductions import Normalize, Reduce, Scan, Softmax
 from glassrt.ir.ops.sampling import Sample
+from glassrt.ir.ops.views import Input
 
 _FP16_MAX = 65504.0
 # Squares overflow FP16 from here on, and an offset of this size leaves two bits of fraction.
 _LARGE = 256.0
 # A table of smaller values would lose its digits in FP16's subnormal range.
 _TINY = 2.0**-12
+# Other inputs will reach further than the samples did.
+_HEADROOM = 4
 _BOUNDED = ("tanh", "sigmoid", "erf", "sin", "cos", "atan", "asin", "acos")
 _GROWING = ("exp", "expm1", "pow", "sinh", "cosh", "tan", "floor", "ceil", "round")
 
@@ -37,14 +44,19 @@ class Range(enum.IntEnum):
 class Ranges:
     """The range of each value of a graph, and of its subgraphs."""
 
-    def __init__(self, graph: Graph, half: DType) -> None:
+    def __init__(self, graph: Graph, half: DType, peaks: Mapping[str, float]) -> None:
         self._half = half
+        self._peaks = peaks if half == dtypes.FLOAT16 else {}
+        self._outgrown: set[Value] = set()
         self._known: dict[Value, Range] = {}
         self._variances: set[Value] = set()  # squares, and their sums and means
         self._visit(graph, {})
 
     def __getitem__(self, value: Value) -> Range:
         return self._known[value]
+
+    def is_outgrown(self, value: Value) -> bool:
+        return value in self._outgrown
 
     def of_operands(self, anchor: Node) -> Range:
         least = Range.WIDE if is_exact(anchor) else Range.ORDINARY
@@ -53,6 +65,8 @@ class Ranges:
     def _visit(self, graph: Graph, inputs: Mapping[Value, Range]) -> None:
         self._known.update(inputs)
         for node in graph.nodes:
+            if self._peaks and self._was_too_large_or_small(node):
+                self._outgrown.update(node.outputs)
             if isinstance(node.op, Control):
                 self._visit_control(node)
             elif node.output not in inputs:
@@ -60,7 +74,17 @@ class Ranges:
                     self._variances.add(node.output)
                 self._known.update((value, self._range_of(value)) for value in node.outputs)
 
+    def _was_too_large_or_small(self, node: Node) -> bool:
+        name = node.op.label if isinstance(node.op, Input) else (node.origins or ("",))[-1]
+        if name not in self._peaks:  # such as a copy that a pass has added
+            return not self._outgrown.isdisjoint(node.inputs)
+        return self._peaks[name] * _HEADROOM > _FP16_MAX or 0 < self._peaks[name] < _TINY
+
     def _visit_control(self, node: Node) -> None:
+        for subgraph in node.op.subgraphs():
+            for inner, outer in zip(subgraph.inputs, subgraph_operands(node)):
+                if outer in self._outgrown or node.output in self._outgrown:
+                    self._outgrown.add(inner)
         given = [self[x] for x in subgraph_operands(node)]
         loops = not isinstance(node.op, If)
         results = given[: len(node.outputs)] if loops else [Range.ORDINARY] * len(node.outputs)
@@ -85,6 +109,10 @@ class Ranges:
             return products.get(self.of_operands(value.node), Range.ORDINARY)
         if isinstance(op, Softmax | Normalize) or is_function(value, *_BOUNDED):
             return Range.ORDINARY
+        if isinstance(op, Dequantize):
+            scale = value.inputs[1].array if holds_8_bits(value) else None
+            largest = np.float32(1) if scale is None else scale.max(initial=0) * 448
+            return Range.HUGE if largest > _FP16_MAX else Range.ORDINARY
         if self._divides_by_deviation(value):
             return Range.ORDINARY
         operands = _operands_that_matter(value)

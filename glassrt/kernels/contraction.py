@@ -12,7 +12,7 @@ from glassrt import symbolic as sym
 from glassrt.fusion import Group
 from glassrt.fusion.precision import Precision
 from glassrt.ir import Value
-from glassrt.ir.ops.linear import Contraction, Conv, NormedMatMul
+from glassrt.ir.ops.linear import SUM_TYPES, Contraction, Conv, NormedMatMul
 from glassrt.ir.reader import Element
 from glassrt.kernels.contraction_tactics import ContractionTactic, Problem, ranked_tactics
 from glassrt.kernels.descriptors import Matrix, is_aligned, matrix_at, matrix_read
@@ -27,6 +27,7 @@ from glassrt.kernels.partial_results import PartialResults
 from glassrt.kernels.source import BEFORE_WAIT, Code
 from glassrt.kernels.template import Sizes, Template, size_at
 from glassrt.kernels.tensor_cores import dot_options, operand_tile
+from glassrt.kernels.triton_types import register_type
 from glassrt.kernels.writer import KernelWriter
 from glassrt.symbolic import Dim
 from glassrt.symbolic.indexing import Index, Within
@@ -34,6 +35,7 @@ from glassrt.symbolic.indexing import Index, Within
 _LARGEST_PREFETCH = 24 << 20  # about half of L2
 # With at most this many results, a thread has registers to load the epilogue's operands first.
 _EARLY_LOADS_PER_THREAD = 16
+_COPIED_RESULTS = (*dtypes.HALVES, *SUM_TYPES)
 
 
 class _Strip(NamedTuple):
@@ -54,12 +56,14 @@ class ContractionTemplate(Template):
         self.a, self.b = group.root.inputs
         self.sizes = self.op.product(self.a, self.b)
         self.dtype = precision.operand_type(group.root)
+        self.sum_type = SUM_TYPES.get(self.dtype, dtypes.FLOAT32)
+        self.name += {dtypes.INT8: "_int8", dtypes.FLOAT8: "_fp8"}.get(self.dtype, "")
 
     @cached_property
     def matrices(self) -> tuple[Matrix | None, Matrix | None]:
         """Each operand, if the copy engine can load it."""
         p = self.sizes
-        if self.hardware.architecture != 90 or p.batch != 1 or self.dtype.itemsize != 2:
+        if self.hardware.architecture != 90 or p.batch != 1 or self.dtype.itemsize > 2:
             return None, None
 
         def plain(read: Callable[..., Element], rows: Dim) -> Matrix | None:
@@ -79,13 +83,14 @@ class ContractionTemplate(Template):
             )
 
         dtype = self.precision.storage(value)
-        matrix = matrix_at(locate, self.sizes.m, self.sizes.n) if dtype in dtypes.HALVES else None
+        matrix = matrix_at(locate, self.sizes.m, self.sizes.n) if dtype in _COPIED_RESULTS else None
         return matrix if matrix and is_aligned(matrix, dtype) else None
 
     def tactics(self, sizes: Sizes) -> list[ContractionTactic | VectorTactic]:
         p = self.sizes
         batch, m, n, k = (size_at(dim, sizes) for dim in (p.batch, p.m, p.n, p.k))
-        vectors = vector_tactics(n, k, self.hardware) if m <= MOST_VECTORS else []
+        few = m <= MOST_VECTORS and self.dtype not in SUM_TYPES
+        vectors = vector_tactics(n, k, self.hardware) if few else []
         if isinstance(self.op, NormedMatMul):
             return [*vectors]
         problem = Problem(
@@ -139,14 +144,15 @@ class ContractionTemplate(Template):
             name = f"n{number or ''}"
             n = kernel.span(name, first_column, width, p.n, axis=1)
             strips.append(_Strip(f"total{number or ''}", first_column, width, n))
-            kernel.line(f"{strips[-1].total} = tl.zeros([{tactic.m}, {width}], tl.float32)")
+            zeros = f"tl.zeros([{tactic.m}, {width}], {register_type(self.sum_type)})"
+            kernel.line(f"{strips[-1].total} = {zeros}")
             first_column += width
         self._prefetch_weights(kernel)
 
         kernel.load_early = False
         trips = sym.ceildiv(p.k, tactic.k * tactic.splits)
         options = dot_options(self.precision.mode_of(self.group.root), self.dtype)
-        with kernel.loop("step", trips) as step:
+        with kernel.loop("step", trips) as step, kernel.loading_operands():
             block = split * trips + step
             left = self._operand(kernel, tactic, 0, (batch, m, block), first_row, tactic.m)
             rights = [
@@ -160,7 +166,9 @@ class ContractionTemplate(Template):
         kernel.load_vectors_early = tactic.n <= 4 * _EARLY_LOADS_PER_THREAD  # a thread has n/4
         with contextlib.ExitStack() as blocks:
             if tactic.splits > 1:
-                parts = PartialResults(kernel, tactic.splits, {"total": (tactic.m, tactic.n)})
+                parts = PartialResults(
+                    kernel, tactic.splits, {"total": (tactic.m, tactic.n)}, self.sum_type
+                )
                 blocks.enter_context(parts.as_last_to_arrive())
                 for part in range(tactic.splits):
                     kernel.line(f"total {'+=' if part else '='} {parts.load('total', part)}")
@@ -176,9 +184,7 @@ class ContractionTemplate(Template):
         strip: _Strip,
     ) -> None:
         kernel.move_to(self.op.result_index(self.a, self.b, at))
-        kernel.providers[self.group.root.output] = lambda: Element(
-            strip.total, dtypes.FLOAT32, 0b11
-        )
+        kernel.providers[self.group.root.output] = lambda: Element(strip.total, self.sum_type, 0b11)
         for value in self.group.stores:
             matrix = self._result_matrix(value) if tactic.copy_engine > 1 else None
             if matrix is None:

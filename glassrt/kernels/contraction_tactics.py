@@ -83,6 +83,7 @@ def _tactics(problem: Problem, hardware: Hardware) -> Iterator[ContractionTactic
     most_m, most_n, most_k = (
         max(16, power_of_two_above(d)) for d in (problem.m, problem.n, problem.k)
     )
+    most_k = max(most_k, 32 // problem.itemsize)  # one instruction sums 32 bytes
     depths = {min(max(16, nbytes // problem.itemsize), most_k) for nbytes in (64, 128, 256, 512)}
     for (m, n, warps), k, splits in itertools.product(_TILES, depths, (1, 2, 3, 4, 6, 8)):
         bare = ContractionTactic(m, n, k, splits, warps=warps)
@@ -121,7 +122,7 @@ def _with_copy_engine(
 
 def _shared_bytes(tactic: ContractionTactic, problem: Problem) -> int:
     buffers = tactic.stages + (problem.passes > 1) * 2
-    result = tactic.m * tactic.n * problem.itemsize * bool(tactic.resident)
+    result = tactic.m * tactic.n * max(2, problem.itemsize) * bool(tactic.resident)
     return (tactic.m + tactic.n) * tactic.k * problem.itemsize * buffers + result
 
 

@@ -36,6 +36,7 @@ class Matrix:
 class Descriptor:
     matrix: Matrix
     tile: tuple[int, int]
+    element: str  # as a kernel's signature spells it
 
 
 class _NotPlain(Exception):

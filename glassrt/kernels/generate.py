@@ -63,7 +63,7 @@ def generate(template: Template, tactic: Tactic, state: State, wide: bool) -> Ca
     arguments: list[Value | Scratch | Dim] = [*writer.pointers, *(d for d, _ in writer.host_dims)]
     for descriptor in writer.descriptors:
         matrix, (rows, columns) = descriptor.matrix, descriptor.tile
-        parameters.append(f"tensordesc<{writer.pointer_type(matrix.value)[1:]}[{rows},{columns}]>")
+        parameters.append(f"tensordesc<{descriptor.element}[{rows},{columns}]>")
         arguments += [matrix.value, matrix.offset, matrix.rows, matrix.columns, matrix.stride]
     source = "\n\n\n".join([header, *functions]) + "\n"
     kernel = Kernel(

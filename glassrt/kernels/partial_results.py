@@ -17,18 +17,23 @@ from glassrt.plan.plan import COUNTER_SLOTS
 
 class PartialResults:
     def __init__(
-        self, kernel: KernelWriter, count: int, shapes: Mapping[str, tuple[int, ...]]
+        self,
+        kernel: KernelWriter,
+        count: int,
+        shapes: Mapping[str, tuple[int, ...]],
+        dtype: dtypes.DType = dtypes.FLOAT32,
     ) -> None:
-        """`count` neighbouring programs share a tile. `shapes` names their FP32 variables."""
+        """`count` neighbouring programs share a tile. `shapes` names their variables."""
         self.count = count
         self._kernel = kernel
         self._shapes = shapes
+        self._dtype = dtype
         self._area = sum(map(math.prod, shapes.values()))
 
     @contextmanager
     def as_last_to_arrive(self) -> Iterator[None]:
         kernel, count, area = self._kernel, self.count, self._area
-        workspace = kernel.pointer(Scratch("workspace", dtypes.FLOAT32, kernel.grid * area))
+        workspace = kernel.pointer(Scratch("workspace", self._dtype, kernel.grid * area))
         counters = kernel.pointer(Scratch("counters", dtypes.INT32))
         kernel.guard.append(COUNTER_SLOTS * count - kernel.grid)
         kernel.extents.add(kernel.grid * area)

@@ -18,6 +18,8 @@ def operand_tile(
 
 def dot_options(mode: str, dtype: DType) -> str:
     """FP32 accuracy takes three TF32 products; tl.dot would default to one."""
+    if dtype == dtypes.INT8:
+        return ", out_dtype=tl.int32"
     if dtype != dtypes.FLOAT32:
         return ""
     return f', input_precision="{"tf32x3" if mode == "fp32" else "tf32"}"'

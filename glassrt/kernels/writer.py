@@ -15,6 +15,7 @@ from glassrt.fusion import Group
 from glassrt.fusion.precision import Precision
 from glassrt.ir import Node, Value
 from glassrt.ir.functions import FUNCTIONS
+from glassrt.ir.ops.quantized import Scaling
 from glassrt.ir.reader import Element
 from glassrt.kernels.descriptors import Descriptor, Matrix
 from glassrt.kernels.source import AFTER_WAIT, BEFORE_WAIT, Code, SourceWriter
@@ -65,6 +66,9 @@ class KernelWriter(SourceWriter):
         self.load_early = True
         self.load_vectors_early = True
         self._conditions: tuple[Within, ...] = ()
+        self._for_tensor_cores = False
+        scalings = (node for node in group.nodes if isinstance(node.op, Scaling))
+        self._scales = {x for node in scalings for x in node.inputs[1:] if x.scalar != 0}
 
     # For templates
 
@@ -88,8 +92,17 @@ class KernelWriter(SourceWriter):
             counter = Code(f"tl.cast(turn_trip, {self.index_type})", 0, self.depth)
             yield unravel(self.declare("turn", counter, turns), limits)
 
+    @contextmanager
+    def loading_operands(self) -> Iterator[None]:
+        """Float8 is otherwise moved as bytes, but must reach tensor cores as what it is."""
+        self._for_tensor_cores = True
+        yield
+        self._for_tensor_cores = False
+
     def descriptor(self, matrix: Matrix, rows: int, columns: int) -> str:
-        key = Descriptor(matrix, (rows, columns))
+        native = self._is_native_float8(matrix.value)
+        element = "fp8e4nv" if native else self.pointer_type(matrix.value)[1:]
+        key = Descriptor(matrix, (rows, columns), element)
         return self.descriptors.setdefault(key, f"matrix{len(self.descriptors)}")
 
     def tile(self, name: str, block: Dim, size: int, extent: Dim, axis: int, rank: int = 2) -> Dim:
@@ -170,7 +183,8 @@ class KernelWriter(SourceWriter):
         known = self.recall(key)
         if known is None:
             self.extents.add(value.size)
-            if value.array is not None and value.size == 1 and not dtypes.is_narrow(value.dtype):
+            single = value.scalar is not None and not dtypes.is_narrow(value.dtype)
+            if single and value not in self._scales:
                 known = self.literal(value.scalar, value.dtype)
             elif value in self.group.reads:
                 known = self._load(value, index)
@@ -276,15 +290,23 @@ class KernelWriter(SourceWriter):
         dtype = self.precision.storage(value)
         offset = ravel(index, value.shape)
         mask = self.all_of(self._active_tests(offset))
-        address = self._address(self.pointer(value), offset, mask)
-        text = f"tl.load({address.text}{_mask_argument(mask)}{', other=0' * (mask is not None)})"
+        pointer, other = self.pointer(value), ", other=0" * (mask is not None)
+        if self._is_native_float8(value):
+            pointer = self.assign("p", Code(f"{pointer}.to(tl.pointer_type(tl.float8e4nv))")).text
+            other += ".0" * bool(other)
+        address = self._address(pointer, offset, mask)
+        text = f"tl.load({address.text}{_mask_argument(mask)}{other})"
         constant = value.array is not None
-        if self.load_early or (self.load_vectors_early and constant and address.axes != 0b11):
+        small = value.size == 1 or (self.load_vectors_early and address.axes != 0b11)
+        if self.load_early or (constant and small):
             depth = max(address.depth, BEFORE_WAIT if constant else AFTER_WAIT)
         else:
             depth = self.depth
         code = self.assign("v", Code(text + " != 0" * (dtype == dtypes.BOOL), address.axes, depth))
         return Element(code.text, dtype, code.axes, zero_outside=True)
+
+    def _is_native_float8(self, value: Value) -> bool:
+        return self._for_tensor_cores and value.dtype == dtypes.FLOAT8
 
     def pointer_type(self, target: Value | Scratch) -> str:
         dtype = target.dtype if isinstance(target, Scratch) else self.precision.storage(target)

@@ -60,7 +60,8 @@ def _own_weights(value: Value, rewriter: Rewriter) -> bool:
     if not isinstance(value.op, Conv | MatMul) or rewriter.uses(value) > 1:
         return False
     w = value.inputs[1]
-    return w.array is not None and rewriter.uses(w) == 1 and w.shape[0] == value.shape[-1]
+    plain = w.array is not None and w.dtype == value.dtype
+    return plain and rewriter.uses(w) == 1 and w.shape[0] == value.shape[-1]
 
 
 def _scale(value: Value, rewriter: Rewriter) -> Value | None:

@@ -7,12 +7,14 @@ import math
 
 from glassrt import dtypes
 from glassrt import symbolic as sym
+from glassrt.dtypes import DType
 from glassrt.ir import Graph, Node, Role, Value, ops
 from glassrt.ir.apply import apply, apply_many
 from glassrt.ir.ops.assemble import Concat
 from glassrt.ir.ops.control import Control, While
 from glassrt.ir.ops.elementwise import Copy
 from glassrt.ir.ops.linear import Conv, conv_by_reduction
+from glassrt.ir.ops.quantized import dequantize
 from glassrt.ir.ops.reductions import (
     MAX_UNROLLED,
     Normalize,
@@ -25,8 +27,7 @@ from glassrt.ir.ops.views import Input, Transpose
 from glassrt.passes.norm_into_matmul import fold_norm_into_matmul
 from glassrt.passes.rewrite import Rewriter, rewrite
 
-# Tensor cores are fed by 16-byte copies: 8 half-precision channels.
-_CHANNEL_MULTIPLE = 8
+_VECTOR_BYTES = 16  # what tensor cores are fed by
 _MOST_CONCAT_PIECES = 32
 # One program per row leaves most of a GPU idle when rows are few and longer than this.
 _LONG_ROW = 1 << 15
@@ -78,20 +79,27 @@ def _convolution(value: Value, rewriter: Rewriter) -> Value | None:
     if not isinstance(taps, int) or not isinstance(channels, int):
         return None
     if op.groups > 1 and channels == 1 and taps <= MAX_UNROLLED:
-        return conv_by_reduction(op, x, w)
-    if op.groups == 1 and channels % _CHANNEL_MULTIPLE and w.array is not None:
-        return _with_whole_vectors(op, x, w, channels)
+        return conv_by_reduction(op, _widened(x, value.dtype), _widened(w, value.dtype))
+    vector = _VECTOR_BYTES // min(x.dtype.itemsize, 2)  # FP32 values may yet be stored as halves
+    if op.groups == 1 and channels % vector and w.array is not None:
+        return _with_whole_vectors(op, x, w, channels, vector)
     return apply(op, ops.copy(x), w) if isinstance(x.op, Transpose) else None
 
 
-def _with_whole_vectors(op: Conv, x: Value, w: Value, channels: int) -> Value:
+def _widened(x: Value, dtype: DType) -> Value:
+    if x.dtype == dtypes.FLOAT8:
+        return dequantize(x, ops.constant(1, dtype))
+    return ops.cast(x, dtype)
+
+
+def _with_whole_vectors(op: Conv, x: Value, w: Value, channels: int, vector: int) -> Value:
     """Repack the input so that a pixel is a whole number of vectors, and needs no bounds test.
 
     With a stride, that many neighbouring pixels become one: a 3-channel stem at stride 2 reads
     pairs of 4-channel pixels, instead of single ones padded to 8.
     """
     merged = op.strides[-1] if op.dilations[-1] == 1 else 1
-    multiple = _CHANNEL_MULTIPLE // math.gcd(_CHANNEL_MULTIPLE, merged)
+    multiple = vector // math.gcd(vector, merged)
     extra = -channels % multiple
     positions = op.positions(x.shape[1:-1], w.shape[1:-1])
     taps = sym.ceildiv(w.shape[-2], merged)

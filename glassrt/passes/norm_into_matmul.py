@@ -17,7 +17,7 @@ _MOST_WEIGHTS = 1 << 24
 
 
 def fold_norm_into_matmul(value: Value, rewriter: Rewriter) -> Value | None:
-    if value.op != MatMul() or value.dtype != dtypes.FLOAT32:
+    if value.op != MatMul() or value.inputs[0].dtype != dtypes.FLOAT32:
         return None
     vector, w = value.inputs
     length = vector.shape[-1]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,7 @@ from glassrt.ir.graph import ancestors
 from glassrt.ir.ops.elementwise import is_function
 from glassrt.ir.ops.linear import Attention, MatMul
 from glassrt.passes.rewrite import Rewriter, rewrite
+from glassrt.precisions import Precisions
 
 
 @dataclass(frozen=True)
@@ -31,11 +33,11 @@ class Projection:
         return ops.broadcast_to(ops.reshape(self.result.inputs[1], [-1]), [width])
 
 
-def merge_sibling_matmuls(graph: Graph) -> Graph:
-    return rewrite(graph, _merge)
+def merge_sibling_matmuls(graph: Graph, precisions: Precisions) -> Graph:
+    return rewrite(graph, functools.partial(_merge, precisions=precisions))
 
 
-def _merge(value: Value, rewriter: Rewriter) -> Value | None:
+def _merge(value: Value, rewriter: Rewriter, precisions: Precisions) -> Value | None:
     result = rewriter.old.output
     product = result.inputs[0] if is_function(result, "add") else result
     if not isinstance(product.op, MatMul):
@@ -43,15 +45,16 @@ def _merge(value: Value, rewriter: Rewriter) -> Value | None:
     x = product.inputs[0]
     notes: dict[Any, Any] = rewriter.notes
     if x not in notes:
-        notes[x] = _merged_slices(x, rewriter)
+        notes[x] = _merged_slices(x, rewriter, precisions)
     return notes[x].get(result)
 
 
-def _merged_slices(x: Value, rewriter: Rewriter) -> dict[Value, Value]:
+def _merged_slices(x: Value, rewriter: Rewriter, precisions: Precisions) -> dict[Value, Value]:
     graph = rewriter.graph
     found = [_projection(node.output, x, graph) for node in graph.users[x]]
     siblings = [projection for projection in found if projection]
-    if len(siblings) < 2:
+    asked = {precisions.override_for(sibling.product.node.origins or ()) for sibling in siblings}
+    if len(siblings) < 2 or len(asked) > 1:
         return {}
     weights = ops.concat([sibling.product.inputs[1] for sibling in siblings], 0)
     merged = apply(MatMul(), rewriter.new[x], weights)
@@ -74,8 +77,10 @@ def _projection(product: Value, x: Value, graph: Graph) -> Projection | None:
     if not isinstance(product.op, MatMul) or product.op.exact or product.inputs[0] is not x:
         return None
     weight = product.inputs[1]
+    if weight.array is None or weight.dtype != product.dtype:
+        return None
     # A width that is no multiple of 8 would misalign the slices after it.
-    if weight.array is None or weight.rank != 2 or weight.array.shape[0] % 8:
+    if weight.rank != 2 or weight.array.shape[0] % 8:
         return None
     result = product
     if graph.use_counts[product] == 1 and graph.users[product]:

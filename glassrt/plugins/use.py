@@ -34,9 +34,8 @@ from glassrt.plugins.formats import Format
 from glassrt.plugins.launches import Tensor, Workspace
 from glassrt.plugins.plugin import Plugin
 from glassrt.plugins.tracing import trace
+from glassrt.precisions import HALF_TYPES
 from glassrt.symbolic import Shape
-
-_HALF_OF = {"fp16": dtypes.FLOAT16, "bf16": dtypes.BFLOAT16}
 
 
 @dataclass(eq=False)
@@ -106,7 +105,7 @@ class Use:
         return sorted(usable, key=_by_precision)
 
     def formats_at_any_precision(self) -> list[Format]:
-        fit = (f for f in self.plugin.formats if any(not self._why_not(f, p) for p in _HALF_OF))
+        fit = (f for f in self.plugin.formats if any(not self._why_not(f, p) for p in HALF_TYPES))
         return [self.pinned] if self.pinned else sorted(fit, key=_by_precision)
 
     def tensors(self, format: Format) -> list[Tensor | None]:
@@ -238,7 +237,7 @@ class Use:
             ):
                 return f'"{tensor.name}" is {own.dtype} in the model'
             loses = dtypes.is_float(own.dtype) and tensor.dtype.itemsize <= own.dtype.itemsize
-            if loses and tensor.dtype != _HALF_OF.get(precision):
+            if loses and tensor.dtype != HALF_TYPES.get(precision):
                 return f'"{tensor.name}" is {own.dtype}, and the precision is {precision}'
         return None
 

@@ -63,7 +63,7 @@ def carry(graph: Graph, signature: Signature, sample: Mapping[str, Any], visit: 
             arrays[s.name].transpose(s.order) if s.order else arrays[s.name]
             for s in signature.inputs
         ]
-        program = CpuProgram(schedule_graph(optimize(graph), "fp32"), signature)
+        program = CpuProgram(schedule_graph(optimize(graph)), signature)
         with contextlib.suppress(_Enough):
             _run_with_room(_Carrier(program, visit), stored, signature.typical_sizes() | sizes)
     except InputError as error:
@@ -165,7 +165,7 @@ def _computed(value: Value, sizes: Sizes, random: np.random.Generator | None) ->
     if (sources and not usable) or opaque:
         raise NoValidInputs
     signature = Signature([], [TensorSpec("", value.dtype, value.shape)])
-    program = CpuProgram(schedule_graph(optimize(Graph(sources, [value])), "fp32"), signature)
+    program = CpuProgram(schedule_graph(optimize(Graph(sources, [value]))), signature)
     shapes = [tuple(sym.evaluate(dim, sizes) for dim in x.shape) for x in sources]
     inputs = [_random(shape, x.dtype, random) for shape, x in zip(shapes, sources) if random]
     return CpuExecutor(program).run(inputs, sizes)[0]

@@ -131,8 +131,8 @@ class PlanExecutor:
     def execute(self, sizes: Sizes, addresses: Sequence[int]) -> None:
         self.device.execute(self.commands(sizes, addresses))
 
-    def commands(self, sizes: Sizes, addresses: Sequence[int]) -> list[Command]:
-        """`addresses` are those of the inputs, then the outputs."""
+    def regions(self, sizes: Sizes, addresses: Sequence[int]) -> Callable[[int], Region]:
+        """Where each buffer lies. `addresses` are those of the inputs, then the outputs."""
         offsets, total = self.plan.arena_layout(sizes)
         arena = self._arenas[0].reserve(total)
         first_output = len(self.plan.signature.inputs)
@@ -155,6 +155,10 @@ class PlanExecutor:
                     address = self._counters
             return Region(address, buffer.nbytes(sizes))
 
+        return region_of
+
+    def commands(self, sizes: Sizes, addresses: Sequence[int]) -> list[Command]:
+        region_of = self.regions(sizes, addresses)
         commands = commands_for(
             self.plan, sizes, region_of, self.loaded.functions, self.state, self.loaded.host_code
         )

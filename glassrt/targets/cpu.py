@@ -6,7 +6,7 @@ import statistics
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
@@ -29,6 +29,10 @@ from glassrt.targets.cpu_description import with_tensors
 
 if TYPE_CHECKING:
     from glassrt.plugins.use import Use
+
+
+# Sees each node with its operands and results.
+Watcher: TypeAlias = Callable[[Node, Sequence[np.ndarray], Sequence[np.ndarray]], None]
 
 
 class CpuProgram:
@@ -97,7 +101,8 @@ class CpuProgram:
 
 
 class CpuExecutor:
-    def __init__(self, program: CpuProgram) -> None:
+    def __init__(self, program: CpuProgram, watch: Watcher | None = None) -> None:
+        self._watch = watch
         self.program = program
         self.sizes: Sizes | None = None
         self._seconds: dict[Group, float] = {}
@@ -140,14 +145,14 @@ class CpuExecutor:
         stored = dict(zip(schedule.graph.inputs, inputs))
         for group in schedule.groups:
             start = time.perf_counter()
-            stored.update(self._run_group(group, schedule, stored))
+            stored.update(self.run_group(group, schedule, stored))
             for value in group.reads:
                 if self.program.last_reader.get(value) is group:
                     del stored[value]
             self._seconds[group] = time.perf_counter() - start
         return [stored[value] for value in schedule.graph.outputs]
 
-    def _run_group(
+    def run_group(
         self, group: Group, schedule: Schedule, stored: dict[Value, np.ndarray]
     ) -> dict[Value, np.ndarray]:
         constants = self.program.constants
@@ -157,10 +162,13 @@ class CpuExecutor:
             operands = [known[value] for value in node.inputs]
             if node.op.role is Role.ANCHOR:
                 dtype = schedule.precision.operand_type(node)
-                for i, value in enumerate(matrix_operands(node)):
-                    if schedule.storage(value) != dtype:
+                for i, value in enumerate(node.inputs):
+                    if value in matrix_operands(node) and schedule.storage(value) != dtype:
                         operands[i] = _rounded(operands[i], dtype)
-            known.update(zip(node.outputs, self.run_node(node, operands, group)))
+            results = self.run_node(node, operands, group)
+            if self._watch:
+                self._watch(node, operands, results)
+            known.update(zip(node.outputs, results))
             for value in node.inputs:
                 if last_use[value] is node and value not in group.stores:
                     known.pop(value, None)

@@ -34,6 +34,7 @@ _FILE = "<kernel>"
 _ONE_AT_A_TIME = threading.Lock()  # the interpreter works by patching triton.language
 _builder = interpreter.interpreter_builder
 Handle = interpreter.TensorHandle
+_KEPT_AS_BITS = {"bf16": dtypes.BFLOAT16, "fp8e4nv": dtypes.FLOAT8}
 
 
 class EmulatedFault(KernelFault):
@@ -255,15 +256,17 @@ class _Memory:
 
 
 def _numbers(handle: Any) -> np.ndarray:
-    """The interpreter keeps bfloat16 as its bits."""
-    is_bits = handle.dtype.scalar == tl.bfloat16
-    return handle.data.view(dtypes.BFLOAT16).astype(np.float32) if is_bits else handle.data
+    dtype = _KEPT_AS_BITS.get(handle.dtype.scalar.name)
+    return handle.data if dtype is None else handle.data.view(dtype).astype(np.float32)
 
 
 def _cast(source: Any, target: Any, *_: Any) -> Any:
-    if target.scalar == tl.bfloat16:
-        return Handle(_numbers(source).astype(dtypes.BFLOAT16).view(np.uint16), target.scalar)
-    return Handle(_numbers(source).astype(interpreter._get_np_dtype(target)), target.scalar)
+    numbers, dtype = _numbers(source), _KEPT_AS_BITS.get(target.scalar.name)
+    if dtype is None:
+        return Handle(numbers.astype(interpreter._get_np_dtype(target)), target.scalar)
+    if dtype == dtypes.FLOAT8:  # the GPU's conversion saturates
+        numbers = np.clip(numbers, -448, 448)
+    return Handle(numbers.astype(dtype).view(f"u{dtype.itemsize}"), target.scalar)
 
 
 def _dot(a: Any, b: Any, total: Any, *_: Any) -> Any:

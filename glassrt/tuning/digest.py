@@ -12,6 +12,8 @@ PARTS = 256
 # Summing in another order flips the last bit of a few results. A wrong element moves more.
 _TOLERANCE = {"*fp16": 2e-3, "*bf16": 1.6e-2}
 _FULL_PRECISION_TOLERANCE = 1e-3
+# Tensor cores add FP8 products with few digits, and one step of an 8-bit result is large.
+_8_BIT_TOLERANCE = 3e-2
 
 _SOURCE = """import triton
 import triton.language as tl
@@ -43,14 +45,17 @@ def digest_kernel(pointer_type: str) -> Kernel:
     return Kernel("digest", _SOURCE, [pointer_type, "*fp32", "i64", "i64"], 4, 1, False)
 
 
-def majority(digests: Sequence[Digest], pointer_types: Sequence[str]) -> list[bool]:
+def majority(
+    digests: Sequence[Digest], pointer_types: Sequence[str], in_8_bits: bool = False
+) -> list[bool]:
     """Which candidates side with the largest group that agrees; the earliest wins a tie."""
     agree = np.ones((len(digests), len(digests)), bool)
     for output, pointer_type in enumerate(pointer_types):
         signed, squares, strange = (
             np.array([d[output] for d in digests]).reshape(len(digests), -1, 3).transpose(2, 0, 1)
         )
-        room = _TOLERANCE.get(pointer_type, _FULL_PRECISION_TOLERANCE) * np.sqrt(squares)[:, None]
+        tolerance = _TOLERANCE.get(pointer_type, _FULL_PRECISION_TOLERANCE)
+        room = (_8_BIT_TOLERANCE if in_8_bits else tolerance) * np.sqrt(squares)[:, None]
         agree &= (np.abs(signed[:, None] - signed) <= room + 1e-6).all(-1)
         agree &= (strange[:, None] == strange).all(-1)
     return agree[agree.sum(1).argmax()].tolist()

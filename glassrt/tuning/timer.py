@@ -11,6 +11,7 @@ from glassrt import dtypes
 from glassrt import symbolic as sym
 from glassrt.errors import BuildError
 from glassrt.ir import Value
+from glassrt.ir.ops.linear import SUM_TYPES, Contraction
 from glassrt.kernels.generate import Candidate
 from glassrt.kernels.triton_types import memory_type
 from glassrt.kernels.writer import Scratch
@@ -40,6 +41,11 @@ class Workload:
         return [buffer["pointer"] for buffer in self.buffers if buffer["role"] == "output"]
 
     @property
+    def multiplies_bytes(self) -> bool:
+        root = self.contest.step.template.group.root
+        return isinstance(root.op, Contraction) and root.inputs[0].dtype in SUM_TYPES
+
+    @property
     def nbytes(self) -> int:
         return sum(b["count"] * dtypes.by_name(b["dtype"]).itemsize for b in self.buffers)
 
@@ -60,6 +66,8 @@ class Workload:
             dtype, count = template.precision.storage(target), self._size(target.size)
             source = "input" if target.array is None else "weight"
             entry["role"] = "output" if target in template.group.stores else source
+            if dtype in SUM_TYPES and self.multiplies_bytes:
+                entry["noise"] = True
         else:
             dtype, entry["role"] = target.dtype, target.kind
             count = COUNTER_SLOTS if target.kind == "counters" else self._size(target.count)
@@ -104,7 +112,9 @@ class Timer:
                 prepared = False
 
         digests = [result["digest"] for result in results if isinstance(result, dict)]
-        verdicts = iter(majority(digests, workload.output_types) if digests else [])
+        verdicts = iter(
+            majority(digests, workload.output_types, workload.multiplies_bytes) if digests else []
+        )
         trials = []
         for candidate, result in zip(candidates, results):
             if isinstance(result, dict) and not next(verdicts):

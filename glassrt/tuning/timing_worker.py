@@ -93,10 +93,15 @@ class Bench:
         self.device.fill(region, 0)
         if buffer["role"] == "state":
             self.device.upload(region.address, np.array(buffer["words"], dtype))
-        elif dtypes.is_float(dtype) and buffer["role"] in ("input", "weight"):
+        elif (dtypes.is_float(dtype) or "noise" in buffer) and buffer["role"] in (
+            "input",
+            "weight",
+        ):
             if dtype.name not in self.patterns:
                 noise = np.random.default_rng(0).uniform(-0.5, 0.5, _PATTERN - 8)
-                self.patterns[dtype.name] = noise.astype(dtype)
+                self.patterns[dtype.name] = (noise * (16 if dtype == dtypes.INT8 else 1)).astype(
+                    dtype
+                )
             first = self.patterns[dtype.name][: region.nbytes // dtype.itemsize]
             self.device.upload(region.address, first)
             done = first.nbytes

@@ -8,6 +8,7 @@ from glassrt import symbolic as sym
 from glassrt.errors import ShapeError, UnsupportedError
 from glassrt.frontend.registry import onnx_op
 from glassrt.ir import Value, ops
+from glassrt.ir.ops.linear import Conv
 from glassrt.symbolic import Dim
 
 
@@ -60,10 +61,26 @@ def conv(
     pads: list[int] | None = None,
     strides: list[int] | None = None,
 ) -> Value:
+    op, w = geometry(x, w, auto_pad, dilations, group, kernel_shape, pads, strides)
+    result = ops.conv(channels_last(x), w, op.strides, op.dilations, op.before, op.after, group)
+    return channels_first(result if bias is None else result + bias)
+
+
+def geometry(
+    x: Value,
+    w: Value,
+    auto_pad: str,
+    dilations: list[int] | None,
+    group: int,
+    kernel_shape: list[int] | None,
+    pads: list[int] | None,
+    strides: list[int] | None,
+) -> tuple[Conv, Value]:
+    """The core op for ONNX's attributes, and the weights in its layout."""
     ones = [1] * (x.rank - 2)
     strides, dilations = strides or ones, dilations or ones
     if kernel_shape:
         w = ops.relabel(w, (*w.shape[:2], *kernel_shape), "kernel_shape is not the weight's")
     before, after = padding(x.shape[2:], w.shape[2:], strides, dilations, pads, auto_pad)
-    result = ops.conv(channels_last(x), channels_last(w), strides, dilations, before, after, group)
-    return channels_first(result if bias is None else result + bias)
+    op = Conv(tuple(strides), tuple(dilations), tuple(before), tuple(after), group)
+    return op, channels_last(w)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import ml_dtypes
@@ -13,13 +12,13 @@ from glassrt.dtypes import DType
 from glassrt.errors import ShapeError
 from glassrt.frontend.model_file import numpy_dtype
 from glassrt.frontend.narrow_types import convert, is_whole
-from glassrt.frontend.ops.convolution import conv
+from glassrt.frontend.ops.convolution import channels_first, channels_last, geometry
 from glassrt.frontend.registry import onnx_op
 from glassrt.ir import Value, ops
+from glassrt.ir.ops import quantized
+from glassrt.ir.ops.linear import fitted_to_conv
 
-# Float32 holds every integer up to this, so tensor cores add such sums exactly. Their operands,
-# at most 255 in size, are exact in every precision down to bfloat16.
-_EXACT_SUM = 1 << 24
+_BYTE_TYPES = (dtypes.INT8, dtypes.UINT8)
 
 
 @onnx_op("QuantizeLinear")
@@ -44,9 +43,11 @@ def quantize(
         divide_in = dtypes.FLOAT64 if is_whole(divide_in) else dtypes.FLOAT32
     wide = dtypes.compute_type(divide_in)
     top, bottom = (ops.cast(convert(value, divide_in), wide) for value in (x, scale))
-    quotient = top / _spread(bottom, x, axis, block_size)
-    steps = ops.cast(ops.cast(quotient, divide_in), wide)  # rounds as a half division would
+    bottom = _spread(bottom, x, axis, block_size)
     offset = None if zero is None else _spread(convert(zero, wide), x, axis, block_size)
+    if dtype in _BYTE_TYPES and divide_in == dtypes.FLOAT32:
+        return quantized.scaled(quantized.Quantize(dtype), top, bottom, offset)
+    steps = ops.cast(ops.cast(top / bottom, divide_in), wide)  # rounds as a half division would
     return _saturated(steps, offset, dtype, bool(saturate))
 
 
@@ -61,10 +62,13 @@ def dequantize(
     output_dtype: int = 0,
 ) -> Value:
     dtype = numpy_dtype(output_dtype) if output_dtype else scale.dtype
-    steps = convert(x, dtypes.FLOAT32)
-    if zero is not None:
-        steps = steps - _spread(convert(zero, dtypes.FLOAT32), x, axis, block_size)
-    return convert(steps * _spread(convert(scale, dtypes.FLOAT32), x, axis, block_size), dtype)
+    zero = ops.constant(0, dtypes.FLOAT32) if zero is None else zero
+    scale, zero = (_spread(convert(p, dtypes.FLOAT32), x, axis, block_size) for p in (scale, zero))
+    if x.dtype not in (*_BYTE_TYPES, dtypes.FLOAT8):
+        return convert((convert(x, dtypes.FLOAT32) - zero) * scale, dtype)
+    weights = x.rank > 1 and all(value.array is not None for value in (x, scale, zero))
+    op = quantized.DequantizeWeights() if weights else quantized.Dequantize()
+    return convert(quantized.scaled(op, x, scale, zero), dtype)
 
 
 @onnx_op("DynamicQuantizeLinear")
@@ -108,24 +112,10 @@ def _saturated(steps: Value, zero: Value | None, dtype: DType, saturate: bool = 
 def matmul_integer(
     a: Value, b: Value, a_zero: Value | None = None, b_zero: Value | None = None
 ) -> Value:
-    if not is_whole(a.dtype) or not is_whole(b.dtype):
-        raise ShapeError("the operands must be integers")
-    chunk = _exact_terms(a, a_zero, b, b_zero)
-    a, b = _centered(a, None if a_zero is None else _per_row(a_zero)), _centered(b, b_zero)
+    a_zero, b_zero = _per_row(_zero_point(a, a_zero)), _zero_point(b, b_zero)
     dropped = [axis for axis, x in ((-2, a), (-1, b)) if x.rank == 1]
     a, b = ops.unsqueeze(a, 0) if a.rank == 1 else a, ops.unsqueeze(b, 1) if b.rank == 1 else b
-    inner = ops.require_equal(a.shape[-1], b.shape[-2], "the inner dims differ")
-    if sym.provably_le(inner, chunk):
-        return ops.squeeze(ops.cast(ops.matmul(a, b), dtypes.INT32), *dropped)
-    parts = sym.ceildiv(inner, chunk)
-    if isinstance(parts, int) and isinstance(inner, int) and inner % parts == 0:
-        chunk = inner // parts
-    shape = (*ops.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
-    if b.rank == 2:  # one tall product, so that the weights are not read once for each batch
-        a = ops.reshape(a, (sym.product(a.shape[:-1]), a.shape[-1]))
-    left = ops.move_axis(_chunked(a, a.rank - 1, parts, chunk), -2, -3)
-    partial = ops.cast(ops.matmul(left, _chunked(b, b.rank - 2, parts, chunk)), dtypes.INT32)
-    return ops.squeeze(ops.reshape(ops.reduce("sum", partial, [-3]), shape), *dropped)
+    return ops.squeeze(quantized.integer_matmul(a, a_zero, b, b_zero), *dropped)
 
 
 @onnx_op("QLinearMatMul")
@@ -161,25 +151,11 @@ def conv_integer(
     pads: list[int] | None = None,
     strides: list[int] | None = None,
 ) -> Value:
-    def convolve(x: Value, w: Value, groups: int) -> Value:
-        geometry: Any = {"dilations": dilations, "kernel_shape": kernel_shape, "strides": strides}
-        sums = conv(x, w, auto_pad=auto_pad, pads=pads, group=groups, **geometry)
-        return ops.cast(sums, dtypes.INT32)
-
-    terms = _exact_terms(x, x_zero, w, w_zero)
-    x = _centered(x, None if x_zero is None else ops.reshape(x_zero, ()))
-    w = _centered(w, None if w_zero is None else _spread(w_zero, w, 0, 0))
-    filters, channels, *kernel = map(sym.hint, w.shape)
-    if sym.symbols_in(*w.shape) or not 0 < math.prod(kernel) <= terms or not channels:
-        return convolve(ops.cast(x, dtypes.INT32), ops.cast(w, dtypes.INT32), group)
-    # Each group becomes several, of few enough channels for their sums to be exact.
-    chunk = max(n for n in range(1, terms // math.prod(kernel) + 1) if channels % n == 0)
-    parts, each = channels // chunk, filters // group
-    split = ops.move_axis(ops.reshape(w, (group, each, parts, chunk, *kernel)), 2, 1)
-    partial = convolve(x, ops.reshape(split, (filters * parts, chunk, *kernel)), group * parts)
-    batch, _, *space = partial.shape
-    sums = ops.reduce("sum", ops.reshape(partial, (batch, group, parts, each, *space)), [2])
-    return ops.reshape(sums, (batch, filters, *space))
+    op, w = geometry(x, w, auto_pad, dilations, group, kernel_shape, pads, strides)
+    x_zero = ops.reshape(_zero_point(x, x_zero), ())
+    w_zero = ops.reshape(_zero_point(w, w_zero), [-1])
+    x = fitted_to_conv(op, channels_last(x), w)
+    return channels_first(quantized.integer_conv(op, x, x_zero, w, w_zero))
 
 
 @onnx_op("QLinearConv")
@@ -201,8 +177,8 @@ def quantized_conv(
     pads: list[int] | None = None,
     strides: list[int] | None = None,
 ) -> Value:
-    geometry: Any = {"dilations": dilations, "kernel_shape": kernel_shape, "strides": strides}
-    sums = conv_integer(x, w, x_zero, w_zero, auto_pad=auto_pad, pads=pads, group=group, **geometry)
+    window: Any = {"dilations": dilations, "kernel_shape": kernel_shape, "strides": strides}
+    sums = conv_integer(x, w, x_zero, w_zero, auto_pad=auto_pad, pads=pads, group=group, **window)
     if bias is not None:
         sums = sums + _spread(bias, sums, 1, 0)
     return _requantized(
@@ -227,19 +203,7 @@ def _centered(x: Value, zero: Value | None) -> Value:
     return wide if zero is None else wide - ops.broadcast_to(convert(zero, wide.dtype), x.shape)
 
 
-def _exact_terms(a: Value, a_zero: Value | None, b: Value, b_zero: Value | None) -> int:
-    """How many products of centered elements float32 can add without rounding."""
-
-    def reach(x: Value, zero: Value | None) -> int:
-        if x.dtype.itemsize != 1:
-            raise ShapeError(f"{x} is not an 8-bit tensor")
-        symmetric = zero is None or (zero.array is not None and not zero.array.any())
-        return 128 if symmetric and x.dtype.kind == "i" else 256
-
-    return _EXACT_SUM // (reach(a, a_zero) * reach(b, b_zero))
-
-
-def _chunked(x: Value, axis: int, parts: sym.Dim, chunk: int) -> Value:
-    zeros = (0,) * x.rank
-    padded = ops.pad(x, zeros, ops.with_dim(zeros, axis, parts * chunk - x.shape[axis]))
-    return ops.reshape(padded, (*x.shape[:axis], parts, chunk, *x.shape[axis + 1 :]))
+def _zero_point(x: Value, zero: Value | None) -> Value:
+    if x.dtype not in _BYTE_TYPES:
+        raise ShapeError(f"{x} is not a tensor of 8-bit integers")
+    return ops.constant(0, x.dtype) if zero is None else zero

@@ -23,6 +23,8 @@ from glassrt.symbolic import Dim, Shape
 from glassrt.symbolic.indexing import Index, Within, unravel
 
 TENSOR_CORE_TYPES = (dtypes.FLOAT32, *dtypes.HALVES)
+# Products of 8-bit operands are summed in, and give, a wider type.
+SUM_TYPES = {dtypes.INT8: dtypes.INT32, dtypes.FLOAT8: dtypes.FLOAT32}
 
 
 @dataclass(frozen=True)
@@ -64,16 +66,18 @@ class MatMul(Contraction):
     exact: bool = False  # keeps FP32's accuracy whatever the engine's precision
 
     def infer(self, a: Value, b: Value) -> TensorType:
-        return TensorType(a.dtype, (*a.shape[:-1], b.shape[-2]))
+        return TensorType(SUM_TYPES.get(a.dtype, a.dtype), (*a.shape[:-1], b.shape[-2]))
 
     def evaluate(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        a, b = _for_blas(a, b, a.shape[-1])
         if b.ndim > 2:
             return a @ b.swapaxes(-1, -2)
         rows = a.reshape(math.prod(a.shape[:-1]), a.shape[-1])
         return (rows @ b.T).reshape(*a.shape[:-1], len(b))
 
     def simplify(self, a: Value, b: Value) -> Value | None:
-        return views.full(self.infer(a, b).shape, 0, a.dtype) if a.shape[-1] == 0 else None
+        dtype, shape = self.infer(a, b)
+        return views.full(shape, 0, dtype) if a.shape[-1] == 0 else None
 
     def product(self, a: Value, b: Value) -> Product:
         batch, rows = a.shape[: b.rank - 2], a.shape[b.rank - 2 : -1]
@@ -122,9 +126,10 @@ class Conv(Contraction):
 
     def infer(self, x: Value, w: Value) -> TensorType:
         positions = self.positions(x.shape[1:-1], w.shape[1:-1])
-        return TensorType(x.dtype, (x.shape[0], *positions, w.shape[0]))
+        return TensorType(SUM_TYPES.get(x.dtype, x.dtype), (x.shape[0], *positions, w.shape[0]))
 
     def evaluate(self, x: np.ndarray, w: np.ndarray) -> np.ndarray:
+        x, w = _for_blas(x, w, math.prod(w.shape[1:]))
         if any(amount != 0 for amount in self.before + self.after):
             x = Pad((0, *self.before, 0), (0, *self.after, 0)).evaluate(x)
         patches = views.Windows(w.shape[1:-1], self.strides, self.dilations).evaluate(x)
@@ -209,8 +214,16 @@ class Attention(Op):
         return np.where(total > 0, result, 0) if self.zero_masked_rows or not k.size else result
 
 
-def matmul(a: Value, b: Value, exact: bool = False) -> Value:
-    """NumPy's a @ b. See MatMul for `exact`."""
+def _for_blas(a: np.ndarray, b: np.ndarray, terms: int) -> tuple[np.ndarray, np.ndarray]:
+    """Float32 adds up to 1024 products of int8 exactly."""
+    if a.dtype not in SUM_TYPES:
+        return a, b
+    dtype = np.float64 if a.dtype == dtypes.INT8 and terms > 1024 else np.float32
+    return a.astype(dtype), b.astype(dtype)
+
+
+def matmul(a: Value, b: Value, exact: bool = False, widening: bool = False) -> Value:
+    """NumPy's a @ b. See MatMul for `exact`. `widening` is for matrices of SUM_TYPES."""
     if a.dtype != b.dtype or a.rank == 0 or b.rank == 0:
         raise ShapeError(f"cannot multiply {a} by {b}")
     if b.rank == 1:
@@ -223,7 +236,7 @@ def matmul(a: Value, b: Value, exact: bool = False) -> Value:
     b = views.move_axis(views.relabel(b, (*b.shape[:-2], k, b.shape[-1]), problem), -1, -2)
     batch = views.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     a = views.broadcast_to(a, batch + a.shape[-2:])
-    if a.dtype not in TENSOR_CORE_TYPES:
+    if a.dtype not in TENSOR_CORE_TYPES and not widening:
         return reduce("sum", views.unsqueeze(a, -2) * views.unsqueeze(b, -3), [-1], keep=False)
     if set(b.shape[:-2]) <= {1}:
         return apply(MatMul(exact), a, views.reshape(b, b.shape[-2:]))
@@ -240,15 +253,24 @@ def conv(
     groups: int = 1,
 ) -> Value:
     """See Conv for the layouts."""
-    if x.dtype != w.dtype or x.rank != w.rank:
+    if x.dtype != w.dtype:
         raise ShapeError(f"cannot convolve {x} with {w}")
+    op = Conv(tuple(strides), tuple(dilations), tuple(before), tuple(after), groups)
+    x = fitted_to_conv(op, x, w)
+    return apply(op, x, w) if x.dtype in TENSOR_CORE_TYPES else conv_by_reduction(op, x, w)
+
+
+def fitted_to_conv(op: Conv, x: Value, w: Value) -> Value:
+    """The input, once it is known to suit the op and the weights."""
+    if x.rank != w.rank:
+        raise ShapeError(f"cannot convolve {x} with {w}")
+    groups = op.groups
     problem = f"input has {x.shape[-1]} channels, weight expects {w.shape[-1] * groups}"
     x = views.relabel(x, (*x.shape[:-1], w.shape[-1] * groups), problem)
     require_equal(sym.modulo(w.shape[0], groups), 0, "the groups do not divide the filters")
-    op = Conv(tuple(strides), tuple(dilations), tuple(before), tuple(after), groups)
     for count in op.positions(x.shape[1:-1], w.shape[1:-1]):
         require_le(1, count, "the kernel is larger than the padded input")
-    return apply(op, x, w) if x.dtype in TENSOR_CORE_TYPES else conv_by_reduction(op, x, w)
+    return x
 
 
 def conv_by_reduction(op: Conv, x: Value, w: Value) -> Value:

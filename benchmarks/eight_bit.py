@@ -1,0 +1,53 @@
+"""INT8 and FP8 engines against our own FP16 ones, at batch 32, with the default settings.
+
+python -m benchmarks.eight_bit [MODEL:PRECISION ...] [--cache FOLDER] [--steps FILE]
+"""
+
+import argparse
+import json
+import statistics
+from pathlib import Path
+
+import torch
+
+from benchmarks import compare, timing
+
+MODELS = ("resnet50", "bert-base", "vit-base")
+ROWS = [f"{name}:{precision}" for name in MODELS for precision in ("int8", "fp8")]
+BATCH = 32
+
+
+def measure(name, precision, cache):
+    feed, samples = compare.feed_for(name, BATCH), [compare.feed_for(name, 1)]
+    engines = [
+        compare.build(name, [BATCH], cache, precision=precision, samples=samples)[0],
+        compare.build(name, [BATCH], cache)[0],
+    ]
+    (ours, outputs), (half, half_outputs) = (timing.engine_launcher(e, feed) for e in engines)
+    rounds = [[timing.microseconds(launch) for launch in (ours, half)] for _ in range(3)]
+    ours_us, half_us = (round(statistics.median(times), 1) for times in zip(*rounds))
+    answers = {key: tensor.cpu().numpy() for key, tensor in half_outputs.items()}
+    row = {"model": name, "precision": precision, "us": ours_us, "fp16_us": half_us}
+    row |= {
+        "speedup": round(half_us / ours_us, 3),
+        "error": compare.largest_error(outputs, answers),
+    }
+    print(json.dumps(row), flush=True)
+    return row | {"steps": compare.timed_steps(engines[0], feed)}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("rows", nargs="*", default=ROWS, metavar="MODEL:PRECISION")
+    parser.add_argument("--cache", help="a cache folder")
+    parser.add_argument("--steps", type=Path, help="a JSON file for each step's time and trials")
+    arguments, rows = parser.parse_args(), []
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for row in arguments.rows:
+            rows.append(measure(*row.split(":"), arguments.cache))
+            if arguments.steps:
+                arguments.steps.write_text(json.dumps(rows))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Runs a model on sample inputs: to choose precisions, and to find where an engine goes wrong."""

@@ -1,0 +1,149 @@
+"""Settles a build's precisions from its samples, calibration cache and tolerance."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import os
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import onnx
+
+from glassrt import dtypes
+from glassrt.accuracy import histogram, measurements, simulation
+from glassrt.accuracy.budget import Budget
+from glassrt.accuracy.measurements import Measurements, fingerprint
+from glassrt.accuracy.samples import Feed
+from glassrt.errors import BuildError, notice
+from glassrt.frontend.importer import ImportedModel
+from glassrt.frontend.nodes import node_name
+from glassrt.frontend.weights import all_nodes
+from glassrt.options import BuildOptions
+from glassrt.passes import simplify
+from glassrt.plan.source import SourceModel
+from glassrt.precisions import Precisions, matches
+from glassrt.runtime.target import Target
+
+CALIBRATIONS = (*histogram.METHODS, "per-token")
+_QUANTIZED_OPS = {
+    "DequantizeLinear",
+    "MatMulInteger",
+    "ConvInteger",
+    "QLinearConv",
+    "QLinearMatMul",
+}
+
+
+@dataclass
+class Request:
+    """The keywords of `build` that are used up by choosing precisions."""
+
+    samples: Sequence[Feed] = ()
+    calibration: str | None = None
+    calibration_cache: str | os.PathLike[str] | None = None
+    tolerance: float | None = None
+    promote: bool = True
+
+
+def choose_precisions(
+    source: SourceModel, options: BuildOptions, target: Target, request: Request
+) -> Precisions:
+    return _Chooser(source, options, target, request).choose()
+
+
+class _Chooser:
+    def __init__(
+        self, source: SourceModel, options: BuildOptions, target: Target, request: Request
+    ) -> None:
+        self.source, self.options, self.target, self.request = source, options, target, request
+        self.precisions, self.feeds = options.precisions, request.samples
+        for pattern in self.precisions.overrides:
+            if not any(matches(node_name(node), pattern) for node in self.nodes):
+                raise BuildError(f'a precision is set for "{pattern}", which matches no node')
+        self.method = self._method()
+        tolerance = request.tolerance
+        if tolerance is not None:
+            if not isinstance(tolerance, int | float) or not 0 < tolerance < math.inf:
+                raise BuildError(f"tolerance must be a positive number, not {tolerance!r}")
+            if not self.feeds:
+                raise BuildError("a tolerance needs samples to measure the error on")
+
+    def choose(self) -> Precisions:
+        found = self._measurements()
+        chosen = dataclasses.replace(
+            self.precisions,
+            peaks=found.peaks if self.request.promote else {},
+            reaches=found.reaches if self.method else {},
+            per_token=self.precisions.uses_8_bits and self.method is None,
+        )
+        if self.method and not found.reaches and not self.feeds and not self._is_quantized():
+            raise BuildError(
+                "8-bit precision needs the ranges of activations. Give samples, or a calibration "
+                'cache, or calibration="per-token" to find them at run time'
+            )
+        if self.request.tolerance is None:
+            return chosen
+        budget = Budget(self.model.graph, self.model.signature, self.feeds)
+        chosen, error = budget.meet(self.request.tolerance, chosen)
+        if chosen.raised:
+            counts = Counter(chosen.raised.values())
+            kept = " and ".join(f"{count} in {name}" for name, count in counts.items())
+            kept = "everything in fp32" if "*" in chosen.raised else f"of its layers {kept}"
+            notice(f"for the tolerance, the engine keeps {kept}; the samples' error is {error:.1e}")
+        return dataclasses.replace(chosen, error=error)
+
+    @cached_property
+    def nodes(self) -> list[onnx.NodeProto]:
+        return list(all_nodes(onnx.load_model_from_string(self.source.graph)))
+
+    @cached_property
+    def model(self) -> ImportedModel:
+        model = simulation.import_for(self.feeds, self.source, self.options, self.target)
+        return ImportedModel(simplify(model.graph, self.precisions), model.signature)
+
+    def _method(self) -> str | None:
+        """None where no activation needs a measured range."""
+        given = self.request.calibration
+        name = given and str(given).lower().replace("_", "-")
+        if name and name not in CALIBRATIONS:
+            raise BuildError(f"unknown calibration {given!r}; choose from {CALIBRATIONS}")
+        if name and not self.precisions.uses_8_bits:
+            raise BuildError(f"calibration applies to int8 and fp8, not {self.precisions.default}")
+        return (name or "max") if self.precisions.uses_8_bits and name != "per-token" else None
+
+    def _measurements(self) -> Measurements:
+        given = self.request.calibration_cache
+        path = Path(given).expanduser() if given else None
+        if path is None:
+            needed = self.method or (
+                self.request.promote and self.precisions.half == dtypes.FLOAT16
+            )
+            return self._measure() if self.feeds and needed else Measurements({}, {})
+        model = fingerprint(self.source.weights.values(), self.source.graph)
+        samples = fingerprint(array for feed in self.feeds for array in feed.values())
+        if path.exists() or not self.feeds:
+            found = measurements.read_file(path, self.source)
+            asked = self.method if self.request.calibration or not found.reaches else None
+            problem = None
+            if found.model not in (None, model):
+                problem = "was made for another model"
+            elif found.model and asked not in (None, found.method):
+                problem = f"has no {asked} calibration"
+            if problem and not self.feeds:
+                raise BuildError(f"{path} {problem}; give samples to make it again")
+            if not problem and (not self.feeds or found.samples in (None, samples)):
+                return found
+        found = dataclasses.replace(self._measure(), model=model, samples=samples)
+        measurements.write_file(path, found)
+        return found
+
+    def _measure(self) -> Measurements:
+        reference = simulation.program_in_fp32(self.model.graph, self.model.signature)
+        return measurements.measure(reference, self.feeds, self.method)
+
+    def _is_quantized(self) -> bool:
+        return any(node.op_type in _QUANTIZED_OPS for node in self.nodes)

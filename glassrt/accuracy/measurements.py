@@ -1,0 +1,119 @@
+"""What samples show of each node's values, and the file that keeps it."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import math
+import struct
+import zlib
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from glassrt import dtypes
+from glassrt.accuracy import simulation
+from glassrt.accuracy.histogram import Histogram
+from glassrt.accuracy.samples import Feed
+from glassrt.errors import BuildError
+from glassrt.files import replacing
+from glassrt.frontend.model_file import graph_of
+from glassrt.frontend.nodes import node_name
+from glassrt.ir import Node
+from glassrt.passes.quantize import why_not_quantized
+from glassrt.plan.source import SourceModel
+from glassrt.targets.cpu import CpuProgram
+
+_FORMAT = "GlassRT calibration 1"
+
+
+@dataclass
+class Measurements:
+    """See Precisions for `peaks` and `reaches`. The rest says what they were measured on."""
+
+    peaks: dict[str, float]
+    reaches: dict[str, float]
+    method: str | None = None
+    model: str | None = None
+    samples: str | None = None
+
+
+def measure(reference: CpuProgram, feeds: Sequence[Feed], method: str | None) -> Measurements:
+    """With no method, only the peaks."""
+    peaks: dict[str, float] = defaultdict(float)
+    histograms: dict[str, Histogram] = defaultdict(Histogram)
+
+    def note(name: str, array: np.ndarray) -> None:
+        if dtypes.is_float(array.dtype):
+            peaks[name] = max(peaks[name], simulation.finite_peak(array))
+
+    def watch(node: Node, operands: Sequence[np.ndarray], results: Sequence[np.ndarray]) -> None:
+        if node.origins:
+            for result in results:
+                note(node.origins[-1], result)
+            if method and not why_not_quantized(node):
+                histograms[node.origins[0]].add(operands[0])
+
+    for feed in feeds:
+        for name, array in feed.items():
+            note(name, array)
+        simulation.run(reference, feed, watch)
+    reaches = {name: found.reach(method or "max") for name, found in histograms.items()}
+    return Measurements(dict(peaks), {name: x for name, x in reaches.items() if x > 0}, method)
+
+
+def fingerprint(arrays: Iterable[np.ndarray], start: bytes = b"") -> str:
+    checksum = zlib.crc32(start)
+    for array in arrays:
+        checksum = zlib.crc32(np.ascontiguousarray(array).view(np.uint8).data, checksum)
+    return f"{checksum:08x}"
+
+
+def write_file(path: Path, measurements: Measurements) -> None:
+    text = json.dumps({"format": _FORMAT} | dataclasses.asdict(measurements), indent=1)
+    try:
+        with replacing(path) as file:
+            file.write(text.encode() + b"\n")
+    except OSError as error:
+        raise BuildError(f"cannot write {path}: {error.strerror}") from None
+
+
+def read_file(path: Path, source: SourceModel) -> Measurements:
+    """Ours, or TensorRT's."""
+    try:
+        data = path.read_bytes()
+        if data.removeprefix(b"\xef\xbb\xbf").startswith(b"TRT-"):
+            found = _from_tensorrt(data.decode("utf-8-sig"), source)
+        else:
+            fields = json.loads(data)
+            if fields.pop("format") != _FORMAT:
+                raise ValueError("it has another format")
+            found = Measurements(**fields)
+        numbers = (*found.peaks.values(), *found.reaches.values())
+        if not all(math.isfinite(number) and number >= 0 for number in numbers):
+            raise ValueError("a range is negative or not finite")
+        return found
+    except OSError as error:
+        raise BuildError(f"cannot read {path}: {error.strerror}") from None
+    except (ValueError, LookupError, TypeError, AttributeError, struct.error) as error:
+        raise BuildError(f"{path} is damaged or not a calibration cache: {error}") from None
+
+
+def _from_tensorrt(text: str, source: SourceModel) -> Measurements:
+    """Each line has a tensor's name, and the bits of its INT8 scale."""
+    entries = (line.rpartition(":") for line in text.splitlines()[1:] if line.strip())
+    scales = {
+        name: struct.unpack(">f", bytes.fromhex(bits.strip().zfill(8)))[0]
+        for name, _, bits in entries
+    }
+    reaches = {
+        node_name(node): 127 * scales[node.input[0]]
+        for node in graph_of(source).node
+        if node.op_type in ("Conv", "MatMul", "Gemm") and node.input[0] in scales
+    }
+    if not reaches:
+        raise ValueError("it names no input of this model's convolutions and matmuls")
+    return Measurements({}, reaches)

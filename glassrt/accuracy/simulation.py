@@ -1,0 +1,82 @@
+"""Runs a model's graph on samples in NumPy, in any choice of precisions."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+
+import numpy as np
+
+from glassrt.accuracy.samples import Feed
+from glassrt.errors import BuildError, InputError
+from glassrt.frontend.importer import ImportedModel, import_model
+from glassrt.frontend.registry import SpecializationNeeded
+from glassrt.fusion import schedule_graph
+from glassrt.ir import Graph
+from glassrt.options import BuildOptions, Profile
+from glassrt.passes.legalize import give_results_buffers
+from glassrt.plan.signature import Signature, Sizes
+from glassrt.plan.source import SourceModel
+from glassrt.runtime.program import OutOfRoom
+from glassrt.runtime.target import Target
+from glassrt.targets.cpu import CpuExecutor, CpuProgram, Watcher
+
+
+def import_for(
+    feeds: Sequence[Feed], source: SourceModel, options: BuildOptions, target: Target
+) -> ImportedModel:
+    """The samples need not fit the engine's profile: a batch of 1 can calibrate one of 32."""
+    shapes = {}
+    for name, first in feeds[0].items():
+        if any(feed[name].ndim != first.ndim for feed in feeds):
+            raise InputError(f'the samples of "{name}" differ in rank')
+        sizes = list(zip(*(feed[name].shape for feed in feeds)))
+        shapes[name] = Profile(tuple(map(min, sizes)), first.shape, tuple(map(max, sizes)))
+    try:
+        options = dataclasses.replace(options, shapes=shapes, io_layouts={})
+        return import_model(source, options, None, target.plugins)
+    except SpecializationNeeded as needed:
+        raise BuildError(f"samples cannot be run, as {needed.reason}") from None
+    except BuildError as error:
+        raise InputError(f"the samples do not fit the model: {error}") from None
+
+
+def program_in_fp32(graph: Graph, signature: Signature) -> CpuProgram:
+    """The graph as it stands, with no further pass."""
+    return CpuProgram(schedule_graph(give_results_buffers(graph)), signature)
+
+
+def run(program: CpuProgram, feed: Feed, watch: Watcher | None = None) -> list[np.ndarray]:
+    executor, sizes = CpuExecutor(program, watch), sizes_for(program.signature, feed)
+    inputs = [stored(feed[spec.name], spec.order) for spec in program.signature.inputs]
+    while True:
+        try:
+            return executor.run(inputs, sizes)
+        except OutOfRoom as shortage:
+            sizes[shortage.capacity] = shortage.needed
+
+
+def sizes_for(signature: Signature, feed: Feed) -> Sizes:
+    sizes = signature.solve({name: x.shape for name, x in feed.items()}, feed.__getitem__)
+    return sizes | {s.key: s.hint for capacity in signature.capacities for s in capacity.symbols}
+
+
+def stored(array: np.ndarray, order: tuple[int, ...] | None) -> np.ndarray:
+    return array.transpose(order) if order else array
+
+
+def relative_error(got: np.ndarray, expected: np.ndarray) -> float:
+    """The L2 error over the L2 norm. Infinite if shapes, infinities or NaNs do not match."""
+    if got.shape != expected.shape:
+        return np.inf
+    got, expected = got.astype(np.float64), expected.astype(np.float64)
+    finite = np.isfinite(expected)
+    if not np.array_equal(got[~finite], expected[~finite], equal_nan=True):
+        return np.inf
+    error = np.linalg.norm(got[finite] - expected[finite]) / (np.linalg.norm(expected[finite]) or 1)
+    return float(error) if np.isfinite(error) else np.inf
+
+
+def finite_peak(array: np.ndarray) -> float:
+    peak = max(float(array.max(initial=0)), -float(array.min(initial=0)))
+    return peak if np.isfinite(peak) else float(np.abs(array[np.isfinite(array)]).max(initial=0))

@@ -1,0 +1,61 @@
+"""Reads .npy and .npz files. Nothing is ever unpickled."""
+
+from __future__ import annotations
+
+import zipfile
+import zlib
+from pathlib import Path
+from tokenize import TokenError
+
+import numpy as np
+
+from glassrt import dtypes
+from glassrt.dtypes import DType
+from glassrt.errors import InputError
+
+# The key None holds an array that has no name.
+Given = dict[str | None, np.ndarray]
+
+_NPY_MAGIC = b"\x93NUMPY"
+_DAMAGE = (ValueError, EOFError, RuntimeError, TokenError, zipfile.BadZipFile, zlib.error)
+
+
+def read_arrays(path: Path) -> Given:
+    try:
+        with path.open("rb") as file:
+            start = file.read(len(_NPY_MAGIC))
+            file.seek(0)
+            if start == _NPY_MAGIC:
+                return {None: np.lib.format.read_array(file, allow_pickle=False)}
+            if not start.startswith(b"PK"):
+                raise InputError(f"{path} is not a .npy or .npz file")
+            with zipfile.ZipFile(file) as archive:
+                return {
+                    name.removesuffix(".npy"): np.lib.format.read_array(
+                        archive.open(name), allow_pickle=False
+                    )
+                    for name in archive.namelist()
+                }
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror or error}") from None
+    except _DAMAGE as error:
+        if "allow_pickle" in str(error):
+            raise InputError(f"{path} holds pickled objects; save arrays of numbers") from None
+        raise InputError(f"{path} is truncated or not a NumPy file: {error}") from None
+
+
+def restore_dtype(array: np.ndarray, dtype: DType) -> np.ndarray:
+    """The .npy format cannot name bfloat16, float8 or int4: they come as bytes, or widened."""
+    if is_standard(dtype):
+        return array
+    if array.dtype == np.dtype(f"V{dtype.itemsize}"):
+        return array.view(dtype)
+    if dtypes.is_narrow(dtype) and array.dtype.kind in "iuf":
+        narrowed = array.astype(np.float32).astype(dtype)
+        if np.array_equal(narrowed.astype(np.float32), array, equal_nan=True):
+            return narrowed
+    return array
+
+
+def is_standard(dtype: DType) -> bool:
+    return dtype != dtypes.BFLOAT16 and not dtypes.is_narrow(dtype)

@@ -1,0 +1,67 @@
+"""Which precision each node gets, and the measurements behind that. Plain data, by ONNX name.
+
+An engine file keeps it, so that a rebuild or a refit needs no samples.
+"""
+
+from __future__ import annotations
+
+import fnmatch
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from glassrt import dtypes
+from glassrt.dtypes import DType
+
+PRECISIONS = ("fp32", "tf32", "fp16", "bf16", "int8", "fp8")
+EIGHT_BIT = {"int8": dtypes.INT8, "fp8": dtypes.FLOAT8}
+# What holds the values between kernels.
+HALF_TYPES = {"bf16": dtypes.BFLOAT16} | dict.fromkeys(("fp16", *EIGHT_BIT), dtypes.FLOAT16)
+
+
+@dataclass(frozen=True)
+class Precisions:
+    default: str = "fp32"
+    # The user's, by node name or wildcard pattern. A later entry wins.
+    overrides: dict[str, str] = field(default_factory=dict)
+    # Raised to meet a tolerance, by node name. "*" stands for all nodes.
+    raised: dict[str, str] = field(default_factory=dict)
+    # The largest magnitude that samples gave each node's results, and each input.
+    peaks: dict[str, float] = field(default_factory=dict)
+    # Where each matmul's or convolution's activation is clipped in 8 bits.
+    reaches: dict[str, float] = field(default_factory=dict)
+    per_token: bool = False
+    error: float | None = None  # on the samples, if a tolerance was given
+
+    @property
+    def half(self) -> DType | None:
+        return HALF_TYPES.get(self.default)
+
+    @property
+    def uses_8_bits(self) -> bool:
+        return not EIGHT_BIT.keys().isdisjoint({self.default, *self.overrides.values()})
+
+    @property
+    def uses_fp8(self) -> bool:
+        return "fp8" in (self.default, *self.overrides.values())
+
+    def override_for(self, origins: Sequence[str]) -> str | None:
+        """For a core op that stands for these ONNX nodes."""
+        for pattern in reversed(self.overrides):
+            if any(matches(name, pattern) for name in origins):
+                return self.overrides[pattern]
+        return None
+
+    def of(self, origins: Sequence[str]) -> str:
+        raised = next((self.raised[name] for name in (*origins, "*") if name in self.raised), None)
+        return self.override_for(origins) or raised or self.default
+
+    def reach_of(self, origins: Sequence[str]) -> float | None:
+        return next((self.reaches[name] for name in origins if name in self.reaches), None)
+
+
+ALL_FP32 = Precisions()
+
+
+def matches(name: str, pattern: str) -> bool:
+    """Only * and ? are special: node names often have brackets."""
+    return name == pattern or fnmatch.fnmatchcase(name, pattern.replace("[", "[[]"))

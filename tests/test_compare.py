@@ -1,0 +1,100 @@
+"""`compare` names the step that goes wrong."""
+
+import json
+import shlex
+
+import numpy as np
+import onnx
+import pytest
+
+import glassrt
+from glassrt.ir.functions import FUNCTIONS, Function
+from tests.command_line import glassrt_command as cli
+from tests.support import model, normal, oracle
+from tests.test_precision_choices import FEEDS, chain, outgrowing
+
+FEED = {"x": normal(2, 8, 9, 7)}
+
+
+def layered():
+    return model(
+        """(float[n,8,9,7] x) => (y, at) {
+            c = Conv<pads=[1,1,1,1]>(x, w)  r = Relu(c)
+            hits = Greater(x, high)  at = NonZero(hits)
+            d = Conv(r, v)  t = Sinh(d)  y = Conv(t, v) }""",
+        w=normal(16, 8, 3, 3, scale=0.1),
+        v=normal(16, 16, 1, 1, scale=0.2),
+        high=2.0,
+    )
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16", "int8"])
+def test_a_right_engine_passes(precision, target):
+    engine = glassrt.build(layered(), precision, target=target, opt_level=0, samples=FEED)
+    for expected in (None, oracle(layered())(FEED)):
+        result = glassrt.compare(engine, FEED, expected)
+        assert result.passed
+        assert (list(result.errors), result.culprit) == (["y", "at"], None)
+
+
+@pytest.mark.parametrize("options", [{}, {"io_layouts": {"x": "nhwc", "y": "nhwc"}}])
+def test_a_planted_kernel_is_named(options, kernel_target, monkeypatch, tmp_path):
+    with monkeypatch.context() as patch:
+        patch.setitem(FUNCTIONS, "sinh", Function(np.sinh, "{0} * 1.5"))
+        built = glassrt.build(layered(), "fp16", target=kernel_target, opt_level=0, **options)
+    engine = glassrt.load(built.serialize()) if kernel_target == "cuda" else built
+    result = glassrt.compare(engine, FEED)
+    assert not result.passed
+    assert (result.culprit.cause, result.culprit.nodes) == ("kernel", ["d", "t"])
+
+    folder = result.extract(tmp_path)
+    part, inputs = onnx.load(folder / "model.onnx"), dict(np.load(folder / "inputs.npz"))
+    assert [node.op_type for node in part.graph.node] == ["Conv", "Sinh"]
+    whole = layered()
+    whole.graph.output.add(name="t")
+    np.testing.assert_allclose(oracle(part)(inputs)["t"], oracle(whole)(FEED)["t"], atol=1e-4)
+
+
+def test_the_first_overflow_is_named_with_its_range(target):
+    proto, (feed, *_) = outgrowing()
+    culprit = glassrt.compare(
+        glassrt.build(proto, "fp16", target=target, opt_level=0), feed
+    ).culprit
+    assert (culprit.cause, culprit.nodes) == ("overflow", ["big"])
+    _, wrote, wanted = culprit.tensors
+    assert wrote["not_finite"] > 0 == wanted["not_finite"]
+    assert wanted["max"] > 65504
+
+
+def test_the_layer_that_8_bits_spoil_is_named(target):
+    engine = glassrt.build(chain(2), "int8", target=target, opt_level=0, samples=FEEDS)
+    culprit = glassrt.compare(engine, FEEDS[0], max_error=0.1).culprit
+    assert (culprit.cause, culprit.nodes[0]) == ("rounding", "m2")
+
+
+def test_wrong_expectations_are_not_blamed_on_a_step():
+    engine = glassrt.build(layered(), target="cpu")
+    result = glassrt.compare(engine, FEED, {"y": 2 * oracle(layered())(FEED)["y"]})
+    assert (result.passed, result.culprit) == (False, None)
+    assert "expected outputs do not" in result.note
+    with pytest.raises(glassrt.InputError, match='unknown output "z"'):
+        glassrt.compare(engine, FEED, {"z": [1]})
+
+
+def test_the_command(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    proto, (feed, *_) = outgrowing()
+    onnx.save(proto, "m.onnx")
+    np.savez("x.npz", **feed)
+    np.save("y.npy", oracle(proto)(feed)["y"])
+    common = ["compare", "m.onnx", "--precision", "fp16", "--target", "cpu", "--input", "x.npz"]
+    assert cli(*common, "--samples", "x.npz", "--expect", "y.npy", "--json").json["passed"]
+
+    failed = cli(*common, "--samples", "x.npz", "--no-promote", "--extract", "parts")
+    assert failed.status == 1
+    assert 'First wrong step: "matmul #3" (overflow)' in failed.out
+    (part,) = tmp_path.glob("parts/*")
+    monkeypatch.chdir(part)
+    _, *again = shlex.split((part / "report.txt").read_text().splitlines()[1])
+    report = json.loads(cli(*again, "--target", "cpu", "--json").out)
+    assert report["culprit"]["nodes"] == ["big"]
