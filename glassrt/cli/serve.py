@@ -1,5 +1,6 @@
 """glassrt serve"""
 
+import dataclasses
 import json
 import math
 import sys
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from glassrt.serving.models import Model, ModelFile
 
 _BY_TENSOR = {"shapes": "--shape", "io_dtypes": "--io-dtype", "io_layouts": "--io-layout"}
+_BY_TENSOR["extra_outputs"] = "--extra-output"
 
 
 def _number(metavar: str, meaning: str, low: float, high: float | None = None) -> Any:
@@ -149,7 +151,10 @@ def _read(paths: list[Path], flags: BuildFlags, rebuild: bool) -> list["ModelFil
     engines = [path for path in paths if is_engine(path)]
     if engines == paths:
         flags.load_keywords()  # refuses what only a build can obey
-    unused = {(key, name) for key in _BY_TENSOR for name in flags.build_keywords()[key]}
+    # Replicas read a plugin's file themselves, and may have another working folder.
+    flags = dataclasses.replace(flags, plugin=[path.absolute() for path in flags.plugin or ()])
+    for_builds = flags.build_keywords()
+    unused = {(key, name) for key in _BY_TENSOR for name in for_builds[key]}
     files = []
     for path in paths:
         if path in engines:
@@ -159,11 +164,17 @@ def _read(paths: list[Path], flags: BuildFlags, rebuild: bool) -> list["ModelFil
             except OSError as error:
                 raise GlassError(f"cannot read {path}: {error.strerror}") from None
             continue
-        source, keywords = read_model(path), flags.build_keywords()
+        source, keywords = read_model(path), dict(for_builds)
         graph = graph_of(source)
+        inputs = {info.name for info in graph.input}
+        made = {name for node in graph.node for name in node.output}
+        outputs = {info.name for info in graph.output} | (made & set(for_builds["extra_outputs"]))
         for key in _BY_TENSOR:
-            names = {x.name for x in [*graph.input, *(() if key == "shapes" else graph.output)]}
-            keywords[key] = {name: x for name, x in keywords[key].items() if name in names}
+            names, given = inputs if key == "shapes" else inputs | outputs, for_builds[key]
+            kept = [name for name in given if name in names]
+            keywords[key] = (
+                {name: given[name] for name in kept} if isinstance(given, dict) else kept
+            )
             unused -= {(key, name) for name in names}
         files.append(ModelFile(path.stem, source, keywords))
     for key, name in sorted(unused):

@@ -23,6 +23,8 @@ def prove_independent(engine: Engine, most_rows: int | None = None) -> BatchRule
     """The batch is the first axis of each input where that is dynamic. Raises Unproven."""
     if engine._programs.general is None:
         raise Unproven("the engine is compiled at first use, for the inputs that it is given")
+    if plugins := engine._programs.options.plugins | engine._programs.target.plugins.used:
+        raise Unproven(f"the plugin for {', '.join(sorted(plugins))} may mix rows")
     batched = [spec for spec in engine.inputs if spec.shape and isinstance(spec.shape[0], Expr)]
     if not batched:
         raise Unproven("no input has a dynamic first axis")

@@ -17,7 +17,7 @@ from glassrt.serving.batching import BatchRule
 from glassrt.serving.protocol import VERSION, tensor_metadata
 from glassrt.serving.tensors import DATATYPES
 
-_ALSO_FOR_LOADING = ("cache_dir", "rebuild")
+_ALSO_FOR_LOADING = ("cache_dir", "rebuild", "plugins")
 
 
 @dataclass(frozen=True)

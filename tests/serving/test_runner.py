@@ -11,10 +11,10 @@ from glassrt.serving.models import ModelFile, prepare_in_subprocess
 from glassrt.serving.resources import replica_resources
 from glassrt.serving.runner import Failure, Runner
 from glassrt.serving.settings import Settings
-from tests.command_line import glassrt_command, python
+from tests.command_line import ROOT, glassrt_command, python
 from tests.conftest import CUDA
-from tests.serving.models import LOOKUP, TABLE
-from tests.support import model
+from tests.serving.models import ALPHA, LOOKUP, SNAKE, TABLE
+from tests.support import model, normal
 
 
 def lookups(*rows):
@@ -72,6 +72,16 @@ def test_replicas_get_compiled_kernels(device):
         requests = lookups([[1, 2]], [[3, 4]])
         for request, answer in zip(requests, Runner(engine, prepared.model.batching).run(requests)):
             np.testing.assert_array_equal(answer.outputs["vectors"], TABLE[request["ids"]])
+
+
+def test_replicas_get_the_plugins_and_no_batches():
+    keywords = {"plugins": [ROOT / "examples" / "plugins" / "snake.py"]}
+    prepared = prepare_in_subprocess(ModelFile("snake", read_model(SNAKE), keywords), "cpu", None)
+    assert prepared.model.why_no_batching == "the plugin for Snake may mix rows"
+    engine, x = glassrt.load(prepared.engine, **prepared.model.load_keywords), normal(4, 2, 3)
+    (answer,) = Runner(engine, None).run([{"x": x}])
+    expected = np.sin(ALPHA[:, None] * x) ** 2 / ALPHA[:, None] - x
+    np.testing.assert_allclose(answer.outputs["y"], expected, atol=1e-5)
 
 
 def test_a_type_that_the_protocol_lacks_is_refused():

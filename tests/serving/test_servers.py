@@ -39,7 +39,7 @@ def isolated_python():
 def run_live(name, folder):
     from tests.serving.live.harness import kill_tree
 
-    arguments = ["-m", "pytest", "-q", "--tb=short", "--durations=5", "-p", "no:cacheprovider"]
+    arguments = ["-m", "pytest", "-qrP", "--tb=short", "--durations=5", "-p", "no:cacheprovider"]
     arguments += [f"--basetemp={folder / 'live'}", f"tests/serving/live/{name}.py"]
     variables = {key: value for key, value in os.environ.items() if not key.startswith("PYTEST_")}
     variables |= {"HF_HUB_OFFLINE": "1", "OWN_NETWORK": "1" if isolated_python() else ""}

@@ -148,13 +148,17 @@ def test_a_client_that_leaves_is_forgotten(server, gate):
     assert server.look_up([[2]]) == (200, None)
 
 
-def test_a_replica_with_a_cuda_fault_is_replaced(server):
+def test_a_replica_with_a_cuda_fault_is_replaced(server, gate):
     (faulty,) = harness.replicas(server.process.pid, "lookup")
-    status, message = server.look_up([[FAULT]])
-    assert status == 500
-    assert "illegal address" in message
-    eventually(lambda: server.call("/v2/models/lookup/ready")[0] == 503)
-    assert server.call("/v2/health/live")[0] == 200
+    gate.touch()  # holds the next replica back
+    try:
+        status, message = server.look_up([[FAULT]])
+        assert status == 500
+        assert "illegal address" in message
+        eventually(lambda: server.call("/v2/models/lookup/ready")[0] == 503)
+        assert [server.call(f"/v2/health/{what}")[0] for what in ("live", "ready")] == [200, 503]
+    finally:
+        gate.unlink()
     assert server.look_up([[1, 2]]) == (200, None)  # it waits for the new replica
     assert not harness.alive([faulty])
     eventually(lambda: server.call("/v2/health/ready")[0] == 200)

@@ -95,7 +95,7 @@ def test_killing_a_replica_under_load(cluster, server):
     with load(server):
         wait_until_both_replicas_answer(server)
         victim.kill()
-        eventually(lambda: server.metric("replicas") == 1)
+        eventually(lambda: len(set(replicas()) - {victim}) == 2)
         wait_until_both_replicas_answer(server)
     assert len(replicas()) == 2 and victim not in replicas()
     assert {server.look_up([[n]]) for n in range(20)} == {(200, None)}
