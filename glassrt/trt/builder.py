@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import os
+import tempfile
 import time
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import glassrt
@@ -13,7 +17,7 @@ from glassrt.trt.basics import IHostMemory, Scoped
 from glassrt.trt.config import IBuilderConfig
 from glassrt.trt.devices import placement
 from glassrt.trt.engine import METADATA_KEY, ICudaEngine
-from glassrt.trt.logs import ILogger, fail, inform, notices_logged
+from glassrt.trt.logs import ILogger, fail, inform, notices_logged, warn
 from glassrt.trt.network import INetworkDefinition
 from glassrt.trt.profiles import IOptimizationProfile, covering
 from glassrt.trt.registry import get_plugin_registry
@@ -22,7 +26,7 @@ from glassrt.trt.registry import get_plugin_registry
 class Builder(Scoped):
     platform_has_tf32 = True
     platform_has_fast_fp16 = True
-    platform_has_fast_int8 = "INT8" not in precision.WITHOUT_EFFECT
+    platform_has_fast_int8 = True
     num_DLA_cores = 0
     max_DLA_batch_size = 0
     get_plugin_registry = staticmethod(get_plugin_registry)
@@ -77,12 +81,12 @@ class Builder(Scoped):
             settings.check_type(tensor)
         formats = settings.chosen_formats(tensors)
         profiles = settings.profile_ranges(network, config, self.logger)
-        chosen = settings.chosen_precision(network, config, self.logger)
+        chosen = precision.choose(network, config, self.logger)
+        source = network._model.edited(network._inputs, network._outputs)
         cache = config.get_timing_cache()
-
-        start = time.perf_counter()
-        engine = glassrt.build(
-            network._model.edited(network._inputs, network._outputs),
+        build = functools.partial(
+            glassrt.build,
+            source,
             chosen,
             covering([profile["shapes"] for profile in profiles]),
             io_layouts=dict.fromkeys(formats, "channels_last"),
@@ -91,6 +95,22 @@ class Builder(Scoped):
             plugins=network._model.plugins,
             **placement() | self._placement,
         )
+
+        start = time.perf_counter()
+        layers = precision.of_layers(network, config, chosen, self.logger)
+        if precision.needs_ranges(network, chosen):
+            from glassrt.trt.calibration import Calibration
+
+            with tempfile.TemporaryDirectory() as folder:
+                ranges = Calibration(network, config, source, Path(folder), self.logger)
+                engine = self._constrained(
+                    functools.partial(build, **ranges.keywords), layers, config
+                )
+                ranges.finish()
+        else:
+            if config.int8_calibrator is not None:
+                warn(self.logger, "the calibrator has no effect: this build needs no ranges")
+            engine = self._constrained(build, layers, config)
         engine.metadata[METADATA_KEY] = {
             "name": network.name,
             "profiles": profiles,
@@ -100,3 +120,14 @@ class Builder(Scoped):
         seconds = time.perf_counter() - start
         inform(self.logger, f"built in {chosen} for {engine.target}, in {seconds:.1f} s")
         return engine
+
+    def _constrained(
+        self, build: Callable[..., glassrt.Engine], layers: dict[str, str], config: IBuilderConfig
+    ) -> glassrt.Engine:
+        while True:
+            try:
+                return build(node_precisions=layers)
+            except BuildError as error:
+                if not precision.give_way(error, layers, config):
+                    raise
+                warn(self.logger, f"a preferred precision has no effect: {error}")

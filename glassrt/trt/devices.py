@@ -128,6 +128,6 @@ def placement() -> dict[str, Any]:
 
 def read_anywhere(address: int, dtype: DType, shape: Sequence[int]) -> np.ndarray:
     if not address and 0 not in shape:
-        raise InputError("the address of the weights is null")
+        raise InputError("a null address was given")
     gpu = current_gpu()
     return (HostDevice() if gpu is None else _gpu(gpu)).read(address, dtype, shape)

@@ -51,7 +51,8 @@ class IAlgorithmSelector:
 
 
 class IInt8Calibrator:
-    """`glassrt.trt.precision` decides what a build does with one."""
+    def get_algorithm(self) -> Any:
+        return CalibrationAlgoType.ENTROPY_CALIBRATION_2
 
     def get_batch_size(self) -> int:
         return 1
@@ -77,8 +78,7 @@ class IInt8EntropyCalibrator(IInt8Calibrator):
 
 
 class IInt8EntropyCalibrator2(IInt8Calibrator):
-    def get_algorithm(self) -> Any:
-        return CalibrationAlgoType.ENTROPY_CALIBRATION_2
+    pass
 
 
 class IInt8MinMaxCalibrator(IInt8Calibrator):

@@ -84,13 +84,22 @@ class ITensor:
 
 class ILayer:
     # Tools take any attribute that the class lacks for one of the operator's.
-    __slots__ = ("_inputs", "_output_types", "_outputs", "_precision", "metadata", "name", "type")
+    __slots__ = (
+        "_inputs",
+        "_onnx_name",
+        "_output_types",
+        "_outputs",
+        "_precision",
+        "metadata",
+        "name",
+        "type",
+    )
 
     def __init__(
         self, name: str, operator: str, inputs: list[ITensor | None], outputs: list[ITensor | None]
     ) -> None:
         self.name, self.type, self.metadata = name, layer_type(operator), f"[ONNX Layer: {name}]"
-        self._inputs, self._outputs = inputs, outputs
+        self._onnx_name, self._inputs, self._outputs = name, inputs, outputs
         self._precision: DataType | None = None
         self._output_types: dict[int, DataType] = {}
 

@@ -1,31 +1,90 @@
-"""The one place where TensorRT's precision settings become a precision of ours.
+"""The one place where TensorRT's precision settings become precisions of ours.
 
 A flag only permits a precision, so a build takes the fastest permitted one that exists.
 """
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from typing import Any
 
-# Why a setting has no effect. The keys in capitals are the names of builder flags.
-WITHOUT_EFFECT = {
-    "INT8": "GlassRT has no INT8 kernels",
-    "FP8": "GlassRT has no FP8 kernels",
-    "INT4": "GlassRT has no INT4 kernels",
-    "FP4": "GlassRT has no FP4 kernels",
-    "calibration": "GlassRT has no INT8 kernels, so nothing is calibrated and no cache is written",
-    "layer precision": (
-        "an engine has one precision, within which sums, norms and softmax are computed in FP32"
-    ),
-}
+from glassrt.errors import BuildError
+from glassrt.trt.config import IBuilderConfig
+from glassrt.trt.enums import BuilderFlag, DataType, LayerType, NetworkDefinitionCreationFlag
+from glassrt.trt.logs import ILogger, inform, warn
+from glassrt.trt.network import ILayer, INetworkDefinition
+
+# Why a builder flag has no effect.
+WITHOUT_EFFECT = {"INT4": "GlassRT has no INT4 kernels", "FP4": "GlassRT has no FP4 kernels"}
 STRONGLY_TYPED = "the model's own types bind in a strongly typed network"
-_FASTEST_FIRST = {"FP16": "fp16", "BF16": "bf16", "TF32": "tf32"}
+NO_QUANTIZED_IO = "an input or output is quantized only by the model's own QuantizeLinear nodes"
+_EIGHT_BIT = ("int8", "fp8")
+_FASTEST_FIRST = (*_EIGHT_BIT, "fp16", "bf16", "tf32")
+_OF_TYPES = {
+    DataType.HALF: "fp16",
+    DataType.BF16: "bf16",
+    DataType.INT8: "int8",
+    DataType.FP8: "fp8",
+}
+_CONSTRAINING = (
+    BuilderFlag.OBEY_PRECISION_CONSTRAINTS,
+    BuilderFlag.PREFER_PRECISION_CONSTRAINTS,
+    BuilderFlag.STRICT_TYPES,
+)
 
 
-def choose(settings: Collection[str], strongly_typed: bool) -> tuple[str, dict[str, str]]:
-    """The precision for these flags and settings, and why any of them has no effect."""
-    idle = {name: why for name, why in WITHOUT_EFFECT.items() if name in settings}
-    if strongly_typed:
-        idle |= {name: STRONGLY_TYPED for name in ("FP16", "BF16") if name in settings}
-    permitted = (p for name, p in _FASTEST_FIRST.items() if name in settings and name not in idle)
-    return next(permitted, "fp32"), idle
+def choose(network: INetworkDefinition, config: IBuilderConfig, logger: ILogger) -> str:
+    permitted = [name for name in _FASTEST_FIRST if config.get_flag(BuilderFlag[name.upper()])]
+    idle = {name: why for name, why in WITHOUT_EFFECT.items() if config.get_flag(BuilderFlag[name])}
+    if _is_strongly_typed(network):
+        idle |= {name.upper(): STRONGLY_TYPED for name in permitted if name != "tf32"}
+    permitted = [name for name in permitted if name.upper() not in idle]
+    if _is_quantized(network) and "int8" in permitted:
+        inform(logger, "the model is quantized, so its own nodes say which layers run in INT8")
+        permitted.remove("int8")
+    chosen = [*permitted, "fp32"][0]
+    for name, why in idle.items():
+        warn(logger, f"{name} has no effect: {why}. The engine is built in {chosen}")
+    return chosen
+
+
+def needs_ranges(network: INetworkDefinition, chosen: str) -> bool:
+    return chosen in _EIGHT_BIT and not _is_quantized(network)
+
+
+def of_layers(
+    network: INetworkDefinition, config: IBuilderConfig, chosen: str, logger: ILogger
+) -> dict[str, str]:
+    """The precisions that differ from the engine's, by node name."""
+    wide = "tf32" if config.get_flag(BuilderFlag.TF32) else "fp32"
+    asked = {
+        layer._onnx_name: wide if dtype == DataType.FLOAT else _OF_TYPES[dtype]
+        for layer in network
+        if (dtype := _asked_of(layer)) == DataType.FLOAT or dtype in _OF_TYPES
+    }
+    if asked and _is_strongly_typed(network):
+        warn(logger, f"layer precision has no effect: {STRONGLY_TYPED}")
+        return {}
+    if asked and not any(map(config.get_flag, _CONSTRAINING)):
+        warn(logger, "layer precision has no effect unless constraints are obeyed or preferred")
+        return {}
+    return {name: precision for name, precision in asked.items() if precision != chosen}
+
+
+def give_way(error: BuildError, layers: dict[str, str], config: IBuilderConfig) -> bool:
+    """Drops the layer's precision that the error is about, if it was only preferred."""
+    if config.get_flag(BuilderFlag.OBEY_PRECISION_CONSTRAINTS):
+        return False
+    name = next((name for name in layers if str(error).startswith(f'"{name}" cannot run')), None)
+    return name is not None and bool(layers.pop(name))
+
+
+def _asked_of(layer: ILayer) -> Any:
+    return layer._precision or next(iter(layer._output_types.values()), None)
+
+
+def _is_quantized(network: INetworkDefinition) -> bool:
+    return any(layer.type == LayerType.DEQUANTIZE for layer in network)
+
+
+def _is_strongly_typed(network: INetworkDefinition) -> bool:
+    return network.get_flag(NetworkDefinitionCreationFlag.STRONGLY_TYPED)

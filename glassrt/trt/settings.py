@@ -64,30 +64,14 @@ def check_config(config: IBuilderConfig, logger: ILogger) -> None:
         inform(logger, "memory pool limits, tactic sources and preview features have no effect")
 
 
-def chosen_precision(network: INetworkDefinition, config: IBuilderConfig, logger: ILogger) -> str:
-    settings = {flag.name for flag in BuilderFlag if config.get_flag(flag)}
-    ranges = any(tensor.dynamic_range for tensor in network._tensors.values())
-    if config.int8_calibrator is not None or ranges:
-        settings.add("calibration")
-    if any(layer.precision_is_set or layer._output_types for layer in network):
-        settings.add("layer precision")
-    strongly_typed = network.get_flag(enums.NetworkDefinitionCreationFlag.STRONGLY_TYPED)
-    chosen, idle = precision.choose(settings, strongly_typed)
-    for name, why in idle.items():
-        warn(logger, f"{name} has no effect: {why}. The engine is built in {chosen}")
-    return chosen
-
-
 def needs_scale(tensor: ITensor, dtype: DataType) -> bool:
     return dtype in _QUANTIZED and dtype != tensor._own_dtype and tensor._own_dtype in FLOATS
 
 
 def check_type(tensor: ITensor) -> None:
     if needs_scale(tensor, tensor.dtype):
-        raise BuildError(
-            f'"{tensor.name}" cannot become {tensor.dtype.name}: '
-            f"{precision.WITHOUT_EFFECT[tensor.dtype.name]}"
-        )
+        name = tensor.dtype.name
+        raise BuildError(f'"{tensor.name}" cannot become {name}: {precision.NO_QUANTIZED_IO}')
 
 
 def chosen_format(tensor: ITensor, allowed: int) -> Any:

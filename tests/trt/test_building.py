@@ -157,13 +157,12 @@ def test_flags_permit_a_precision(logger, flags, strongly_typed, precision, idle
 def test_settings_without_effect_are_reported(logger):
     builder, network, config = parsed(embedding(), logger)
     config.set_flag(Flag.SPARSE_WEIGHTS)
-    config.set_flag(Flag.INT8)
     config.int8_calibrator = trt.IInt8EntropyCalibrator2()
     config.max_aux_streams = 2
     network.get_layer(1).precision = trt.float32
     assert builder.build_serialized_network(network, config)
     warnings = logger.take(WARNING)
-    for name in ("SPARSE_WEIGHTS", "INT8", "calibration", "max_aux_streams", "layer precision"):
+    for name in ("SPARSE_WEIGHTS", "the calibrator", "max_aux_streams", "layer precision"):
         assert f"{name} has no effect" in warnings
 
 

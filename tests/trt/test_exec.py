@@ -218,7 +218,7 @@ def test_each_flag_without_effect_is_reported(on_cpu, tmp_path):
         *("--workspace=16000", "--memPoolSize=workspace:1.5G,tacticSharedMem:48K", "--int4"),
         *("--tacticSources=-CUDNN,+CUBLAS", "--sparsity=enable", "--avgTiming=8", "--threads"),
         *("--hardwareCompatibilityLevel=ampere+", "--maxAuxStreams=2", "--maxBatch=4"),
-        *("--layerOutputTypes=*:fp16+fp32", "--preview=+profileSharing0806", "--allowGPUFallback"),
+        *("--calibProfile=0", "--preview=+profileSharing0806", "--allowGPUFallback"),
     ]
     working = ("--explicitBatch", "--vc", "--device=0", "--dumpRefit", "--timingCacheFile=timings")
     done = trtexec("--onnx=embedding.onnx", *idle, *working, "--noTF32", "--skipInference")

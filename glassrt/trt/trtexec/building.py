@@ -20,7 +20,18 @@ from glassrt.trt.trtexec.log import Log
 from glassrt.trt.trtexec.values import for_name, matches, shape_text
 
 BUILD_FLAGS = (
-    *("fp16", "bf16", "best", "noTF32", "stronglyTyped", "inputIOFormats", "outputIOFormats"),
+    *(
+        "fp16",
+        "bf16",
+        "int8",
+        "fp8",
+        "best",
+        "noTF32",
+        "stronglyTyped",
+        "inputIOFormats",
+        "outputIOFormats",
+    ),
+    *("calib", "precisionConstraints", "layerPrecisions", "layerOutputTypes", "strictTypes"),
     *("builderOptimizationLevel", "timingCacheFile"),
 )
 _VERBOSITIES = {"default": "layer_names_only", "verbose": "detailed"}  # release 8.0's words
@@ -89,6 +100,7 @@ def build(options: Options, log: Log) -> trt.ICudaEngine:
     config.builder_optimization_level = options["builderOptimizationLevel"]
     config.profiling_verbosity = _verbosity(options)
     _set_precision(config, options, log)
+    _set_layer_precisions(network, config, options, log)
     for index in sorted(options.profiles) or [0]:
         ranges = options.profiles.get(index, {})
         if config.add_optimization_profile(_profile(builder, network, ranges, options, log)) < 0:
@@ -122,13 +134,46 @@ def _verbosity(options: Options) -> Any:
 def _set_precision(config: trt.IBuilderConfig, options: Options, log: Log) -> None:
     if options["noTF32"]:
         config.clear_flag(trt.BuilderFlag.TF32)
-    for name, permits in {"fp16": ["FP16"], "bf16": ["BF16"], "best": ["FP16", "BF16"]}.items():
-        if options[name] and options["stronglyTyped"]:
+    for name in filter(options.given.get, ("fp16", "bf16", "int8", "fp8", "best")):
+        if options["stronglyTyped"]:
             log.warning(f"--{name} has no effect: {precision.STRONGLY_TYPED}")
-        elif options[name]:
-            config.flags |= sum(1 << int(trt.BuilderFlag[flag]) for flag in permits)
-    if options["best"] and (why := precision.WITHOUT_EFFECT.get("INT8")):
-        log.warning(f"The INT8 part of --best has no effect: {why}")
+            continue
+        for permitted in ("fp16", "bf16", "int8") if name == "best" else (name,):
+            config.set_flag(trt.BuilderFlag[permitted.upper()])
+    if options["calib"] and not options["calib"].exists():
+        log.warning(f"--calib has no effect: there is no file {options['calib']}")
+    elif options["calib"]:
+        config.int8_calibrator = _CacheReader(read_file(options["calib"]))
+
+
+class _CacheReader(trt.IInt8EntropyCalibrator2):
+    def __init__(self, cache: bytes) -> None:
+        self._cache = cache
+
+    def read_calibration_cache(self) -> bytes:
+        return self._cache
+
+
+def _set_layer_precisions(
+    network: trt.INetworkDefinition, config: trt.IBuilderConfig, options: Options, log: Log
+) -> None:
+    constraint = options["precisionConstraints"]
+    if constraint != "none" or options["strictTypes"]:
+        word = "OBEY" if constraint == "obey" else "PREFER"
+        config.set_flag(trt.BuilderFlag[f"{word}_PRECISION_CONSTRAINTS"])
+    for flag in filter(options.given.get, ("layerOutputTypes", "layerPrecisions")):
+        if constraint == "none" and not options["strictTypes"]:
+            log.warning(f"--{flag} has no effect without --precisionConstraints=prefer or obey")
+            continue
+        for pattern in options[flag]:
+            if not any(matches(pattern, layer.name) for layer in network):
+                log.warning(f'--{flag} has no effect for "{pattern}": no node has that name')
+        for layer in network:
+            types = for_name(options[flag], layer.name)
+            # A pattern passes over the layers that compute shapes and indices.
+            floats = any(x and x.dtype in settings.FLOATS for x in layer._outputs)
+            if types and (floats or layer.name in options[flag]):
+                layer.precision = types[0]
 
 
 def _profile(
@@ -175,7 +220,7 @@ def _set_formats(flag: str, tensors: list[trt.ITensor], options: Options, log: L
     for tensor, (dtype, formats) in zip(tensors, given * len(tensors)):
         stays = f'--{flag} has no effect on the type of "{tensor.name}", {tensor.dtype.name}'
         if dtype and settings.needs_scale(tensor, dtype):
-            log.warning(f"{stays}: {precision.WITHOUT_EFFECT[dtype.name]}")
+            log.warning(f"{stays}: {precision.NO_QUANTIZED_IO}")
         elif dtype in settings.FLOATS and tensor.dtype not in settings.FLOATS:
             log.warning(f"{stays}: a float could not hold all its values")
         elif dtype:

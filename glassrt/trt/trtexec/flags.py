@@ -42,9 +42,20 @@ WORKING = {
     "useProfile": Flag("The profile to run", _INDEX, 0),
     "fp16": Flag("Permit FP16"),
     "bf16": Flag("Permit BF16"),
-    "best": Flag("Permit every precision"),
+    "int8": Flag("Permit INT8. With no --calib or Q/DQ nodes, each run finds its own ranges"),
+    "fp8": Flag("Permit FP8"),
+    "best": Flag("Permit FP16, BF16 and INT8"),
     "noTF32": Flag("Multiply with FP32's accuracy"),
     "stronglyTyped": Flag("Keep the model's own types"),
+    "calib": Flag("A calibration cache to read, TensorRT's or GlassRT's", v.path),
+    "precisionConstraints": Flag(
+        "none, prefer or obey, for the next two flags", v.choice("none", "prefer", "obey"), "none"
+    ),
+    "layerPrecisions": Flag("NODE:TYPE,...; a name may have a *", v.named(v.types), {}),
+    "layerOutputTypes": Flag(
+        "The same, for nodes that the last does not name", v.named(v.types), {}
+    ),
+    "strictTypes": Flag("Release 8's --precisionConstraints=prefer"),
     "inputIOFormats": Flag("TYPE:FORMAT,... for all inputs or each, as fp16:hwc", v.io_formats),
     "outputIOFormats": Flag("The same for outputs", v.io_formats),
     "builderOptimizationLevel": Flag("0 to 5", v.number(int, 0, 5), DEFAULT_OPT_LEVEL),
@@ -94,8 +105,7 @@ _OWN_TIMING = "the tuner decides how often to time a kernel"
 _REBUILDS = "an engine is rebuilt from its own file on any other GPU"
 _NO_RUNTIMES = "there is one runtime, and engines hold none of it"
 _BATCH = "the batch is a dim of the inputs; give it with --shapes"
-_PER_LAYER = precision.WITHOUT_EFFECT["layer precision"]
-_CALIBRATION = precision.WITHOUT_EFFECT["calibration"]
+_CALIBRATION = "nothing is calibrated on random data; --calib reads a cache"
 _NO_DEBUG = "to see a tensor, make it an output of the model"
 
 
@@ -104,13 +114,9 @@ def _each(names: str, text: str, read: Callable[[str], Any] | None = None) -> di
 
 
 IDLE = {
-    **{n.lower(): Flag(precision.WITHOUT_EFFECT[n]) for n in ("INT8", "FP8", "INT4")},
-    "calib": Flag(_CALIBRATION, v.path),
+    "int4": Flag(precision.WITHOUT_EFFECT["INT4"]),
     "calibProfile": Flag(_CALIBRATION, _INDEX),
     **_each("minShapesCalib optShapesCalib maxShapesCalib", _CALIBRATION, _SHAPES),
-    "precisionConstraints": Flag(_PER_LAYER, v.choice("none", "prefer", "obey")),
-    **_each("layerPrecisions layerOutputTypes", _PER_LAYER, v.named(v.types)),
-    "strictTypes": Flag(_PER_LAYER),
     "workspace": Flag(_NO_WORKSPACE, v.memory_size),
     "memPoolSize": Flag(_NO_WORKSPACE, v.memory_pools),
     "allocationStrategy": Flag(_NO_WORKSPACE, v.choice("static", "profile", "runtime")),

@@ -71,7 +71,12 @@ def _follow(options: Options, log: Log) -> None:
 
 def _check_files(options: Options) -> None:
     """Finds out before a long build, not after it."""
-    read = [options["onnx"], options["loadEngine"], *options["loadInputs"].values()]
+    read = [
+        options["onnx"],
+        options["loadEngine"],
+        options["calib"],
+        *options["loadInputs"].values(),
+    ]
     used = {os.path.realpath(path) for path in filter(None, [*read, *options["plugins"]])}
     for name in _WRITTEN:
         if not options[name] or Path(options[name]).is_char_device():

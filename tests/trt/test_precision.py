@@ -1,0 +1,138 @@
+"""INT8, calibrators and the precisions of layers."""
+
+import json
+import struct
+
+import numpy as np
+import onnx
+import pytest
+
+from glassrt import trt
+from tests.command_line import glassrt_command
+from tests.support import model, normal, oracle, relative_error
+from tests.trt.conftest import HostMemory
+from tests.trt.support import infer, parsed
+
+WARNING = trt.Logger.WARNING
+X = normal(16, 64)
+WEIGHT = normal(64, 64, scale=0.1)
+
+
+def dense():
+    return model("(float[16, 64] x) => (float[16, 64] y) { [dense] y = MatMul(x, w) }", w=WEIGHT)
+
+
+def clipped_at(reach):
+    return np.clip(X, -reach, reach) @ WEIGHT
+
+
+def cache_for(reach):
+    return f"TRT-8600-EntropyCalibration2\nx: {struct.pack('>f', reach / 127).hex()}\n".encode()
+
+
+def result(builder, network, config, memory):
+    context = builder.build_engine(network, config).create_execution_context()
+    return infer(context, memory, {"x": X})["y"]
+
+
+class Calibrator(trt.IInt8MinMaxCalibrator):
+    def __init__(self, memory, batches, cache=None):
+        trt.IInt8MinMaxCalibrator.__init__(self)
+        self.memory, self.batches, self.cache = memory, list(batches), cache
+
+    def get_batch(self, names):
+        if not self.batches:
+            return None
+        self.buffer = self.memory.put(self.batches.pop())
+        return [self.memory.address(self.buffer)]
+
+    def read_calibration_cache(self):
+        return self.cache
+
+    def write_calibration_cache(self, cache):
+        self.cache = bytes(cache)
+
+
+def test_a_calibrator_gives_the_ranges_and_gets_a_cache(memory, logger):
+    builder, network, config = parsed(dense(), logger)
+    config.set_flag(trt.BuilderFlag.INT8)
+    config.int8_calibrator = Calibrator(memory, [np.clip(X, -0.5, 0.5), np.clip(X, -1, 1)], b"junk")
+    assert relative_error(result(builder, network, config, memory), clipped_at(1)) < 2e-2
+    assert "the calibration cache is not used" in logger.take(WARNING)
+    cache = config.int8_calibrator.cache
+    assert cache.splitlines()[:2] == [b"TRT-101600-MinMaxCalibration", cache_for(1).splitlines()[1]]
+
+    edited = cache.replace(cache.splitlines()[1], cache_for(0.5).splitlines()[1])
+    for stored, reach in [(cache, 1), (edited, 0.5), (cache_for(0.25), 0.25)]:
+        config.int8_calibrator = Calibrator(memory, [X], stored)
+        assert relative_error(result(builder, network, config, memory), clipped_at(reach)) < 2e-2
+        assert len(config.int8_calibrator.batches) == 1
+    assert logger.take(WARNING) == ""
+
+
+def test_ranges_without_a_calibrator(on_cpu, logger):
+    builder, network, config = parsed(dense(), logger)
+    config.set_flag(trt.BuilderFlag.INT8)
+    assert 1e-3 < relative_error(result(builder, network, config, HostMemory()), X @ WEIGHT) < 2e-2
+    assert "each run finds them" in logger.take(WARNING)
+    network.get_input(0).dynamic_range = (-0.5, 0.5)
+    assert relative_error(result(builder, network, config, HostMemory()), clipped_at(0.5)) < 2e-2
+
+
+def test_a_quantized_model_keeps_its_own_scales(on_cpu, logger):
+    proto = model(
+        """(float[16, 64] x) => (float[16, 64] y) {
+            codes = QuantizeLinear(x, scale, zero)
+            rounded = DequantizeLinear(codes, scale, zero)
+            y = MatMul(rounded, w)
+        }""",
+        w=WEIGHT,
+        scale=0.01,
+        zero=np.int8(0),
+    )
+    builder, network, config = parsed(proto, logger)
+    config.set_flag(trt.BuilderFlag.INT8)
+    expected = oracle(proto)({"x": X})["y"]
+    assert relative_error(result(builder, network, config, HostMemory()), expected) < 1e-5
+    assert logger.take(WARNING) == ""
+
+
+def test_a_layer_keeps_its_precision_under_a_constraint(on_cpu, logger):
+    builder, network, config = parsed(dense(), logger)
+    config.set_flag(trt.BuilderFlag.FP16)
+    network.get_layer(0).precision = trt.float32
+    expected = oracle(dense())({"x": X})["y"]
+    assert relative_error(result(builder, network, config, HostMemory()), expected) > 1e-4
+    assert "layer precision has no effect" in logger.take(WARNING)
+    config.set_flag(trt.BuilderFlag.PREFER_PRECISION_CONSTRAINTS)
+    assert relative_error(result(builder, network, config, HostMemory()), expected) < 1e-6
+
+    network.get_layer(0).precision = trt.bfloat16
+    assert builder.build_engine(network, config)
+    assert 'no effect: "dense" cannot run in bf16' in logger.take(WARNING)
+    config.set_flag(trt.BuilderFlag.OBEY_PRECISION_CONSTRAINTS)
+    assert builder.build_engine(network, config) is None
+    assert '"dense" cannot run in bf16' in logger.take()
+
+
+@pytest.mark.parametrize(
+    ("flags", "reach", "errors"),
+    [
+        ("--int8 --calib=cache", 0.5, (1e-3, 2e-2)),
+        ("--best", np.inf, (1e-3, 2e-2)),
+        ("--fp8", np.inf, (2e-2, 6e-2)),
+        ("--int8 --stronglyTyped", np.inf, (0, 1e-6)),
+        ("--fp16 --layerPrecisions=d*:fp32", np.inf, (1e-4, 1e-3)),
+        ("--fp16 --layerPrecisions=*:fp16,d*:fp32 --precisionConstraints=obey", np.inf, (0, 1e-6)),
+    ],
+)
+def test_trtexec_flags(on_cpu, tmp_path, monkeypatch, flags, reach, errors):
+    monkeypatch.chdir(tmp_path)
+    onnx.save(dense(), "model.onnx")
+    X.tofile("x")
+    (tmp_path / "cache").write_bytes(cache_for(0.5))
+    files = ("--onnx=model.onnx", "--loadInputs=x:x", "--exportOutput=y")
+    done = glassrt_command("exec", *files, "--duration=0", "--warmUp=0", *flags.split())
+    assert done.status == 0, done.err
+    got = np.reshape(json.loads((tmp_path / "y").read_text())[0]["values"], X.shape)
+    assert errors[0] <= relative_error(got, clipped_at(reach)) < errors[1]
