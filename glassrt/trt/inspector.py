@@ -13,7 +13,13 @@ from glassrt.trt.logs import fail
 if TYPE_CHECKING:
     from glassrt.trt.engine import ICudaEngine
 
-_TYPE_NAMES = {"float32": "FP32", "float16": "FP16", "bfloat16": "BF16", "float64": "FP64"}
+_TYPE_NAMES = {
+    "float32": "FP32",
+    "float16": "FP16",
+    "bfloat16": "BF16",
+    "float64": "FP64",
+    "float8_e4m3fn": "FP8",
+}
 
 
 class EngineInspector(Scoped):
@@ -44,17 +50,27 @@ class EngineInspector(Scoped):
         return {
             "Name": step["name"],
             "LayerType": step["name"].split(" #")[0],
-            "Inputs": [],
-            "Outputs": [],
+            "Inputs": list(map(_tensor, step["inputs"])),
+            "Outputs": list(map(_tensor, step["outputs"])),
             "TacticName": step["tactic"],
             "StreamId": 0,
             "Metadata": "\x1f".join(f"[ONNX Layer: {node}]" for node in step["nodes"]),
         }
 
 
+def _tensor(entry: dict[str, Any]) -> dict[str, Any]:
+    """Its dims are in the order of memory, at the typical shapes."""
+    return {
+        "Name": entry["name"],
+        "Location": "Device",
+        "Dimensions": entry["shape"],
+        "Format/Datatype": format_description(entry["dtype"], channels_last=False),
+    }
+
+
 def format_description(dtype: str, channels_last: bool) -> str:
     layout = "Channel major" if channels_last else "Row major linear"
-    return f"{layout} {_TYPE_NAMES.get(dtype, dtype.upper())}"
+    return f"{layout} {_TYPE_NAMES.get(dtype, dtype.capitalize())}"
 
 
 def _one_line(layer: Any) -> str:

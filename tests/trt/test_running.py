@@ -251,6 +251,10 @@ def test_the_inspector_in_detail(target, logger, monkeypatch):
     assert layers == json.loads(inspector.get_engine_information(form.JSON))["Layers"]
     (fused,) = (layer for layer in layers if layer["LayerType"].startswith("conv"))
     assert "[ONNX Layer: conv]\x1f[ONNX Layer: relu]" in fused["Metadata"]
+    first, last = layers[0]["Inputs"][0], layers[-1]["Outputs"][0]
+    assert (first["Name"], first["Dimensions"]) == ("x", [2, 8, 6, 6])
+    assert (last["Name"], last["Dimensions"]) == ("y", [2, 8])
+    assert last["Format/Datatype"] == "Row major linear FP32"
     assert inspector.get_layer_information(0, form.ONELINE).startswith(
         f"Name: {layers[0]['Name']},"
     )
