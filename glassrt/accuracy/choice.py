@@ -22,6 +22,7 @@ from glassrt.errors import BuildError, notice
 from glassrt.frontend.importer import ImportedModel
 from glassrt.frontend.nodes import node_name
 from glassrt.frontend.weights import all_nodes
+from glassrt.ir.ops.plugin import PluginCall
 from glassrt.options import BuildOptions
 from glassrt.passes import simplify
 from glassrt.plan.source import SourceModel
@@ -87,6 +88,8 @@ class _Chooser:
             )
         if self.request.tolerance is None:
             return chosen
+        if problem := self._why_not_simulated():
+            raise BuildError(problem)
         budget = Budget(self.model.graph, self.model.signature, self.feeds)
         chosen, error = budget.meet(self.request.tolerance, chosen)
         if chosen.raised:
@@ -142,8 +145,20 @@ class _Chooser:
         return found
 
     def _measure(self) -> Measurements:
+        if problem := self._why_not_simulated():
+            if self.method:
+                raise BuildError(problem)
+            notice(f"values that outgrow FP16 were not looked for: {problem}")
+            return Measurements({}, {})
         reference = simulation.program_in_fp32(self.model.graph, self.model.signature)
         return measurements.measure(reference, self.feeds, self.method)
+
+    def _why_not_simulated(self) -> str | None:
+        """A plugin's own code may hang or fault, so it never runs in the builder's process."""
+        for node in self.model.graph.all_nodes():
+            if isinstance(node.op, PluginCall) and "reference" not in node.op.use.plugin.functions:
+                return f"to run samples on the CPU, {node.op.use.label} needs a reference function"
+        return None
 
     def _is_quantized(self) -> bool:
         return any(node.op_type in _QUANTIZED_OPS for node in self.nodes)
