@@ -185,7 +185,9 @@ def test_samples_reach_each_plugin_through_the_layers_before_it(kernel_target, t
     proto = model(
         "(float[n] x) => (y) { [first] a = my.Halve(x)  b = Exp(a)  [second] y = my.Halve(b) }"
     )
-    _, _, heard = build(proto, plugin, kernel_target, samples=, promote=False[{"x": [0.0, 1.0]}, {"x": [24.0]}])
+    _, _, heard = build(
+        proto, plugin, kernel_target, promote=False, samples=[{"x": [0.0, 1.0]}, {"x": [24.0]}]
+    )
     (warning,) = heard
     assert 'node "second"' in warning and f'"b" has {np.exp(12):g}, which float16 cannot' in warning
     with pytest.raises(glassrt.BuildError, match=r'a sample does not fit.*unknown input "z"'):
