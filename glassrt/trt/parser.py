@@ -100,6 +100,10 @@ class OnnxParser(ErrorList):
         plugins = (getattr(plugin, "op_type", None) for plugin in self._plugins())
         return knows_operator(op_name) or op_name in plugins
 
+    def set_builder_config(self, builder_config: Any) -> bool:
+        """No effect: parsing does not depend on the config."""
+        return True
+
     def get_used_vc_plugin_libraries(self) -> list[str]:
         return []
 

@@ -5,8 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import glassrt
-from glassrt.errors import EngineFileError, GlassError
-from glassrt.plan.foreign_files import TENSORRT_ADVICE, is_tensorrt_engine, without_prefix
+from glassrt.errors import GlassError
 from glassrt.trt.basics import Scoped
 from glassrt.trt.devices import placement
 from glassrt.trt.engine import ICudaEngine
@@ -31,13 +30,11 @@ class Runtime(Scoped):
 
     def deserialize_cuda_engine(self, serialized_engine: Any) -> ICudaEngine | None:
         """Takes a buffer or a stream reader."""
-        data = without_prefix(_contents(serialized_engine))
+        data = _contents(serialized_engine)
         try:
-            if is_tensorrt_engine(data):
-                raise EngineFileError(f"this is {TENSORRT_ADVICE}")
             with notices_logged(self.logger):
                 engine = glassrt.load(
-                    bytes(data), plugins=self._plugins(), **placement() | self._placement
+                    data, plugins=self._plugins(), **placement() | self._placement
                 )
                 return ICudaEngine(engine, self.logger)
         except GlassError as error:
@@ -45,9 +42,9 @@ class Runtime(Scoped):
             return None
 
 
-def _contents(source: Any) -> Any:
+def _contents(source: Any) -> bytes:
     if isinstance(source, IStreamReader):
         return b"".join(iter(lambda: source.read(_CHUNK_BYTES), b""))
     if isinstance(source, IStreamReaderV2):
         return b"".join(iter(lambda: source.read(_CHUNK_BYTES, 0), b""))
-    return source
+    return source if isinstance(source, bytes) else bytes(memoryview(source))

@@ -1,5 +1,6 @@
 """Engines and contexts."""
 
+import io
 import json
 
 import numpy as np
@@ -295,6 +296,16 @@ def test_refit(memory, logger):
     assert from_onnx.refit_from_bytes(convolution().SerializeToString())
     assert refitter.refit_cuda_engine()
     assert_matches(infer(context, memory, feed), before, 0)
+
+
+@pytest.mark.parametrize("kind", [trt.IStreamReader, trt.IStreamReaderV2])
+def test_an_engine_comes_from_a_stream_reader(on_cpu, logger, kind):
+    class Reader(kind):
+        def read(self, size, stream=None):
+            return file.read(min(size, 1000))
+
+    file = io.BytesIO(built(embedding(), logger).serialize())
+    assert list(trt.Runtime(logger).deserialize_cuda_engine(Reader())) == ["tokens", "y"]
 
 
 def test_engines_pass_between_the_two_interfaces(memory, logger, where):
