@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -25,6 +26,8 @@ from glassrt.plugins.plugin import Plugin
 from glassrt.plugins.use import Use, node_attributes
 
 _SMALL = (2, 3, 5, 3, 2, 3, 2)
+# Sizes are left out if they need more elements than this, and thrice those of the first try.
+_MOST_ELEMENTS = 1 << 22
 _STAND_INS: dict[str, Any] = {
     **{"int": 1, "float": 1.0, "bool": False, "str": "", "bytes": b""},
     **{"ints": [1], "floats": [1.0], "strs": [""], "tensor": np.ones(1, np.float32)},
@@ -38,6 +41,16 @@ class CheckCase:
     formats: list[Format]
     sizes: Sizes
     operands: Sequence[Value | None]
+
+
+class _Budget:
+    def __init__(self) -> None:
+        self._most = 0
+
+    def allows(self, shapes: Sequence[Sequence[int]]) -> bool:
+        elements = sum(map(math.prod, shapes))
+        self._most = self._most or max(_MOST_ELEMENTS, 3 * elements)
+        return elements <= self._most
 
 
 def awkward_sizes(names: Sequence[str], choices: Choices) -> list[Sizes]:
@@ -69,6 +82,7 @@ def cases_from_patterns(
     alike: dict[tuple[bool, ...], list[Format]] = {}
     for format in plugin.formats:
         alike.setdefault(tuple(map(dtypes.is_float, format.types)), []).append(format)
+    budget = _Budget()
     for formats in alike.values():
         types = list(map(dtypes.compute_type, formats[0].types))
         for number, sizes in enumerate(awkward_sizes(names, {**plugin.check_sizes, **choices})):
@@ -87,7 +101,8 @@ def cases_from_patterns(
                 yield str(error)
                 continue
             fitting = [format for format in formats if format in use.formats_at_any_precision()]
-            yield CheckCase(use, fitting, {}, [None] * len(use.given))
+            if budget.allows([sym.fixed(x.dims) for x in use.given + use.outputs]):
+                yield CheckCase(use, fitting, {}, [None] * len(use.given))
 
 
 def cases_from_model(model: ImportedModel, choices: Choices) -> Iterator[CheckCase]:
@@ -102,13 +117,15 @@ def cases_from_model(model: ImportedModel, choices: Choices) -> Iterator[CheckCa
         tries.append(typical | within)
     seen = set()
     for use, node in plugin_nodes(model.graph).items():
+        budget = _Budget()
         for sizes in tries:
             shapes = tuple(
                 tuple(sym.evaluate(d, sizes) for d in x.dims) for x in use.given + use.outputs
             )
             key = use.plugin, repr(use.attributes), shapes
             holds = all(sym.evaluate(r.left - r.right, sizes) == 0 for r in signature.requirements)
-            if holds and key not in seen and all(size > 0 for shape in shapes for size in shape):
+            sound = holds and all(size > 0 for shape in shapes for size in shape)
+            if sound and budget.allows(shapes) and key not in seen:
                 seen.add(key)
                 yield CheckCase(use, use.formats_at_any_precision(), sizes, node.inputs)
 

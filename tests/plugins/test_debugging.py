@@ -8,7 +8,9 @@ import pytest
 
 import glassrt
 from glassrt import DebugError
-from glassrt.debugging.sanitizer import find_sanitizer
+from glassrt.debugging.case import Case, Store
+from glassrt.debugging.findings import Finding
+from glassrt.debugging.sanitizer import find_sanitizer, refine
 from tests.command_line import glassrt_command, python
 from tests.plugins.attention import (
     MISTAKES,
@@ -206,3 +208,31 @@ def test_a_nan_that_the_model_masks_or_is_given_is_only_a_notice():
         assert (engine.run({"x": np.zeros((1, 4))}, debug=True)["y"] == 1).all()
     with pytest.warns(glassrt.GlassWarning, match='first NaN is in the input "x"'):
         engine.run({"x": np.full((1, 4), np.nan)}, debug=True)
+
+
+# In the form that compute-sanitizer prints.
+SANITIZER_LOG = """========= COMPUTE-SANITIZER
+========= Invalid __global__ read of size 4 bytes
+=========     at double+0x70 in /glassrt_plugin_source.py:{line}
+=========     by thread (6,0,0) in block (0,0,0)
+=========     Access to 0x7f000020001c is out of bounds
+=========     and is 1 bytes after the nearest allocation at 0x7f0000200000 of size 28 bytes
+=========
+========= ERROR SUMMARY: 1 error
+"""
+
+
+def test_the_sanitizers_report_leads_to_the_tensor_and_the_authors_line(tmp_path):
+    body = SMALL_MISTAKES[READ][1]
+    plugin = plugin_file(tmp_path, DOUBLE.format(body=body))
+    engine = glassrt.build(
+        model(DOUBLE_MODEL), target="emulator", plugins=[plugin], check_plugins=False
+    )
+    plan = engine._programs.general.plan
+    case = Case(Store(tmp_path, plan), plan.steps[0], {})
+    starts = {tensor.buffer: 0x7F0000200000 + (i << 20) for i, tensor in enumerate(case.tensors)}
+    log = SANITIZER_LOG.format(line=plan.kernels[0].source.split("\n").index(f"    {body}") + 1)
+    found = refine(case, Finding("fault", "CUDA error 700"), log, starts)
+    assert (found.kind, found.detail) == (READ, 'it read element 7 of "x", which has 7')
+    assert found.line == (str(plugin), line_of(plugin, body), body)
+    assert "no device" in refine(case, Finding("fault", ""), "========= no device", {}).advice
