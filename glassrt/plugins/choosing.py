@@ -116,7 +116,8 @@ class FormatChooser:
         )
         runnable = {use: own for use, own in entries.items() if any(map(contest.can_run, own))}
         with contextlib.closing(contest):
-            for sample in self.target.plugins.samples if runnable else ():
+            samples = self.target.plugins.samples if runnable else []
+            for sample in workloads.fitting(samples, self.signature):
                 workloads.carry(self.graph, self.signature, sample, _Visitor(contest, entries))
             sizes = self.signature.typical_sizes()
             for use, own in runnable.items():

@@ -120,6 +120,8 @@ class Use:
         """One step, with a buffer for each operand: the plugin's GPU code, unless `runs` says."""
         plugin = self.plugin
         attributes = {name: _plain(value) for name, value in self.attributes.items()}
+        matched_by = {"plugin_version": plugin.version, "plugin_namespace": plugin.namespace}
+        attributes |= {name: text for name, text in matched_by.items() if text is not None}
         step = PluginStep(
             name=plugin.op_type,
             nodes=[self.node],

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ import numpy as np
 
 from glassrt import dtypes
 from glassrt import symbolic as sym
-from glassrt.errors import BuildError, InputError, ShapeError
+from glassrt.errors import BuildError, InputError, ShapeError, notice
 from glassrt.fusion import Group, schedule_graph
 from glassrt.ir import Graph, Node, Value
 from glassrt.ir.graph import ancestors, on_device
@@ -27,6 +28,7 @@ from glassrt.runtime.host_arrays import as_host_array
 from glassrt.runtime.program import OutOfRoom
 from glassrt.targets.cpu import CpuExecutor, CpuProgram
 
+_MOST_SAMPLES = 4
 # Takes a node with its real inputs, and returns its outputs, or None to end the run.
 Visitor = Callable[[Workload], list[np.ndarray] | None]
 
@@ -51,6 +53,22 @@ class _Carrier(CpuExecutor):
         if results is None:
             raise _Enough
         return results
+
+
+def fitting(samples: Sequence[Mapping[str, np.ndarray]], signature: Signature) -> list[Any]:
+    """The first few that the engine would take. Those for calibration need not fit it."""
+
+    def fits(sample: Mapping[str, np.ndarray]) -> bool:
+        try:
+            signature.solve({name: x.shape for name, x in sample.items()}, sample.__getitem__)
+        except InputError:
+            return False
+        return True
+
+    found = list(itertools.islice(filter(fits, samples), _MOST_SAMPLES))
+    if samples and not found:
+        notice("no sample has shapes that the engine takes, so none is used to check plugins")
+    return found
 
 
 def carry(graph: Graph, signature: Signature, sample: Mapping[str, Any], visit: Visitor) -> None:

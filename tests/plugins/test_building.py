@@ -190,8 +190,9 @@ def test_samples_reach_each_plugin_through_the_layers_before_it(kernel_target, t
     )
     (warning,) = heard
     assert 'node "second"' in warning and f'"b" has {np.exp(12):g}, which float16 cannot' in warning
-    with pytest.raises(glassrt.BuildError, match=r'a sample does not fit.*unknown input "z"'):
-        build(proto, plugin, kernel_target, samples={"z": [1.0]})
+    options = {"shapes": {"x": (3,)}, "promote": False, "samples": {"x": [24.0]}}
+    (warning,) = build(proto, plugin, kernel_target, **options)[2]
+    assert "no sample has shapes that the engine takes" in warning
 
 
 def test_a_refit_keeps_the_format_and_runs_nothing(kernel_target, tmp_path, monkeypatch):
