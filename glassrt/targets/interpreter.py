@@ -22,19 +22,24 @@ import triton.language as tl
 from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
-from glassrt import dtypes
-from glassrt.ir.functions import FUNCTIONS
 from glassrt.plan.lines import source_line
 from glassrt.plan.plan import Kernel, PluginKernel
 from glassrt.runtime.device import KernelFault
+from glassrt.targets.interpreter_math import CORRECTIONS, Handle, Libdevice, corrections_for_plugins
 
 _RANGE_BITS = 48
 _START = 1 << (_RANGE_BITS - 1)  # so that a negative offset stays in its own range
 _FILE = "<kernel>"
 _ONE_AT_A_TIME = threading.Lock()  # the interpreter works by patching triton.language
 _builder = interpreter.interpreter_builder
-Handle = interpreter.TensorHandle
-_KEPT_AS_BITS = {"bf16": dtypes.BFLOAT16, "fp8e4nv": dtypes.FLOAT8}
+_ATOMICS: dict[str, Any] = {
+    **dict.fromkeys(("ADD", "FADD"), np.add),
+    **dict.fromkeys(("MAX", "UMAX"), np.maximum),
+    **dict.fromkeys(("MIN", "UMIN"), np.minimum),
+    "AND": np.bitwise_and,
+    "OR": np.bitwise_or,
+    "XOR": np.bitwise_xor,
+}
 
 
 class EmulatedFault(KernelFault):
@@ -61,11 +66,11 @@ class InterpretedKernel:
         if isinstance(kernel, PluginKernel):
             namespace = _plugin_namespace(module, functions)
         else:
-            namespace = {"tl": tl, "libdevice": _Libdevice()}
+            namespace = {"tl": tl, "libdevice": Libdevice()}
             exec(compile(ast.Module(list(functions), []), _FILE, "exec"), namespace)
             # These only affect timing.
             timing = ["gdc_wait", "gdc_launch_dependents", "prefetch"]
-            namespace.update(dict.fromkeys(timing, _nothing), quick_tanh=_Libdevice().tanh)
+            namespace.update(dict.fromkeys(timing, _nothing), quick_tanh=Libdevice().tanh)
         for function in functions:
             namespace[function.name].fn = namespace[function.name]  # how tl.reduce calls a helper
         self.function = namespace[kernel.name]
@@ -98,7 +103,12 @@ class InterpretedKernel:
             list(itertools.islice(remaining, 5 if "<" in kind else 1)) for kind in parameters
         ]
         memory = _Memory(step, self.argument_names, [group[0] for group in grouped])
-        with _ONE_AT_A_TIME, np.errstate(all="ignore"), _interpreting(memory):
+        more = (
+            corrections_for_plugins
+            if isinstance(self.kernel, PluginKernel)
+            else contextlib.nullcontext
+        )
+        with _ONE_AT_A_TIME, np.errstate(all="ignore"), _interpreting(memory), more():
             tensors = {
                 name: _parameter(kind, (number << _RANGE_BITS) + _START, *group)
                 for number, (name, kind, group) in enumerate(
@@ -127,10 +137,8 @@ def _plugin_namespace(module: ast.Module, functions: list[ast.FunctionDef]) -> d
     namespace = dict(vars(interpreter))
     exec(compile(ast.fix_missing_locations(module), _FILE, "exec"), namespace)
     for name, item in list(namespace.items()):
-        if isinstance(item, types.ModuleType) and item.__name__.endswith(".libdevice"):
-            namespace[name] = _Libdevice()
-        elif callable(item) and str(getattr(item, "__module__", "")).endswith(".libdevice"):
-            namespace[name] = getattr(_Libdevice(), item.__name__)
+        if callable(item) and str(getattr(item, "__module__", "")).endswith(".libdevice"):
+            namespace[name] = getattr(Libdevice(), item.__name__)
     return namespace
 
 
@@ -155,43 +163,6 @@ def _argument(kind: str, value: Any) -> Any:
         kind, np.uint64
     )
     return tl.tensor(Handle(np.array([value], dtype), triton_type), triton_type)
-
-
-_MORE_LIBDEVICE: dict[str, Callable[..., Any]] = {
-    **{
-        name: getattr(np, name)
-        for name in ("exp2", "log2", "log10", "trunc", "cbrt", "copysign", "hypot")
-    },
-    "atan2": np.arctan2,
-    "rsqrt": lambda x: 1 / np.sqrt(x),
-    "round": lambda x: np.copysign(np.floor(np.abs(x) + 0.5), x),
-    "nearbyint": np.rint,
-}
-_ATOMICS: dict[str, Any] = {
-    **dict.fromkeys(("ADD", "FADD"), np.add),
-    **dict.fromkeys(("MAX", "UMAX"), np.maximum),
-    **dict.fromkeys(("MIN", "UMIN"), np.minimum),
-    "AND": np.bitwise_and,
-    "OR": np.bitwise_or,
-    "XOR": np.bitwise_xor,
-}
-
-
-class _Libdevice:
-    def __getattr__(self, name: str) -> Callable[..., Any]:
-        def apply(*given: Any) -> Any:
-            ours = FUNCTIONS.get("round" if name == "rint" else name) if name != "round" else None
-            function = ours.numpy if ours else _MORE_LIBDEVICE.get(name)
-            if function is None:
-                raise NotImplementedError(f"the emulator has no libdevice.{name}")
-            operands = [interpreter.interpreter_semantic.to_tensor(x) for x in given]
-            widest = max(operands, key=lambda x: len(x.shape))
-            for other in operands:
-                widest = tl.broadcast(widest, other)[0]
-            data = function(*(x.handle.data for x in operands))
-            return tl.tensor(Handle(data, widest.dtype), widest.type)
-
-        return apply
 
 
 class _Memory:
@@ -255,35 +226,6 @@ class _Memory:
         return before
 
 
-def _numbers(handle: Any) -> np.ndarray:
-    dtype = _KEPT_AS_BITS.get(handle.dtype.scalar.name)
-    return handle.data if dtype is None else handle.data.view(dtype).astype(np.float32)
-
-
-def _cast(source: Any, target: Any, *_: Any) -> Any:
-    numbers, dtype = _numbers(source), _KEPT_AS_BITS.get(target.scalar.name)
-    if dtype is None:
-        return Handle(numbers.astype(interpreter._get_np_dtype(target)), target.scalar)
-    if dtype == dtypes.FLOAT8:  # the GPU's conversion saturates
-        numbers = np.clip(numbers, -448, 448)
-    return Handle(numbers.astype(dtype).view(f"u{dtype.itemsize}"), target.scalar)
-
-
-def _dot(a: Any, b: Any, total: Any, *_: Any) -> Any:
-    left, right = (_numbers(x).astype(total.data.dtype) for x in (a, b))
-    return Handle(left @ right + total.data, total.dtype.scalar)
-
-
-def _binary(a: Any, b: Any, function: Any) -> Any:
-    """The interpreter would give a comparison its operands' type."""
-    result = function(a.data, b.data)
-    return Handle(result, tl.int1 if result.dtype == bool else a.dtype.scalar)
-
-
-def _erf(x: Any) -> Any:
-    return Handle(FUNCTIONS["erf"].numpy(x.data), x.dtype.scalar)
-
-
 @contextlib.contextmanager
 def _interpreting(memory: _Memory) -> Iterator[None]:
     corrections = {
@@ -291,11 +233,7 @@ def _interpreting(memory: _Memory) -> Iterator[None]:
         "create_masked_store": memory.store,
         "create_atomic_rmw": memory.atomic,
         "create_atomic_cas": memory.compare_and_swap,
-        "cast_impl": _cast,
-        "create_fp_to_fp": _cast,
-        "create_dot": _dot,
-        "create_erf": _erf,
-        "binary_op": _binary,
+        **CORRECTIONS,
         "options": interpreter.InterpreterOptions(sanitize_overflow=False),
     }
     # Triton patches the modules that it finds among a function's globals.

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import triton
 import triton.language as tl
+from triton.language.extra import libdevice
 
 import glassrt
 from glassrt import Plugin, PluginError
@@ -248,3 +249,22 @@ def test_a_cuda_kernel_that_does_not_fit_its_arguments_is_refused(declaration, m
     plugin.launch(lambda x, y: Cuda(tmp_path / "k.cu", "k", ceildiv(x.size, 32), 32, x, y, x.size))
     with pytest.raises(PluginError, match=message):
         build("(float[n] x) => (y) { y = my.Op(x) }", plugin, "sm_90")
+
+
+@triton.jit
+def mixed(x, y, n):
+    at = tl.arange(0, 32)
+    value = tl.load(x + at, mask=at < n, other=0.0)
+    shifted = tl.maximum(-value * 2 + tl.sum(value), 0.5).to(tl.float32)
+    tl.store(
+        y + at, libdevice.exp(-shifted) + tl.extra.cuda.libdevice.pow(shifted, 2.0), mask=at < n
+    )
+
+
+def test_kernels_may_compute_in_bfloat16_and_call_libdevice(kernel_target):
+    plugin = Plugin("Op", inputs={"x": "N"}, outputs={"y": "N"}, formats=["bf16"])
+    plugin.launch(lambda x, y: Triton(mixed, 1, x, y, x.size))
+    engine = build("(float[4] x) => (y) { y = my.Op(x) }", plugin, kernel_target, precision="bf16")
+    x = np.float32([1, -2, 0.5, 3])
+    shifted = np.maximum(x.sum() - 2 * x, 0.5)
+    assert_matches(engine.run({"x": x}), {"y": np.exp(-shifted) + shifted**2}, 2**-8)
