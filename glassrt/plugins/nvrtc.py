@@ -52,6 +52,29 @@ extern "C" {{
 __device__ glassrt_probe::List glassrt_parameters = glassrt_probe::Of<decltype(&{name})>::list();
 }}
 """
+# NVRTC has no C library, and kernels that come from other builds include these out of habit.
+_INTEGERS = """#pragma once
+typedef signed char int8_t; typedef short int16_t; typedef int int32_t; typedef long int64_t;
+typedef unsigned char uint8_t; typedef unsigned short uint16_t; typedef unsigned uint32_t;
+typedef unsigned long uint64_t; typedef unsigned long uintptr_t;
+#define INT32_MAX 2147483647
+#define INT32_MIN (-INT32_MAX - 1)
+"""
+_FLOATS = """#pragma once
+#define INFINITY __int_as_float(0x7f800000)
+#define NAN __int_as_float(0x7fffffff)
+#define M_PI 3.14159265358979323846
+#define FLT_MAX 3.40282347e+38F
+#define FLT_MIN 1.17549435e-38F
+#define FLT_EPSILON 1.19209290e-7F
+"""
+_HEADERS = {
+    "stdint.h": _INTEGERS,
+    "cstdint": "#include <stdint.h>",
+    "math.h": _FLOATS,
+    **dict.fromkeys(("cmath", "float.h", "cfloat"), "#include <math.h>"),
+    **dict.fromkeys(("stdio.h", "cstdio", "assert.h", "cassert", "cuda_runtime.h", "cuda.h"), "\n"),
+}
 
 
 def version() -> str:
@@ -78,7 +101,8 @@ def compile_cuda(
     if not any(option.startswith(("-arch", "--gpu-architecture")) for option in given):
         options.append(f"-arch=sm_{architecture}")
     text = source + _PROBE.format(kinds="\n".join(_specializations()), name=name)
-    _, program = nvrtc.nvrtcCreateProgram(text.encode(), file.encode(), 0, [], [])
+    names, headers = ([x.encode() for x in side] for side in (_HEADERS, _HEADERS.values()))
+    _, program = nvrtc.nvrtcCreateProgram(text.encode(), file.encode(), len(names), headers, names)
     try:
         nvrtc.nvrtcAddNameExpression(program, name.encode())
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [o.encode() for o in options])

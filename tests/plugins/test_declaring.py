@@ -235,7 +235,7 @@ def test_integers_that_a_format_cannot_hold_are_an_input_error():
             "const double* x, float* y, int n",
             "takes a pointer to fp64 as argument 1, and is given a pointer to fp32",
         ),
-        ("const float* x, float* y", "takes 2 arguments, and is given 3"),
+        ("const float* x, int64_t n", "takes 2 arguments, and is given 3"),
         (
             "const float* x, flaot* y, int n",
             r'does not compile: .*k.cu:2: error: identifier "flaot"',
@@ -244,7 +244,7 @@ def test_integers_that_a_format_cannot_hold_are_an_input_error():
 )
 def test_a_cuda_kernel_that_does_not_fit_its_arguments_is_refused(declaration, message, tmp_path):
     needs_nvrtc()
-    (tmp_path / "k.cu").write_text(f"// a kernel\n__global__ void k({declaration}) {{}}\n")
+    (tmp_path / "k.cu").write_text(f"#include <cstdint>\n__global__ void k({declaration}) {{}}\n")
     plugin = negation()
     plugin.launch(lambda x, y: Cuda(tmp_path / "k.cu", "k", ceildiv(x.size, 32), 32, x, y, x.size))
     with pytest.raises(PluginError, match=message):
