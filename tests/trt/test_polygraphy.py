@@ -59,6 +59,7 @@ def test_run(polygraphy, model_path):
 
 def test_run_in_fp16_with_dynamic_shapes_and_a_timing_cache(polygraphy, model_path, tmp_path):
     caches = ("--load-timing-cache", tmp_path / "cache", "--save-timing-cache", tmp_path / "cache")
+    caches += ("--builder-optimization-level", 1)  # the lowest that times anything
     log = polygraphy(
         "run", model_path, "--trt", "--onnxrt", "--fp16", *LOOSE, *RANGE, *caches, "-v"
     )
