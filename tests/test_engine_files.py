@@ -7,6 +7,7 @@ import onnx
 import pytest
 
 import glassrt
+from glassrt.plan import engine_file
 from tests.command_line import PRINT_HEAVY_IMPORTS, python
 from tests.support import assert_matches, model, normal, oracle
 
@@ -124,3 +125,13 @@ def test_bytes_and_metadata_make_the_round_trip():
     assert loaded.run({"x": [1, -2]})["y"].tolist() == [-1, 2]
     with pytest.raises(glassrt.EngineFileError, match="truncated"):
         glassrt.load(engine.serialize()[:-30], "cpu")
+
+
+def test_many_shards_are_read_side_by_side(monkeypatch, tmp_path):
+    monkeypatch.setattr(engine_file, "_SHARD_BYTES", 1)
+    weights = {f"w{number}": normal(20_000, seed=number) for number in range(300)}
+    proto = model(f"(float[20000] x) => (y) {{ y = Sum(x, {', '.join(weights)}) }}", **weights)
+    glassrt.build(proto, target="cpu").save(tmp_path / "e")
+    for _ in range(5):
+        stored = engine_file.read(tmp_path / "e").source.weights
+        assert all(np.array_equal(stored[name], array) for name, array in weights.items())

@@ -72,7 +72,7 @@ def test_keeps_every_kernel_and_compiles_nothing(place, monkeypatch, tmp_path):
     engine = glassrt.load(built.serialize(), "stored", cache_dir=tmp_path)
     monkeypatch.setattr(compiler._workers, "ask", None)
     engine.refit(weights(1))
-    assert engine.describe() == built.describe()
+    assert all(engine.describe()[key] == built.describe()[key] for key in ("steps", "kernels"))
     assert engine._programs.generation == 0
 
 

@@ -6,6 +6,7 @@ with another PLAN_FORMAT makes again.
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import io
 import json
@@ -189,8 +190,11 @@ def _write_arrays(archive: zipfile.ZipFile, stem: str, arrays: Sequence[np.ndarr
 
 def _read_arrays(archive: zipfile.ZipFile, table: list[Any]) -> list[np.ndarray]:
     members = dict.fromkeys(member for member, _, _ in table)
-    with ThreadPoolExecutor() as pool:  # reading and checksumming let go of the interpreter
-        loaded = pool.map(lambda member: _views_of(archive.read(member)), members)
+    with contextlib.ExitStack() as stack:
+        # In some releases of Python 3.12, opening a member is not safe while another is read.
+        files = [stack.enter_context(archive.open(member)) for member in members]
+        pool = stack.enter_context(ThreadPoolExecutor())  # reads and checksums run side by side
+        loaded = pool.map(lambda file: _views_of(file.read()), files)
         shards = dict(zip(members, loaded))
     found = ((*shards[member][key], dtype) for member, key, dtype in table)
     return [raw.view(dtypes.by_name(dtype)).reshape(shape) for raw, shape, dtype in found]
