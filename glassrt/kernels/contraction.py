@@ -86,6 +86,11 @@ class ContractionTemplate(Template):
         matrix = matrix_at(locate, self.sizes.m, self.sizes.n) if dtype in _COPIED_RESULTS else None
         return matrix if matrix and is_aligned(matrix, dtype) else None
 
+    def _epilogue_reads_tile(self) -> bool:
+        size, members = self.group.root.output.size, self.group.members
+        later = (value for value in members if value.node is not self.group.root)
+        return any(x.size == size and x not in members for value in later for x in value.inputs)
+
     def tactics(self, sizes: Sizes) -> list[ContractionTactic | VectorTactic]:
         p = self.sizes
         batch, m, n, k = (size_at(dim, sizes) for dim in (p.batch, p.m, p.n, p.k))
@@ -105,6 +110,7 @@ class ContractionTemplate(Template):
             else 1,
             can_split=isinstance(p.k, int),
             plain_operands=sum(matrix is not None for matrix in self.matrices),
+            reads_tile=self._epilogue_reads_tile(),
         )
         tiles = ranked_tactics(problem, self.hardware)
         # Without timings, only a single vector times weights is sure to gain.

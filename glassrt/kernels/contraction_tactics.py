@@ -46,6 +46,7 @@ class Problem:
     passes: int  # tensor-core products for each product
     can_split: bool
     plain_operands: int  # how many the copy engine can load
+    reads_tile: bool = False  # the epilogue does, as for a residual
 
     def tiles(self, tactic: ContractionTactic) -> int:
         return self.batch * ceil_div(self.m, tactic.m) * ceil_div(self.n, tactic.n)
@@ -59,7 +60,7 @@ _TILES = (
     *((64, n, 4) for n in (16, 32, 48, 64, 96, 128, 192)),
     *((128, n, 4) for n in (16, 32, 64, 96, 128)),
     *((128, n, 8) for n in (128, 192, 256)),
-    *((256, n, 8) for n in (64, 96, 128)),
+    *((256, n, 8) for n in (64, 128)),
 )
 _WARP_GROUP_ROWS = 64
 
@@ -112,7 +113,8 @@ def _with_copy_engine(
     large = tactic.splits == 1 and tactic.m * tactic.n > 64 * 64
     stages = min(tactic.stages, ceil_div(problem.k, tactic.k * tactic.splits) + 1)
     yield replace(tactic, copy_engine=1 + large, stages=stages)
-    if large and problem.plain_operands == 2:
+    # With two accumulators in the flattened loop, the assembler waits after every instruction.
+    if large and problem.plain_operands == 2 and len(tactic.widths) == 1:
         # A persistent program's loads run ahead into its next tile, so it uses all its stages.
         looping = replace(tactic, copy_engine=2, resident=1)
         resident = min(2, _together(looping, problem, hardware))
@@ -123,7 +125,8 @@ def _with_copy_engine(
 def _shared_bytes(tactic: ContractionTactic, problem: Problem) -> int:
     buffers = tactic.stages + (problem.passes > 1) * 2
     result = tactic.m * tactic.n * max(2, problem.itemsize) * bool(tactic.resident)
-    return (tactic.m + tactic.n) * tactic.k * problem.itemsize * buffers + result
+    operands = (tactic.m + tactic.n) * tactic.k * problem.itemsize * buffers
+    return operands + result * (1 + problem.reads_tile)
 
 
 def _together(tactic: ContractionTactic, problem: Problem, hardware: Hardware) -> int:
@@ -155,4 +158,13 @@ def _microseconds(tactic: ContractionTactic, problem: Problem, hardware: Hardwar
     trip = math.hypot(busy, 0.54 / (tactic.stages - 1)) + 0.063 + k * 1.4e-4
     alone = trips * trip + (0.12 + ending) * (0.83 if tactic.resident else 1)
     turns = each / together
-    return 1.35 + turns * alone + 0.63 * (each - turns) * (trips * busy + ending)
+    total = turns * alone + 0.63 * (each - turns) * (trips * busy + ending)
+    return 1.35 + total * _handicap(tactic, problem)
+
+
+def _handicap(tactic: ContractionTactic, problem: Problem) -> float:
+    """What the formula misses, as measured on the large matmuls of transformers."""
+    two_accumulators = len(tactic.widths) > 1
+    short_trips = tactic.k * problem.itemsize <= 64 and problem.k > 8 * tactic.k
+    ends_alone = tactic.warps == 8 and not tactic.resident  # nothing overlaps its epilogue
+    return 1.09**two_accumulators * 1.15**short_trips * 1.08**ends_alone
