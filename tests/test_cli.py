@@ -85,6 +85,18 @@ def test_flags_reach_the_build_in_any_letter_case():
     assert report["file_bytes"] == Path("e").stat().st_size
 
 
+def test_a_timing_cache_is_written_and_no_other_file_is_overwritten():
+    build = ("build", "dense.onnx", "-o", "dense.engine", *CPU, "--refittable", "--timing-cache")
+    for _ in ("made", "read again"):
+        done = cli(*build, "timings")
+        assert (done.status, done.err) == (0, "")
+    assert Path("timings").read_bytes() == glassrt.TimingCache().serialize()
+
+    before = Path("feed.npz").read_bytes()
+    assert "feed.npz is not a timing cache" in cli(*build, "feed.npz").error
+    assert Path("feed.npz").read_bytes() == before
+
+
 def test_the_progress_bar_stays_out_of_the_json():
     onnx.save(negation(), "m.onnx")
     flags = "--target sm_90 --progress --cache-dir cache --json"
