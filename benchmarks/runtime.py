@@ -86,6 +86,7 @@ def request(number):
 def new_shape_costs(engine):
     extra = []
     with engine.context() as context:
+        context.run(request(REQUESTS))  # a context's very first run also allocates its buffers
         for feed in map(request, range(40)):
             first, second = (seconds(lambda: context.run(feed)) for _ in range(2))  # noqa: B023
             extra.append((first - second) * 1e3)

@@ -87,6 +87,11 @@ class Signature:
         others = sym.symbols_in(*self.capacities, *(value.symbol for value in self.host_values))
         return {symbol.key: symbol.hint for symbol in [*self.shape_symbols, *others]}
 
+    def largest_sizes(self) -> Sizes:
+        """The top of the profile, and the typical size of whatever has no top."""
+        tops = {s.key: s.high for s in self.shape_symbols if isinstance(s.high, int)}
+        return self.typical_sizes() | tops
+
     def solve(
         self, shapes: Mapping[str, Sequence[int]], read: Callable[[str], np.ndarray]
     ) -> Sizes:

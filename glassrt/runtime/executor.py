@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import statistics
 import weakref
 from collections.abc import Callable, Sequence
@@ -114,10 +115,14 @@ class PlanExecutor:
 
     def staging_addresses(self, sizes: Sizes) -> list[int]:
         """The engine's own place for each input and output."""
-        specs = self.plan.signature.inputs + self.plan.signature.outputs
-        offsets = np.cumsum([0] + [aligned(room_for(spec, sizes)) for spec in specs]).tolist()
+        offsets = self.staging_offsets(sizes)
         base = self._arenas[1].reserve(offsets[-1])
         return [base + offset for offset in offsets[:-1]]
+
+    def staging_offsets(self, sizes: Sizes) -> list[int]:
+        """Of each input and output, and of the end."""
+        specs = self.plan.signature.inputs + self.plan.signature.outputs
+        return [0, *itertools.accumulate(aligned(room_for(spec, sizes)) for spec in specs)]
 
     def stage(self, inputs: Sequence[Any], sizes: Sizes) -> list[int]:
         addresses = self.staging_addresses(sizes)
@@ -125,8 +130,10 @@ class PlanExecutor:
             self.device.upload(address, array)
         return addresses
 
-    def reserve_arena(self, sizes: Sizes) -> None:
-        self._arenas[0].reserve(self.plan.arena_layout(sizes)[1])
+    def reserve_arena(self, sizes: Sizes, most_bytes: int) -> None:
+        """Unless those sizes need more than that."""
+        if (nbytes := self.plan.arena_layout(sizes)[1]) <= most_bytes:
+            self._arenas[0].reserve(nbytes)
 
     def execute(self, sizes: Sizes, addresses: Sequence[int]) -> None:
         self.device.execute(self.commands(sizes, addresses))
@@ -158,6 +165,7 @@ class PlanExecutor:
         return region_of
 
     def commands(self, sizes: Sizes, addresses: Sequence[int]) -> list[Command]:
+        sizes = sym.FrozenValues(sizes)
         region_of = self.regions(sizes, addresses)
         commands = commands_for(
             self.plan, sizes, region_of, self.loaded.functions, self.state, self.loaded.host_code

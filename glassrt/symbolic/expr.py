@@ -246,9 +246,25 @@ def symbols_in(*dims: Dim) -> frozenset[Symbol]:
     return frozenset().union(*(dim.symbols for dim in dims if isinstance(dim, Expr)))
 
 
+class FrozenValues(dict[str, int]):
+    """Values that no longer change, so that `evaluate` works out each distinct dim only once."""
+
+    def __init__(self, values: Mapping[str, int]) -> None:
+        super().__init__(values)
+        self.results: dict[str, int] = {}
+
+
 def evaluate(dim: Dim, values: Mapping[str, int]) -> int:
     if not isinstance(dim, Expr):
         return dim
+    if not isinstance(values, FrozenValues):
+        return _sum_of_terms(dim, values)
+    if (result := values.results.get(dim._text)) is None:
+        result = values.results[dim._text] = _sum_of_terms(dim, values)
+    return result
+
+
+def _sum_of_terms(dim: Expr, values: Mapping[str, int]) -> int:
     total = 0
     for monomial, term in dim.terms.items():
         for atom in monomial:

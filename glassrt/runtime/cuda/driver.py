@@ -98,8 +98,9 @@ class Current:
             self.context = found
 
     def __enter__(self) -> None:
-        with contextlib.suppress(KernelFault):  # any call that matters will raise it again
-            check(cu.cuCtxPushCurrent(self.context))
+        pushed = cu.cuCtxPushCurrent(self.context)
+        if pushed[0] and int(pushed[0]) not in _KERNEL_FAULTS:  # the next call raises those again
+            check(pushed)
 
     def __exit__(self, *exception: object) -> None:
         cu.cuCtxPopCurrent()

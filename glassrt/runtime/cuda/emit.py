@@ -37,6 +37,7 @@ from glassrt.runtime.cuda.functions import (
 from glassrt.runtime.device import drive_from_host
 
 _THREAD_LOCAL = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
+_LAST_IMPLICIT_STREAM = 2  # the null, legacy and per-thread streams are the current context's
 _NODE = cu.CUgraphConditionalNodeType
 
 
@@ -174,6 +175,13 @@ class Graph:
 
     def launch(self, stream: int) -> None:
         check(cu.cuGraphLaunch(self.handle, stream), "launching a CUDA graph")
+
+    def launch_if_simple(self, stream: int) -> bool:
+        """With the fewest driver calls. False if the stream needs a context, or is capturing."""
+        if not isinstance(stream, int) or stream <= _LAST_IMPLICIT_STREAM:
+            return False
+        failed, capturing = cu.cuStreamIsCapturing(stream)
+        return not (failed or capturing or cu.cuGraphLaunch(self.handle, stream)[0])
 
 
 def _destroy(graph: Any) -> None:

@@ -29,6 +29,8 @@ MOST_GRAPHS = 64
 _KERNEL_ALIGNMENT = 16  # what kernels are compiled to assume
 _LEGACY_STREAM = 1
 _LARGEST_EAGER_ARENA = 1 << 30
+_LARGEST_SPARE_ARENA = 128 << 20
+_LARGEST_SPARE_STAGING = 16 << 20
 _LARGEST_PINNED = 256 << 20  # larger arrays go through the driver's own staging
 
 
@@ -56,9 +58,9 @@ class CudaExecutor(PlanExecutor):
         self._last_stream = self.device.stream
         if any(step.blocks for step in walk(plan.steps)):
             support_functions(number)  # loading is not allowed during a capture
-        typical = plan.signature.typical_sizes()
-        if plan.arena_layout(typical)[1] <= _LARGEST_EAGER_ARENA:
-            self.reserve_arena(typical)  # so that the first run, or capture, allocates nothing
+        # So that the first run, or capture, allocates nothing, and a larger shape seldom does.
+        self.reserve_arena(plan.signature.typical_sizes(), _LARGEST_EAGER_ARENA)
+        self.reserve_arena(plan.signature.largest_sizes(), _LARGEST_SPARE_ARENA)
 
     def close(self) -> None:
         self._runs.clear()
@@ -89,7 +91,10 @@ class CudaExecutor(PlanExecutor):
 
         def launch(stream: int, keep_alive: object = views) -> None:
             self.last_sizes = sizes
-            self._launch(run, stream)
+            if isinstance(run.graph, emit.Graph) and run.graph.launch_if_simple(stream):
+                self._last_stream = stream
+            else:
+                self._launch(run, stream)
 
         return launch
 
@@ -123,7 +128,7 @@ class CudaExecutor(PlanExecutor):
             return super().run(inputs, sizes)
         self._wait_for(inputs)
         if self._pinned is None or self._pinned.nbytes < needed:
-            self._pinned = PinnedMemory(self.device.number, 1 << (needed - 1).bit_length())
+            self._pinned = self._pin(needed)
         pinned, stream = self._pinned, self.device.stream
         for address, array in zip(addresses, inputs):
             pinned.array(address - base, array.dtype, array.shape)[...] = array
@@ -150,6 +155,14 @@ class CudaExecutor(PlanExecutor):
             if counted:
                 fetch(*((a - base, a, result.nbytes) for a, result in zip(outputs, results)))
         return [result.copy() for result in results]
+
+    def _pin(self, needed: int) -> PinnedMemory:
+        """Allocating takes milliseconds, so a small profile gets all its room at once."""
+        largest = self.plan.signature.largest_sizes()
+        if (most := self.staging_offsets(largest)[-1]) <= _LARGEST_SPARE_STAGING:
+            self.staging_addresses(largest)
+            needed = max(needed, most + 8 * self.words)
+        return PinnedMemory(self.device.number, 1 << (needed - 1).bit_length())
 
     def _on_device(self, array: Any, address: int) -> DeviceView:
         if isinstance(array, DeviceView):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import struct
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib import resources
@@ -61,10 +62,8 @@ class Function:
             start = address + offset * layout[0]
             tensor_maps[len(expanded)] = _tensor_map(start, rows, columns, stride, *layout)
             expanded += [0, rows, columns, stride, 1]
-        values = np.array([*expanded, *_TRITON_SCRATCH_POINTERS], np.int64)
-        pointers = np.arange(
-            values.ctypes.data, values.ctypes.data + values.nbytes, 8, dtype=np.int64
-        )
+        values = array("q", [*expanded, *_TRITON_SCRATCH_POINTERS])
+        pointers = _pointers_to(values)
         for position, tensor_map in tensor_maps.items():
             pointers[position] = tensor_map.getPtr()
         config = cu.CUlaunchConfig()
@@ -73,16 +72,20 @@ class Function:
         config.sharedMemBytes, config.hStream = self.shared_bytes, stream
         if early and self.waits:
             config.attrs, config.numAttrs = [_early_launch()], 1
-        check(
-            cu.cuLaunchKernelEx(config, self.handle, pointers.ctypes.data, 0), f'launching "{name}"'
-        )
+        launched = cu.cuLaunchKernelEx(config, self.handle, pointers.buffer_info()[0], 0)
+        check(launched, f'launching "{name}"')
+
+
+def _pointers_to(words: array[int]) -> array[int]:
+    start, count = words.buffer_info()
+    return array("Q", range(start, start + 8 * count, 8))
 
 
 def launch_plugin_kernel(launch: PluginKernelLaunch, stream: int, name: str) -> None:
     function: Function = launch.function
     words = [*map(_word, function.parameters, launch.arguments), *_TRITON_SCRATCH_POINTERS]
-    values = np.array(words, np.uint64)
-    pointers = np.arange(values.ctypes.data, values.ctypes.data + values.nbytes, 8, dtype=np.int64)
+    values = array("Q", words)
+    pointers = _pointers_to(values)
     _allow_shared_memory(function.handle, launch.shared_bytes)
     config = cu.CUlaunchConfig()
     config.gridDimX, config.gridDimY, config.gridDimZ = launch.grid
@@ -90,7 +93,7 @@ def launch_plugin_kernel(launch: PluginKernelLaunch, stream: int, name: str) -> 
     config.blockDimX, config.blockDimY, config.blockDimZ = threads
     config.sharedMemBytes, config.hStream = launch.shared_bytes or function.shared_bytes, stream
     check(
-        cu.cuLaunchKernelEx(config, function.handle, pointers.ctypes.data, 0),
+        cu.cuLaunchKernelEx(config, function.handle, pointers.buffer_info()[0], 0),
         f'launching "{name}" with the grid {launch.grid} and the block {threads}',
     )
 
