@@ -125,6 +125,50 @@ def test_tactics_agree_with_plain_arithmetic(precision, choice, kernel_target, t
     assert_matches(engine.run({"x": x}), {"y": y}, LOSS[precision] / 10)
 
 
+@pytest.mark.parametrize(("channels", "resident"), [(32, 0), (32, 1), (96, 1)])
+def test_the_copy_engine_loads_a_residual(channels, resident, kernel_target, tactic_order):
+    choice = ContractionTactic(64, 64, 32, copy_engine=3, resident=resident, stages=3)
+    tactic_order(lambda tactics: [choice])
+    proto = model(
+        """(float[2,16,13,11] x) => (y) {
+            a = Conv(x, w0)  narrow = Conv(a, w1)  wide = Conv(narrow, w2)
+            sum = Add(wide, a)  r = Relu(sum)  y = Conv(r, w1) }""",
+        w0=normal(80, 16, 1, 1, scale=0.25),
+        w1=normal(channels, 80, 1, 1, scale=0.1),
+        w2=normal(80, channels, 1, 1, scale=0.1),
+    )
+    feed = {"x": normal(2, 16, 13, 11)}
+    engine, simulated = (build(proto, "int8", t, samples=feed) for t in (kernel_target, "cpu"))
+    assert any("matrix3.store" in kernel["source"] for kernel in engine.describe()["kernels"])
+    assert error_of(engine, proto, feed) < LOSS["int8"]
+    assert_matches(engine.run(feed), simulated.run(feed), LOSS["int8"] / 10)
+
+
+def test_calibrated_int8_rounds_to_even_and_saturates(target):
+    proto = model("(float[1,16] x) => (y) { y = MatMul(x, w) }", w=np.eye(16, dtype=np.float32))
+    engine = build(proto, "int8", target, samples={"x": np.full((1, 16), 127, np.float32)})
+    x = [
+        0.5,
+        1.5,
+        2.5,
+        -0.5,
+        -1.5,
+        3.4,
+        -3.6,
+        126.6,
+        128,
+        -129,
+        1e30,
+        np.inf,
+        -np.inf,
+        np.nan,
+        7,
+        0,
+    ]
+    wanted = [0, 2, 2, 0, -2, 3, -4, 127, 127, -128, 127, 127, -128, 0, 7, 0]
+    np.testing.assert_allclose(engine.run({"x": np.float32([x])})["y"], [wanted], 1e-3)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("precision", ["int8", "fp8"])
 def test_the_tuner_accepts_8_bit_candidates(precision):

@@ -2,18 +2,20 @@
 
 import dataclasses
 
+import numpy as np
 import pytest
 
 import glassrt
-from glassrt import compiler
+from glassrt import compiler, dtypes
 from glassrt.frontend.importer import import_model
 from glassrt.frontend.model_file import read_model
 from glassrt.kernels.hardware import Hardware
 from glassrt.options import BuildOptions
 from glassrt.runtime.target import gpu_architecture
+from glassrt.targets.emulator import EmulatorDevice
 from glassrt.tuning.cache import default_folder
 from glassrt.tuning.compiler import KernelCompiler
-from glassrt.tuning.digest import digest_kernel
+from glassrt.tuning.digest import digest_kernel, majority
 from glassrt.tuning.timer import Timer, Workload
 from tests.support import check, model, normal
 from tests.template_models import MODELS
@@ -46,20 +48,33 @@ def trials_with(sabotage, target):
             spoiled = "\n".join([*head, SABOTAGE[sabotage](store), ""])
             assert spoiled != bad.kernel.source
             bad.kernel = dataclasses.replace(bad.kernel, source=spoiled)
-            digest = digest_kernel("*fp32")
+            digest = digest_kernel(dtypes.FLOAT32)
             if target == "cuda":
                 kernels = [digest, *(candidate.kernel for candidate in (bad, *good))]
                 failures = KernelCompiler(hardware, default_folder()).compile(
                     kernels, lambda *_: None
                 )
                 assert not any(failures)
-            timer = Timer(0 if target == "cuda" else None, {"*fp32": digest}, deadline=5)
+            timer = Timer(0 if target == "cuda" else None, {dtypes.FLOAT32: digest}, deadline=5)
             trials.extend(timer.trials(Workload(contest, builder.plan), [bad, *good]))
             timer.close()
             contest.winner = good[0]
 
     compiler.finish_plan(builder, options, judge)
     return trials
+
+
+def test_float8_results_are_compared_by_value():
+    def digest_of(numbers):
+        data = np.array(numbers, dtypes.FLOAT8).view(np.uint8)
+        result = np.zeros(3, np.float32)
+        function = EmulatorDevice().load(digest_kernel(dtypes.FLOAT8))
+        function.run("digest", (1, 1, 1), [data, result.view(np.uint8), data.size, 1])
+        return [result.tolist()]
+
+    digests = [digest_of([1, -3, last]) for last in (0.0, -0.0, 0.002, 2)]
+    assert digests[0][0][1] == 10  # the sum of squares
+    assert majority(digests, [dtypes.FLOAT8], in_8_bits=True) == [True, True, True, False]
 
 
 @pytest.mark.parametrize(

@@ -191,6 +191,18 @@ class ContractionTemplate(Template):
     ) -> None:
         kernel.move_to(self.op.result_index(self.a, self.b, at))
         kernel.providers[self.group.root.output] = lambda: Element(strip.total, self.sum_type, 0b11)
+
+        def copy_tile(value: Value, offset: Dim) -> str | None:
+            rows, columns, dtype = self.sizes.m, self.sizes.n, self.precision.storage(value)
+            matrix = Matrix(value, 0, rows, columns, columns)
+            plain = offset == at[1] * columns + at[2] and value.size == rows * columns
+            if not (plain and dtype in _COPIED_RESULTS and is_aligned(matrix, dtype)):
+                return None
+            source = kernel.descriptor(matrix, tactic.m, strip.width)
+            return f"{source}.load({_coordinates(kernel, first_row, strip.first)})"
+
+        if tactic.copy_engine > 2:
+            kernel.copy_tile = copy_tile
         for value in self.group.stores:
             matrix = self._result_matrix(value) if tactic.copy_engine > 1 else None
             if matrix is None:

@@ -19,7 +19,7 @@ class ContractionTactic(Tactic):
     n: int  # a power of two, or three times one
     k: int
     splits: int = 1  # programs that share the sum along k
-    copy_engine: int = 0  # 1: TMA loads the operands that it can; 2: it also stores
+    copy_engine: int = 0  # TMA 1: loads the operands; 2: also stores; 3: also loads a residual
     resident: int = 0  # if set, only this many programs per multiprocessor, which loop over tiles
 
     @property
@@ -30,7 +30,8 @@ class ContractionTactic(Tactic):
     def __str__(self) -> str:
         parts = [f"tile {self.m}x{self.n}x{self.k}", f"{self.warps} warps", f"{self.stages} stages"]
         parts += [f"split {self.splits}"] * (self.splits > 1)
-        parts += [("TMA loads", "TMA")[self.copy_engine - 1]] * bool(self.copy_engine)
+        uses = ("TMA loads", "TMA", "TMA with residual")
+        parts += [uses[self.copy_engine - 1]] * bool(self.copy_engine)
         parts += [f"persistent x{self.resident}"] * bool(self.resident)
         return ", ".join(parts)
 
@@ -47,6 +48,11 @@ class Problem:
     can_split: bool
     plain_operands: int  # how many the copy engine can load
     reads_tile: bool = False  # the epilogue does, as for a residual
+
+    @property
+    def mostly_epilogue(self) -> bool:
+        """A short sum of 8-bit products takes less time than scaling and rounding its result."""
+        return self.itemsize == 1 and self.k <= 512
 
     def tiles(self, tactic: ContractionTactic) -> int:
         return self.batch * ceil_div(self.m, tactic.m) * ceil_div(self.n, tactic.n)
@@ -102,6 +108,10 @@ def _tactics(problem: Problem, hardware: Hardware) -> Iterator[ContractionTactic
                 tactic,
                 *_with_copy_engine(replace(tactic, stages=stages), problem, hardware),
             ]
+            if problem.reads_tile and problem.mostly_epilogue:
+                # A plain load would move the sums through shared memory, four bytes for each.
+                whole = (t for t in options[1:] if t.splits == 1 and t.n >= 64)
+                options += [replace(t, copy_engine=3) for t in whole]
             yield from (t for t in options if _shared_bytes(t, problem) <= hardware.shared_bytes)
 
 
@@ -163,8 +173,14 @@ def _microseconds(tactic: ContractionTactic, problem: Problem, hardware: Hardwar
 
 
 def _handicap(tactic: ContractionTactic, problem: Problem) -> float:
-    """What the formula misses, as measured on the large matmuls of transformers."""
+    """What the formula misses, as measured on transformers and on 8-bit convolutions."""
     two_accumulators = len(tactic.widths) > 1
     short_trips = tactic.k * problem.itemsize <= 64 and problem.k > 8 * tactic.k
     ends_alone = tactic.warps == 8 and not tactic.resident  # nothing overlaps its epilogue
-    return 1.09**two_accumulators * 1.15**short_trips * 1.08**ends_alone
+    return (
+        1.09**two_accumulators
+        * 1.15**short_trips
+        * 1.08**ends_alone
+        * 1.25 ** (problem.mostly_epilogue and tactic.warps == 8)
+        * 0.9 ** (tactic.copy_engine == 3)
+    )

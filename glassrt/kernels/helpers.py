@@ -12,4 +12,11 @@ _QUICK_TANH = """def quick_tanh(x):
     return tl.inline_asm_elementwise(
         "tanh.approx.f32 $0, $1;", "=f,f", [x], tl.float32, is_pure=True, pack=1)"""
 
-HELPERS = {"prefetch": _PREFETCH, "quick_tanh": _QUICK_TANH}
+# The assembler makes this one instruction, which rounds, saturates and packs two values.
+_ROUND_TO_INT8 = '''def round_to_int8(x):
+    return tl.inline_asm_elementwise(
+        """{ .reg .s32 a, b, both; cvt.rni.s32.f32 a, $1; cvt.rni.s32.f32 b, $2;
+        cvt.pack.sat.s8.s32.b32 both, b, a, 0; cvt.u16.u32 $0, both; }""",
+        "=h,f,f", [x], tl.int8, is_pure=True, pack=2)'''
+
+HELPERS = {"prefetch": _PREFETCH, "quick_tanh": _QUICK_TANH, "round_to_int8": _ROUND_TO_INT8}

@@ -65,6 +65,8 @@ class KernelWriter(SourceWriter):
         # holds registers: any loads, or only those of vectors of constants.
         self.load_early = True
         self.load_vectors_early = True
+        # Given a value and an offset into it: code that gets that tile in a better way, or None.
+        self.copy_tile: Callable[[Value, Dim], str | None] = lambda value, offset: None
         self._conditions: tuple[Within, ...] = ()
         self._for_tensor_cores = False
         scalings = (node for node in group.nodes if isinstance(node.op, Scaling))
@@ -289,6 +291,8 @@ class KernelWriter(SourceWriter):
     def _load(self, value: Value, index: Index) -> Element:
         dtype = self.precision.storage(value)
         offset = ravel(index, value.shape)
+        if not self._conditions and (copied := self.copy_tile(value, offset)):
+            return Element(self.assign("v", Code(copied, 0b11, self.depth)).text, dtype, 0b11)
         mask = self.all_of(self._active_tests(offset))
         pointer, other = self.pointer(value), ", other=0" * (mask is not None)
         if self._is_native_float8(value):

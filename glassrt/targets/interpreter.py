@@ -25,7 +25,13 @@ from triton.runtime.jit import JITFunction
 from glassrt.plan.lines import source_line
 from glassrt.plan.plan import Kernel, PluginKernel
 from glassrt.runtime.device import KernelFault
-from glassrt.targets.interpreter_math import CORRECTIONS, Handle, Libdevice, corrections_for_plugins
+from glassrt.targets.interpreter_math import (
+    CORRECTIONS,
+    Handle,
+    Libdevice,
+    corrections_for_plugins,
+    round_to_int8,
+)
 
 _RANGE_BITS = 48
 _START = 1 << (_RANGE_BITS - 1)  # so that a negative offset stays in its own range
@@ -70,7 +76,8 @@ class InterpretedKernel:
             exec(compile(ast.Module(list(functions), []), _FILE, "exec"), namespace)
             # These only affect timing.
             timing = ["gdc_wait", "gdc_launch_dependents", "prefetch"]
-            namespace.update(dict.fromkeys(timing, _nothing), quick_tanh=Libdevice().tanh)
+            namespace.update(dict.fromkeys(timing, _nothing))
+            namespace.update(quick_tanh=Libdevice().tanh, round_to_int8=round_to_int8)
         for function in functions:
             namespace[function.name].fn = namespace[function.name]  # how tl.reduce calls a helper
         self.function = namespace[kernel.name]

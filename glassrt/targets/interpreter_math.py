@@ -48,6 +48,13 @@ class Libdevice:
         return apply
 
 
+def round_to_int8(x: Any) -> Any:
+    """Stands in for the kernels' helper, which is assembly."""
+    steps = np.clip(np.rint(np.nan_to_num(x.handle.data)), -128, 127)
+    whole = tl.block_type(tl.int8, list(x.shape)) if len(x.shape) else tl.int8
+    return tl.tensor(_holding(steps, tl.int8), whole)
+
+
 def _numbers(handle: Any) -> np.ndarray:
     dtype = _KEPT_AS_BITS.get(getattr(handle.dtype.scalar, "name", ""))
     return handle.data if dtype is None else handle.data.view(dtype).astype(np.float32)

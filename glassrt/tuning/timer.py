@@ -9,11 +9,12 @@ from typing import Any
 
 from glassrt import dtypes
 from glassrt import symbolic as sym
+from glassrt.dtypes import DType
 from glassrt.errors import BuildError
 from glassrt.ir import Value
 from glassrt.ir.ops.linear import SUM_TYPES, Contraction
+from glassrt.ir.ops.quantized import Quantize
 from glassrt.kernels.generate import Candidate
-from glassrt.kernels.triton_types import memory_type
 from glassrt.kernels.writer import Scratch
 from glassrt.lowering.variants import Contest
 from glassrt.plan.plan import COUNTER_SLOTS, Kernel, Plan, Trial
@@ -37,13 +38,18 @@ class Workload:
         return list(self._buffers.values())
 
     @property
-    def output_types(self) -> list[str]:
-        return [buffer["pointer"] for buffer in self.buffers if buffer["role"] == "output"]
+    def output_types(self) -> list[DType]:
+        return [dtypes.by_name(b["dtype"]) for b in self.buffers if b["role"] == "output"]
 
     @property
     def multiplies_bytes(self) -> bool:
         root = self.contest.step.template.group.root
         return isinstance(root.op, Contraction) and root.inputs[0].dtype in SUM_TYPES
+
+    @property
+    def in_8_bits(self) -> bool:
+        nodes = self.contest.step.template.group.nodes
+        return self.multiplies_bytes or any(isinstance(node.op, Quantize) for node in nodes)
 
     @property
     def nbytes(self) -> int:
@@ -74,9 +80,7 @@ class Workload:
             if target.kind == "state":
                 entry["words"] = [0, *map(self._size, self._plan.device_dims)]
                 count = len(entry["words"])
-        entry.update(
-            dtype=dtype.name, pointer=f"*{memory_type(dtype)}", count=max(count, entry["count"])
-        )
+        entry.update(dtype=dtype.name, count=max(count, entry["count"]))
         return {"buffer": list(self._buffers).index(target)}
 
 
@@ -84,10 +88,10 @@ class Timer:
     """`device` is a GPU's number, or None for the emulator."""
 
     def __init__(
-        self, device: int | None, digest_kernels: Mapping[str, Kernel], deadline: float = DEADLINE
+        self, device: int | None, digest_kernels: Mapping[DType, Kernel], deadline: float = DEADLINE
     ) -> None:
         self._worker = Worker("glassrt.tuning.timing_worker")
-        kernels = {pointer: _as_json(kernel) for pointer, kernel in digest_kernels.items()}
+        kernels = {dtype.name: _as_json(kernel) for dtype, kernel in digest_kernels.items()}
         self._greeting = {"action": "start", "device": device, "digest_kernels": kernels}
         self._deadline = deadline
 
@@ -113,7 +117,7 @@ class Timer:
 
         digests = [result["digest"] for result in results if isinstance(result, dict)]
         verdicts = iter(
-            majority(digests, workload.output_types, workload.multiplies_bytes) if digests else []
+            majority(digests, workload.output_types, workload.in_8_bits) if digests else []
         )
         trials = []
         for candidate, result in zip(candidates, results):

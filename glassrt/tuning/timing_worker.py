@@ -115,7 +115,7 @@ class Bench:
         parts = min(PARTS, blocks)
         arguments = [region, self.digest, buffer["count"], -(-blocks // parts)]
         self.device.execute(
-            [Launch("digest", self.digest_kernels[buffer["pointer"]], parts, arguments)]
+            [Launch("digest", self.digest_kernels[buffer["dtype"]], parts, arguments)]
         )
         return self.device.download(self.digest.address, dtypes.FLOAT32, (3 * parts,)).tolist()
 

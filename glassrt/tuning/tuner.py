@@ -99,8 +99,8 @@ class Tuner:
     def _time(self, races: list[_Race]) -> None:
         if not races or self._card is None:
             return
-        types = {pointer for race in races for pointer in race.workload.output_types}
-        digests = {pointer: digest_kernel(pointer) for pointer in sorted(types)}
+        types = {dtype for race in races for dtype in race.workload.output_types}
+        digests = {dtype: digest_kernel(dtype) for dtype in sorted(types, key=str)}
         kernels = [candidate.kernel for race in races for candidate in race.candidates]
         outcomes = self._compiler.compile(
             [*kernels, *digests.values()], self._progress.stage("Compiling")

@@ -28,7 +28,7 @@ LARGEST = {dtypes.INT8: 127.0, dtypes.FLOAT8: 448.0}
 _ROUNDED = "(tl.minimum(tl.maximum({0}, {1}), {2}) + 12582912.0).to(tl.int32, bitcast=True)"
 _TO_FLOAT8 = "{0}.to(tl.float8e4nv).to(tl.uint8, bitcast=True)"
 # Moved into a float16's fields, the code is 2**-8 times its value. This works on every GPU.
-_FROM_FLOAT8 = (
+FROM_FLOAT8 = (
     'tl.where(({0} & 127) == 127, float("nan"), 256.0 * (({0}.to(tl.int8, bitcast=True)'
     ".to(tl.int16) << 7) & -16385).to(tl.float16, bitcast=True).to(tl.float32))"
 )
@@ -53,7 +53,8 @@ class Quantize(Scaling):
     """x / scale, rounded to even, plus zero, saturating. A NaN gives the lowest integer."""
 
     dtype: DType
-    inverse: bool = False  # the scale comes inverted, and multiplies: faster, but not as ONNX does
+    # Faster, but not as ONNX does: the scale comes inverted, there is no zero, and a NaN gives 0.
+    inverse: bool = False
 
     def infer(self, *operands: Value) -> TensorType:
         return TensorType(self.dtype, self._shape(*operands))
@@ -63,6 +64,8 @@ class Quantize(Scaling):
         if self.dtype == dtypes.FLOAT8:
             return np.clip(steps, -LARGEST[self.dtype], LARGEST[self.dtype]).astype(self.dtype)
         limits = np.iinfo(self.dtype)
+        if self.inverse:
+            steps = np.where(np.isnan(steps), 0, steps)
         return np.minimum(np.fmax(np.rint(steps) + zero, limits.min), limits.max).astype(self.dtype)
 
     def element(self, reader: Reader, node: Node, index: Index) -> Element:
@@ -70,6 +73,8 @@ class Quantize(Scaling):
         steps = reader.call("mul" if self.inverse else "div", dtypes.FLOAT32, x, scale)
         if self.dtype == dtypes.FLOAT8:
             return reader.compute(_TO_FLOAT8, self.dtype, steps)
+        if self.inverse and self.dtype == dtypes.INT8:
+            return reader.compute("round_to_int8({0})", self.dtype, steps)
         ends = (dtypes.lowest(self.dtype), dtypes.highest(self.dtype))
         limits = [reader.literal(end, dtypes.FLOAT32) for end in ends]
         narrowed = f".to(tl.{self.dtype.name})"
@@ -94,7 +99,7 @@ class Dequantize(Scaling):
     def element(self, reader: Reader, node: Node, index: Index) -> Element:
         x, scale = (self._operand(reader, node, index, position) for position in range(2))
         if x.dtype == dtypes.FLOAT8:
-            steps = reader.compute(_FROM_FLOAT8, dtypes.FLOAT32, x)
+            steps = reader.compute(FROM_FLOAT8, dtypes.FLOAT32, x)
         else:
             steps = reader.call("convert", dtypes.FLOAT32, x)
         if node.inputs[2].scalar != 0:
