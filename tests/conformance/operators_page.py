@@ -45,8 +45,8 @@ An element takes one byte, as in `ml_dtypes`. |
 inputs or outputs. |
 | Strings, complex numbers | Refused. |
 
-Quantized operators give ONNX's results but use no INT8 or FP8 tensor cores. Integer products run
-on the floating-point ones, in pieces short enough to be exact. A float that is out of range for
+[precision.md](precision.md) says which quantized operators multiply in 8 bits. Other integer products
+run on floating-point tensor cores, in pieces short enough to be exact. A float that is out of range for
 int4 or int2, which ONNX leaves undefined, converts as the installed `ml_dtypes` converts it.
 
 ## Operands given at run time
