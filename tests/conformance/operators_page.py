@@ -45,9 +45,9 @@ An element takes one byte, as in `ml_dtypes`. |
 inputs or outputs. |
 | Strings, complex numbers | Refused. |
 
-[precision.md](precision.md) says which quantized operators multiply in 8 bits. Other integer products
-run on floating-point tensor cores, in pieces short enough to be exact. A float that is out of range for
-int4 or int2, which ONNX leaves undefined, converts as the installed `ml_dtypes` converts it.
+[precision.md](precision.md) says which quantized operators multiply in 8 bits. A float that is out
+of range for int4 or int2, which ONNX leaves undefined, converts as the installed `ml_dtypes`
+converts it.
 
 ## Operands given at run time
 
