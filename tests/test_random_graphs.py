@@ -61,7 +61,8 @@ def test_graphs_reach_every_rewrite_and_every_way_of_joining_a_group(monkeypatch
     def watched(rule):
         def run(value, rewriter):
             replacement = rule(value, rewriter)
-            (offered if replacement is None else fired).add(rule)
+            # A rule with settings is a new partial object in each build.
+            (offered if replacement is None else fired).add(getattr(rule, "func", rule))
             return replacement
 
         return run
