@@ -165,6 +165,14 @@ def scaled_linear(g, x):
     return y and g.node("Add", g.node("Mul", y, g.weight(y.shape[-1])), g.weight(y.shape[-1]))
 
 
+def normed_vector(g, x):
+    """One row, normalized and projected, as in decoding."""
+    if len(x.static_axes()) < x.rank:
+        return None
+    y = norm(g, g.view("Reshape", x, [1, -1], shape=(1, product(x.shape))))
+    return y and linear(g, y)
+
+
 def swap_last(g, x):
     return g.transpose(x, [*range(x.rank - 2), x.rank - 1, x.rank - 2])
 
@@ -253,7 +261,7 @@ def pool(g, x):
 
 ANY_TYPE = VIEWS | {unary: 4, binary: 10, compare: 2, where: 3, reduce: 6, scan: 2}
 FLOAT_ONLY = {softmax: 3, norm: 3, gelu: 1, linear: 4, scaled_linear: 1, matmul: 3}
-FLOAT_ONLY |= {attention: 4, conv: 8, pool: 3} | random_layers.FLOAT_ONLY
+FLOAT_ONLY |= {normed_vector: 2, attention: 4, conv: 8, pool: 3} | random_layers.FLOAT_ONLY
 ANY_TYPE |= random_layers.ANY_TYPE
 
 

@@ -85,6 +85,6 @@ def test_graphs_reach_every_rewrite_and_every_way_of_joining_a_group(monkeypatch
         graph = RandomGraph(seed)
         glassrt.build(graph.proto, target="cpu", **settings(seed, graph))
 
-    assert len(fired) > 10 and not offered - fired
+    assert len(fired) > 10 and not [rule.__name__ for rule in offered - fired]
     kinds, roles = [Kind.POINTWISE, Kind.ROWS, Kind.ANCHOR], [Role.VIEW, Role.POINTWISE, Role.ROW]
     assert joins == set(itertools.product(kinds, roles)) - {(Kind.ANCHOR, Role.ROW)}
