@@ -21,11 +21,12 @@ from glassrt.errors import GlassError, notice
 from glassrt.serving.models import Model, ModelFile, prepare
 from glassrt.serving.protocol import Body
 from glassrt.serving.replica import Replica, Reply, requests_per_batch
+from glassrt.serving.router import OneAtATimeRouter
 from glassrt.serving.settings import Settings
 
 _LOGGING: Any = {"log_level": "WARNING", "enable_access_log": False}
 # By default, Ray looks again for a replica with room after as much as half a second.
-_ROUTING: Any = {"initial_backoff_s": 0.002, "max_backoff_s": 0.02}
+_ROUTING: Any = {"request_router_class": OneAtATimeRouter, "max_backoff_s": 0.1}
 _PATIENCE_SECONDS = 45
 
 
