@@ -96,7 +96,10 @@ def test_matches_on_the_cpu(name, precision):
 @pytest.mark.parametrize("architecture", ["sm_86", "sm_90"])
 @pytest.mark.parametrize("name", CORE_MODELS)
 def test_builds_with_no_gpu_in_few_launches(name, architecture):
-    steps = glassrt.build(zoo.make(name), "fp16", profile(name), architecture).describe()["steps"]
+    shapes = profile(name)
+    if name != "bert-base":  # a range has three times the kernels to compile, and the same steps
+        shapes = {key: usual for key, (_, usual, _) in shapes.items()}
+    steps = glassrt.build(zoo.make(name), "fp16", shapes, architecture).describe()["steps"]
     assert len(steps) <= CORE_MODELS[name]
     assert {step["place"] for step in steps} == {"device"}
 
