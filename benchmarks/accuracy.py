@@ -73,6 +73,8 @@ def t5(build, folder):
     engine = build(proto, "fp16", samples=samples)
     pairs = zip(first_outputs(engine.run, feeds), first_outputs(oracle(proto), feeds))
     yield {"error": max(relative_error(*pair) for pair in pairs), "shares": shares(engine)}
+    culprit = glassrt.compare(build(proto, "fp16", promote=False), feeds[0]).culprit
+    yield {"without promotion": culprit.cause, "step": culprit.step, "nodes": culprit.nodes}
 
 
 def calibrated(build, proto, samples, feeds, score):

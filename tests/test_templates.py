@@ -6,6 +6,7 @@ import glassrt
 from glassrt.kernels.attention import AttentionTactic
 from glassrt.kernels.contraction_tactics import ContractionTactic
 from glassrt.kernels.matrix_vector import VectorTactic
+from tests.marks import thorough
 from tests.support import TOLERANCE, assert_matches, check, model, normal, oracle
 from tests.template_models import MODELS
 
@@ -121,8 +122,10 @@ def test_each_side_of_an_if(target):
     check(proto, *feeds, target=target)
 
 
-@pytest.mark.parametrize("architecture", ["sm_86", "sm_90"])
-@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+@pytest.mark.parametrize(
+    ("precision", "architecture"),
+    [("fp32", "sm_86"), ("fp16", "sm_90"), thorough("fp32", "sm_90"), thorough("fp16", "sm_86")],
+)
 @pytest.mark.parametrize("name", MODELS)
 def test_template_compiles(name, precision, architecture):
     engine = glassrt.build(MODELS[name]()[0], precision, target=architecture)

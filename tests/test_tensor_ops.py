@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import glassrt
+from tests.marks import thorough
 from tests.support import check, model, normal, step_titles
 
 pytestmark = pytest.mark.filterwarnings("error::glassrt.GlassWarning")  # nothing may specialize
@@ -151,7 +152,7 @@ def test_shape_operands_work_at_run_time(target):
         ("Pad(x, sizes, one)", [0, 0, 1, 20, 0, 0, 1, -1]),
         ('Pad<mode="reflect">(x, sizes)', [0, 0, 1, 2, 0, 0, 1, -1]),
         ("Expand(x, sizes)", [30, 2, 1, 1, 5]),
-        ("Tile(x, sizes)", [1, 2, 1, 3]),
+        thorough("Tile(x, sizes)", [1, 2, 1, 3]),
     ],
 )
 def test_several_sizes_computed_from_data(target, node, sizes):

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import glassrt
+from tests.marks import thorough
 from tests.support import TOLERANCE, assert_matches, oracle
 from zoo import zoo
 
@@ -84,8 +85,14 @@ def tolerance(name, precision):
     return 3e-2 if (name, precision) == ("deformable-detr", "fp16") else TOLERANCE[precision]
 
 
-@pytest.mark.parametrize("precision", ["fp32", "fp16"])
-@pytest.mark.parametrize("name", SIZES)
+@pytest.mark.parametrize(
+    ("name", "precision"),
+    [
+        thorough(name, precision, unless=precision == "fp32" or name in CORE_MODELS)
+        for name in SIZES
+        for precision in ("fp32", "fp16")
+    ],
+)
 def test_matches_on_the_cpu(name, precision):
     proto, feeds, answers = model_and_answers(name)
     engine = glassrt.build(proto, precision, profile(name), target="cpu")
@@ -94,10 +101,11 @@ def test_matches_on_the_cpu(name, precision):
 
 
 @pytest.mark.parametrize("architecture", ["sm_86", "sm_90"])
+@pytest.mark.parametrize("ranged", [False, thorough(True)])
 @pytest.mark.parametrize("name", CORE_MODELS)
-def test_builds_with_no_gpu_in_few_launches(name, architecture):
+def test_builds_with_no_gpu_in_few_launches(name, ranged, architecture):
     shapes = profile(name)
-    if name != "bert-base":  # a range has three times the kernels to compile, and the same steps
+    if not ranged:
         shapes = {key: usual for key, (_, usual, _) in shapes.items()}
     steps = glassrt.build(zoo.make(name), "fp16", shapes, architecture).describe()["steps"]
     assert len(steps) <= CORE_MODELS[name]
