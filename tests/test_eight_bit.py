@@ -11,6 +11,7 @@ from onnxruntime import quantization
 import glassrt
 from glassrt.accuracy.histogram import Histogram
 from glassrt.kernels.contraction_tactics import ContractionTactic
+from tests.marks import thorough
 from tests.support import SampleReader, assert_matches, model, normal, oracle, relative_error
 
 # One rounding to 8 bits costs about 1% in INT8 and 2.5% in FP8, and each layer has two.
@@ -183,7 +184,7 @@ def test_the_tuner_accepts_8_bit_candidates(precision):
 
 @pytest.mark.parametrize("make", [residual_net, feed_forward])
 @pytest.mark.parametrize(
-    ("precision", "architecture"), [("int8", "sm_86"), ("int8", "sm_90"), ("fp8", "sm_90")]
+    ("precision", "architecture"), [thorough("int8", "sm_86"), ("int8", "sm_90"), ("fp8", "sm_90")]
 )
 def test_compiles(make, precision, architecture):
     proto, feeds = make()

@@ -44,7 +44,9 @@ def test_split_sums_repeat_bit_for_bit(splits, kernel_target, tactic_order):
     assert len({engine.run(feed)["y"].tobytes() for _ in range(5)}) == 1
 
 
-@pytest.mark.parametrize("name", ["attention", "attention-added-mask", "attention-filled-mask"])
+@pytest.mark.parametrize(
+    "name", [thorough("attention"), thorough("attention-added-mask"), "attention-filled-mask"]
+)
 @pytest.mark.parametrize(("splits", "wide"), [(2, False), (7, True)])
 def test_attention_over_shares_of_the_keys(name, splits, wide, kernel_target, tactic_order):
     tactic_order(lambda tactics: [AttentionTactic(16, 32, splits, stages=2)])

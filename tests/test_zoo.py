@@ -45,6 +45,10 @@ SIZES["bert-base-dynamo"] = SIZES["bert-base"]
 SIZES["deformable-detr"] = SIZES["detr-resnet50"]
 # The most launches in FP16.
 CORE_MODELS = {"resnet50": 60, "bert-base": 92, "bert-base-dynamo": 92, "token-embedding": 2}
+ON_THE_CPU_IN_CI = {
+    "fp32": SIZES.keys() - {"nnunet3d", "detr-resnet50", "vit-base"},
+    "fp16": {"resnet50", "bert-base", "token-embedding"},
+}
 
 RUN_SAVED = """
 import json, sys
@@ -88,7 +92,7 @@ def tolerance(name, precision):
 @pytest.mark.parametrize(
     ("name", "precision"),
     [
-        thorough(name, precision, unless=precision == "fp32" or name in CORE_MODELS)
+        thorough(name, precision, unless=name in ON_THE_CPU_IN_CI[precision])
         for name in SIZES
         for precision in ("fp32", "fp16")
     ],
@@ -100,9 +104,15 @@ def test_matches_on_the_cpu(name, precision):
         assert_matches(engine.run(feed), expected, tolerance(name, precision))
 
 
-@pytest.mark.parametrize("architecture", ["sm_86", "sm_90"])
 @pytest.mark.parametrize("ranged", [False, thorough(True)])
-@pytest.mark.parametrize("name", CORE_MODELS)
+@pytest.mark.parametrize(
+    ("name", "architecture"),
+    [
+        thorough(name, architecture, unless=architecture == "sm_90" or name == "bert-base")
+        for name in CORE_MODELS
+        for architecture in ("sm_86", "sm_90")
+    ],
+)
 def test_builds_with_no_gpu_in_few_launches(name, ranged, architecture):
     shapes = profile(name)
     if not ranged:

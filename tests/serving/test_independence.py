@@ -11,6 +11,7 @@ import glassrt
 from glassrt.serving.independence import prove_independent
 from glassrt.serving.rows import Unproven
 from tests.graph_builder import Dynamic
+from tests.marks import thorough
 from tests.random_graphs import RandomGraph
 from tests.support import assert_matches, model, normal, oracle
 from zoo import zoo
@@ -177,7 +178,13 @@ def test_groups_agree_on_other_dims_and_stay_inside_the_profile(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name", ["resnet50", "mobilenet-v2", "nnunet3d", "bert-base", "bert-base-dynamo", "gpt2"]
+    "name",
+    [
+        "resnet50",
+        "bert-base-dynamo",
+        "gpt2",
+        *map(thorough, ["mobilenet-v2", "nnunet3d", "bert-base"]),
+    ],
 )
 def test_real_models_are_proved(name):
     rule = prove(zoo.make(name))
