@@ -89,7 +89,7 @@ class Examiner:
             return read(self._worker.ask(request | {"case": case.as_json()}, _PATIENCE, on_note))
         except WorkerFailure as failure:
             self._worker.stop()  # a fault spoils the whole CUDA context
-            cause = re.sub(r"^(DeviceError|InputError): ", "", str(failure))
+            cause = re.sub(r"^(DeviceError|LibraryError|InputError): ", "", str(failure))
             if not stage:
                 raise DeviceError(
                     f'step "{case.step.name}" could not be examined: {cause}'

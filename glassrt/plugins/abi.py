@@ -12,10 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from glassrt.errors import DeviceError
 from glassrt.files import explaining
 from glassrt.plan.plan import PluginStep, Runs, TensorAttribute
-from glassrt.plugins.errors import PluginError
+from glassrt.plugins.errors import LibraryError, PluginError
 from glassrt.runtime.placed import HostCode, Placed
 
 ABI = 1
@@ -134,7 +133,7 @@ def _call(function: Any, step: PluginStep, placed: Sequence[Placed | None], stre
         call.workspace, call.workspace_bytes = workspace.address, workspace.shape[0]
     if status := function(ctypes.byref(call)):
         cause = message.value.decode(errors="replace") or "it gave no message"
-        raise DeviceError(
+        raise LibraryError(
             f'{step.op_type} "{step.nodes[0]}": its library returned {status}: {cause}'
         )
 

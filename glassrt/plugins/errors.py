@@ -6,11 +6,15 @@ import contextlib
 import traceback
 from collections.abc import Iterator
 
-from glassrt.errors import BuildError, GlassError
+from glassrt.errors import BuildError, DeviceError, GlassError
 
 
 class PluginError(BuildError):
     """A plugin is missing, cannot be loaded, is declared wrongly, or has no format that works."""
+
+
+class LibraryError(DeviceError):
+    """A plugin's library returned a failure. That alone leaves the GPU usable."""
 
 
 @contextlib.contextmanager

@@ -7,8 +7,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from glassrt.engine import Engine
-from glassrt.errors import DeviceError, GlassError, InputError
+from glassrt.errors import DeviceError, GlassError, InputError, OutOfMemoryError
+from glassrt.plugins.errors import LibraryError
 from glassrt.serving.batching import Arrays, BatchRule
+
+# The GPU is still usable after these. If a library has spoiled it, the next run shows that.
+_HARMLESS = (OutOfMemoryError, LibraryError)
 
 
 @dataclass(frozen=True)
@@ -77,13 +81,8 @@ class Runner:
     def _judge(self, error: Exception) -> Failure:
         if isinstance(error, InputError):
             return Failure(400, str(error))
-        if isinstance(error, DeviceError) and not _lacks_memory(error):
+        if isinstance(error, DeviceError) and not isinstance(error, _HARMLESS):
             self.fault = str(error)
             return Failure(500, f"the GPU failed, and the replica is being replaced: {error}")
         kind = "out of memory" if isinstance(error, MemoryError) else "the run failed"
         return Failure(500, f"{kind}: {error}")
-
-
-def _lacks_memory(error: DeviceError) -> bool:
-    """The GPU is still usable after that."""
-    return "out of memory" in str(error)

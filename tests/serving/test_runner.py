@@ -6,6 +6,7 @@ import pytest
 
 import glassrt
 from glassrt.frontend.model_file import read_model
+from glassrt.plugins import Plugin
 from glassrt.serving.independence import prove_independent
 from glassrt.serving.models import ModelFile, prepare_in_subprocess
 from glassrt.serving.resources import replica_resources
@@ -13,6 +14,7 @@ from glassrt.serving.runner import Failure, Runner
 from glassrt.serving.settings import Settings
 from tests.command_line import ROOT, glassrt_command, python
 from tests.conftest import CUDA
+from tests.plugins import support as plugins
 from tests.serving.models import ALPHA, LOOKUP, SNAKE, TABLE
 from tests.support import model, normal
 
@@ -46,19 +48,45 @@ def test_a_device_fault_ends_the_runner_and_a_lack_of_memory_does_not(monkeypatc
 
     def failing(context, inputs):
         if len(inputs["ids"]) > 1:
-            raise glassrt.DeviceError("CUDA error 2 (out of memory)")
+            raise glassrt.OutOfMemoryError("no room")
         if inputs["ids"].item() == 13:
-            raise glassrt.DeviceError("CUDA error 700 (illegal address)")
+            raise glassrt.DeviceError('CUDA error 700 (illegal address) in "out of memory"')
         return run(context, inputs)
 
     monkeypatch.setattr(glassrt.Context, "run", failing)
     first, large, last = runner.run(lookups([[1]], [[2], [3]], [[4]]))
-    assert large == Failure(500, "the run failed: CUDA error 2 (out of memory)")
+    assert large == Failure(500, "the run failed: no room")
     assert runner.fault is None
     np.testing.assert_array_equal(first.outputs["vectors"], TABLE[[[1]], :])
     np.testing.assert_array_equal(last.outputs["vectors"], TABLE[[[4]], :])
     assert [result.status for result in runner.run(lookups([[13]], [[1]]))] == [500, 503]
     assert "illegal address" in runner.fault
+
+
+# It takes at most two rows, and leaves its output alone.
+PICKY = """
+#include <glassrt_plugin.h>
+int glassrt_plugin_compute(const GlassRTCall* call) {
+  return call->inputs[0].shape[0] > 2 ? glassrt_fail(call, "too many rows") : 0;
+}
+int glassrt_plugin_enqueue(const GlassRTCall* call) { return glassrt_plugin_compute(call); }
+"""
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_a_request_that_a_library_refuses_does_not_end_the_runner(device, mock_gpu, tmp_path):
+    mock_gpu()
+    library = plugins.compile_library(PICKY, tmp_path, "cpu")
+    plugin = Plugin("Picky", inputs={"x": "N"}, outputs={"y": "N"}, library=library)
+    proto = plugins.model("(float[n] x) => (y, z) { y = my.Picky(x) z = Neg(x) }")
+    engine = glassrt.build(proto, target=device, opt_level=0, plugins=[plugin], check_plugins=False)
+    runner, small, large = Runner(engine, None), {"x": normal(2)}, {"x": normal(3)}
+    for refused, answer in (runner.run([large, small]) for _ in range(2)):
+        assert refused == Failure(
+            500, 'the run failed: Picky "y": its library returned 1: too many rows'
+        )
+        assert runner.fault is None
+        np.testing.assert_array_equal(answer.outputs["z"], -small["x"])
 
 
 @pytest.mark.parametrize("device", ["sm_90", CUDA])
