@@ -66,6 +66,21 @@ def test_the_first_overflow_is_named_with_its_range(target):
     assert wanted["max"] > 65504
 
 
+def test_data_that_outgrows_a_capacity_is_followed(target):
+    proto = model(
+        """(float[1,4] x, float limit) => (y, counted) {
+            counted = Range(zero, limit, one)  big = MatMul(x, up)  y = MatMul(big, down) }""",
+        zero=0.0,
+        one=1.0,
+        up=np.full((4, 4), 300, np.float32),
+        down=np.full((4, 4), 1e-3, np.float32),
+    )
+    engine = glassrt.build(proto, "fp16", target=target, opt_level=0)
+    feed = {"x": np.full((1, 4), 300, np.float32), "limit": np.float32(2000)}
+    culprit = glassrt.compare(engine, feed).culprit
+    assert (culprit.cause, culprit.nodes) == ("overflow", ["big"])
+
+
 def test_the_layer_that_8_bits_spoil_is_named(target):
     engine = glassrt.build(chain(2), "int8", target=target, opt_level=0, samples=FEEDS)
     culprit = glassrt.compare(engine, FEEDS[0], max_error=0.1).culprit

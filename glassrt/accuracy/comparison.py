@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import dataclasses
+import functools
 import os
 import shlex
 from collections.abc import Mapping
@@ -20,13 +21,13 @@ from glassrt.accuracy import simulation, stepping
 from glassrt.accuracy.blame import Culprit, Investigator
 from glassrt.accuracy.samples import Feed, read_samples
 from glassrt.accuracy.simulation import relative_error
-from glassrt.axis_order import as_in_model, as_stored
+from glassrt.axis_order import as_in_model
 from glassrt.engine import Engine
 from glassrt.errors import GlassError, InputError
 from glassrt.files import explaining
 from glassrt.options import BuildOptions
 from glassrt.passes import simplify
-from glassrt.plan.signature import check_names
+from glassrt.plan.signature import Sizes, check_names
 from glassrt.precisions import EIGHT_BIT
 from glassrt.runtime.program import PlanProgram
 from glassrt.targets.cpu import CpuProgram
@@ -138,10 +139,8 @@ def _investigate(
     if any(_error(x, answers[name]) > limit for name, x in _outputs_of(reference, feed).items()):
         return None, "the graph's rewrites change the result even in FP32, before any kernel"
 
-    sizes = simulation.sizes_for(program.signature, feed)
-    inputs = [as_stored(spec, feed[spec.name]) for spec in program.signature.inputs]
     if isinstance(program, CpuProgram):
-        schedule, steps = program.schedule, stepping.cpu_steps(program, inputs, sizes)
+        schedule, steps_for = program.schedule, functools.partial(stepping.cpu_steps, program)
     else:
         assert isinstance(program, PlanProgram)
         graph = compiler.import_for(programs.source, options, programs.target).graph
@@ -149,7 +148,12 @@ def _investigate(
         titles = [step.name.rpartition(" #")[0] for step in program.plan.steps]
         if titles != [group.title for group in schedule.groups]:
             return None, "its steps are not those of a fresh build; build it again, or use the cpu"
-        steps = stepping.plan_steps(program, schedule, inputs, sizes)
-    with contextlib.closing(steps):
-        culprit = Investigator(schedule, reference, feed, limit).first_culprit(steps)
+        steps_for = functools.partial(stepping.plan_steps, program, schedule)
+    investigator = Investigator(schedule, reference, feed, limit)
+
+    def search(inputs: list[np.ndarray], sizes: Sizes) -> Culprit | None:
+        with contextlib.closing(steps_for(inputs, sizes)) as steps:
+            return investigator.first_culprit(steps)
+
+    culprit = simulation.with_room(search, program.signature, feed)
     return culprit, None if culprit else "each step is right when the steps run one at a time"

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import numpy as np
 
@@ -21,6 +22,8 @@ from glassrt.plan.source import SourceModel
 from glassrt.runtime.program import OutOfRoom
 from glassrt.runtime.target import Target
 from glassrt.targets.cpu import CpuExecutor, CpuProgram, Watcher
+
+T = TypeVar("T")
 
 
 def import_for(
@@ -48,18 +51,19 @@ def program_in_fp32(graph: Graph, signature: Signature) -> CpuProgram:
 
 
 def run(program: CpuProgram, feed: Feed, watch: Watcher | None = None) -> list[np.ndarray]:
-    executor, sizes = CpuExecutor(program, watch), sizes_for(program.signature, feed)
-    inputs = [as_stored(spec, feed[spec.name]) for spec in program.signature.inputs]
+    return with_room(CpuExecutor(program, watch).run, program.signature, feed)
+
+
+def with_room(work: Callable[[list[np.ndarray], Sizes], T], signature: Signature, feed: Feed) -> T:
+    """Gives `work` the inputs and their sizes, and again each time data outgrows a capacity."""
+    inputs = [as_stored(spec, feed[spec.name]) for spec in signature.inputs]
+    sizes = signature.solve({name: x.shape for name, x in feed.items()}, feed.__getitem__)
+    sizes |= {s.key: s.hint for capacity in signature.capacities for s in capacity.symbols}
     while True:
         try:
-            return executor.run(inputs, sizes)
+            return work(inputs, sizes)
         except OutOfRoom as shortage:
-            sizes[shortage.capacity] = shortage.needed
-
-
-def sizes_for(signature: Signature, feed: Feed) -> Sizes:
-    sizes = signature.solve({name: x.shape for name, x in feed.items()}, feed.__getitem__)
-    return sizes | {s.key: s.hint for capacity in signature.capacities for s in capacity.symbols}
+            sizes[shortage.capacity] = 2 * shortage.needed
 
 
 def relative_error(got: np.ndarray, expected: np.ndarray) -> float:
