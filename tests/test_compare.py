@@ -2,6 +2,7 @@
 
 import json
 import shlex
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -10,6 +11,7 @@ import pytest
 import glassrt
 from glassrt.ir.functions import FUNCTIONS, Function
 from tests.command_line import glassrt_command as cli
+from tests.plugins import support as plugins
 from tests.support import model, normal, oracle
 from tests.test_precision_choices import FEEDS, chain, outgrowing
 
@@ -79,6 +81,17 @@ def test_data_that_outgrows_a_capacity_is_followed(target):
     feed = {"x": np.full((1, 4), 300, np.float32), "limit": np.float32(2000)}
     culprit = glassrt.compare(engine, feed).culprit
     assert (culprit.cause, culprit.nodes) == ("overflow", ["big"])
+
+
+def test_an_extract_names_the_plugin_that_it_needs(tmp_path, monkeypatch):
+    proto = plugins.model("(float[1,2,3] x) => (y) { y = my.Snake(x, alpha) }", alpha=normal(2))
+    text = plugins.changed((plugins.EXAMPLES / "snake.py").read_text(), "value + wave", "wave")
+    snake = plugins.plugin_file(tmp_path, text)
+    engine = glassrt.build(proto, target="emulator", plugins=[snake], check_plugins=False)
+    monkeypatch.chdir(glassrt.compare(engine, {"x": normal(1, 2, 3)}).extract(tmp_path))
+    _, *again = shlex.split(Path("report.txt").read_text().splitlines()[1])
+    done = cli(*again, "--target", "emulator", "--json")
+    assert json.loads(done.out)["culprit"]["nodes"] == ["y"]
 
 
 def test_the_layer_that_8_bits_spoil_is_named(target):

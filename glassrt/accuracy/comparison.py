@@ -64,6 +64,8 @@ class Comparison:
         for info in small.model.graph.output if self.culprit.cause == "overflow" else ():
             if info.type.tensor_type.elem_type == onnx.TensorProto.FLOAT:
                 again += ["--io-dtype", f"{info.name}=fp16"]  # as the whole engine stored it
+        if small.plugin_files:  # a build's checks would drop the format that goes wrong
+            again += [*small.plugin_flags, "--no-check-plugins"]
         report = [f'step "{self.culprit.step}": {self.culprit.explanation}', shlex.join(again)]
         with explaining(f"cannot write into {folder}"):
             return reproducer.write(small, report, engine.target, precision, Path(folder))[0]

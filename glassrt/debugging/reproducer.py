@@ -29,6 +29,10 @@ class SmallModel:
     inputs: dict[str, np.ndarray]
     plugin_files: list[str] = field(default_factory=list)
 
+    @property
+    def plugin_flags(self) -> list[str]:
+        return [word for file in dict.fromkeys(self.plugin_files) for word in ("--plugin", file)]
+
 
 def typed(name: str, array: np.ndarray) -> onnx.ValueInfoProto:
     return helper.make_tensor_value_info(
@@ -88,7 +92,7 @@ def write(
     words = ["glassrt", "run", str(folder / "model.onnx"), "--debug", "--target", target]
     words += ["--precision", precision]
     words += ["--input", str(folder / "inputs.npz")] * bool(small.inputs)
-    words += [word for file in dict.fromkeys(small.plugin_files) for word in ("--plugin", file)]
+    words += small.plugin_flags
     command = shlex.join(words)
     (folder / "report.txt").write_text(
         "\n".join([*report, "", command, ""]), errors="backslashreplace"
