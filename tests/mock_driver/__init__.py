@@ -1,0 +1,90 @@
+"""A CUDA driver over host memory, so that glassrt/runtime/cuda runs with no GPU.
+
+Kernels run in the emulator's interpreter. Work runs as late as it may: when something waits for it,
+and the latest first where nothing orders it. So a missing wait gives a wrong answer. Other
+processes do not see the mock, so build with opt_level=0.
+"""
+
+import collections
+import contextlib
+import gc
+import threading
+import weakref
+from unittest import mock
+
+from cuda.bindings import driver as cu
+
+from glassrt.runtime.commands import Window
+from glassrt.runtime.cuda import driver, emit, functions
+from glassrt.trt import devices
+from tests.mock_driver.card import SHARED_KIB, Failure, require
+from tests.mock_driver.kernels import Kernels
+
+__all__ = ["SHARED_KIB", "MockDriver"]
+
+
+class MockDriver(Kernels):
+    """Takes Card's arguments, and `pinnable_bytes`."""
+
+    def __init__(self, *args, **card):
+        super().__init__(*args, **card)
+        self.calls = collections.Counter()
+        self.failing = {}  # function -> the name of its error, such as OUT_OF_MEMORY
+        self._lock = threading.RLock()
+
+    @contextlib.contextmanager
+    def installed(self):
+        real_load, real_launch = functions.Function.load, emit._launch
+
+        def load(kernel):
+            self._kernels[kernel.cubin] = kernel
+            return real_load(kernel)
+
+        def launch(command, *rest):
+            self._windows = {a.address: a.part for a in command.arguments if isinstance(a, Window)}
+            real_launch(command, *rest)
+
+        calls = {name: self._call(name) for name in dir(self) if name.startswith("cu")}
+        earlier = set(weakref.finalize._registry)
+        if driver.current.cache_info().currsize:
+            gc.collect()  # a real GPU's garbage goes back to the real driver
+        _forget_the_card()
+        with (
+            mock.patch.multiple(cu, **calls),
+            mock.patch.object(functions.Function, "load", load),
+            mock.patch.object(emit, "_launch", launch),
+        ):
+            try:
+                yield self
+            finally:
+                # What outlives the test must not hand our addresses to another driver.
+                for finalizer in reversed([*weakref.finalize._registry]):
+                    alive = finalizer not in earlier and finalizer.peek()
+                    if alive and getattr(alive[1], "__module__", "").startswith("glassrt.runtime"):
+                        finalizer.detach()
+                _forget_the_card()
+
+    def _call(self, name):
+        def call(*arguments):
+            with self._lock:
+                self.calls[name] += 1
+                try:
+                    require(name not in self.failing, self.failing.get(name))
+                    result = getattr(self, name)(*arguments)
+                except Failure as failure:
+                    return getattr(cu.CUresult, f"CUDA_ERROR_{failure}"), None
+            values = () if result is None else result if type(result) is tuple else (result,)
+            return cu.CUresult.CUDA_SUCCESS, *values
+
+        return call
+
+
+def _forget_the_card():
+    for cached in (
+        driver.gpu_properties,
+        driver.current,
+        functions.support_functions,
+        functions._tensor_map,
+        devices._gpu,
+    ):
+        cached.cache_clear()

@@ -1,0 +1,109 @@
+"""Modules and launches. Kernels run in the emulator's interpreter."""
+
+import collections
+import ctypes
+import functools
+import itertools
+import types
+
+import numpy as np
+from cuda.bindings import driver as cu
+
+from glassrt.runtime.commands import Region
+from glassrt.targets.interpreter import InterpretedKernel
+from tests.mock_driver.card import require
+from tests.mock_driver.graphs import Graphs
+from tests.mock_driver.memory import Memory
+
+_SCALARS = {"i32": np.int32, "i64": np.int64, "fp32": np.float32, "fp64": np.float64}
+
+
+class Kernels(Memory, Graphs):
+    def __init__(self, *args, **card):
+        super().__init__(*args, **card)
+        self.static_shared_bytes = 0  # of each CUDA C++ kernel, which can be queued but not run
+        self._kernels, self._entries, self._tensor_maps = {}, {}, {}
+        self._windows = {}  # of the launch being made, by their addresses
+
+    def cuModuleLoadData(self, image):
+        self._need_context()
+        kernel = self._kernels.get(image)
+        if kernel is None:  # the runtime's own PTX, which stays loaded
+            target = int(image.partition(b".target sm_")[2].split()[0])
+            major, minor = map(int, image.partition(b".version ")[2].split()[0].split(b"."))
+            require(target <= self.architecture, "INVALID_PTX")
+            require((major + 4) * 1000 + 10 * minor <= self.version, "UNSUPPORTED_PTX_VERSION")
+            return cu.CUmodule(1)
+        # The ELF header's flags hold the architecture, in a place that depends on the ABI version.
+        built_for = image[49 if image[8] >= 8 else 48]
+        require(built_for == self.architecture, "NO_BINARY_FOR_GPU")
+        return cu.CUmodule(self._new("module", kernel))
+
+    def cuModuleUnload(self, module):
+        self.cuCtxSynchronize()
+        self._drop("module", module)
+
+    def cuModuleGetFunction(self, module, name):
+        kernel = None if int(module) == 1 else self._get("module", module)
+        entry = types.SimpleNamespace(name=name.decode(), kernel=kernel, static_bytes=0)
+        if getattr(kernel, "language", "") == "cuda":
+            entry.static_bytes = self.static_shared_bytes
+        entry.shared_bytes = (48 << 10) - entry.static_bytes
+        self._entries[handle := next(self._numbers)] = entry
+        return cu.CUfunction(handle)
+
+    def cuFuncGetAttribute(self, attribute, function):
+        return self._entries[int(function)].static_bytes
+
+    def cuFuncSetAttribute(self, function, attribute, nbytes):
+        require(nbytes + self._entries[int(function)].static_bytes <= self._shared_bytes)
+        self._entries[int(function)].shared_bytes = nbytes
+
+    def cuTensorMapEncodeTiled(self, kind, rank, address, sizes, strides, box, *layout):
+        require(self.architecture >= 90, "NOT_SUPPORTED")
+        require(address % 16 == 0 and all(int(stride) % 16 == 0 for stride in strides))
+        require(all(0 < int(n) <= 1 << 32 for n in sizes) and all(int(n) <= 256 for n in box))
+        words = self._tensor_maps.setdefault(address, (ctypes.c_uint64 * 1)(address))
+        return types.SimpleNamespace(getPtr=lambda: ctypes.addressof(words))
+
+    def cuLaunchKernelEx(self, config, function, pointers, extra):
+        entry = self._entries[int(function)]
+        grid = config.gridDimX, config.gridDimY, config.gridDimZ
+        require(min(grid) > 0 and grid[0] < 1 << 31 and max(grid[1:]) < 1 << 16)
+        require(config.blockDimX * config.blockDimY * config.blockDimZ <= 1024)
+        require(config.sharedMemBytes <= entry.shared_bytes)
+        require(not config.numAttrs or self.architecture >= 90, "NOT_SUPPORTED")
+        if entry.kernel:
+            kinds = entry.kernel.parameters
+            count = sum(5 if "<" in kind else 1 for kind in kinds)
+            action = functools.partial(self._interpret, entry.kernel, grid, self._windows)
+        else:
+            count = {"set_condition": 4, "strided_copy": 53}[entry.name]
+            action = getattr(self, f"_{entry.name}")
+        places = (ctypes.c_uint64 * count).from_address(pointers)
+        words = [ctypes.c_int64.from_address(place).value for place in places]
+        self._queue(config.hStream, functools.partial(action, *words))
+
+    def _interpret(self, kernel, grid, windows, *words):
+        remaining, arguments, skipped = iter(words), [], collections.Counter()
+        for kind, word in zip(kernel.parameters, remaining):
+            if kind[0] == "*" or "<" in kind:
+                part = windows.get(word) or Region(word, self._room(word))
+                skipped[len(arguments)] = part.address - word
+                arguments.append(self._memory(*part))
+            else:
+                arguments.append(np.array([word]).view(_SCALARS.get(kind, np.uint64))[0].item())
+            if "<" in kind:
+                arguments += [0, *itertools.islice(remaining, 4)][:4]
+        starts = [skipped[i] for i in range(len(arguments))]
+        InterpretedKernel(kernel).run(kernel.name, grid, arguments, starts)
+
+    def _set_condition(self, handle, condition, status, wanted):
+        holds = bool(self._memory(condition, 1)[0])
+        self._conditions[handle] = holds == wanted and not self._memory(status, 8).any()
+
+    def _strided_copy(self, target, source, count, itemsize, rank, *table):
+        axes = np.array(table[: 3 * rank], np.int64).reshape(rank, 3)
+        for index in np.ndindex(*axes[:, 0]):
+            to, start = (int(np.dot(index, axes[:, side])) for side in (1, 2))
+            self._memory(target + to, itemsize)[:] = self._memory(source + start, itemsize)

@@ -1,0 +1,152 @@
+"""Device memory, pinned memory, address ranges and copies."""
+
+import itertools
+import mmap
+
+import numpy as np
+from cuda.bindings import driver as cu
+
+from glassrt.runtime.commands import Region
+from glassrt.runtime.device import bytes_at
+from tests.mock_driver.card import require
+from tests.mock_driver.streams import Streams
+
+GRANULE = 2 << 20
+_MOST_POISONED = 8 << 20  # the rest of a block costs nothing until it is used
+_NO_RESERVE = 0x4000
+
+
+class Memory(Streams):
+    def __init__(self, *args, pinnable_bytes=256 << 20, **card):
+        super().__init__(*args, **card)
+        self.pinnable_bytes = pinnable_bytes
+        self.taken_by_others = 0  # bytes
+        self.peak_bytes = 0
+
+    @property
+    def used_bytes(self):
+        kinds = ("allocation", "unmapped memory", "closed mapping", "mapping")
+        return sum(len(block) for kind in kinds for block in self._held[kind].values())
+
+    @property
+    def free_bytes(self):
+        return max(0, self.memory_bytes - self.taken_by_others - self.used_bytes)
+
+    @property
+    def pinned_bytes(self):
+        return sum(map(len, self._held["pinned"].values()))
+
+    def _take(self, nbytes):
+        require(nbytes > 0)
+        require(nbytes <= self.free_bytes, "OUT_OF_MEMORY")
+        self.peak_bytes = max(self.peak_bytes, self.used_bytes + nbytes)
+
+    def _block(self, kind, nbytes):
+        pages = mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _NO_RESERVE)
+        block = np.frombuffer(pages, np.uint8)
+        block[: _MOST_POISONED * (kind != "reservation")] = 0xFF
+        self._held[kind][block.ctypes.data] = block
+        return block.ctypes.data
+
+    def _room(self, address, kinds=("allocation", "mapping", "pinned")):
+        """How many bytes can be used from this address on."""
+        end = address
+        for start, block in sorted(item for kind in kinds for item in self._held[kind].items()):
+            adjoins = end == address or start in self._held["mapping"]
+            if start <= end < start + len(block) and adjoins:
+                end = start + len(block)
+        return end - address
+
+    def _memory(self, address, nbytes):
+        require(nbytes <= self._room(address), "ILLEGAL_ADDRESS")
+        return bytes_at(Region(address, nbytes))
+
+    def cuMemGetInfo(self):
+        self._need_context()
+        return self.free_bytes, self.memory_bytes
+
+    def cuMemAlloc(self, nbytes):
+        self._unsafe_call()
+        self._take(nbytes)
+        return cu.CUdeviceptr(self._block("allocation", nbytes))
+
+    def cuMemFree(self, address):
+        self.cuCtxSynchronize()
+        self._drop("allocation", address)
+
+    def cuMemHostAlloc(self, nbytes, flags):
+        self._unsafe_call()
+        require(self.pinned_bytes + nbytes <= self.pinnable_bytes, "OUT_OF_MEMORY")
+        return self._block("pinned", nbytes)
+
+    def cuMemFreeHost(self, address):
+        self.cuCtxSynchronize()
+        self._drop("pinned", address)
+
+    def cuPointerGetAttribute(self, attribute, address):
+        require(self._room(address))
+        on_host = self._room(address, ["pinned"])
+        return getattr(cu.CUmemorytype, "CU_MEMORYTYPE_HOST" if on_host else "CU_MEMORYTYPE_DEVICE")
+
+    def cuMemGetAllocationGranularity(self, kind, option):
+        return GRANULE
+
+    def cuMemAddressReserve(self, nbytes, alignment, address, flags):
+        require(nbytes and nbytes % GRANULE == 0)
+        return cu.CUdeviceptr(self._block("reservation", nbytes))
+
+    def cuMemAddressFree(self, address, nbytes):
+        require(len(self._get("reservation", address)) == nbytes)
+        require(not any(0 <= start - address < nbytes for start in self._held["mapping"]))
+        self._drop("reservation", address)
+
+    def cuMemCreate(self, nbytes, kind, flags):
+        require(nbytes % GRANULE == 0)
+        self._take(nbytes)
+        return self._new("unmapped memory", range(nbytes))
+
+    def cuMemMap(self, address, nbytes, offset, memory, flags):
+        require(len(self._get("unmapped memory", memory)) == nbytes)
+        require(nbytes <= self._room(address, ["reservation"]) and not self._room(address))
+        self._held["closed mapping"][address] = self._held["unmapped memory"].pop(memory)
+        bytes_at(Region(address, nbytes))[:_MOST_POISONED] = 0xFF
+
+    def cuMemSetAccess(self, address, nbytes, descriptions, count):
+        require(len(self._get("closed mapping", address)) == nbytes)
+        self._held["mapping"][address] = self._held["closed mapping"].pop(address)
+
+    def cuMemRelease(self, memory):
+        self._held["unmapped memory"].pop(memory, None)
+
+    def cuMemUnmap(self, address, nbytes):
+        kind = "mapping" if address in self._held["mapping"] else "closed mapping"
+        require(len(self._get(kind, address)) == nbytes)
+        self._drop(kind, address)
+
+    def cuMemsetD8Async(self, address, byte, nbytes, stream):
+        require(nbytes <= self._room(int(address)))
+        self._queue(stream, lambda: self._memory(int(address), nbytes).fill(byte))
+
+    def cuMemcpyDtoDAsync(self, target, source, nbytes, stream):
+        spans = [(int(target), nbytes), (int(source), nbytes)]
+        require(all(nbytes <= self._room(address) for address, _ in spans))
+        self._queue(stream, lambda: np.copyto(*itertools.starmap(self._memory, spans)))
+
+    def cuMemcpyHtoDAsync(self, target, source, nbytes, stream):
+        if self._room(source):
+            return self.cuMemcpyDtoDAsync(target, source, nbytes, stream)
+        require(nbytes <= self._room(int(target)))
+        data = bytes_at(Region(source, nbytes))
+        data = data if self._stream(stream).capture else data.copy()  # a graph reads it each time
+        self._queue(stream, lambda: np.copyto(self._memory(int(target), nbytes), data))
+
+    def cuMemcpyDtoHAsync(self, target, source, nbytes, stream):
+        if self._room(target):
+            return self.cuMemcpyDtoDAsync(target, source, nbytes, stream)
+        self.cuStreamSynchronize(stream)  # into pageable memory, the call waits
+        require(nbytes <= self._room(int(source)))
+        bytes_at(Region(target, nbytes))[:] = self._memory(int(source), nbytes)
+
+    def cuMemcpyAsync(self, target, source, nbytes, stream):
+        copy = self.cuMemcpyDtoHAsync if self._room(int(source)) else self.cuMemcpyHtoDAsync
+        copy(target, source, nbytes, stream)
