@@ -126,3 +126,39 @@ def test_the_command(tmp_path, monkeypatch):
     _, *again = shlex.split((part / "report.txt").read_text().splitlines()[1])
     report = json.loads(cli(*again, "--target", "cpu", "--json").out)
     assert report["culprit"]["nodes"] == ["big"]
+
+
+SUMMING = """(float[n,4] x, int64[1] axes) => (float[a,b] y) {
+    big = MatMul(x, up)  small = MatMul(big, down)  y = ReduceSum(small, axes) }"""
+
+
+@pytest.mark.filterwarnings("ignore::glassrt.GlassWarning")
+def test_an_engine_that_is_compiled_at_first_use_is_compared_and_takes_samples():
+    up, down = np.full((4, 4), 300, np.float32), np.full((4, 4), 1e-3, np.float32)
+    proto = model(SUMMING, up=up, down=down)
+    feed = {"x": np.full((2, 4), 300, np.float32), "axes": np.array([1])}
+    result = glassrt.compare(glassrt.build(proto, "fp16", target="cpu"), feed)
+    assert result.errors == {"y": np.inf}
+    assert "specialized for its inputs" in result.note
+
+    engine = glassrt.build(proto, "fp16", target="cpu", samples=[feed, feed])
+    np.testing.assert_allclose(engine.run(feed)["y"], oracle(proto)(feed)["y"], rtol=1e-2)
+    assert glassrt.compare(engine, feed).passed
+    with pytest.raises(glassrt.BuildError, match='"axes" must be the same in all samples'):
+        glassrt.build(proto, "fp16", target="cpu", samples=[feed, feed | {"axes": np.array([0])}])
+
+
+@pytest.mark.filterwarnings("ignore::glassrt.GlassWarning")
+def test_a_mismatch_is_reported_for_dims_that_only_share_a_name():
+    proto = model("(float[n] x, float[n] z) => (y, w) { y = Exp(x) w = Neg(z) }")
+    engine = glassrt.build(proto, target="cpu", io_dtypes={"y": "fp16"})
+    result = glassrt.compare(engine, {"x": np.float32([1, 20]), "z": normal(3)})
+    assert result.errors == {"y": np.inf, "w": 0}
+    assert "specialized for its inputs" in result.note
+
+
+@pytest.mark.parametrize("given", [["a", "b"], [[1], [2, 3]], [1j, 2], np.zeros(2, "V4"), None])
+def test_expected_outputs_must_be_numbers(given):
+    engine = glassrt.build(model("(float[2] x) => (y) { y = Neg(x) }"), target="cpu")
+    with pytest.raises(glassrt.InputError, match='"y" is not an array of real numbers'):
+        glassrt.compare(engine, {"x": normal(2)}, {"y": given})

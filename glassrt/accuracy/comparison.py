@@ -21,6 +21,7 @@ from glassrt.accuracy import simulation, stepping
 from glassrt.accuracy.blame import Culprit, Investigator
 from glassrt.accuracy.samples import Feed, read_samples
 from glassrt.accuracy.simulation import relative_error
+from glassrt.array_files import restore_dtype
 from glassrt.axis_order import as_in_model
 from glassrt.engine import Engine
 from glassrt.errors import GlassError, InputError
@@ -88,8 +89,10 @@ def compare(
         check_names(engine.outputs, dict.fromkeys(got) | dict(expected), "output")
         if not expected:
             raise InputError("there are no expected outputs to compare with")
-    answers = _reference_outputs(engine, feed) if expected is None else expected
-    errors = {name: _error(got[name], np.asarray(answers[name])) for name in answers}
+        answers = {name: _numbers(name, x, got[name].dtype) for name, x in expected.items()}
+    else:
+        answers = _reference_outputs(engine, feed)
+    errors = {name: _error(got[name], answers[name]) for name in answers}
     result = Comparison(limit, errors, _run=(engine, feed))
     if result.passed:
         return result
@@ -99,6 +102,15 @@ def compare(
     else:
         result.culprit, result.note = _investigate(engine, feed, answers, limit)
     return result
+
+
+def _numbers(name: str, given: Any, dtype: np.dtype) -> np.ndarray:
+    """An expected output, in its own type."""
+    with contextlib.suppress(ValueError):
+        array = restore_dtype(np.asarray(given), dtype)
+        if np.can_cast(array.dtype, np.float64, "same_kind"):
+            return array
+    raise InputError(f'the expected output "{name}" is not an array of real numbers')
 
 
 def _error(got: np.ndarray, expected: np.ndarray) -> float:
@@ -132,9 +144,10 @@ def _investigate(
     engine: Engine, feed: Feed, answers: Mapping[str, Any], limit: float
 ) -> tuple[Culprit | None, str | None]:
     programs = engine._programs
-    program, options = programs.general, programs.options
-    if program is None:
-        return None, "an engine that compiles at first use cannot be followed step by step"
+    program, _ = programs.select({name: x.shape for name, x in feed.items()}, feed.__getitem__)
+    if program is not programs.general:
+        return None, "an engine that is specialized for its inputs cannot be followed step by step"
+    options = programs.options
     model = compiler.import_for(programs.source, _with_wide_outputs(options, feed), programs.target)
     simplified = simplify(model.graph, dataclasses.replace(options.precisions, default="fp32"))
     reference = simulation.program_in_fp32(simplified, model.signature)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from typing import TypeVar
 
 import numpy as np
@@ -36,13 +36,25 @@ def import_for(
             raise InputError(f'the samples of "{name}" differ in rank')
         sizes = list(zip(*(feed[name].shape for feed in feeds)))
         shapes[name] = Profile(tuple(map(min, sizes)), first.shape, tuple(map(max, sizes)))
-    try:
-        options = dataclasses.replace(options, shapes=shapes, io_layouts={})
-        return import_model(source, options, None, target.plugins)
-    except SpecializationNeeded as needed:
+    options = dataclasses.replace(options, shapes=shapes, io_layouts={})
+    fixed: dict[str, np.ndarray] = {}
+    while True:
+        try:
+            return import_model(source, options, fixed, target.plugins)
+        except SpecializationNeeded as needed:
+            fixed |= _shared_values(feeds, (needed.inputs & shapes.keys()) - fixed.keys(), needed)
+        except BuildError as error:
+            raise InputError(f"the samples do not fit the model: {error}") from None
+
+
+def _shared_values(feeds: Sequence[Feed], names: Set[str], needed: SpecializationNeeded) -> Feed:
+    """Of inputs that decide a rank or an axis. One graph has to serve all the samples."""
+    if not names:
         raise BuildError(f"samples cannot be run, as {needed.reason}") from None
-    except BuildError as error:
-        raise InputError(f"the samples do not fit the model: {error}") from None
+    for name in sorted(names):
+        if not all(np.array_equal(feed[name], feeds[0][name]) for feed in feeds):
+            raise BuildError(f'"{name}" must be the same in all samples: {needed.reason}') from None
+    return {name: feeds[0][name] for name in names}
 
 
 def program_in_fp32(graph: Graph, signature: Signature) -> CpuProgram:
