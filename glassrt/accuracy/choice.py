@@ -127,7 +127,7 @@ class _Chooser:
                 self.request.promote and self.precisions.half == dtypes.FLOAT16
             )
             return self._measure() if self.feeds and needed else Measurements({}, {})
-        model = fingerprint(self.source.weights.values(), self.source.graph)
+        model = measurements.model_fingerprint(self.source)
         samples = fingerprint(array for feed in self.feeds for array in feed.values())
         if path.exists() or not self.feeds:
             found = measurements.read_file(path, self.source)

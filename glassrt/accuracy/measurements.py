@@ -8,7 +8,7 @@ import math
 import struct
 import zlib
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -84,14 +84,24 @@ def fingerprint(arrays: Iterable[np.ndarray], start: bytes = b"") -> str:
     return f"{checksum:08x}"
 
 
+def model_fingerprint(source: SourceModel) -> str:
+    return fingerprint(source.weights.values(), source.graph)
+
+
+def first_operands(source: SourceModel) -> dict[str, str]:
+    """The tensors that TensorRT's caches have ranges for, by the nodes that read them."""
+    nodes = (node for node in graph_of(source).node if node.op_type in ("Conv", "MatMul", "Gemm"))
+    return {node_name(node): node.input[0] for node in nodes}
+
+
 def write_file(path: Path, measurements: Measurements) -> None:
     header = {"format": _FORMAT, "checksum": _checksum(measurements)}
     text = json.dumps(header | dataclasses.asdict(measurements), indent=1)
     write_bytes(path, text.encode() + b"\n", BuildError)
 
 
-def read_file(path: Path, source: SourceModel) -> Measurements:
-    """Ours, or TensorRT's."""
+def read_file(path: Path, source: SourceModel, renamed: Mapping[str, str] = {}) -> Measurements:
+    """Ours, or TensorRT's. `renamed` has other names for any of `first_operands`."""
     try:
         with path.open("rb") as file:
             data = file.read(_LARGEST_FILE + 1)
@@ -99,7 +109,7 @@ def read_file(path: Path, source: SourceModel) -> Measurements:
             raise ValueError(f"it has more than {_LARGEST_FILE >> 20} MiB")
         text = as_text(data)
         if text.startswith("TRT-"):
-            found = _from_tensorrt(text, source)
+            found = _from_tensorrt(text, [*first_operands(source).items(), *renamed.items()])
         else:
             fields = json.loads(text)
             if fields.pop("format") != _FORMAT:
@@ -124,18 +134,14 @@ def _checksum(measurements: Measurements) -> str:
     return fingerprint([], json.dumps(dataclasses.astuple(measurements), sort_keys=True).encode())
 
 
-def _from_tensorrt(text: str, source: SourceModel) -> Measurements:
+def _from_tensorrt(text: str, operands: Iterable[tuple[str, str]]) -> Measurements:
     """Each line has a tensor's name, and the bits of its INT8 scale."""
     entries = (line.rpartition(":") for line in text.splitlines()[1:] if line.strip())
     scales = {
         name: struct.unpack(">f", bytes.fromhex(bits.strip().zfill(8)))[0]
         for name, _, bits in entries
     }
-    reaches = {
-        node_name(node): 127 * scales[node.input[0]]
-        for node in graph_of(source).node
-        if node.op_type in ("Conv", "MatMul", "Gemm") and node.input[0] in scales
-    }
+    reaches = {node: 127 * scales[tensor] for node, tensor in operands if tensor in scales}
     if not reaches:
         raise ValueError("it names no input of this model's convolutions and matmuls")
     return Measurements({}, reaches)

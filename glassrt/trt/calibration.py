@@ -14,8 +14,6 @@ import numpy as np
 from glassrt import dtypes
 from glassrt.accuracy import measurements
 from glassrt.errors import BuildError
-from glassrt.frontend.model_file import graph_of
-from glassrt.frontend.nodes import node_name
 from glassrt.plan.source import SourceModel
 from glassrt.text_files import as_text
 from glassrt.trt.config import IBuilderConfig
@@ -49,9 +47,16 @@ class Calibration:
         self._network, self._config, self._source = network, config, source
         self._calibrator, self._path = config.int8_calibrator, folder / "calibration"
         self._logger = logger
+        # Caches know a tensor by the script's name for it, which is not always that in `source`.
+        multiplying = measurements.first_operands(source)
+        self._operands = {
+            layer._onnx_name: tensor.name
+            for layer in network
+            if layer._onnx_name in multiplying and (tensor := layer.get_input(0))
+        }
         self.keywords: dict[str, Any] = {"calibration_cache": self._path}
         ranges = {
-            tensor._onnx_name: max(map(abs, tensor.dynamic_range)) / _LARGEST_INT8
+            tensor.name: max(map(abs, tensor.dynamic_range)) / _LARGEST_INT8
             for tensor in network._tensors.values()
             if tensor.dynamic_range
         }
@@ -76,9 +81,9 @@ class Calibration:
             return
         found = measurements.read_file(self._path, self._source)
         scales = {
-            node.input[0]: found.reaches[node_name(node)] / _LARGEST_INT8
-            for node in graph_of(self._source).node
-            if node.op_type in ("Conv", "MatMul", "Gemm") and node_name(node) in found.reaches
+            tensor: found.reaches[node] / _LARGEST_INT8
+            for node, tensor in self._operands.items()
+            if node in found.reaches
         }
         own = base64.b64encode(json.dumps([found.peaks, found.reaches]).encode()).decode()
         text = _cache_text(self._algorithm[1], scales | {_OWN_LINE + own: 1.0})
@@ -88,17 +93,28 @@ class Calibration:
     def _algorithm(self) -> tuple[str, str]:
         return _ALGORITHMS[self._calibrator.get_algorithm().name]
 
+    @property
+    def _fingerprint(self) -> str:
+        """Of the model as it was parsed. A script's edits leave its ranges as they are."""
+        assert self._network._model is not None
+        return measurements.model_fingerprint(self._network._model._source)
+
     def _take(self, cache: bytes) -> bool:
         """Whether the cache is of use. Its scales win over our own line, since people edit them."""
         self._path.write_bytes(cache)
         try:
-            found = measurements.read_file(self._path, self._source)
+            found = measurements.read_file(self._path, self._source, self._operands)
+            if found.model and found.model != self._fingerprint:
+                raise BuildError("it was made for another model")
+            if not found.reaches:
+                raise BuildError("it has no ranges for 8 bits")
+            peaks, reaches = found.peaks, {}
             for line in as_text(cache).splitlines():
                 if line.startswith(_OWN_LINE):
                     own = line.removeprefix(_OWN_LINE).rpartition(":")[0]
                     peaks, reaches = json.loads(base64.b64decode(own))
-                    found = measurements.Measurements(peaks, reaches | found.reaches)
-                    measurements.write_file(self._path, found)
+            found = measurements.Measurements(peaks, reaches | found.reaches)
+            measurements.write_file(self._path, found)
         except (BuildError, ValueError, TypeError) as error:
             cause = str(error).replace(str(self._path), "it")
             warn(self._logger, f"the calibration cache is not used: {cause}")

@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 import pytest
 
+import glassrt
 from glassrt import trt
 from tests.command_line import glassrt_command
 from tests.support import model, normal, oracle, relative_error
@@ -18,8 +19,8 @@ X = normal(16, 64)
 WEIGHT = normal(64, 64, scale=0.1)
 
 
-def dense():
-    return model("(float[16, 64] x) => (float[16, 64] y) { [dense] y = MatMul(x, w) }", w=WEIGHT)
+def dense(weight=WEIGHT):
+    return model("(float[16, 64] x) => (float[16, 64] y) { [dense] y = MatMul(x, w) }", w=weight)
 
 
 def clipped_at(reach):
@@ -77,6 +78,49 @@ def test_ranges_without_a_calibrator(on_cpu, logger):
     assert "each run finds them" in logger.take(WARNING)
     network.get_input(0).dynamic_range = (-0.5, 0.5)
     assert relative_error(result(builder, network, config, HostMemory()), clipped_at(0.5)) < 2e-2
+
+
+@pytest.mark.parametrize("name", ["x", "renamed"])
+def test_ranges_reach_an_input_that_the_script_has_edited(on_cpu, logger, tmp_path, name):
+    builder, network, config = parsed(dense(), logger)
+    config.set_flag(trt.BuilderFlag.INT8)
+    network.get_input(0).name, network.get_input(0).dtype = name, trt.float16
+
+    def error_at(reach):
+        context = builder.build_engine(network, config).create_execution_context()
+        got = infer(context, HostMemory(), {name: X.astype(np.float16)})["y"]
+        return relative_error(got, clipped_at(reach))
+
+    network.get_input(0).dynamic_range = (-0.5, 0.5)
+    assert error_at(0.5) < 2e-2
+    network.get_input(0).reset_dynamic_range()
+
+    config.int8_calibrator = Calibrator(HostMemory(), [np.clip(X, -1, 1)])
+    assert error_at(1) < 2e-2
+    assert config.int8_calibrator.cache.splitlines()[1].startswith(f"{name}: ".encode())
+
+    own = tmp_path / "own.json"
+    glassrt.build(dense(), "int8", target="cpu", samples=X.clip(-0.25, 0.25), calibration_cache=own)
+    for cache in (cache_for(0.25).replace(b"x:", f"{name}:".encode()), own.read_bytes()):
+        config.int8_calibrator = Calibrator(HostMemory(), [], cache)
+        assert error_at(0.25) < 2e-2
+    assert logger.take(WARNING) == ""
+
+
+@pytest.mark.parametrize(
+    ("weight", "precision", "cause"),
+    [(-WEIGHT, "int8", "was made for another model"), (WEIGHT, "fp16", "has no ranges")],
+)
+def test_a_cache_of_glassrts_that_does_not_fit_is_made_again(
+    on_cpu, logger, tmp_path, weight, precision, cause
+):
+    own = tmp_path / "own.json"
+    glassrt.build(dense(weight), precision, target="cpu", samples=X, calibration_cache=own)
+    builder, network, config = parsed(dense(), logger)
+    config.set_flag(trt.BuilderFlag.INT8)
+    config.int8_calibrator = Calibrator(HostMemory(), [np.clip(X, -1, 1)], own.read_bytes())
+    assert relative_error(result(builder, network, config, HostMemory()), clipped_at(1)) < 2e-2
+    assert f"the calibration cache is not used: it {cause}" in logger.take(WARNING)
 
 
 def test_a_quantized_model_keeps_its_own_scales(on_cpu, logger):
