@@ -11,7 +11,7 @@ import numpy as np
 
 from glassrt import dtypes
 from glassrt import symbolic as sym
-from glassrt.axis_order import as_stored
+from glassrt.accuracy.simulation import with_room
 from glassrt.errors import BuildError, InputError, ShapeError, notice
 from glassrt.fusion import Group, schedule_graph
 from glassrt.ir import Graph, Node, Value
@@ -26,7 +26,6 @@ from glassrt.plugins.formats import Format
 from glassrt.plugins.use import Use
 from glassrt.plugins.vetting import Vetter, Workload
 from glassrt.runtime.host_arrays import as_host_array
-from glassrt.runtime.program import OutOfRoom
 from glassrt.targets.cpu import CpuExecutor, CpuProgram
 
 _MOST_SAMPLES = 4
@@ -77,11 +76,9 @@ def carry(graph: Graph, signature: Signature, sample: Mapping[str, Any], visit: 
     try:
         check_names(signature.inputs, sample, "input")
         arrays = {s.name: as_host_array(sample[s.name], s.name, s.dtype) for s in signature.inputs}
-        sizes = signature.solve({name: x.shape for name, x in arrays.items()}, arrays.__getitem__)
-        stored = [as_stored(s, arrays[s.name]) for s in signature.inputs]
         program = CpuProgram(schedule_graph(optimize(graph)), signature)
         with contextlib.suppress(_Enough):
-            _run_with_room(_Carrier(program, visit), stored, signature.typical_sizes() | sizes)
+            with_room(_Carrier(program, visit).run, signature, arrays)
     except InputError as error:
         raise BuildError(f"a sample does not fit the model: {error}") from None
 
@@ -185,12 +182,3 @@ def _computed(value: Value, sizes: Sizes, random: np.random.Generator | None) ->
     shapes = [tuple(sym.evaluate(dim, sizes) for dim in x.shape) for x in sources]
     inputs = [_random(shape, x.dtype, random) for shape, x in zip(shapes, sources) if random]
     return CpuExecutor(program).run(inputs, sizes)[0]
-
-
-def _run_with_room(executor: CpuExecutor, inputs: Sequence[np.ndarray], sizes: Sizes) -> None:
-    while True:
-        try:
-            executor.run(inputs, sizes)
-            return
-        except OutOfRoom as shortage:
-            sizes = sizes | {shortage.capacity: 2 * shortage.needed}
