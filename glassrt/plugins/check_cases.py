@@ -61,7 +61,7 @@ def awkward_sizes(names: Sequence[str], choices: Choices) -> list[Sizes]:
     sets.append({name: 16 if few or name == names[-1] else 2 for name in names})
     sets += [small | {name: 1031 if few else 67} for name in names]
     for name in choices.keys() & set(names):
-        allowed = np.ravel(choices[name]).tolist()
+        allowed = _listed(name, choices)
         sets += [small] * (len(allowed) - len(sets))
         sets = [sizes | {name: size} for sizes, size in zip(sets, itertools.cycle(allowed))]
     return list({tuple(sizes.items()): sizes for sizes in sets}.values())
@@ -111,7 +111,7 @@ def cases_from_model(model: ImportedModel, choices: Choices) -> Iterator[CheckCa
     typical, symbols = signature.typical_sizes(), signature.shape_symbols
     if unknown := sorted(choices.keys() - typical.keys()):
         raise PluginError(f'the model has no size "{unknown[0]}"; it has {list(typical)}')
-    tries = [typical | {name: int(np.ravel(sizes)[0]) for name, sizes in choices.items()}]
+    tries = [typical | {name: _listed(name, choices)[0] for name in choices}]
     for sizes in awkward_sizes([s.key for s in symbols], choices):
         within = {s.key: int(np.clip(sizes[s.key], *s.span)) for s in symbols}
         tries.append(typical | within)
@@ -128,6 +128,13 @@ def cases_from_model(model: ImportedModel, choices: Choices) -> Iterator[CheckCa
             if sound and budget.allows(shapes) and key not in seen:
                 seen.add(key)
                 yield CheckCase(use, use.formats_at_any_precision(), sizes, node.inputs)
+
+
+def _listed(name: str, choices: Choices) -> list[int]:
+    sizes = np.ravel(np.array(choices[name], object)).tolist()
+    if not sizes or not all(isinstance(n, int | np.integer) and n >= 0 for n in sizes):
+        raise PluginError(f'the sizes for "{name}" must be whole numbers, not {choices[name]!r}')
+    return list(map(int, sizes))
 
 
 def _completed(plugin: Plugin, given: Mapping[str, Any]) -> dict[str, Any]:

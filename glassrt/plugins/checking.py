@@ -14,13 +14,15 @@ import numpy as np
 from glassrt.debugging import reproducer
 from glassrt.debugging.case import Case
 from glassrt.errors import notice
-from glassrt.frontend.importer import import_model
+from glassrt.frontend.importer import ImportedModel, import_model
 from glassrt.frontend.model_file import ModelLike, read_model
+from glassrt.frontend.registry import SpecializationNeeded
 from glassrt.kernels.hardware import Hardware
 from glassrt.options import BuildOptions
 from glassrt.plan.plan import Plan, Runs
 from glassrt.plugins import workloads
 from glassrt.plugins.check_cases import CheckCase, Choices, cases_from_model, cases_from_patterns
+from glassrt.plugins.choosing import plugin_nodes
 from glassrt.plugins.compiling import PluginCompiler
 from glassrt.plugins.errors import PluginError
 from glassrt.plugins.formats import Format
@@ -110,16 +112,27 @@ def check(
             for each in plugins.plugins:
                 checker.run_all(each, cases_from_patterns(each, sizes or {}, attributes or {}))
             return Report(list(checker.results.values()))
-        imported = import_model(read_model(model), BuildOptions(), None, plugins)
+        imported = _imported(model, plugins)
         for sample in samples:
             workloads.carry(imported.graph, imported.signature, sample, checker.visit)
         cases = list(cases_from_model(imported, sizes or {}))
-        used = [each for each in plugins.plugins if each.op_type in plugins.used]
+        with_nodes = {use.plugin for use in plugin_nodes(imported.graph)}
+        used = [each for each in plugins.plugins if each in with_nodes]
         if not used:
             raise PluginError(f"the model has no node for {[p.op_type for p in plugins.plugins]}")
         for each in used:
             checker.run_all(each, (case for case in cases if case.use.plugin is each))
     return Report(list(checker.results.values()))
+
+
+def _imported(model: ModelLike, plugins: PluginSet) -> ImportedModel:
+    try:
+        return import_model(read_model(model), BuildOptions(), None, plugins)
+    except SpecializationNeeded as needed:
+        raise PluginError(
+            f"the model is compiled at first use, so its nodes have no shapes yet: {needed.reason}."
+            " Check the plugin without it, or use `glassrt run --debug`"
+        ) from None
 
 
 class _Checker:

@@ -45,14 +45,15 @@ class Plugin:
         capturable: bool = True,
         tolerance: float = 0.0,
         check_sizes: Mapping[str, int | Sequence[int]] | None = None,
-        version: str | None = None,
+        version: str | int | None = None,
         namespace: str | None = None,
     ) -> None:
         if not isinstance(op_type, str) or not op_type:
             raise PluginError(f"a plugin's op type must be a name, not {op_type!r}")
         caller = inspect.currentframe().f_back  # type: ignore[union-attr]
         self.file = os.path.abspath(caller.f_code.co_filename) if caller else ""
-        self.op_type, self.version, self.namespace = op_type, version, namespace
+        self.op_type, self.namespace = op_type, namespace
+        self.version = None if version is None else str(version)  # nodes have it as text
         self.library = None if library is None else Path(self.file).parent / library
         self.capturable, self.tolerance = bool(capturable), float(tolerance)
         self.check_sizes = dict(check_sizes or {})

@@ -209,3 +209,40 @@ def test_check_says_what_it_could_not_run(host_library):
     assert done.status == 0, done.err
     assert "sizes on cpu" in done.out and "not run: that needs a GPU" in done.out
     assert (Path(cli("plugin", "include-dir").out.strip()) / "glassrt_plugin.h").is_file()
+
+
+VERSIONS = """
+first, second = (Plugin("Op", inputs={"x": "N"}, outputs={"y": "N"}, version=n) for n in (1, 2))
+
+@triton.jit
+def scale(x, y, factor):
+    tl.store(y + tl.program_id(0), factor * tl.load(x + tl.program_id(0)))
+
+first.launch(lambda x, y: Triton(scale, x.size, x, y, 1.0))
+second.launch(lambda x, y: Triton(scale, x.size, x, y, 2.0))
+second.reference(lambda x: 2 * x)
+"""
+
+
+def test_only_the_version_that_a_model_has_is_checked(tmp_path):
+    file = plugin_file(tmp_path, VERSIONS)
+    proto = model('(float[3] x) => (y) { y = my.Op<plugin_version = "2">(x) }')
+    engine = glassrt.build(proto, target="emulator", plugins=[file], check_plugins=False)
+    np.testing.assert_array_equal(engine.run({"x": normal(3)})["y"], 2 * normal(3))
+    (result,) = glassrt.plugins.check(file, proto, target="cpu").results
+    assert (result.failure, result.compared_with) == (None, "the reference")
+
+
+def test_a_model_that_is_compiled_at_first_use_is_refused_for_checking(tmp_path):
+    text = "(float[3] x, int64[1] axes) => (y) { sum = ReduceSum(x, axes)  y = my.Op(sum) }"
+    onnx.save(model(text), path := tmp_path / "model.onnx")
+    done = cli("plugin", "check", plugin_file(tmp_path, VERSIONS), "--model", path, "--target=cpu")
+    assert "the model is compiled at first use" in done.error
+
+
+@pytest.mark.parametrize("sizes", [[], 1.5, [2, -1], "8"])
+@pytest.mark.parametrize("proto", [None, model("(float[N] x) => (y) { y = my.Op(x) }")])
+def test_sizes_to_check_must_be_whole_numbers(tmp_path, proto, sizes):
+    file = plugin_file(tmp_path, VERSIONS)
+    with pytest.raises(glassrt.plugins.PluginError, match='"N" must be whole numbers'):
+        glassrt.plugins.check(file, proto, target="cpu", sizes={"N": sizes})
