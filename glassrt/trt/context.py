@@ -49,11 +49,13 @@ class IExecutionContext(ContextBindings, Scoped):
         self._bounds: OrderedDict[Hashable, Shapes] = OrderedDict()
         self._last: Prepared | None = None
         self._ready: Prepared | None = None  # the last, while launching it is all there is to do
-        self._counted = {name for name, spec in engine._outputs.items() if is_counted(spec)}
+        programs = engine.glassrt_engine._programs
+        unknown = programs.general is None  # its signature has only what the model declares
+        self._counted = {n for n, spec in engine._outputs.items() if unknown or is_counted(spec)}
         self._decided_by_shapes = (
             set() if engine._shape_inputs else engine._outputs.keys() - self._counted
         )
-        self._can_run_out_of_room = bool(engine.glassrt_engine._programs.signature.capacities)
+        self._can_run_out_of_room = unknown or bool(programs.signature.capacities)
         # TensorRT takes more inputs for shape tensors than we do, and has those on the host.
         self._maybe_on_host = [
             spec.name

@@ -51,7 +51,8 @@ class ICudaEngine(EngineBindings, Scoped):
                     f'"{spec.name}" is {spec.dtype}, which only GlassRT\'s own API can pass'
                 )
 
-        stored = engine.metadata.get(METADATA_KEY, {})
+        stored = engine.metadata.get(METADATA_KEY)
+        stored = stored if isinstance(stored, dict) else {}  # anyone may have used that key
         self.name = stored.get("name", "Unnamed Network 0")
         self.profiling_verbosity = enums.ProfilingVerbosity[stored.get("verbosity", "DETAILED")]
         self._formats = stored.get("formats", {})

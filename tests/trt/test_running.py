@@ -334,3 +334,36 @@ def test_an_engine_of_tensorrt_is_recognized(on_cpu, logger, magic, wrap):
 def test_a_damaged_engine_is_a_logged_error(on_cpu, logger, data):
     assert trt.Runtime(logger).deserialize_cuda_engine(data) is None
     assert "engine" in logger.take()
+
+
+@pytest.mark.filterwarnings("ignore:specialized the engine")
+def test_an_engine_that_is_compiled_at_first_use_gives_true_shapes(memory, logger):
+    proto = model(
+        """(float[2, 4] x, int64[1] axes, float limit) => (int64[a, b] y, float[c] steps) {
+            sums = ReduceSum(x, axes)  y = NonZero(sums)  steps = Range(zero, limit, one) }""",
+        zero=0.0,
+        one=1.0,
+    )
+    feed = {
+        "x": np.float32([[0, 1, 0, 1], [0, 1, 0, 0]]),
+        "axes": np.array([0]),
+        "limit": np.array(2000, np.float32),
+    }
+    context = built(proto, logger).create_execution_context()
+    buffers = {name: memory.put(array) for name, array in feed.items()}
+    for name, buffer in buffers.items():
+        context.set_tensor_address(name, memory.address(buffer))
+    expected = oracle(proto)(feed)
+    allocators = {name: Allocator(memory) for name in expected}
+    for name, allocator in allocators.items():
+        context.set_output_allocator(name, allocator)
+    assert context.execute_async_v3(memory.stream)
+    assert_matches({n: allocators[n].result(x.dtype) for n, x in expected.items()}, expected)
+    assert context.get_tensor_shape("y") == expected["y"].shape
+
+
+def test_an_engine_may_have_metadata_of_its_own_about_tensorrt(on_cpu, logger):
+    engine = glassrt.build(convolution(), target="cpu")
+    engine.metadata["tensorrt"] = "10.3"
+    loaded = trt.Runtime(logger).deserialize_cuda_engine(engine.serialize())
+    assert list(loaded) == ["x", "features", "y"]
