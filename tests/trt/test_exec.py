@@ -247,6 +247,8 @@ def test_each_flag_without_effect_is_reported(on_cpu, tmp_path):
         ("--profile=1 --optShapes=x:1x8x6x6", "numbered from 0"),
         ("--useProfile=1", "has 1 profiles"),
         ("--percentile=101", "from 0 to 100"),
+        ("--sleepTime=1e300", "it must be from 0 to"),
+        (f"--onnx=reshape.onnx --shapes=sizes:{1 << 63}x4", '"sizes" is int64, too small for'),
         ("--duration=nan", "--duration=nan"),
         ("--builderOptimizationLevel=6", "from 0 to 5"),
         ("--memPoolSize=heap:1G", "'heap' is not one of"),

@@ -27,7 +27,7 @@ class Flag:
 
 
 _SHAPES, _COUNT, _INDEX = v.shapes, v.number(int, 1), v.number(int, 0)
-_MILLISECONDS = v.number(float, 0)
+_MILLISECONDS = v.number(float, 0, 10**12)  # about as long as `time.sleep` takes
 _VERBOSITY = v.choice("layer_names_only", "detailed", "none", "default", "verbose")
 
 WORKING = {

@@ -102,7 +102,12 @@ def _sizes(
             f'"{spec.name}" is a shape input of {math.prod(shape)} values, '
             f"but {shape_text(given)} has {len(given)}"
         )
-    return np.array(given, spec.dtype).reshape(shape)
+    try:
+        return np.array(given, spec.dtype).reshape(shape)
+    except OverflowError:
+        raise UsageError(
+            f'"{spec.name}" is {spec.dtype}, too small for {shape_text(given)}'
+        ) from None
 
 
 def _from_file(spec: TensorSpec, shape: tuple[int, ...], path: Path) -> np.ndarray:
