@@ -162,3 +162,12 @@ def test_expected_outputs_must_be_numbers(given):
     engine = glassrt.build(model("(float[2] x) => (y) { y = Neg(x) }"), target="cpu")
     with pytest.raises(glassrt.InputError, match='"y" is not an array of real numbers'):
         glassrt.compare(engine, {"x": normal(2)}, {"y": given})
+
+
+def test_an_extract_keeps_the_limit_that_was_asked_for(tmp_path, monkeypatch):
+    proto = model("(float[2,32] x) => (y) { y = MatMul(x, w) }", w=normal(32, 32))
+    engine = glassrt.build(proto, "int8", target="cpu", samples=normal(2, 32))
+    result = glassrt.compare(engine, {"x": normal(2, 32)}, max_error=1e-3)
+    monkeypatch.chdir(result.extract(tmp_path))
+    _, *again = shlex.split(Path("report.txt").read_text().splitlines()[1])
+    assert json.loads(cli(*again, "--target", "cpu", "--json").out)["culprit"]["nodes"] == ["y"]

@@ -29,7 +29,6 @@ from glassrt.files import explaining
 from glassrt.options import BuildOptions
 from glassrt.passes import simplify
 from glassrt.plan.signature import Sizes, check_names
-from glassrt.precisions import EIGHT_BIT
 from glassrt.runtime.program import PlanProgram
 from glassrt.targets.cpu import CpuProgram
 
@@ -61,7 +60,8 @@ class Comparison:
         small, _ = isolating.isolate(programs, feed, self.culprit.nodes)
         precision = engine._programs.options.precision
         again = ["glassrt", "compare", "model.onnx", "--input", "inputs.npz"]
-        again += ["--precision", precision] + ["--samples", "inputs.npz"] * (precision in EIGHT_BIT)
+        again += small.precision_flags(precision, "inputs.npz")
+        again += ["--max-error", str(self.max_error)] * (self.max_error != MAX_ERRORS[precision])
         for info in small.model.graph.output if self.culprit.cause == "overflow" else ():
             if info.type.tensor_type.elem_type == onnx.TensorProto.FLOAT:
                 again += ["--io-dtype", f"{info.name}=fp16"]  # as the whole engine stored it

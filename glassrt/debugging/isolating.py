@@ -47,6 +47,8 @@ def isolate(
     if finding and finding.kind == Kind.NAN:
         makers = (n for n in nodes if any(nans_in(values[x]).any() for x in n.output if x))
         if maker := next(makers, None):
+            if programs.options.precisions.half == dtypes.FLOAT16:
+                values = {**values, **_overflowed(model, maker, values)}
             nodes, suspect = [maker], None if any(subgraphs(maker)) else _blame(maker, values)
     return _cut(programs, model, nodes, values), suspect
 
@@ -70,6 +72,17 @@ def _values(programs: Programs, model: onnx.ModelProto, inputs: Arrays, names: l
         warnings.simplefilter("ignore", GlassWarning)
         options = BuildOptions(programs.options.precision, shapes)
         return Engine(Programs(source, options, target, None)).run(inputs)
+
+
+def _overflowed(model: onnx.ModelProto, node: onnx.NodeProto, values: Arrays) -> Arrays:
+    """The node's computed operands, with FP16's range. They were fetched with FP32's."""
+    computed = {
+        x for other in model.graph.node if other.op_type != "Constant" for x in other.output
+    }
+    names = [x for x in names_read(node) if x in computed and values[x].dtype == dtypes.FLOAT32]
+    with np.errstate(over="ignore"):
+        narrow = {name: values[name].astype(np.float16) for name in names}
+    return {name: np.where(np.isinf(x), x, values[name]) for name, x in narrow.items()}
 
 
 def _blame(node: onnx.NodeProto, values: Arrays) -> Suspect:

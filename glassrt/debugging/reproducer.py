@@ -18,6 +18,7 @@ from glassrt.debugging.case import Case
 from glassrt.frontend.plugin_nodes import FORMAT_ATTRIBUTE
 from glassrt.plan.plan import PluginStep, TensorAttribute
 from glassrt.plugins.on_host import from_memory, operands_of
+from glassrt.precisions import EIGHT_BIT
 
 _LARGEST_INLINE_MODEL = 1 << 30
 
@@ -32,6 +33,14 @@ class SmallModel:
     @property
     def plugin_flags(self) -> list[str]:
         return [word for file in dict.fromkeys(self.plugin_files) for word in ("--plugin", file)]
+
+    def precision_flags(self, precision: str, inputs_file: str) -> list[str]:
+        flags = ["--precision", precision]
+        if precision not in EIGHT_BIT:
+            return flags
+        if self.inputs and not self.plugin_files:  # samples would need a plugin's reference
+            return [*flags, "--samples", inputs_file]
+        return [*flags, "--calibration", "per-token"]
 
 
 def typed(name: str, array: np.ndarray) -> onnx.ValueInfoProto:
@@ -90,7 +99,7 @@ def write(
     )
     write_npz(folder / "inputs.npz", {name: _savable(x) for name, x in small.inputs.items()})
     words = ["glassrt", "run", str(folder / "model.onnx"), "--debug", "--target", target]
-    words += ["--precision", precision]
+    words += small.precision_flags(precision, str(folder / "inputs.npz"))
     words += ["--input", str(folder / "inputs.npz")] * bool(small.inputs)
     words += small.plugin_flags
     command = shlex.join(words)

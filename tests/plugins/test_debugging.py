@@ -1,5 +1,6 @@
 """A debug run names the node, the tensor and the line."""
 
+import json
 import shlex
 
 import numpy as np
@@ -197,6 +198,26 @@ def test_the_first_nan_of_a_model_with_no_plugin_is_pinned_on_one_node(target):
     )
     if target == "cpu":
         assert rerun(found).error.startswith('NaN in Sqrt "root"')
+
+
+@pytest.mark.parametrize(
+    ("precision", "keywords", "last", "advice"),
+    [
+        ("int8", {"calibration": "per-token"}, "n = Neg(k)  y = Log(n)", ""),
+        ("fp16", {}, "y = Softmax(k)", 'Its input "k" already has elements that are not finite'),
+    ],
+)
+def test_a_nan_in_a_narrow_precision_is_reproduced(tmp_path, precision, keywords, last, advice):
+    text = f"(float[2,32] x) => (y) {{ m = MatMul(x, w)  k = Relu(m)  {last} }}"
+    proto = model(text, w=np.full((32, 32), 300, np.float32))
+    engine = glassrt.build(proto, precision, target="cpu", **keywords)
+    x = np.full((2, 32), 300 if advice else 1, np.float32)
+    with pytest.raises(glassrt.DebugError, match=advice or "Log") as caught:
+        engine.context(debug=True, reproducer_dir=tmp_path).run({"x": x})
+    _, *again = shlex.split(str(caught.value).splitlines()[-1])
+    done = glassrt_command(*again, "--reproducer-dir", tmp_path, "--json")
+    finding = json.loads(done.out)["finding"]
+    assert (finding["kind"], finding["node"]) == ("NaN", "y")
 
 
 def test_a_nan_that_the_model_masks_or_is_given_is_only_a_notice():
