@@ -95,6 +95,20 @@ def test_copy_engine_tactics(copy_engine, resident, splits, n, wide, kernel_targ
         assert any(".load([" in kernel["source"] for kernel in engine.describe()["kernels"])
 
 
+@pytest.mark.parametrize("copy_engine", [1, 2])
+def test_copy_engine_with_rows_that_the_data_counts(copy_engine, kernel_target, tactic_order):
+    tactic_order(lambda tactics: [ContractionTactic(64, 64, 64, copy_engine=copy_engine, stages=2)])
+    proto = model(
+        """(float[n,64] x, bool[n] keep) => (y) {
+            kept = Compress<axis=0>(x, keep)  h = MatMul(kept, w)
+            r = Relu(h)  y = MatMul(r, w) }""",
+        w=normal(64, 64, scale=0.2),
+    )
+    feeds = [{"x": normal(150, 64), "keep": normal(150) > limit} for limit in (-9, 0, 9)]
+    engine = check(proto, *feeds, target=kernel_target, precision="fp16")
+    assert "TMA" in engine.describe()["steps"][-1]["tactic"]
+
+
 def test_an_output_that_later_steps_read_is_stored_once(kernel_target):
     proto = model(
         """(float[n,16] past, float[1,16] x) => (present, y) {

@@ -80,7 +80,8 @@ def generate(
     kernel = Kernel(
         template.name, source, parameters, tactic.warps, tactic.stages, dependent_launch
     )
-    guard = writer.guard + ([] if wide else _fits_32_bits(writer))
+    guard = [sym.lower_bound(dim) for dim in writer.guard]  # the host cannot see device dims
+    guard += [] if wide else _fits_32_bits(writer)
     guard = [dim for dim in dict.fromkeys(guard) if not sym.provably_le(0, dim)]
     return Candidate(tactic, kernel, writer.grid, arguments, guard, wide, writer.turns)
 
