@@ -125,3 +125,10 @@ def test_each_maximum_equals_one_of_its_elements(dtype, scores, target):
 def test_tiny_values_do_not_underflow(target):
     body = "a = MatMul(x, w) s = Mul(a, tiny) m = ReduceMean(s, first) y = Sub(s, m)"
     check_fp16("float[n, 16] x", body, {"x": normal(6, 16)}, target, tiny=1e-7)
+
+
+def test_a_tiny_bias_leaves_its_layer_in_half_precision(kernel_target):
+    body = "p = MatMul(x, w) a = Add(p, bias) r = Relu(a) y = MatMul(r, u)"
+    bias = normal(16, scale=1e-6)
+    engine = check_fp16("float[n, 16] x", body, {"x": normal(6, 16)}, kernel_target, bias=bias)
+    assert [step["operand_type"] for step in engine.describe()["steps"]] == ["float16"] * 2

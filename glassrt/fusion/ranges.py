@@ -212,10 +212,20 @@ def _operands_that_matter(value: Value) -> list[Value]:
     if is_function(value, "minimum", "maximum") and value.inputs[1].scalar is not None:
         never_reached = (value.inputs[1].scalar > 0) == is_function(value, "minimum")
         return list(value.inputs[: 2 - never_reached])
+    if is_function(value, "add") and _is_negligible_bias(*value.inputs):
+        return [value.inputs[0]]
     if isinstance(value.op, Sample):
         return [value.inputs[1], *value.op.images(value.inputs)]
     # Indices and conditions say nothing about the size of the result.
     return [x for x in value.inputs if dtypes.is_float(x.dtype) or isinstance(value.op, Cast)]
+
+
+def _is_negligible_bias(x: Value, bias: Value) -> bool:
+    """A tiny table needs FP32 for itself, but not for the activation that it is added to."""
+    if is_function(x, "mul") and x.inputs[1].array is not None:  # a norm's gain
+        x = x.inputs[0]
+    activation = x.op.role is Role.ANCHOR or isinstance(x.op, Normalize)
+    return activation and bias.array is not None and abs(bias.array).max(initial=0) < _TINY
 
 
 def _is_square(value: Value) -> bool:
