@@ -69,3 +69,33 @@ def test_batch_first_layout(target):
         given | {name: given[name].swapaxes(0, 1) for name in ("x", "h")}
     )
     assert_matches({"y": np.moveaxis(got["y"], 0, 2), "last": got["last"].swapaxes(0, 1)}, expected)
+
+
+@pytest.mark.parametrize("steps", ["t", 5, 16, 19])
+@pytest.mark.parametrize("lengths", ["lengths", '""'])
+def test_sequences_that_take_several_trips(target, steps, lengths):
+    proto = layer("LSTM", 'direction = "bidirectional"', steps, lengths)
+    counts = (8, 9) if steps == "t" else (steps,)
+    check(proto, *(feed(n, [n, n - 2], 2) for n in counts), target=target)
+
+
+def test_a_step_takes_two_kernels_for_both_directions():
+    proto = layer("LSTM", 'direction = "bidirectional"')
+    titles = step_titles(glassrt.build(proto, target="emulator"))
+    first = titles.index("matmul+add", titles.index("while"))
+    assert titles[first:][:16:2] == ["matmul+add"] * 8
+
+
+def test_the_cell_keeps_small_changes_in_half_precision(target):
+    """The cell starts at 1, and each step adds less than half of FP16's spacing there."""
+    gates = np.repeat(np.float32([30, 30, 30, 4e-4, 0, 0, 0, 0]), 4)[None]
+    proto = model(
+        """(float[t,1,4] x) => (c) {
+            y, h, c = LSTM <hidden_size = 4> (x, w, w, b, "", one, one) }""",
+        w=np.zeros((1, 16, 4), np.float32),
+        b=gates,
+        one=np.ones((1, 1, 4), np.float32),
+    )
+    given = {"x": normal(24, 1, 4)}
+    got = glassrt.build(proto, "fp16", target=target, opt_level=0).run(given)
+    assert_matches(got, oracle(proto)(given), 1e-3)

@@ -40,6 +40,7 @@ class Precision:
         self.choices = choices
         self.mode, self.half = choices.default, choices.half
         self._graph = graph
+        self._is_loop_body = outer is not None and isinstance(outer[1].op, While)
         self._storage: dict[Value, DType] = {}
         if outer is not None:
             types = map(outer[0].storage, subgraph_operands(outer[1]))
@@ -78,6 +79,7 @@ class Precision:
         graph = self._graph
         multiplied, only_multiplied = self._multiplied_values()
         exact = self._fixed_values() | self._sensitive_values() | self._values_asked_for()
+        exact |= self._accumulated_values()
         sampled = {x for n in graph.nodes if isinstance(n.op, Sample) for x in n.inputs[2:]}
         halves = []
         rounded: set[Value] = set()  # downstream of tensor cores, so no longer exact anyway
@@ -153,6 +155,19 @@ class Precision:
             if node.output in scores and (_adds_mask(node) or not masked.isdisjoint(node.inputs)):
                 masked.add(node.output)
         return positions | masked
+
+    def _accumulated_values(self) -> set[Value]:
+        """A loop's state on its way through a trip. Rounding it would add up over the trips."""
+        graph = self._graph
+        found: set[Value] = set()
+        for old, new in zip(graph.inputs, graph.outputs) if self._is_loop_body else ():
+            feeding = self._feeding([new], through=lambda node: node.op.role is Role.POINTWISE)
+            state = {old}
+            for node in graph.nodes:
+                if node.output in feeding and node.op.role is Role.POINTWISE:
+                    state.update(() if state.isdisjoint(node.inputs) else node.outputs)
+            found |= state
+        return found
 
     def _feeding(self, values: Iterable[Value], through: Callable[[Node], bool]) -> set[Value]:
         found = set(values)

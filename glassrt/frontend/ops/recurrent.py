@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from glassrt import dtypes
+from glassrt import symbolic as sym
 from glassrt.errors import ModelError, UnsupportedError
 from glassrt.frontend.ops.activations import (
     elu,
@@ -23,7 +24,8 @@ from glassrt.ir import Value, ops
 from glassrt.ir.ops.loops import Trip
 from glassrt.symbolic import Dim
 
-Activation = Callable[[Value], Value]
+# A trip of a loop costs as much as several kernels, so each takes this many steps.
+_STEPS_PER_TRIP = 8
 
 # Each function, and the defaults of the alpha and the beta that it takes.
 _ACTIVATIONS: dict[str, tuple[Callable[..., Value], tuple[float, ...]]] = {
@@ -42,15 +44,23 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Value], tuple[float, ...]]] = {
 _BACKWARDS = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
 
 
+@dataclass(frozen=True)
+class Activation:
+    function: Callable[..., Value]
+    settings: tuple[float, ...]
+
+    def __call__(self, x: Value) -> Value:
+        return self.function(*self.settings, x)
+
+
 @dataclass
 class Cell:
-    """One direction's part of a layer."""
+    """A layer's recurrence. Its tensors, and those that it takes, begin with the direction."""
 
-    number: int
     size: Dim
-    weights: Value  # [gates * size, size]
-    bias: Value  # of the recurrence
-    functions: list[Activation]
+    weights: Value  # [directions, gates * size, size]
+    bias: Value  # [directions, 1, gates * size]
+    functions: list[list[Activation]]  # for each direction
     clip: float | None
 
     def gate(self, x: Value, number: int, count: int = 1) -> Value:
@@ -58,13 +68,16 @@ class Cell:
 
     def recur(self, h: Value, gate: int, count: int = 1) -> Value:
         """The recurrence of `count` gates, with its bias."""
-        weights = self.gate(ops.transpose(self.weights, [1, 0]), gate, count)
+        weights = self.gate(ops.transpose(self.weights, [0, 2, 1]), gate, count)
         return ops.matmul(h, weights) + self.gate(self.bias, gate, count)
 
-    def activate(self, function: int, x: Value) -> Value:
-        if self.clip is not None:
+    def activate(self, function: int, x: Value, clipped: bool = True) -> Value:
+        if clipped and self.clip is not None:
             x = ops.minimum(ops.maximum(x, -self.clip), self.clip)
-        return self.functions[function](x)
+        first, last = self.functions[0][function], self.functions[-1][function]
+        if first == last:
+            return first(x)
+        return ops.where(ops.iota(2, 0, x.rank) < 1, first(x), last(x))
 
 
 # From a cell, its projected input and its states, to the next states. The first is the output.
@@ -94,6 +107,7 @@ def _run_layer(
     if bias is None:
         bias = ops.full((count, 2 * gates * size), 0, x.dtype)
     bias = ops.reshape(bias, (count, 2, gates * size))
+    input_bias, own_bias = (ops.slice_axis(bias, 1, i, 1) for i in range(2))
     if lengths is not None:
         lengths = ops.reshape(ops.cast(lengths, dtypes.INT64), (batch, 1))
         ops.check((lengths >= 0) & (lengths <= steps), "a sequence length is out of range")
@@ -105,44 +119,56 @@ def _run_layer(
     ]
 
     chosen, each = _activations(functions * count, *activations), len(functions)
-    cells = [
-        Cell(d, size, _pick(r, d), _pick(_pick(bias, d), 1), chosen[d * each :][:each], clip)
-        for d in range(count)
-    ]
-    projected = [
-        ops.matmul(x, ops.transpose(_pick(w, d), [1, 0])) + _pick(_pick(bias, d), 0)
-        for d in range(count)
-    ]
+    cell = Cell(size, r, own_bias, [chosen[d * each :][:each] for d in range(count)], clip)
+    projected = ops.matmul(x, ops.transpose(ops.reshape(w, (count * gates * size, width)), [1, 0]))
+    projected += ops.reshape(input_bias, (count * gates * size,))
+    projected = ops.move_axis(ops.reshape(projected, (steps, batch, count, gates * size)), 2, 1)
+    few = isinstance(steps, int) and 0 < steps <= _STEPS_PER_TRIP  # which need no loop
+    together = sym.hint(steps) if few else _STEPS_PER_TRIP
+    sign = ops.constant([-1 if b else 1 for b in backwards])
+    start = ops.dims_tensor([steps - 1 if b else 0 for b in backwards], (count,))
 
-    def trip(number: Value, carried: list[Value]) -> Trip:
-        states, rows = [], []
-        for d, cell in enumerate(cells):
-            time = (steps - 1) - number if backwards[d] else number
-            old = carried[d * len(starts) :][: len(starts)]
-            new = step(cell, ops.gather(projected[d], time, strict=False), *old)
-            live = ops.constant(True) if lengths is None else time < lengths
-            states += [ops.where(live, a, b) for a, b in zip(new, old)]
-            rows.append(ops.where(live, new[0], 0))
-        return Trip(states, rows)
+    def trip(number: Value, states: list[Value]) -> Trip:
+        # What needs the trip's number is stored first, so that its steps have two kernels each.
+        done = number * together + ops.iota(together, 0, 2)
+        times = start + sign * done
+        given = ops.gather(projected, times, ops.iota(count), strict=False)
+        given = given if few else ops.copy(given)
+        live = None if sym.modulo(steps, together) == 0 else ops.unsqueeze(done < steps, 2, 3)
+        if lengths is not None:
+            within = ops.unsqueeze(times, 2, 3) < lengths
+            live = within if live is None else live & within
+        live = live if live is None else ops.copy(live)
+        rows = []
+        for offset in range(together):
+            new = step(cell, _pick(given, offset), *states)
+            if live is not None:
+                new = [ops.where(_pick(live, offset), a, b) for a, b in zip(new, states)]
+            states = new
+            rows.append(states[0])
+        return Trip(states, [ops.stack(rows, 0)])
 
-    first = [_pick(state, d) for d in range(count) for state in starts]
-    if steps == 1:  # a streaming model's single step needs no loop
-        only = trip(ops.constant(0, dtypes.INT64), first)
-        finals, stacks = list(only.carried), [ops.unsqueeze(row, 0) for row in only.rows]
+    trips = sym.ceildiv(steps, together)
+    if few:
+        finals, (log,), _ = trip(ops.constant(0, dtypes.INT64), starts)
     else:
-        finals, stacks = ops.loop(trip, first, steps)
-    y = ops.stack(
-        [ops.slice_axis(s, 0, steps - 1, steps, -1) if b else s for s, b in zip(stacks, backwards)],
-        1,
-    )
+        finals, (log,) = ops.loop(trip, starts, trips)
+    log = ops.reshape(log, (trips * together, count, batch, size))
+    y = ops.concat([_in_time_order(log, d, steps, b) for d, b in enumerate(backwards)], 1)
     if lengths is not None:  # as in ONNX Runtime, an empty sequence ends with states of zero
+        y = ops.where(ops.iota(steps, 0, y.rank) < lengths, y, 0)
         finals = [ops.where(lengths > 0, state, 0) for state in finals]
-    last = [ops.stack(finals[i :: len(starts)], layout) for i in range(len(starts))]
+    last = [ops.move_axis(state, 0, layout) for state in finals]
     return (ops.move_axis(y, 2, 0) if layout else y, *last)
 
 
 def _pick(x: Value, number: int) -> Value:
     return ops.squeeze(ops.slice_axis(x, 0, number, 1), 0)
+
+
+def _in_time_order(log: Value, direction: int, steps: Dim, backwards: bool) -> Value:
+    rows = ops.slice_axis(log, 1, direction, 1)
+    return ops.slice_axis(rows, 0, steps - 1 if backwards else 0, steps, -1 if backwards else 1)
 
 
 def _activations(
@@ -157,7 +183,7 @@ def _activations(
         if name.lower() not in _ACTIVATIONS:
             raise UnsupportedError(f"unknown activation {name!r}")
         function, settings = _ACTIVATIONS[name.lower()]
-        found.append(partial(function, *[next(it, d) for it, d in zip(given, settings)]))
+        found.append(Activation(function, tuple(next(it, d) for it, d in zip(given, settings))))
     return found
 
 
@@ -235,21 +261,24 @@ def lstm(
     input_forget: int = 0,
 ) -> tuple[Value, ...]:
     def step(cell: Cell, given: Value, h: Value, c: Value) -> list[Value]:
-        total = cell.recur(h, 0, 4) + given  # input, output, forget, cell
+        own = cell.recur(h, 0, 4)  # input, output, forget, cell
+
+        def total(number: int) -> Value:
+            return cell.gate(own, number) + cell.gate(given, number)
 
         def gate(number: int, seen: Value) -> Value:
-            part = cell.gate(total, number)
+            part = total(number)
             if peepholes is not None:
-                part += cell.gate(_pick(peepholes, cell.number), number) * seen
+                part += cell.gate(peepholes, number) * seen
             return cell.activate(0, part)
 
         admit = gate(0, c)
         keep = 1 - admit if input_forget else gate(2, c)
-        c = keep * c + admit * cell.activate(1, cell.gate(total, 3))
-        return [gate(1, c) * cell.functions[2](c), c]
+        c = keep * c + admit * cell.activate(1, total(3))
+        return [gate(1, c) * cell.activate(2, c, clipped=False), c]
 
     if peepholes is not None:
-        peepholes = ops.reshape(peepholes, (r.shape[0], 3 * r.shape[-1]))
+        peepholes = ops.reshape(peepholes, (r.shape[0], 1, 3 * r.shape[-1]))
     options = direction, layout, hidden_size, clip, (activations, activation_alpha, activation_beta)
     tensors, initial = (x, w, r, bias, lengths), [initial_h, initial_c]
     return _run_layer(step, 4, ["sigmoid", "tanh", "tanh"], tensors, initial, *options)
