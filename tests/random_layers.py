@@ -47,6 +47,15 @@ def upsample(g, x):
     return g.node("Resize", x, no_region, scales, shape=shape, mode=mode)
 
 
+def pixel_shuffle(g, x):
+    if not is_image(x) or x.rank != 4:
+        return None
+    filters = g.weight(32, x.shape[1], 1, 1, scale=x.shape[1] ** -0.5)
+    x = g.node("Conv", x, filters, g.weight(32), shape=with_dim(x.shape, 1, 32))
+    shape = (x.shape[0], 8, *(each_run(lambda size: 2 * size, dim) for dim in x.shape[2:]))
+    return g.view("DepthToSpace", x, shape=shape, blocksize=2, mode=g.pick(["CRD", "CRD", "DCR"]))
+
+
 def compress(g, x):
     """The result's size is known only on the device."""
     if x.rank == 0 or x.may_be_empty:
@@ -153,4 +162,4 @@ def loop(g, x):
 
 ANY_TYPE = {compress: 3, scatter: 1, arg_max: 1, mirror: 1, through_another_type: 1}
 ANY_TYPE |= {wide_concat: 0.5, branch: 1, loop: 0.5}
-FLOAT_ONLY = {group_norm: 2, upsample: 2}
+FLOAT_ONLY = {group_norm: 2, upsample: 2, pixel_shuffle: 2}

@@ -11,6 +11,7 @@ import glassrt
 from glassrt.fusion import Kind, demand
 from glassrt.fusion.grouping import _Grouper
 from glassrt.ir import Role
+from glassrt.kernels import windows
 from glassrt.passes import long_rows
 from glassrt.passes.rewrite import Rewriter
 from tests.random_graphs import RandomGraph
@@ -25,12 +26,13 @@ LEAST_SIZES = {
         (long_rows, "_LARGE_GROUP"),
         (legalize, "_LARGE_IMAGE"),
         (demand, "LARGE_OPERAND"),
+        (windows, "_LEAST_SHARE"),
     ]
 }
 
 
 def settings(seed, graph, monkeypatch):
-    """Some seeds get the rewrites that only large tensors would."""
+    """Some seeds get the rewrites and tactics that only large tensors would."""
     for module, name in LEAST_SIZES:
         monkeypatch.setattr(module, name, LEAST_SIZES[module, name] * (seed % 2))
     return {

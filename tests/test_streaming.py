@@ -9,6 +9,7 @@ import glassrt
 from glassrt.errors import OutOfMemoryError
 from glassrt.kernels.contraction_tactics import ContractionTactic
 from glassrt.kernels.plane_tactics import PlaneTactic
+from glassrt.kernels.windows import StripTactic
 from glassrt.options import parse_memory_limit
 from glassrt.runtime.streaming import streamer
 from tests.command_line import glassrt_command
@@ -97,6 +98,18 @@ def test_inputs_and_outputs_larger_than_the_limit(tactic, kernel_target, convolv
     )
     layouts = {"x": "channels_last", "y": "channels_last"}
     run_streamed(proto, {"x": normal(1, 16, 23, 70)}, 96 * KIB, kernel_target, io_layouts=layouts)
+
+
+def test_strips_of_a_depthwise_convolution_take_slabs(kernel_target, tactic_order):
+    tactic_order(lambda _: [StripTactic(8, 64, 4)])
+    proto = model(
+        f"({image(16, 2)} x) => (y) {{ y = Conv<group=16, {same(2)}>(x, w) }}",
+        w=normal(16, 1, 3, 3),
+    )
+    layouts = {"x": "channels_last", "y": "channels_last"}
+    feed = {"x": normal(1, 16, 90, 14)}
+    engine, _ = run_streamed(proto, feed, 96 * KIB, kernel_target, io_layouts=layouts)
+    assert "strips of 4" in engine.describe()["steps"][0]["tactic"]
 
 
 def test_with_no_room_for_windows_kernels_use_the_host_directly(kernel_target):

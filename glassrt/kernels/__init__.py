@@ -22,6 +22,7 @@ from glassrt.kernels.scatter import ScatterFoldTemplate, ScatterTemplate, WriteR
 from glassrt.kernels.sorting import SortTemplate
 from glassrt.kernels.suppression import SuppressTemplate
 from glassrt.kernels.template import Template
+from glassrt.kernels.windows import WindowTemplate, slides_windows
 
 # For the ops that own their kernel.
 TEMPLATES: dict[type, type[Template]] = {
@@ -41,6 +42,8 @@ TEMPLATES: dict[type, type[Template]] = {
 def template_for(group: Group, precision: Precision, hardware: Hardware) -> Template:
     if group.kind is Kind.POINTWISE and isinstance(group.root.op, Sample):
         return SampleTemplate(group, precision, hardware)
+    if group.kind is Kind.POINTWISE and slides_windows(group):
+        return WindowTemplate(group, precision, hardware)
     if group.kind in (Kind.POINTWISE, Kind.ROWS):
         kind = RowTemplate if group.kind is Kind.ROWS else PointwiseTemplate
         return kind(group, precision, hardware)

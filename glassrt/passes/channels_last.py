@@ -12,6 +12,7 @@ from glassrt.ir import Graph, Value, ops
 from glassrt.ir.apply import apply
 from glassrt.ir.ops.assemble import Concat
 from glassrt.ir.ops.elementwise import Cast, Pointwise
+from glassrt.ir.ops.linear import Conv
 from glassrt.ir.ops.reductions import Normalize
 from glassrt.ir.ops.views import Broadcast, Input, Reshape, Transpose, inverse
 from glassrt.passes.rewrite import Rewriter, rewrite
@@ -19,7 +20,7 @@ from glassrt.symbolic.indexing import matching_runs
 
 
 def sink_transposes(graph: Graph) -> Graph:
-    return rewrite(graph, _sink, _sink_past_reshape, _group_norm)
+    return rewrite(graph, _sink, _sink_past_reshape, _group_norm, _shuffle_into_filters)
 
 
 def _sink(value: Value, rewriter: Rewriter) -> Value | None:
@@ -54,6 +55,42 @@ def _sink_past_reshape(value: Value, rewriter: Rewriter) -> Value | None:
     order = [*range(len(order), value.rank), *order]  # trailing axes of size 1
     reshaped = apply(Reshape(tuple(value.shape[axis] for axis in order)), x)
     return ops.transpose(reshaped, inverse(order))
+
+
+def _shuffle_into_filters(value: Value, rewriter: Rewriter) -> Value | None:
+    """A pixel shuffle reorders the channels of a convolution, whose filters can have that order."""
+    if not _innermost_moved(value) or not isinstance(value.inputs[0].op, Reshape):
+        return None
+    assert isinstance(value.op, Transpose)
+    (split,) = value.inputs
+    (image,) = split.inputs
+    first, perm = image.rank - 1, value.op.perm
+    if split.shape[:first] != image.shape[:first] or perm[-1] < first:
+        return None
+    pieces, order = split.shape[first:], [axis - first for axis in perm if axis >= first]
+
+    def reordered(x: Value, axis: int) -> Value:
+        parts = ops.reshape(ops.move_axis(x, axis, 0), (*pieces, -1))
+        moved = ops.transpose(parts, (*order, len(order)))
+        return ops.move_axis(ops.reshape(moved, ops.move_axis(x, axis, 0).shape), 0, axis)
+
+    def made_in_order(x: Value) -> Value | None:
+        if x.array is not None:
+            return x if x.shape[-1] == 1 else reordered(x, -1)
+        if rewriter.uses(x) > 1:
+            return None
+        if isinstance(x.op, Conv) and x.op.groups == 1 and x.inputs[1].array is not None:
+            return apply(x.op, x.inputs[0], reordered(x.inputs[1], 0))
+        if not isinstance(x.op, Pointwise) or any(y.array is None for y in x.inputs[1:]):
+            return None
+        operands = [y for operand in x.inputs if (y := made_in_order(operand)) is not None]
+        return apply(x.op, *operands) if len(operands) == len(x.inputs) else None
+
+    made = made_in_order(image) if rewriter.uses(split) == 1 and image.size != 0 else None
+    if made is None:
+        return None
+    made = ops.reshape(made, (*image.shape[:first], *(pieces[piece] for piece in order)))
+    return ops.transpose(made, [a if a < first else first + order.index(a - first) for a in perm])
 
 
 def _innermost_moved(x: Value) -> bool:

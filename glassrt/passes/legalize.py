@@ -23,6 +23,7 @@ from glassrt.passes.norm_into_matmul import fold_norm_into_matmul
 from glassrt.passes.rewrite import Rewriter, rewrite
 
 _VECTOR_BYTES = 16  # what tensor cores are fed by
+_MERGED_CHANNELS = 32  # measured: 16 is slower on large images, and 64 on small ones
 _MOST_CONCAT_PIECES = 32
 _LARGE_IMAGE = 1 << 14  # elements; below it, a launch costs more than the products saved
 
@@ -73,6 +74,10 @@ def _convolution(value: Value, rewriter: Rewriter) -> Value | None:
         return None
     if op.groups > 1 and channels == 1 and taps <= MAX_UNROLLED:
         return conv_by_reduction(op, _widened(x, value.dtype), _widened(w, value.dtype))
+    if op.groups > 1 and w.array is not None and (factor := _groups_to_merge(op, w)) > 1:
+        merged = _with_groups_merged(op, x, w, factor)
+        packed = _convolution(merged, rewriter)
+        return merged if packed is None else packed
     vector = _VECTOR_BYTES // min(x.dtype.itemsize, 2)  # FP32 values may yet be stored as halves
     if op.groups == 1 and channels % vector and w.array is not None:
         row = sym.hint(w.shape[-2]) * channels
@@ -87,6 +92,29 @@ def _widened(x: Value, dtype: DType) -> Value:
     if x.dtype == dtypes.FLOAT8:
         return dequantize(x, ops.constant(1, dtype))
     return ops.cast(x, dtype)
+
+
+def _groups_to_merge(op: Conv, w: Value) -> int:
+    filters, channels = sym.hint(w.shape[0]) // op.groups, sym.hint(w.shape[-1])
+    most = min(_MERGED_CHANNELS // max(channels, 1), 2 * _MERGED_CHANNELS // max(filters, 1))
+    return max((n for n in range(2, most + 1) if op.groups % n == 0), default=1)
+
+
+def _with_groups_merged(op: Conv, x: Value, w: Value, factor: int) -> Value:
+    """Narrow groups share a tile, with zeros off the diagonal of its weights."""
+    channels, zeros = w.shape[-1], (0,) * (w.rank + 1)
+    filters = sym.floordiv(w.shape[0], op.groups)
+    blocks = ops.reshape(w, (op.groups // factor, factor, filters, *w.shape[1:]))
+    diagonal = [
+        ops.pad(
+            ops.slice_axis(blocks, 1, i, 1),
+            (*zeros, i * channels),
+            (*zeros, (factor - 1 - i) * channels),
+        )
+        for i in range(factor)
+    ]
+    w = ops.reshape(ops.concat(diagonal, 1), (*w.shape[:-1], factor * channels))
+    return apply(dataclasses.replace(op, groups=op.groups // factor), x, w)
 
 
 def _with_whole_vectors(op: Conv, x: Value, w: Value, channels: int, vector: int) -> Value:

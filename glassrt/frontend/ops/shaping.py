@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from glassrt import dtypes
 from glassrt import symbolic as sym
 from glassrt.errors import ShapeError
+from glassrt.frontend.ops.convolution import channels_first, channels_last
+from glassrt.frontend.ops.interpolation import is_model_input
 from glassrt.frontend.registry import (
     Site,
     dims_of,
@@ -200,6 +202,14 @@ def depth_to_space(x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
     batch, channels, height, width = _image_shape(x, blocksize, mode)
     depth, block = sym.floordiv(channels, blocksize**2), (blocksize, blocksize)
     split = (*block, depth) if mode == "DCR" else (depth, *block)
+    if sym.modulo(depth, 8) == 0 and not is_model_input(
+        x
+    ):  # more convolutions are likely to follow
+        blocks = ops.reshape(channels_last(x), (batch, height, width, *split))
+        spread = ops.transpose(blocks, (0, 1, 3, 2, 4, 5) if mode == "DCR" else (0, 1, 4, 2, 5, 3))
+        return channels_first(
+            ops.reshape(spread, (batch, height * blocksize, width * blocksize, depth))
+        )
     blocks = ops.reshape(x, (batch, *split, height, width))
     spread = ops.transpose(blocks, (0, 3, 4, 1, 5, 2) if mode == "DCR" else (0, 1, 4, 2, 5, 3))
     return ops.reshape(spread, (batch, depth, height * blocksize, width * blocksize))

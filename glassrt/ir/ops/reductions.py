@@ -101,6 +101,9 @@ class UnrolledReduce(Reduce):
             item = reader.read(x, source)
             total = reader.call(COMBINERS[self.kind], x.dtype, total, item) if total else item
         assert total is not None
+        return self.finished(reader, x, total)
+
+    def finished(self, reader: Reader, x: Value, total: Element) -> Element:
         if self.kind != "mean":
             return total
         count = reader.literal(sym.hint(self.row_length(x)), x.dtype)
