@@ -231,7 +231,7 @@ def build(
     """
     from glassrt.accuracy.choice import Request, choose_precisions
     from glassrt.accuracy.samples import read_samples
-    from glassrt.frontend.importer import declared_signature
+    from glassrt.frontend.declared import input_specs
     from glassrt.frontend.model_file import read_model
 
     options = BuildOptions.parse(
@@ -250,7 +250,7 @@ def build(
     given = PluginSet(plugins)
     given.check = check_plugins
     if samples is not None:
-        given.samples = [*read_samples(samples, declared_signature(source, options).inputs)]
+        given.samples = [*read_samples(samples, input_specs(source, options))]
     here = dataclasses.replace(here, plugins=given)
     request = Request(given.samples, calibration, calibration_cache, tolerance, promote)
     chosen = choose_precisions(source, options, here, request)

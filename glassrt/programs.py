@@ -34,7 +34,7 @@ class Programs:
         self.generation = 0  # counts the refits that replaced programs
         self.general = ready or self._compile(options, {})
         if self.general is None:
-            from glassrt.frontend.importer import declared_signature
+            from glassrt.frontend.declared import declared_signature
 
             self.signature = declared_signature(source, options)
         else:
@@ -152,6 +152,11 @@ class Programs:
         self._special[key] = program
         if len(self._special) > _MOST_KEPT:
             self._special.popitem(last=False)
+        if self.general is None:  # the file may have left out an output's type, or have it wrong
+            self.signature.outputs = [
+                dataclasses.replace(declared, dtype=found.dtype)
+                for declared, found in zip(self.signature.outputs, program.signature.outputs)
+            ]
 
     def _compile(
         self, options: BuildOptions, fixed: dict[str, np.ndarray], by_shape: bool = False

@@ -57,8 +57,13 @@ def _measure(
 ) -> tuple[dict[str, float] | None, str]:
     """At the typical shapes, which the floors and the memory are given for."""
     specs, random = {spec.name: spec for spec in engine.inputs}, np.random.default_rng(0)
-    shapes = complete_shapes(engine.inputs, {})
     given = name_inputs(read_inputs(arguments), list(specs))
+    unranked = [name for name, spec in specs.items() if not spec.has_rank]
+    if missing := [name for name in unranked if name not in given]:
+        note = f'Times were not measured: the model gives no rank for "{missing[0]}". Use -i.'
+        notice(note)
+        return None, note
+    shapes = complete_shapes(engine.inputs, {name: given[name].shape for name in unranked})
     for name, array in given.items():
         if name not in specs:
             raise InputError(f'unknown input "{name}"; the model\'s inputs are {list(specs)}')

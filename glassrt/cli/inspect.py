@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import typer
 
 import glassrt
+from glassrt.abridging import abridged
 from glassrt.cli import output, summaries
 from glassrt.cli.build_flags import BuildFlags
 from glassrt.cli.flags import Inputs, Json, Subject, usage_error
@@ -15,6 +16,7 @@ from glassrt.errors import GlassError
 from glassrt.units import in_units
 
 Step = dict[str, Any]
+_LONGEST_GUARD = 200
 
 
 def inspect(
@@ -117,7 +119,7 @@ def _show_step(number: int, step: Step) -> None:
         "grid": [step.get("grid")],
         "slabs": [step.get("slabs")],
         "variants": list(map(_variant, variants)) if len(variants) > 1 else [],
-        "writes": step["writes"],
+        "writes": map(abridged, step["writes"]),
         "fusion stopped": step.get("fusion_stopped", []),
     }
     output.table(
@@ -134,8 +136,10 @@ def _show_step(number: int, step: Step) -> None:
 
 
 def _variant(variant: dict[str, Any]) -> str:
-    condition = f"if {' and '.join(variant['guard'])}" if variant["guard"] else "otherwise"
-    return f"{variant['tactic']}, {condition}"
+    guard = " and ".join(variant["guard"])
+    if len(guard) > _LONGEST_GUARD:
+        guard = "the sizes pass its guard, which --json has"
+    return f"{variant['tactic']}, " + (f"if {guard}" if guard else "otherwise")
 
 
 def _trial(trial: dict[str, Any]) -> tuple[str, str, str]:

@@ -17,6 +17,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from glassrt.abridging import abridged
 from glassrt.errors import GlassWarning
 from glassrt.escaping import plain, plain_lines
 
@@ -87,7 +88,7 @@ def duration(microseconds: float) -> str:
 
 
 def shape(dims: Iterable[object]) -> str:
-    return f"[{', '.join(map(str, dims))}]"
+    return abridged(f"[{', '.join(map(str, dims))}]")
 
 
 def counted(number: int, noun: str) -> str:

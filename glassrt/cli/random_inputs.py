@@ -14,6 +14,9 @@ from glassrt.runtime.program import Shapes
 
 def complete_shapes(specs: Sequence[TensorSpec], known: Mapping[str, tuple[int, ...]]) -> Shapes:
     """Other inputs follow the known ones where they share dims, and are typical elsewhere."""
+    for spec in specs:
+        if not spec.has_rank and spec.name not in known:
+            raise InputError(f'the model does not give the rank of "{spec.name}"; pass --shape')
     symbols = sym.symbols_in(*(dim for spec in specs for dim in spec.shape))
     sizes = {symbol.key: symbol.hint for symbol in symbols}
     for spec in specs:

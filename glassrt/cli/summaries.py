@@ -48,7 +48,7 @@ def show_summary(description: dict[str, Any]) -> None:
 
 
 def _range(tensor: dict[str, Any]) -> str:
-    if all(isinstance(dim, int) for dim in tensor["shape"]):
+    if all(isinstance(dim, int) or dim == "..." for dim in tensor["shape"]):
         return ""
     typical = f"typically {output.shape(tensor['opt'])}"
     if "min" not in tensor:

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-import difflib
 from collections import ChainMap
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,16 +14,16 @@ from glassrt import dtypes
 from glassrt import symbolic as sym
 from glassrt.errors import BuildError, ModelError, UnsupportedError
 from glassrt.frontend import limits
+from glassrt.frontend.extra_outputs import add_outputs
 from glassrt.frontend.inputs import (
-    Declared,
     ElementSymbol,
+    check_shape_names,
     declared_inputs,
     io_dtype,
     symbolic_inputs,
 )
 from glassrt.frontend.model_file import proto_of
 from glassrt.frontend.nodes import NodeImporter, name_new_nodes
-from glassrt.frontend.order import subgraphs
 from glassrt.ir import Graph, Value, ops, small_tensors
 from glassrt.ir.allowance import new_allowance
 from glassrt.ir.scope import new_scope
@@ -49,17 +48,19 @@ def import_model(
 ) -> ImportedModel:
     """`fixed` gives inputs whose values the graph is specialized for."""
     model = proto_of(source)
-    _add_outputs(model.graph, options.extra_outputs)
+    add_outputs(model.graph, options.extra_outputs)
     importer = NodeImporter(model, source, plugins)
     importer.plugins.require(options.plugins, "compiling it again needs that")
     importer.refuse_unsupported(model.graph)
     limits.check_calls(model.graph, importer.functions, importer.function_called_by)
-    specs = symbolic_inputs(declared_inputs(model.graph), options.shapes)
-    known = [spec.name for spec in specs] + [info.name for info in model.graph.output]
+    inputs = declared_inputs(model.graph)
+    check_shape_names(inputs, options.shapes)
+    known = [x.name for x in inputs] + [info.name for info in model.graph.output]
     for name in options.io_dtypes:
         if name not in known:
             raise BuildError(f'io_dtypes names "{name}", but the inputs and outputs are {known}')
 
+    specs = symbolic_inputs(inputs, options.shapes)
     try:
         imported = _import_graph(importer, model.graph, specs, options, fixed or {})
     except ModelError:
@@ -76,50 +77,6 @@ def import_model(
         for spec in specs
     ]
     return _import_graph(importer, model.graph, specs, options, fixed or {})
-
-
-def declared_signature(source: SourceModel, options: BuildOptions) -> Signature:
-    """What the file says of its inputs and outputs, for a model that cannot be imported yet."""
-    graph = proto_of(source).graph
-    _add_outputs(graph, options.extra_outputs)
-
-    def spec(declared: Declared) -> TensorSpec:
-        dims = (d if isinstance(d, int) else sym.symbol(d or "?") for d in declared.dims or ())
-        dtype = io_dtype(declared.name, declared.dtype, options.io_dtypes)
-        return TensorSpec(declared.name, dtype, tuple(dims))
-
-    typed = [Declared.of(info) for info in graph.output if info.type.tensor_type.elem_type]
-    return Signature(list(map(spec, declared_inputs(graph))), list(map(spec, typed)))
-
-
-def _add_outputs(graph: onnx.GraphProto, names: Sequence[str]) -> None:
-    if not names:
-        return
-    described = {info.name: info for info in (*graph.value_info, *graph.input)}
-    tensors = [name for node in graph.node for name in node.output if name]
-    tensors += [item.name for items in (graph.input, graph.initializer) for item in items]
-    outputs, known = {info.name for info in graph.output}, set(tensors)
-    for name in names:
-        if name not in known:
-            raise BuildError(
-                f'extra_outputs names "{name}", {_why_no_tensor(graph, name, tensors)}'
-            )
-        if name not in outputs:
-            graph.output.append(described.get(name) or onnx.ValueInfoProto(name=name))
-
-
-def _why_no_tensor(graph: onnx.GraphProto, name: str, tensors: list[str]) -> str:
-    def makes_inside(node: onnx.NodeProto) -> bool:
-        children = (child for inner in subgraphs(node) for child in inner.node)
-        return any(name in child.output or makes_inside(child) for child in children)
-
-    for node in graph.node:
-        if node.name == name:
-            return f"which is a node; its outputs are {list(node.output)}"
-        if makes_inside(node):
-            return f'which exists only inside the {node.op_type} "{node.name}"'
-    close = difflib.get_close_matches(name, tensors)
-    return "which is no tensor of the model" + f"; the nearest names are {close}" * bool(close)
 
 
 def _import_graph(

@@ -85,11 +85,14 @@ def io_dtype(name: str, own: DType, chosen: Mapping[str, str]) -> DType:
     return dtypes.by_name(chosen[name]) if name in chosen else own
 
 
-def symbolic_inputs(inputs: list[Declared], profiles: Mapping[str, Profile]) -> list[TensorSpec]:
+def check_shape_names(inputs: list[Declared], profiles: Mapping[str, Profile]) -> None:
     names = [declared.name for declared in inputs]
     for name in profiles:
         if name not in names:
             raise BuildError(f'a shape was given for "{name}", but the inputs are {names}')
+
+
+def symbolic_inputs(inputs: list[Declared], profiles: Mapping[str, Profile]) -> list[TensorSpec]:
     table = _DimTable()
     shapes: dict[str, list[Dim]] = {}
     axes = []

@@ -17,11 +17,9 @@ def with_io_layouts(model: ImportedModel, layouts: Mapping[str, str]) -> Importe
     if not layouts:
         return model
     graph, signature = model.graph, model.signature
-    names = [spec.name for spec in signature.inputs + signature.outputs]
-    for name in layouts.keys() - names:
-        raise BuildError(f'io_layouts names "{name}", but the inputs and outputs are {names}')
+    check_layout_names(layouts, signature.inputs + signature.outputs)
     inputs, outputs = (
-        [_laid_out(spec, layouts.get(spec.name)) for spec in specs]
+        [laid_out(spec, layouts.get(spec.name)) for spec in specs]
         for specs in (signature.inputs, signature.outputs)
     )
 
@@ -46,7 +44,13 @@ def with_io_layouts(model: ImportedModel, layouts: Mapping[str, str]) -> Importe
     )
 
 
-def _laid_out(spec: TensorSpec, layout: str | None) -> TensorSpec:
+def check_layout_names(layouts: Mapping[str, str], specs: list[TensorSpec]) -> None:
+    names = [spec.name for spec in specs]
+    for name in layouts.keys() - names:
+        raise BuildError(f'io_layouts names "{name}", but the inputs and outputs are {names}')
+
+
+def laid_out(spec: TensorSpec, layout: str | None) -> TensorSpec:
     if layout != "channels_last":
         return spec
     if len(spec.shape) < 3 or on_device(*spec.shape):

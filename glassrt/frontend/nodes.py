@@ -12,6 +12,7 @@ import numpy as np
 import onnx
 
 import glassrt.frontend.ops  # noqa: F401 (fills the registry)
+from glassrt.abridging import abridged
 from glassrt.dtypes import DType
 from glassrt.errors import GlassError, ModelError, UnsupportedError, notice
 from glassrt.frontend import function_bodies, limits, plugin_nodes
@@ -310,7 +311,8 @@ class NodeSite:
     def _located(self, error: GlassError) -> GlassError:
         if getattr(error, "located", False):
             return error
-        operands = [f"  {name}: {x}" for name, x in zip(self.node.input, self.inputs) if name]
+        given = zip(self.node.input, self.inputs)
+        operands = [f"  {name}: {abridged(str(x))}" for name, x in given if name]
         located = type(error)("\n".join([f"{self.label}: {error}", *operands[:8]]))
         located.located = True  # type: ignore[attr-defined]
         return located

@@ -10,12 +10,15 @@ from typing import TypeVar
 import numpy as np
 
 from glassrt import symbolic as sym
+from glassrt.abridging import abridged
 from glassrt.dtypes import DType
 from glassrt.errors import InputError
 from glassrt.symbolic import Dim, Expr, Shape, Symbol
 
 T = TypeVar("T")
 Sizes = dict[str, int]  # a value for each symbol
+# Only an engine that is compiled at first use has tensors of this shape.
+ANY_RANK: Shape = (sym.symbol("..."),)
 
 
 class AssumptionError(InputError):
@@ -40,6 +43,10 @@ class TensorSpec:
     low: tuple[int, ...] | None = None
     high: tuple[int, ...] | None = None
     order: tuple[int, ...] | None = None  # of the axes in memory, if not the model's
+
+    @property
+    def has_rank(self) -> bool:
+        return self.shape != ANY_RANK
 
     def stored(self, items: tuple[T, ...]) -> tuple[T, ...]:
         """Something given for each axis, such as a shape, in the order of memory."""
@@ -117,11 +124,15 @@ class Signature:
         for requirement in self.requirements:
             left, right = (sym.evaluate(d, sizes) for d in (requirement.left, requirement.right))
             if left != right:
-                given = ", ".join(f'"{name}" {list(shape)}' for name, shape in shapes.items())
+                given = {name: str(list(shape)) for name, shape in shapes.items()}
+                given |= {v.input: f"= {read(v.input).tolist()}" for v in self.host_values}
+                listed = ", ".join(f'"{name}" {what}' for name, what in given.items())
                 symbols = sym.symbols_in(requirement.left, requirement.right)
                 by_value = any(symbol.source is sym.Source.VALUE for symbol in symbols)
                 error = InputError if by_value else AssumptionError
-                raise error(f"{requirement.message}, with inputs {given}")
+                sides = f"({requirement.left} and {requirement.right})"
+                message = requirement.message.replace(sides, f"({left} and {right})")
+                raise error(f"{abridged(message)}, with inputs {listed}")
         return sizes
 
 

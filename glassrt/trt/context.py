@@ -91,7 +91,7 @@ class IExecutionContext(ContextBindings, Scoped):
             takes = f"profile {self._profile} takes {limits[0]} to {limits[2]}"
             return fail(self._logger, f'"{name}" cannot have shape {list(sizes)}: {takes}')
         fits = all(n == dim if isinstance(dim, int) else n >= 0 for n, dim in zip(sizes, dims))
-        if not fits or len(sizes) != len(dims):
+        if not fits or (len(sizes) != len(dims) and self.engine._inputs[name].has_rank):
             takes = f"the engine takes {list(dims)}"
             return fail(self._logger, f'"{name}" cannot have shape {list(sizes)}: {takes}')
         self._shapes[name] = tuple(sizes)
