@@ -384,3 +384,12 @@ def test_huge_activations_still_build(dim):
         s = Shape(x)  zeros = ConstantOfShape(s)  y = Max(x, zeros) }}"""
     engine = glassrt.build(model(text), shapes={"x": [1 << 33]}, target="emulator")
     assert engine.describe()["outputs"][0]["shape"] == [1 << 33]
+
+
+def test_a_dim_name_that_multiplies_out_to_millions_of_terms_is_only_a_name():
+    proto = model("(float[a, b, c, d, e, f, g, h, z] x) => (y) { y = Neg(x) }")
+    proto.graph.input[0].type.tensor_type.shape.dim[8].dim_param = "*".join(
+        ["(a+b+c+d+e+f+g+h)"] * 11
+    )
+    x = normal(*[1] * 8, 3)
+    assert_matches(glassrt.build(proto, target="cpu").run({"x": x}), {"y": -x})

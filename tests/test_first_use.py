@@ -128,3 +128,12 @@ def test_dims_that_a_shape_input_decides_are_short(tmp_path, target):
         glassrt.build(proto, target=target).run({"x": normal(2, 6), "s": [5, 1, 1]})
     ending = '[?, ?, ?] (12 and 5), with inputs "x" [2, 6], "s" = [5, 1, 1]'
     assert str(refusal.value).endswith(ending)
+
+
+def test_a_shape_whose_formula_would_explode_is_compiled_for_the_inputs():
+    slices = " ".join(f"t{n + 1} = Slice(t{n}, start, end)" for n in range(20))
+    proto = model(f"(float[n] t0, int64[1] start, int64[1] end) => (float[m] t20) {{ {slices} }}")
+    with pytest.warns(glassrt.GlassWarning, match="first use.*formula .* is too long"):
+        engine = glassrt.build(proto, target="cpu")
+    x = normal(70)
+    assert_matches(engine.run({"t0": x, "start": [2], "end": [-1]}), {"t20": x[40:-20]})

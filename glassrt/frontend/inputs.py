@@ -22,6 +22,7 @@ from glassrt.plan.signature import TensorSpec
 from glassrt.symbolic import Dim, Source, Symbol
 
 _PLACEHOLDER_NAMES = {"", "?", "none", "-1", "unk", "unknown", "dynamic"}
+_LONGEST_NAMED_FORMULA = 400
 _OPERATORS: dict[type, Callable[[Any, Any], Dim]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
@@ -168,7 +169,10 @@ class _DimTable:
                 return self.by_name[node.id]
             if isinstance(node, ast.Constant) and type(node.value) is int:
                 return node.value
-            return _OPERATORS[type(node.op)](visit(node.left), visit(node.right))
+            dim = _OPERATORS[type(node.op)](visit(node.left), visit(node.right))
+            if len(str(dim)) > _LONGEST_NAMED_FORMULA:  # products of sums multiply out
+                raise ValueError
+            return dim
 
         try:
             tree = ast.parse(text[:200].strip(), mode="eval").body

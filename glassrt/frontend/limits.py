@@ -10,6 +10,7 @@ import onnx
 
 from glassrt.errors import ModelError, UnsupportedError
 from glassrt.frontend.order import subgraphs
+from glassrt.frontend.registry import SpecializationNeeded
 from glassrt.ir import Value
 from glassrt.ir.graph import ancestors
 from glassrt.ir.ops.views import Input
@@ -27,6 +28,8 @@ CONSTANT_BYTES_LIMIT = 1 << 40
 ELEMENTS_LIMIT = 1 << 63
 MAX_SPARSE_ELEMENTS = 1 << 26  # unless it stores one in MAX_SPARSITY of them
 MAX_SPARSITY = 1024
+# The characters of one dim. Each node can multiply them, and the time that a build takes.
+MAX_FORMULA = 500_000
 TOO_DEEP = f"subgraphs or functions are nested more than {MAX_NESTING} deep"
 
 FunctionKey: TypeAlias = tuple[str, str, str]  # domain, name and overload
@@ -94,6 +97,11 @@ def check_shape(name: str, shape: Sequence[Dim]) -> None:
 def check_result(name: str, value: Value) -> None:
     """Activations may be of any size: fusion often keeps them out of memory."""
     check_shape(name, value.shape)
+    for dim in value.shape:
+        if len(str(dim)) > MAX_FORMULA:
+            needed = SpecializationNeeded.of_dim(dim)
+            needed.reason = f'the formula for the shape of "{name}" is too long'
+            raise needed
     sizes = [size for size in value.shape if isinstance(size, int)]
     nbytes = math.prod(sizes) * value.dtype.itemsize
     if nbytes < CONSTANT_BYTES_LIMIT or len(sizes) < value.rank:

@@ -110,6 +110,11 @@ class SpecializationNeeded(Exception):
         self.shapes = shapes
         self.reason = ""
 
+    @classmethod
+    def of_dim(cls, dim: Dim) -> SpecializationNeeded:
+        values = (s for s in sym.symbols_in(dim) if s.source is sym.Source.VALUE)
+        return cls(frozenset(getattr(s, "input", "") for s in values), shapes=True)
+
 
 def static_array(value: Value) -> np.ndarray:
     """Data that decides ranks or axes. If inputs decide it, the engine specializes on them."""
@@ -135,8 +140,7 @@ def static_size(dim: Dim) -> int:
                 f"it needs {dim:,} axes, parts or steps; the limit is {_LARGEST_COUNT:,}"
             )
         return dim
-    values = (s for s in dim.symbols if s.source is sym.Source.VALUE)
-    raise SpecializationNeeded(frozenset(getattr(s, "input", "") for s in values), shapes=True)
+    raise SpecializationNeeded.of_dim(dim)
 
 
 def only_on_device(value: Value | Sequence[int]) -> TypeGuard[Value]:
