@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import zipfile
-import zlib
 from collections.abc import Mapping
 from pathlib import Path
-from tokenize import TokenError
 from typing import BinaryIO
 
 import numpy as np
@@ -14,12 +12,12 @@ import numpy as np
 from glassrt import dtypes
 from glassrt.dtypes import DType
 from glassrt.errors import InputError
+from glassrt.files import cause_of
 
 # The key None holds an array that has no name.
 Given = dict[str | None, np.ndarray]
 
 _NPY_MAGIC = b"\x93NUMPY"
-_DAMAGE = (ValueError, EOFError, RuntimeError, TokenError, zipfile.BadZipFile, zlib.error)
 
 
 def read_arrays(path: Path) -> Given:
@@ -38,9 +36,11 @@ def read_arrays(path: Path) -> Given:
                     )
                     for name in archive.namelist()
                 }
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror or error}") from None
-    except _DAMAGE as error:
+    except InputError:
+        raise
+    except (OSError, MemoryError) as error:
+        raise InputError(f"cannot read {path}: {cause_of(error)}") from None
+    except Exception as error:  # the header's parser and each decompressor have their own kinds
         if "allow_pickle" in str(error):
             raise InputError(f"{path} holds pickled objects; save arrays of numbers") from None
         raise InputError(f"{path} is truncated or not a NumPy file: {error}") from None

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 
 from glassrt.axis_order import as_in_model, as_stored
-from glassrt.errors import GlassError, InputError
+from glassrt.errors import BuildError, GlassError, InputError
+from glassrt.options import as_shape
 from glassrt.plan.signature import Sizes, TensorSpec, check_names
 from glassrt.runtime.device_arrays import DeviceView, is_device_array, view_of
 from glassrt.runtime.host_arrays import as_host_array
@@ -92,7 +93,11 @@ class Context:
             return as_host_array((values or {})[name], name, dtype)
 
         check_names(self._engine.inputs, input_shapes, "input")
-        program, sizes = self._resolve({n: tuple(s) for n, s in input_shapes.items()}, read)
+        try:
+            shapes = {name: as_shape(name, given) for name, given in input_shapes.items()}
+        except BuildError as error:
+            raise InputError(str(error)) from None
+        program, sizes = self._resolve(shapes, read)
         return {spec.name: spec.largest_shape_at(sizes) for spec in program.signature.outputs}
 
     def result_shapes(self) -> Shapes:

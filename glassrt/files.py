@@ -14,6 +14,7 @@ import json
 import os
 import secrets
 import shutil
+import stat
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
@@ -34,7 +35,12 @@ def explaining(failure: str, kind: type[GlassError] = GlassError) -> Iterator[No
     try:
         yield
     except OSError as error:
-        raise kind(f"{failure}: {error.strerror or error}") from None
+        raise kind(f"{failure}: {cause_of(error)}") from None
+
+
+def cause_of(error: Exception) -> str:
+    """Without the number and the path that an OSError's own text has."""
+    return getattr(error, "strerror", None) or str(error)
 
 
 def read_bytes(path: Path, kind: type[GlassError] = GlassError) -> bytes:
@@ -53,6 +59,7 @@ def replacing(path: Path, tidy: bool = True) -> Iterator[BinaryIO]:
 
     `tidy` lists the folder for abandoned attempts at this path.
     """
+    permissions = _permissions_of(path)
     stem = f".{os.fsdecode(os.fsencode(path.name)[:200])}"  # a name may have 255 bytes
     if tidy:
         remove_abandoned(path.parent, glob.escape(stem))
@@ -64,6 +71,9 @@ def replacing(path: Path, tidy: bool = True) -> Iterator[BinaryIO]:
             if _claim(temporary, functools.partial(os.dup, file.fileno()), stack):
                 break
         with file:
+            if permissions is not None:
+                with contextlib.suppress(OSError):  # some file systems have none
+                    temporary.chmod(permissions)
             yield file
         os.replace(temporary, path)
 
@@ -114,6 +124,17 @@ def unsealed_json(stored: bytes) -> Any:
         return json.loads(unsealed(stored) or b"")
     except (ValueError, RecursionError):
         return None
+
+
+def _permissions_of(path: Path) -> int | None:
+    """Those of a file that is about to be replaced: a private one has to stay private."""
+    try:
+        mode = path.stat().st_mode
+    except OSError:
+        return None
+    if not stat.S_ISREG(mode):  # a rename would destroy a pipe, or /dev/null
+        raise OSError("it is a folder" if stat.S_ISDIR(mode) else "it is not a regular file")
+    return mode & 0o777 | stat.S_IWUSR  # `remove_abandoned` opens it for writing
 
 
 def _fresh_name(folder: Path, stem: str) -> Path:

@@ -137,7 +137,7 @@ def _precision(given: Any) -> str:
     return str(given).lower()
 
 
-def _shape(name: str, given: Any) -> tuple[int, ...]:
+def as_shape(name: str, given: Any) -> tuple[int, ...]:
     if isinstance(given, str):
         return parse_shape(given)
     try:
@@ -153,11 +153,14 @@ def _profile(name: str, given: Any) -> Profile:
     if isinstance(given, str):
         given = given.split(":")
     elif isinstance(given, Mapping):
-        given = [given.get(key) for key in ("min", "opt", "max")]
+        by_key = {str(key).lower(): shape for key, shape in given.items()}
+        if by_key.keys() != {"min", "opt", "max"}:
+            raise BuildError(f'give "{name}" the keys min, opt and max, not {list(given)}')
+        given = [by_key["min"], by_key["opt"], by_key["max"]]
     elif isinstance(given, np.ndarray):
         given = given.tolist()
     several = isinstance(given, Sequence) and given and hasattr(given[0], "__len__")
-    shapes = [_shape(name, shape) for shape in (given if several else [given])]
+    shapes = [as_shape(name, shape) for shape in (given if several else [given])]
     if len(shapes) not in (1, 3):
         raise BuildError(f'give "{name}" one shape or three (low, opt, high), not {len(shapes)}')
     profile = Profile(*(shapes * 3)[:3])

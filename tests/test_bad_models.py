@@ -393,3 +393,28 @@ def test_a_dim_name_that_multiplies_out_to_millions_of_terms_is_only_a_name():
     )
     x = normal(*[1] * 8, 3)
     assert_matches(glassrt.build(proto, target="cpu").run({"x": x}), {"y": -x})
+
+
+@pytest.mark.parametrize("dims", [[2], [1000]])
+@pytest.mark.parametrize(
+    ("start", "words"),
+    [
+        (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+        (b"\n<!DOCTYPE html><title>404</title>", "HTML"),
+    ],
+)
+def test_external_data_that_was_never_downloaded(dims, start, words):
+    assert_refused(external(dims, {"location": file_of("data", start)}), words)
+
+
+def test_external_data_may_start_like_another_kind_of_file():
+    data = b"<h?\x3f\x80\x02\x00\x3f"
+    engine = glassrt.build(external([2], {"location": file_of("data", data)}), target="cpu")
+    assert engine.run({"x": [0, 0]})["y"].tobytes() == data
+
+
+@pytest.mark.filterwarnings("ignore:The onnxtxt format")
+@pytest.mark.parametrize("form", ["textproto", "onnxtxt", "json"])
+def test_a_model_saved_as_text(form):
+    onnx.save(model(ADD, w=normal(2)), "m.onnx", format=form)
+    assert_refused("m.onnx", "ONNX as text")

@@ -1,5 +1,7 @@
 """Each mistake gets one message that names it, and no traceback."""
 
+import os
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -172,3 +174,55 @@ def test_usage_errors_exit_with_2(command, words):
     done = cli(*command.split())
     assert (done.status, done.out) == (2, "")
     assert words in done.err
+
+
+@pytest.mark.parametrize("flag", ["--timing-cache", "--calibration-cache", "--samples"])
+def test_an_engine_never_takes_the_place_of_another_flags_file(flag):
+    assert "would replace" in cli("build", "m.onnx", "-o", "e", flag, Path("e").absolute()).error
+    assert not Path("e").exists()
+
+
+def test_a_timing_cache_that_cannot_be_written_is_found_before_the_build():
+    assert "no folder" in cli("build", "m.onnx", "-o", "e", "--timing-cache", "gone/t", *CPU).error
+    assert not Path("e").exists()
+
+
+def test_compare_writes_its_timing_cache():
+    assert cli("compare", "m.onnx", "--timing-cache", "t", *CPU).status == 0
+    assert Path("t").read_bytes().startswith(b"GlassRT timings 1\n")
+
+
+@pytest.mark.parametrize("file", ["m.onnx", "m.engine"])
+def test_a_file_from_a_pipe(file):
+    reading, writing = os.pipe()
+    with open(reading, "rb"), open(writing, "wb", buffering=0) as pipe:
+        pipe.write(Path(file).read_bytes())
+        assert "it is a pipe" in cli("run", f"/dev/fd/{reading}", "--random", *CPU).error
+
+
+@pytest.mark.parametrize("rows", [10**17, 10**30])
+def test_an_input_file_that_lies_about_its_size(rows):
+    with open("x.npy", "wb") as file:
+        header = {"descr": "<f4", "fortran_order": False, "shape": (rows, 20)}
+        np.lib.format.write_array_header_1_0(file, header)
+    assert "x.npy" in cli("run", "m.engine", "-i", "x.npy", *CPU).error
+
+
+def test_a_damaged_input_file_of_another_compression():
+    np.save("x.npy", normal(2, 20))
+    with zipfile.ZipFile("x.npz", "w", zipfile.ZIP_LZMA) as archive:
+        archive.write("x.npy")
+    data = bytearray(Path("x.npz").read_bytes())
+    data[44:60] = b"\xff" * 16
+    Path("x.npz").write_bytes(data)
+    assert "x.npz is truncated" in cli("run", "m.engine", "-i", "x.npz", *CPU).error
+
+
+@pytest.mark.parametrize("unbuffered", ["", "1"])
+def test_a_report_that_does_not_fit_the_disk(unbuffered):
+    program = """if True:
+        import os, glassrt.cli
+        os.dup2(os.open("/dev/full", os.O_WRONLY), 1)
+        glassrt.cli.main(["--version"])"""
+    done = python("-c", program, PYTHONUNBUFFERED=unbuffered)
+    assert done.error == "cannot write the report: No space left on device"

@@ -1,6 +1,7 @@
 """What engines and contexts take, give and refuse."""
 
 import json
+import os
 import re
 
 import numpy as np
@@ -207,3 +208,30 @@ def test_the_code_in_the_readme_runs(tmp_path, monkeypatch):
     (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
     exec(code, names := {})
     assert names["outputs"]["probabilities"].shape == (8, 10)
+
+
+def test_saving_keeps_a_files_permissions_and_never_replaces_a_pipe(tmp_path):
+    engine, path = build(DENSE, "cpu"), tmp_path / "m.engine"
+    path.touch(0o600)
+    engine.save(path)
+    assert (path.stat().st_mode & 0o777, path.read_bytes()[:2]) == (0o600, b"PK")
+    os.mkfifo(pipe := tmp_path / "pipe")
+    with pytest.raises(glassrt.EngineFileError, match="not a regular file"):
+        engine.save(pipe)
+    assert pipe.is_fifo()
+
+
+def test_output_shapes_takes_what_a_build_takes_for_a_shape():
+    context = build(DENSE, "cpu").context()
+    for given in ("3x6", np.array([3, 6])):
+        assert context.output_shapes({"x": given}) == {"y": (3, 4)}
+    for given in ((-1, 6), (2.5, 6), None, X):
+        with pytest.raises(glassrt.InputError, match='the shape for "x"'):
+            context.output_shapes({"x": given})
+
+
+def test_the_keys_of_a_profile():
+    engine = build(DENSE, "cpu", shapes={"x": {"MAX": "9x6", "Min": "1x6", "opt": "2x6"}})
+    assert (engine.inputs[0].low, engine.inputs[0].high) == ((1, 6), (9, 6))
+    with pytest.raises(glassrt.BuildError, match="keys min, opt and max"):
+        build(DENSE, "cpu", shapes={"x": {"low": "1x6", "opt": "2x6", "high": "9x6"}})

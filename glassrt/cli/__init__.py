@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import sys
 from collections.abc import Sequence
 from typing import Annotated
@@ -67,9 +68,19 @@ def main(arguments: Sequence[str] | None = None) -> None:
     """Exits with 0 on success, 1 on a failure and 2 on a usage error."""
     with output.terminal():
         try:
-            app(arguments, prog_name="glassrt")
+            try:
+                app(arguments, prog_name="glassrt")
+            finally:
+                print(end="", flush=True)  # at exit, a full disk could no longer be reported
         except GlassError as error:
             output.complain(str(error))
+            sys.exit(1)
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EPIPE):
+                raise
+            output.discard_unwritten()
+            if error.errno != errno.EPIPE:  # a reader such as `head` has had enough
+                output.complain(f"cannot write {error.filename or 'the report'}: {error.strerror}")
             sys.exit(1)
         except MemoryError as error:
             output.complain(f"out of memory: {error}".removesuffix(": "))

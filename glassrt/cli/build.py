@@ -24,7 +24,9 @@ def build(
 ) -> None:
     """Compile an ONNX model into an engine file."""
     keywords = flags.build_keywords()
-    check_writable(destination, model)
+    check_writable(destination, model, *flags.files)
+    if flags.timing_cache:
+        check_writable(flags.timing_cache)
     start = time.perf_counter()
     with glassrt.build(model, **keywords) as engine:
         engine.save(destination)

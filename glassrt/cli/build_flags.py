@@ -147,6 +147,12 @@ class BuildFlags:
         with checking("--io-layout"):
             return BuildOptions.parse(io_layouts=texts).io_layouts
 
+    @property
+    def files(self) -> list[Path]:
+        """Those that the flags name, which a command's output must not replace."""
+        caches = filter(None, [self.timing_cache, self.calibration_cache])
+        return [*caches, *(self.plugin or ()), *(self.samples or ())]
+
     @functools.cached_property
     def timings(self) -> TimingCache | None:
         path = self.timing_cache
@@ -230,7 +236,11 @@ def with_build_flags(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
     def gather(**given: Any) -> None:
         flags = BuildFlags(**{name: given.pop(name) for name in shared})
-        command(flags=flags, **given)
+        try:
+            command(flags=flags, **given)
+        except typer.Exit:  # how `compare` gives its verdict
+            flags.save_timings()
+            raise
         flags.save_timings()
 
     parameters = [p.replace(kind=p.KEYWORD_ONLY) for p in (*own.values(), *shared.values())]

@@ -47,7 +47,7 @@ def inspect(
     if inputs and not (html and measure):
         raise usage_error("--input", "inputs only serve to time the steps for --html")
     if html:
-        check_writable(html, file)
+        check_writable(html, file, *flags.files)
     with _open(file, flags, to_run=bool(html) and measure) as engine:
         if html:
             write_report(engine, html, file.name, inputs, measure, flags.device)

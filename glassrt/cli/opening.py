@@ -25,6 +25,8 @@ from glassrt.runtime.host_arrays import as_host_array
 def is_engine(path: Path) -> bool:
     """The content decides, unless it is too damaged to; then the name does."""
     with explaining(f"cannot read {path}"), path.open("rb") as file:
+        if not file.seekable():  # it is opened again, which would miss what is read here
+            raise OSError("it is a pipe; save it to a file first")
         start = first_bytes(file)
     if path.suffix.lower() == ".onnx" or start.startswith(b"\x08"):
         return False
@@ -32,7 +34,7 @@ def is_engine(path: Path) -> bool:
 
 
 def check_writable(path: Path, *sources: Path) -> None:
-    """Finds out before a long build, not after it."""
+    """Finds out before a long build, not after it. `sources` need not exist yet."""
     folder = path.absolute().parent
     if os.path.isdir(path):
         raise GlassError(f"cannot write {path}: it is a folder")
@@ -43,7 +45,10 @@ def check_writable(path: Path, *sources: Path) -> None:
     if not os.access(folder, os.W_OK):
         raise GlassError(f"cannot write {path}: its folder is read-only")
     for source in sources:
-        if os.path.exists(path) and os.path.exists(source) and path.samefile(source):
+        both_exist = os.path.exists(path) and os.path.exists(source)
+        if os.path.realpath(path) == os.path.realpath(source) or (
+            both_exist and path.samefile(source)
+        ):
             raise GlassError(f"writing {path} would replace the file that is being read")
 
 

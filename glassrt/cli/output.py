@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import io
 import json
+import os
 import sys
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
@@ -57,6 +58,12 @@ def print_json(report: dict[str, Any]) -> None:
 
 def complain(message: str) -> None:
     print(f"error: {plain_lines(message)}", file=sys.stderr)
+
+
+def discard_unwritten() -> None:
+    """Python would try again at exit, and print the failure."""
+    with contextlib.suppress(OSError), open(os.devnull, "w") as nowhere:
+        os.dup2(nowhere.fileno(), sys.stdout.fileno())
 
 
 @contextlib.contextmanager

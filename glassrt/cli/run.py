@@ -54,7 +54,7 @@ def run(
     if destination is not None:
         if suffix not in (".npy", ".npz"):
             raise usage_error("--output", f"{destination} must end in .npz or .npy")
-        check_writable(destination, file)
+        check_writable(destination, file, *flags.files)
     engine, arrays = open_with_inputs(file, flags, rebuild, inputs, seed if random else None, debug)
     with engine, engine.context(debug=debug, reproducer_dir=reproducer_dir) as context:
         try:

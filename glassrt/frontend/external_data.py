@@ -13,7 +13,9 @@ import onnx
 
 from glassrt.dtypes import DType
 from glassrt.errors import ModelError
+from glassrt.files import cause_of
 from glassrt.frontend.narrow_types import bit_width
+from glassrt.plan.foreign_files import placeholder_in
 
 _OVERLAP_ALLOWED = 64 << 20
 
@@ -80,10 +82,12 @@ def _find_file(name: str, location: str, folder: Path) -> tuple[Path, int]:
         if not path.is_file():
             problem = "is not a regular file" if os.path.lexists(path) else "does not exist"
             raise ModelError(f'"{name}" is stored in {folder / location}, which {problem}')
+        with path.open("rb") as file:
+            if what := placeholder_in(file.read(64)):
+                raise ModelError(f'"{name}" is stored in {folder / location}, which is {what}')
         return path, path.stat().st_size
     except (OSError, ValueError) as error:
-        why = getattr(error, "strerror", error)
-        raise ModelError(f'cannot read "{name}" from {location!r}: {why}') from None
+        raise ModelError(f'cannot read "{name}" from {location!r}: {cause_of(error)}') from None
 
 
 def _trusted_folders(folder: Path) -> list[Path]:

@@ -16,6 +16,7 @@ from onnx import numpy_helper
 from glassrt import dtypes
 from glassrt.dtypes import DType
 from glassrt.errors import ModelError, UnsupportedError
+from glassrt.files import cause_of
 from glassrt.frontend import external_data, limits, parsing
 from glassrt.plan.source import SourceModel
 
@@ -42,8 +43,7 @@ def read_model(model: ModelLike, folder: Path | None = None) -> SourceModel:
             with open(model, "rb") as file:
                 proto = parsing.parse_file(file, label)
         except (OSError, ValueError) as error:
-            why = getattr(error, "strerror", error)
-            raise ModelError(f"cannot read {label}: {why}") from None
+            raise ModelError(f"cannot read {label}: {cause_of(error)}") from None
     else:
         raise ModelError(f"a model is a path, bytes or onnx.ModelProto, not {type(model).__name__}")
     if not proto.graph.output or not proto.opset_import:

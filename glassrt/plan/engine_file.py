@@ -20,7 +20,7 @@ from typing import Any, BinaryIO
 import safetensors
 
 from glassrt.errors import EngineFileError, GlassError
-from glassrt.files import replacing
+from glassrt.files import cause_of, replacing
 from glassrt.options import BuildOptions
 from glassrt.plan.codec import Decoder, Encoder
 from glassrt.plan.consistency import check_plan
@@ -76,7 +76,7 @@ def write(path: Path, contents: Contents) -> None:
         with replacing(path) as file:
             _write_contents(file, contents)
     except (OSError, ValueError) as error:
-        raise EngineFileError(f"cannot write {path}: {getattr(error, 'strerror', error)}") from None
+        raise EngineFileError(f"cannot write {path}: {cause_of(error)}") from None
 
 
 def to_bytes(contents: Contents) -> bytes:
@@ -90,7 +90,7 @@ def read(path: Path) -> Contents:
         with path.open("rb") as file:
             return _read_file(file, str(path))
     except (OSError, ValueError) as error:
-        raise EngineFileError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
+        raise EngineFileError(f"cannot read {path}: {cause_of(error)}") from None
 
 
 def from_bytes(data: bytes) -> Contents:

@@ -9,10 +9,15 @@ import re
 TENSORRT_ADVICE = "a TensorRT engine, which only TensorRT can run; build from the ONNX file instead"
 _TENSORRT_MAGICS = (b"ftrt", b"ptrt")  # the second is that of older releases
 _SPACE = rb"(?:\xef\xbb\xbf)?\s*"
+_LFS = "a Git LFS pointer; run `git lfs pull`"
+_PAGE = "an HTML or XML page; the download may have failed"
+# What a failed download leaves. These are too long for a file of weights to start so by chance.
+_PLACEHOLDERS = {rb"version https://git-lfs": _LFS, rb"(?i:<!doctype html|<\?xml vers)": _PAGE}
 _OTHER_FILES = {
+    _SPACE + rb'[<{]?\s*"?ir_?[vV]ersion"?:': "ONNX as text; `onnx.save` writes the binary form",
     rb'.{4}\0{4}\{"': "a safetensors file, which has weights but no graph; export to ONNX",
-    _SPACE + rb"version https://git-lfs": "a Git LFS pointer; run `git lfs pull`",
-    _SPACE + rb"<|\xff\xfe<": "an HTML or XML page; the download may have failed",
+    _SPACE + rb"version https://git-lfs": _LFS,
+    _SPACE + rb"<|\xff\xfe<": _PAGE,
     rb"PK\x03\x04": "a zip archive, such as a PyTorch checkpoint or a GlassRT engine",
     rb"\x80[\x02-\x05]": "a Python pickle, such as a PyTorch checkpoint; export it to ONNX",
     rb"\x1f\x8b|\xfd7zXZ": "a compressed file; unpack it",
@@ -38,6 +43,13 @@ def what_else_it_is(head: bytes) -> str | None:
     if is_tensorrt_engine(head):
         return TENSORRT_ADVICE
     return next((what for start, what in _OTHER_FILES.items() if re.match(start, head, re.S)), None)
+
+
+def placeholder_in(head: bytes) -> str | None:
+    """For the start of a file that may hold any bytes."""
+    return next(
+        (what for start, what in _PLACEHOLDERS.items() if re.match(_SPACE + start, head)), None
+    )
 
 
 def is_tensorrt_engine(source: Data | str | os.PathLike[str]) -> bool:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from glassrt.errors import BuildError, notice
-from glassrt.files import remove_abandoned, replacing, sealed, unsealed_json
+from glassrt.files import cause_of, remove_abandoned, replacing, sealed, unsealed_json
 
 FORMAT = 1
 
@@ -58,7 +58,7 @@ class Cache:
             with replacing(self.folder / f"{key}.json", tidy=False) as file:
                 file.write(sealed(text))
         except OSError as error:
-            self._complain(f"cannot write to the cache {self.folder}: {error.strerror}")
+            self._complain(f"cannot write to the cache {self.folder}: {cause_of(error)}")
 
     def _complain(self, message: str) -> None:
         if not self._complained:
