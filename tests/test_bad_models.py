@@ -418,3 +418,16 @@ def test_external_data_may_start_like_another_kind_of_file():
 def test_a_model_saved_as_text(form):
     onnx.save(model(ADD, w=normal(2)), "m.onnx", format=form)
     assert_refused("m.onnx", "ONNX as text")
+
+
+def test_two_inputs_of_one_name():
+    same = model("(float[2] x, float[2] x, float[2] w) => (y) { y = Sub(x, w) }")
+    assert glassrt.build(same, target="cpu").run({"x": [5, 7], "w": [1, 2]})["y"].tolist() == [4, 5]
+    assert_refused(model("(float[2] x, float x) => (y) { y = Neg(x) }"), 'both named "x"')
+
+
+@pytest.mark.parametrize("operator", ["Neg", "Frobnicate"])
+def test_an_opset_with_a_flipped_high_bit(operator):
+    proto = model(f"(float[2] x) => (y) {{ y = {operator}(x) }}")
+    proto.opset_import[0].version |= 1 << 40
+    assert_refused(proto, "ONNX has no opset")

@@ -11,7 +11,7 @@ import glassrt
 from glassrt.accuracy import measurements
 from glassrt.files import sealed
 from glassrt.frontend.model_file import read_model
-from glassrt.tuning.cache import Cache
+from glassrt.tuning.cache import Cache, default_folder
 from tests.command_line import glassrt_command as cli
 from tests.support import model, normal
 
@@ -88,3 +88,11 @@ def test_a_calibration_cache_with_no_checksum_is_taken_as_it_is(ranges):
     del fields["checksum"]
     ranges.write_text(json.dumps(fields))
     assert measurements.read_file(ranges, read_model(DENSE)).reaches == {"y": 2}
+
+
+def test_a_tilde_in_the_cache_folder_is_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.setenv("GLASSRT_CACHE_DIR", "~/chosen")
+    assert default_folder() == tmp_path / "home/chosen"
+    Cache(Path("~/given"), "kernels").put("key", [1])
+    assert (tmp_path / "home/given/v1/kernels/key.json").is_file()

@@ -137,3 +137,9 @@ def test_a_shape_whose_formula_would_explode_is_compiled_for_the_inputs():
         engine = glassrt.build(proto, target="cpu")
     x = normal(70)
     assert_matches(engine.run({"t0": x, "start": [2], "end": [-1]}), {"t20": x[40:-20]})
+
+
+def test_a_model_that_onnx_fails_to_infer_is_refused_by_the_import():
+    proto = model("(float[] x) => (y) { c = Cast<to=-1>(x)  y = Add(c, x) }")
+    with pytest.raises(glassrt.GlassError, match='Cast "c"'):
+        glassrt.build(proto, target="cpu").run({"x": X})

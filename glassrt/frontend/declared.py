@@ -25,7 +25,8 @@ def declared_signature(source: SourceModel, options: BuildOptions) -> Signature:
     check_layout_names(options.io_layouts, inputs + outputs)
 
     def in_memory(spec: TensorSpec) -> TensorSpec:
-        return laid_out(spec, options.io_layouts.get(spec.name)) if spec.has_rank else spec
+        # A declared rank may be missing or stale, so only a compilation can refuse a layout.
+        return laid_out(spec, options.io_layouts.get(spec.name)) if len(spec.shape) > 2 else spec
 
     return Signature(list(map(in_memory, inputs)), list(map(in_memory, outputs)))
 
@@ -70,7 +71,7 @@ def _inferred_types(model: onnx.ModelProto) -> dict[str, int]:
     in_order.CopyFrom(model)
     del in_order.graph.node[:], in_order.graph.output[:]
     in_order.graph.node.extend(nodes)
-    with contextlib.suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
+    with contextlib.suppress(Exception):  # of many kinds; the import will say what is wrong
         graph = onnx.shape_inference.infer_shapes(in_order).graph
     types = {x.name: x.type.tensor_type.elem_type for x in (*graph.value_info, *graph.input)}
     types |= {tensor.name: tensor.data_type for tensor in graph.initializer}

@@ -14,7 +14,7 @@ import onnx
 from glassrt import dtypes
 from glassrt import symbolic as sym
 from glassrt.dtypes import DType
-from glassrt.errors import BuildError, UnsupportedError
+from glassrt.errors import BuildError, ModelError, UnsupportedError
 from glassrt.frontend.model_file import numpy_dtype
 from glassrt.frontend.registry import SpecializationNeeded
 from glassrt.options import Profile
@@ -68,7 +68,11 @@ def declared_inputs(graph: onnx.GraphProto) -> list[Declared]:
     weights = {t.name for t in graph.initializer} | {
         t.values.name for t in graph.sparse_initializer
     }
-    return [Declared.of(info) for info in graph.input if info.name not in weights]
+    inputs: dict[str, Declared] = {}
+    for declared in (Declared.of(info) for info in graph.input if info.name not in weights):
+        if inputs.setdefault(declared.name, declared) != declared:
+            raise ModelError(f'two different inputs are both named "{declared.name}"')
+    return list(inputs.values())
 
 
 def guessed_size(name: str, axis: int, rank: int) -> int:

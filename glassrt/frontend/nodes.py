@@ -42,7 +42,11 @@ Opsets = Mapping[str, int]
 
 
 def opsets_of(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
-    return {_domain(entry.domain): entry.version for entry in imports}
+    opsets = {_domain(entry.domain): entry.version for entry in imports}
+    for domain, version in opsets.items():
+        if abs(version) >= 1 << 31:  # onnx looks schemas up by a C int
+            raise ModelError(f"{domain or 'ONNX'} has no opset {version}; the model is damaged")
+    return opsets
 
 
 class NodeImporter:

@@ -17,7 +17,7 @@ FORMAT = 1
 
 def default_folder() -> Path:
     if chosen := os.environ.get("GLASSRT_CACHE_DIR"):
-        return Path(chosen)
+        return Path(os.path.expanduser(chosen))
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "glassrt"
 
 
@@ -34,7 +34,7 @@ def key_of(*parts: Any) -> str:
 
 class Cache:
     def __init__(self, folder: Path, kind: str) -> None:
-        self.folder = folder / f"v{FORMAT}" / kind
+        self.folder = Path(os.path.expanduser(folder), f"v{FORMAT}", kind)
         self._complained = False
         self._tidied = False
 
