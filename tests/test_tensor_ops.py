@@ -118,6 +118,15 @@ def test_pad_takes_amounts_and_value_at_run_time(target, mode):
         np.testing.assert_array_equal(got, expected)
 
 
+def test_a_chain_of_crops_keeps_a_short_formula(target):
+    crops = " ".join(f"t{n + 1} = Slice(t{n}, start, end)" for n in range(20))
+    proto = model(f"(float[n] t0) => (float[m] t20) {{ {crops} }}", start=ints(2), end=ints(-1))
+    engine = glassrt.build(proto, target=target, opt_level=0)
+    assert len(str(engine.outputs[0].shape)) < 500
+    for x in map(normal, (0, 1, 59, 60, 61, 70)):
+        np.testing.assert_array_equal(engine.run({"t0": x})["t20"], x[40 : max(len(x) - 20, 0)])
+
+
 def test_slice_takes_bounds_and_steps_at_run_time(target):
     proto = model("""(float[n] x, int64[1] a, int64[1] b, int64[1] step) => (float[m] y) {
         y = Slice(x, a, b, , step) }""")

@@ -165,10 +165,15 @@ def slice_(
 
 
 def _stretch(first: Value, last: Value, size: Dim, forward: bool) -> tuple[Dim, Dim]:
-    """Where a slice starts, and how far it is from there to its end."""
+    """Where a slice starts, and how far it is from there to its end; at most 0 if it is empty."""
     if forward:
         start = _position(first, size, 0, 0)
-        return start, _position(last, size, 0, 0) - start
+        begin, end = first.scalar, last.scalar
+        if begin is None or end is None or _is_endless(int(begin)) or begin < 0:
+            return start, _position(last, size, 0, 0) - start
+        # Unclamped, the size occurs once, so that its formula does not double with each slice.
+        stop = size + int(end) if -_INT32_MAX < end < 0 else _position(last, size, 0, 0)
+        return start, stop - int(begin)
     start = _position(first, size, 0, -1)
     if last.scalar in _TO_THE_END:  # ONNX Runtime reads them so in either direction
         last = -last
@@ -202,9 +207,8 @@ def depth_to_space(x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
     batch, channels, height, width = _image_shape(x, blocksize, mode)
     depth, block = sym.floordiv(channels, blocksize**2), (blocksize, blocksize)
     split = (*block, depth) if mode == "DCR" else (depth, *block)
-    if sym.modulo(depth, 8) == 0 and not is_model_input(
-        x
-    ):  # more convolutions are likely to follow
+    # With that many channels left, more convolutions are likely to follow.
+    if sym.modulo(depth, 8) == 0 and not is_model_input(x):
         blocks = ops.reshape(channels_last(x), (batch, height, width, *split))
         spread = ops.transpose(blocks, (0, 1, 3, 2, 4, 5) if mode == "DCR" else (0, 1, 4, 2, 5, 3))
         return channels_first(
