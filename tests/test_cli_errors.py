@@ -226,3 +226,12 @@ def test_a_report_that_does_not_fit_the_disk(unbuffered):
         glassrt.cli.main(["--version"])"""
     done = python("-c", program, PYTHONUNBUFFERED=unbuffered)
     assert done.error == "cannot write the report: No space left on device"
+
+
+def test_an_engine_does_not_replace_the_models_external_data(tmp_path):
+    proto = model("(float[2,40] x) => (y) { y = MatMul(x, w) }", w=normal(40, 40))
+    path, data = tmp_path / "model.onnx", tmp_path / "model.bin"
+    onnx.save(proto, path, save_as_external_data=True, location=data.name)
+    before = data.read_bytes()
+    assert "being read" in cli("build", path, "-o", data, *CPU).error
+    assert data.read_bytes() == before

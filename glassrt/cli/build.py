@@ -1,6 +1,8 @@
 """glassrt build"""
 
+import os
 import time
+import zipfile
 from pathlib import Path
 from typing import Annotated
 
@@ -25,6 +27,12 @@ def build(
     """Compile an ONNX model into an engine file."""
     keywords = flags.build_keywords()
     check_writable(destination, model, *flags.files)
+    if (
+        destination.exists() and model.is_file() and not zipfile.is_zipfile(destination)
+    ):  # so no earlier engine
+        from glassrt.frontend.model_file import data_files
+
+        check_writable(destination, *filter(os.path.exists, data_files(model)))
     if flags.timing_cache:
         check_writable(flags.timing_cache)
     start = time.perf_counter()

@@ -35,10 +35,15 @@ class Extent(NamedTuple):
             raise ModelError(f'cannot read "{name}" from {self.path}: {error.strerror}') from None
 
 
+def location_of(tensor: onnx.TensorProto) -> str:
+    entries = {entry.key: entry.value for entry in tensor.external_data}
+    return entries.get("location", "").replace("\\", "/")
+
+
 def locate(tensor: onnx.TensorProto, name: str, dtype: DType, folder: Path | None) -> Extent:
     """Checks all that the model says of the tensor's place, and reads none of its data."""
     entries = {entry.key: entry.value for entry in tensor.external_data}
-    location = entries.get("location", "").replace("\\", "/")
+    location = location_of(tensor)
     if folder is None:
         raise ModelError(f'"{name}" is stored in the file {location!r}; give the model as a path')
     path, size = _find_file(name, location, folder)

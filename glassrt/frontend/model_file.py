@@ -16,7 +16,7 @@ from onnx import numpy_helper
 from glassrt import dtypes
 from glassrt.dtypes import DType
 from glassrt.errors import ModelError, UnsupportedError
-from glassrt.files import cause_of
+from glassrt.files import cause_of, explaining
 from glassrt.frontend import external_data, limits, parsing
 from glassrt.plan.source import SourceModel
 
@@ -52,6 +52,15 @@ def read_model(model: ModelLike, folder: Path | None = None) -> SourceModel:
     parsing.repair_text(proto)
     weights = _take_weights(proto, folder)
     return SourceModel(proto.SerializeToString(), weights)
+
+
+def data_files(path: Path) -> set[Path]:
+    """Where a model says that its external data is. None of it is read."""
+    with explaining(f"cannot read {path}", ModelError), path.open("rb") as file:
+        proto = parsing.parse_file(file, str(path))
+    parsing.repair_text(proto)
+    tensors = (tensor for _, tensor in named_tensors(proto))
+    return {path.parent / place for place in map(external_data.location_of, tensors) if place}
 
 
 def proto_of(source: SourceModel) -> onnx.ModelProto:
