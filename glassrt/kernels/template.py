@@ -43,6 +43,10 @@ class Template:
         """Candidates for these sizes, the most promising first. Each is right at any size."""
         raise NotImplementedError
 
+    def sample_of(self, tactics: list[Any]) -> Any:
+        """One whose source tells this group from others. It is written for every step."""
+        return tactics[0]
+
     def write(self, kernel: KernelWriter, tactic: Any) -> None:
         raise NotImplementedError
 

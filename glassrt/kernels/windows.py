@@ -89,6 +89,10 @@ class WindowTemplate(PointwiseTemplate):
             return [*strips[:3], *plain[:1], *strips[3:], *plain[1:]]
         return [*plain, *strips]
 
+    def sample_of(self, tactics: list[PointwiseTactic | StripTactic]) -> PointwiseTactic:
+        """Strips take several times as long to write."""
+        return next(tactic for tactic in tactics if isinstance(tactic, PointwiseTactic))
+
     def write(self, kernel: KernelWriter, tactic: PointwiseTactic | StripTactic) -> None:
         if isinstance(tactic, PointwiseTactic):
             super().write(kernel, tactic)

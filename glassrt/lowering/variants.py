@@ -180,7 +180,7 @@ class _Chooser:
             )
 
         tactics = step.template.tactics(sizes)
-        sample = self._generate(step, tactics[0], wide=False)
+        sample = self._generate(step, step.template.sample_of(tactics), wide=False)
         key = (
             point,
             sample.kernel.source,

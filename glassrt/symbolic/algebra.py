@@ -145,7 +145,9 @@ def recombine(dim: Dim) -> Dim:
         if atom.kind != "mod":
             continue
         x, divisor = atom.args
-        weight, quotient = _coefficient(dim, atom), floordiv(x, divisor)
+        if atom.quotient is None:
+            atom.quotient = floordiv(x, divisor)
+        weight, quotient = _coefficient(dim, atom), atom.quotient
         for other in dim.atoms:
             if other.kind == "floordiv" and other.expr == quotient:
                 joined = x

@@ -35,6 +35,8 @@ OPERATIONS: dict[str, Callable[..., int]] = {
 class Atom:
     """A factor that polynomials cannot break up: one of OPERATIONS, or a Symbol."""
 
+    quotient: Dim | None = None  # of the division that left this remainder, once it was needed
+
     def __init__(self, kind: str, args: tuple[Dim, ...]) -> None:
         self.kind = kind
         self.args = args
