@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import glassrt
+from tests.marks import thorough
 from tests.support import assert_matches, check, model, normal, oracle, step_titles
 
 GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
@@ -71,7 +72,7 @@ def test_batch_first_layout(target):
     assert_matches({"y": np.moveaxis(got["y"], 0, 2), "last": got["last"].swapaxes(0, 1)}, expected)
 
 
-@pytest.mark.parametrize("steps", ["t", 5, 16, 19])
+@pytest.mark.parametrize("steps", ["t", 5, thorough(16), thorough(19)])
 @pytest.mark.parametrize("lengths", ["lengths", '""'])
 def test_sequences_that_take_several_trips(target, steps, lengths):
     proto = layer("LSTM", 'direction = "bidirectional"', steps, lengths)

@@ -1,5 +1,8 @@
 """Depthwise and grouped convolution, pooling, and pixel shuffles."""
 
+import importlib
+import math
+
 import numpy as np
 import pytest
 
@@ -46,7 +49,7 @@ def tactics_of(engine):
 @pytest.mark.parametrize("name", LAYERS)
 @pytest.mark.parametrize(
     ("strip", "precision", "fixed", "wide"),
-    [(4, "fp32", True, False), (2, "fp16", False, True), thorough(7, "fp16", False, False)],
+    [(4, "fp32", True, False), thorough(2, "fp16", False, True), thorough(7, "fp16", False, False)],
 )
 def test_strips(name, strip, precision, fixed, wide, kernel_target, tactic_order):
     tactic_order(lambda tactics: [StripTactic(8, 64, strip)])
@@ -82,13 +85,13 @@ def test_a_maximum_of_bytes(kernel_target, tactic_order):
     check(proto, {"x": normal(1, 4, 5, 9, scale=40).astype(np.int8)}, target=kernel_target)
 
 
-@pytest.mark.parametrize(("batch", "first"), [(1, "at axis"), (32, "strips of 7")])
-def test_strips_come_first_for_large_images_and_compile(batch, first):
-    proto, _ = layer("7x7", fixed=False)
-    engine = glassrt.build(proto, "fp16", {"x": (batch, 8, 56, 56)}, target="sm_90")
+@pytest.mark.parametrize("batch", [1, 32])
+def test_strips_come_first_for_large_images_and_compile(batch):
+    proto, _ = layer("3x3", fixed=False)
+    engine = glassrt.build(proto, "fp16", {"x": (batch, 12, 56, 56)}, target="sm_90")
     (step,) = engine.describe()["steps"]
     assert step["tactic"].startswith(WindowTemplate.name)
-    assert first in step["tactic"]
+    assert ("strips of 7" in step["tactic"]) == (batch == 32)
 
 
 @pytest.mark.parametrize(
@@ -96,7 +99,8 @@ def test_strips_come_first_for_large_images_and_compile(batch, first):
     [(16, (64, 4, 3, 3)), (6, (12, 8, 1, 3)), (9, (45, 5, 3, 3)), (4, (4, 1, 9, 9))],
 )
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
-def test_narrow_groups_are_merged(groups, weights, precision, target, tmp_path):
+def test_narrow_groups_are_merged(groups, weights, precision, target, tmp_path, monkeypatch):
+    monkeypatch.setattr(importlib.import_module("glassrt.passes.legalize"), "_LARGE_IMAGE", 0)
     shape = (1, groups * weights[1], 9, 10)
     proto = model(
         f"(float{list(shape)} x) => (y) {{ y = Conv<group={groups}, {PADDED}>(x, w) }}",
@@ -104,6 +108,8 @@ def test_narrow_groups_are_merged(groups, weights, precision, target, tmp_path):
     )
     feed = {"x": normal(*shape)}
     engine = check(proto, feed, target=target, precision=precision)
+    if target != "cpu":  # the zeros take room
+        assert engine.describe()["weight_bytes"] >= 4 * math.prod(weights)
     engine.save(tmp_path / "merged.engine")
     again = glassrt.load(tmp_path / "merged.engine", target)
     np.testing.assert_array_equal(again.run(feed)["y"], engine.run(feed)["y"])
@@ -126,7 +132,9 @@ def test_a_pixel_shuffle_between_convolutions(mode, outputs, target):
         assert engine.describe()["steps"][1]["outputs"][0]["shape"][-1] == 8
 
 
-def test_reordered_filters_can_be_refitted(target):
+def test_reordered_filters_can_be_refitted(target, monkeypatch):
+    monkeypatch.setattr(importlib.import_module("glassrt.passes.legalize"), "_LARGE_IMAGE", 0)
+
     def shuffling(seed):
         return model(
             """(float[1,16,3,3] x) => (y) {

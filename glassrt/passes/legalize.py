@@ -74,15 +74,15 @@ def _convolution(value: Value, rewriter: Rewriter) -> Value | None:
         return None
     if op.groups > 1 and channels == 1 and taps <= MAX_UNROLLED:
         return conv_by_reduction(op, _widened(x, value.dtype), _widened(w, value.dtype))
-    if op.groups > 1 and w.array is not None and (factor := _groups_to_merge(op, w)) > 1:
+    large = sym.hint(x.size) >= _LARGE_IMAGE
+    if large and w.array is not None and (factor := _groups_to_merge(op, w)) > 1:
         merged = _with_groups_merged(op, x, w, factor)
         packed = _convolution(merged, rewriter)
         return merged if packed is None else packed
     vector = _VECTOR_BYTES // min(x.dtype.itemsize, 2)  # FP32 values may yet be stored as halves
     if op.groups == 1 and channels % vector and w.array is not None:
         row = sym.hint(w.shape[-2]) * channels
-        large = sym.hint(x.size) >= _LARGE_IMAGE and not on_device(*x.shape)
-        if large and op.strides[-1] == 1 and channels < row <= vector:
+        if large and not on_device(*x.shape) and op.strides[-1] == 1 and channels < row <= vector:
             return _with_rows_of_taps(op, x, w, vector)
         return _with_whole_vectors(op, x, w, channels, vector)
     return apply(op, ops.copy(x), w) if isinstance(x.op, Transpose) else None
