@@ -46,6 +46,8 @@ INDEPENDENT = {
     "class token": "s = Shape(x) e = Expand(half, s) y = Concat<axis=1>(e, x)",
     "the same for all": "y = Neg(w)",
     "recurrent": "t = Transpose<perm=[1,0,2]>(x) y = LSTM<hidden_size=2>(t, lstm_w, lstm_r)",
+    "recurrent for several trips": "c = Concat<axis=1>(x, x, x, x) t = Transpose<perm=[1,0,2]>(c) "
+    "y = LSTM<hidden_size=2>(t, lstm_w, lstm_r)",
     "loop": f"y = Loop<{BODY.format('MatMul(v, w)')}>(three, yes, x)",
 }
 DEPENDENT = {
