@@ -253,9 +253,10 @@ class KernelWriter(SourceWriter):
             text = str(int(number))
         else:
             text = repr(float(number)) if math.isfinite(number) else f'float("{float(number)}")'
-        return Element(
-            self.assign("c", Code(f"tl.full([], {text}, {register_type(dtype)})")).text, dtype
-        )
+        code = f"tl.full([], {text}, {register_type(dtype)})"
+        if text == "-0.0":  # Triton 3.6 drops the sign of a literal zero
+            code = f"tl.full([], 0.0, {register_type(dtype)}) * -1"
+        return Element(self.assign("c", Code(code)).text, dtype)
 
     def integer(self, dim: Dim) -> Element:
         if isinstance(dim, int):
