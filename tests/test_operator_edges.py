@@ -50,6 +50,22 @@ def test_a_large_odd_power_keeps_the_sign(target):
     check_node("Pow", list(map(at_run_time, operands)), [{}], target)
 
 
+@pytest.mark.parametrize("op", ["Add", "Sub", "Mul", "Div", "Pow"])
+def test_constant_operands_keep_infinities_and_signed_zeros(op, target):
+    x = np.float32([-np.inf, -3, -1, -0.5, -0.0, 0, 0.5, 1, 3, np.inf, np.nan])
+    numbers = np.float32([-np.inf, -2, -1, -0.5, -0.0, 0, 0.5, 1, 2, 3, 4, np.inf, np.nan])
+    constants = {f"c{i}": number for i, number in enumerate(numbers)}
+    calls = [f"{op}({pair})" for c in constants for pair in (f"x, {c}", f"{c}, x")] + ["Sign(x)"]
+    outputs = ", ".join(f"float[11] y{i}" for i in range(len(calls)))
+    nodes = " ".join(f"y{i} = {call}" for i, call in enumerate(calls))
+    proto = model(f"(float[11] x) => ({outputs}) {{ {nodes} }}", **constants)
+    results = glassrt.build(proto, "fp32", target=target, opt_level=0).run({"x": x})
+    for call, (name, wanted) in zip(calls, oracle(proto)({"x": x}).items()):
+        got, zeros = results[name], wanted == 0
+        np.testing.assert_allclose(got, wanted, rtol=1e-6, err_msg=call)
+        np.testing.assert_array_equal(np.signbit(got[zeros]), np.signbit(wanted[zeros]), call)
+
+
 def test_clip_of_a_scalar_stays_a_scalar():
     x = at_run_time(np.array(3, np.float32))
     check_node("Clip", [x, np.float32([0]), np.float32([1])], [{}], "cpu")

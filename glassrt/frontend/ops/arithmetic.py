@@ -67,7 +67,7 @@ def reciprocal(x: Value) -> Value:
 
 @onnx_op("Sign")
 def sign(x: Value) -> Value:
-    capped = ops.where(x > 0, 1, x)
+    capped = ops.where(x > 0, 1, x + 0)  # -0 gives 0
     return capped if x.dtype.kind == "u" else ops.where(x < 0, -1, capped)
 
 

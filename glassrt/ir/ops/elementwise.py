@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -211,6 +212,28 @@ def _counts_up(x: Value) -> bool:
     return isinstance((x.inputs[0] if isinstance(x.op, Reshape) else x).op, Iota)
 
 
+def _is_unsigned(x: Value, depth: int = 8) -> bool:
+    """Whether its sign bit is surely clear, as that of a variance is."""
+    if x.scalar is not None:
+        return math.copysign(1, x.scalar) > 0
+    if is_function(x, "mul") and unwidened(x.inputs[0]) is unwidened(x.inputs[1]):
+        return dtypes.is_float(x.dtype)
+    keeps_sign = x.op.name in ("add", "mul", "div", "cast", "reshape", "reduce_sum", "reduce_mean")
+    if depth == 0 or not keeps_sign or not dtypes.is_float(x.dtype):
+        return False
+    return all(_is_unsigned(operand, depth - 1) for operand in x.inputs)
+
+
+def _may_be_negative_zero(x: Value) -> bool:
+    """Sums of products start from 0, so scaled scores need no mask of zeros."""
+    while dtypes.is_float(x.dtype) and x.op.role is not Role.ANCHOR:
+        scaled = is_function(x, "mul", "div") and (x.inputs[1].scalar or 0) > 0
+        if not (scaled or isinstance(x.op, Cast) or x.op.role is Role.VIEW):
+            return True
+        x = x.inputs[0]
+    return False
+
+
 def _identity(function: str, a: Value, *others: Value) -> Value | None:
     if function == "where" and a.scalar is not None:
         return others[0] if a.scalar else others[1]
@@ -223,14 +246,19 @@ def _identity(function: str, a: Value, *others: Value) -> Value | None:
         return constant(True)  # how PyTorch spells a mask that hides nothing
     if number is None:
         return None
-    if (function, number) in (("add", 0), ("sub", 0), ("mul", 1), ("div", 1), ("pow", 1)):
+    if function in ("add", "sub") and number == 0:
+        clears_sign = (math.copysign(1, number) > 0) == (function == "add")  # -0 + 0 is 0
+        return None if clears_sign and _may_be_negative_zero(a) else a
+    if function in ("mul", "div", "pow") and number == 1:
         return a
     if a.dtype == dtypes.BOOL and function in ("and", "or"):
         return a if number == (function == "and") else others[0]
     if function == "pow" and number in (2, 3):
         return a * a if number == 2 else a * a * a
     if function == "pow" and number in (0.5, -0.5) and dtypes.is_float(a.dtype):
-        return pointwise("sqrt", a) if number > 0 else 1 / pointwise("sqrt", a)
+        # Unlike a square root, a power treats -inf and -0 as it does inf and 0.
+        base = a if _is_unsigned(a) else where(equal(a, -math.inf), math.inf, a + 0)
+        return pointwise("sqrt", base) if number > 0 else 1 / pointwise("sqrt", base)
     if function == "div" and dtypes.is_float(a.dtype) and number in (2, 4, 8, 16, 32, 64, 128, 256):
         return a * (1 / number)
     return None
