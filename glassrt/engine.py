@@ -9,12 +9,14 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from glassrt.arguments import PATH, SWITCH, Kind, optional, require
 from glassrt.context import Context
-from glassrt.errors import EngineFileError, GlassError, notice
+from glassrt.errors import BuildError, EngineFileError, GlassError, InputError, notice
 from glassrt.options import DEFAULT_OPT_LEVEL, BuildOptions, parse_memory_limit
 from glassrt.plan import engine_file
 from glassrt.plan.describe import describe_tensor
 from glassrt.plan.signature import TensorSpec
+from glassrt.plan.source import SourceModel
 from glassrt.plugins.loading import PluginSet
 from glassrt.programs import Programs
 from glassrt.runtime.program import ArenaSlot, PlanProgram, RunSettings
@@ -26,6 +28,8 @@ if TYPE_CHECKING:
     import numpy as np
 
     from glassrt.frontend.model_file import ModelLike
+
+_FILE_OR_BYTES = Kind(PATH.types | bytes | bytearray | memoryview, "a path or an engine's bytes")
 
 
 class Engine:
@@ -66,20 +70,41 @@ class Engine:
 
         return weights_of(self._programs.source)
 
-    def refit(self, weights: Mapping[str, Any] | ModelLike) -> None:
+    def refit(self, weights: Mapping[str, Any] | ModelLike, samples: Any = None) -> None:
         """Take new weights: some, by ONNX name, or all, from another file of the same model.
+
+        samples: as for `build`. Ranges and a tolerance are measured on them again. Without them,
+            8-bit layers whose ranges may have moved run in FP16.
 
         Nothing is tuned. If the weights are refused, the engine stays as it was.
         """
+        import onnx
+
+        from glassrt.accuracy import refitting
+        from glassrt.accuracy.samples import read_samples
+        from glassrt.frontend.declared import input_specs
         from glassrt.frontend.model_file import read_model
         from glassrt.frontend.weights import with_weights, with_weights_of
 
         self._require_open()
+        old, options = self._programs.source, self._programs.options
         if isinstance(weights, Mapping):
-            source = with_weights(self._programs.source, weights)
+            source = with_weights(old, weights)
         else:
-            source = with_weights_of(self._programs.source, read_model(weights))
-        self._programs.refit(source)
+            models = _FILE_OR_BYTES.types | onnx.ModelProto | SourceModel
+            require(Kind(models, "a dict of arrays or a model"), InputError, weights=weights)
+            source = with_weights_of(old, read_model(weights))
+        if samples is None:
+            chosen = refitting.carried_over(options.precisions, old, source)
+        else:
+            feeds = read_samples(samples, input_specs(source, options))
+            chosen = refitting.measured_again(source, options, self._programs.target, feeds)
+        self._programs.refit(source, dataclasses.replace(options, precisions=chosen))
+        if samples is None and (moved := options.precisions.reaches.keys() - chosen.reaches.keys()):
+            notice(
+                f"the new weights may have moved the 8-bit ranges of {len(moved)} of the layers. "
+                "Those now run in FP16, which is slower; a refit with samples calibrates them again"
+            )
 
     def run(self, inputs: Mapping[str, Any], debug: bool = False) -> dict[str, Any]:
         """Run and wait. Host arrays give NumPy arrays, and GPU arrays give DeviceArrays."""
@@ -115,6 +140,9 @@ class Engine:
         reproducer_dir: where a debug run puts its reproducer; by default, the temporary folder.
         """
         self._require_open()
+        require(SWITCH, GlassError, graphs=graphs, nvtx=nvtx, debug=debug)
+        require(Kind(Context | None, "a Context"), GlassError, share_arena_with=share_arena_with)
+        require(optional(PATH), GlassError, reproducer_dir=reproducer_dir)
         slot = ArenaSlot()
         if share_arena_with is not None:
             share_arena_with._require_open()
@@ -141,6 +169,7 @@ class Engine:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """An existing file is replaced only once the new one is whole."""
+        require(PATH, EngineFileError, path=path)
         engine_file.write(Path(path), self._contents())
 
     def serialize(self) -> bytes:
@@ -245,14 +274,15 @@ def build(
         node_precisions=node_precisions,
         memory_limit=memory_limit,
     )
+    require(SWITCH, BuildError, refittable=refittable, check_plugins=check_plugins)
+    request = Request((), calibration, calibration_cache, tolerance, promote)
     source = read_model(model)
-    here = Target.resolve(target, device, cache_dir, progress, timing_cache)
-    given = PluginSet(plugins)
+    here = _target(target, device, cache_dir, progress, plugins, timing_cache)
+    given = here.plugins
     given.check = check_plugins
     if samples is not None:
         given.samples = [*read_samples(samples, input_specs(source, options))]
-    here = dataclasses.replace(here, plugins=given)
-    request = Request(given.samples, calibration, calibration_cache, tolerance, promote)
+    request.samples = given.samples
     chosen = choose_precisions(source, options, here, request)
     engine = Engine(Programs(source, dataclasses.replace(options, precisions=chosen), here, None))
     given.samples = []  # they would not fit what the engine may compile later
@@ -277,13 +307,14 @@ def load(
     plugins: needed for those that are shared libraries, and for all if the engine is rebuilt.
     memory_limit: as for `build`, in place of the one that the engine was built with.
     """
+    require(_FILE_OR_BYTES, EngineFileError, path=path)
+    require(SWITCH, BuildError, rebuild=rebuild)
     if isinstance(path, bytes | bytearray | memoryview):
         label, stored = "the engine", engine_file.from_bytes(bytes(path))
     else:
         label, stored = str(path), engine_file.read(Path(path))
     wanted = stored.built_for if str(target).lower() == "stored" else target
-    here = Target.resolve(wanted, device, cache_dir, progress)
-    here = dataclasses.replace(here, plugins=PluginSet(plugins))
+    here = _target(wanted, device, cache_dir, progress, plugins)
     needed = f"sm_{here.architecture}" if here.architecture else here.name
     reason = stored.stale or (
         None if needed == stored.built_for else f"was built for {stored.built_for}"
@@ -303,3 +334,17 @@ def load(
     for library in here.plugins.tensorrt_libraries if ready else ():
         notice(f"{library}: built for TensorRT's C++ ABI, and the engine does not need it")
     return Engine(Programs(stored.source, options, here, ready), stored.metadata)
+
+
+def _target(
+    name: str,
+    device: int,
+    cache_dir: str | Path | None,
+    progress: bool | None,
+    plugins: Any,
+    timing_cache: TimingCache | None = None,
+) -> Target:
+    require(optional(PATH), BuildError, cache_dir=cache_dir)
+    require(optional(SWITCH), BuildError, progress=progress)
+    here = Target.resolve(name, device, cache_dir, progress, timing_cache)
+    return dataclasses.replace(here, plugins=PluginSet(plugins))

@@ -12,6 +12,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from glassrt import dtypes
+from glassrt.arguments import (
+    BY_NAME,
+    INTEGER,
+    NUMBER,
+    SWITCH,
+    TEXT,
+    Kind,
+    is_collection,
+    optional,
+    require,
+)
 from glassrt.errors import BuildError
 from glassrt.precisions import PRECISIONS, Precisions
 
@@ -67,6 +78,8 @@ class BuildOptions:
     ) -> BuildOptions:
         """`precisions` has the fields that an engine file kept."""
         precision = _precision(precision)
+        require(INTEGER, BuildError, opt_level=opt_level)
+        require(SWITCH, BuildError, force_64bit_indices=force_64bit_indices)
         if opt_level not in range(6):
             raise BuildError(f"the optimization level must be 0 to 5, not {opt_level!r}")
         for what, given in {
@@ -75,8 +88,9 @@ class BuildOptions:
             "io_layouts": io_layouts,
             "node_precisions": node_precisions,
         }.items():
-            if given is not None and not isinstance(given, Mapping):
-                raise BuildError(f"{what} must be a dict keyed by name, not {given!r}")
+            require(optional(BY_NAME), BuildError, **{what: given})
+            for name in given or ():
+                require(TEXT, BuildError, **{f"a name in {what}": name})
         overrides = {str(name): _precision(p) for name, p in (node_precisions or {}).items()}
         return cls(
             precision,
@@ -111,6 +125,7 @@ def parse_memory_limit(given: Any) -> int | None:
     """Bytes, or a text such as 14GiB, 1.5 GB or 512m. A bare K, M, G or T is a power of 1024."""
     if given is None:
         return None
+    require(Kind(NUMBER.types | str, "bytes or a text"), BuildError, memory_limit=given)
     text = str(given).strip().lower()
     match = re.fullmatch(
         r"(\d{1,20}(?:\.\d*)?(?:e\+?\d\d?)?)\s*(?:([kmgt])(i?b?)|b)?", text, re.ASCII
@@ -124,7 +139,7 @@ def parse_memory_limit(given: Any) -> int | None:
 
 
 def _tensor_names(given: Any) -> tuple[str, ...]:
-    several = isinstance(given, Iterable) and not isinstance(given, str)
+    several = is_collection(given)
     names = list(given) if several else [] if given is None else [given]
     if not all(isinstance(name, str) for name in names):
         raise BuildError(f"extra_outputs must be the names of tensors, not {given!r}")

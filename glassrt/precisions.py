@@ -1,6 +1,6 @@
 """Which precision each node gets, and the measurements behind that. Plain data, by ONNX name.
 
-An engine file keeps it, so that a rebuild or a refit needs no samples.
+An engine file keeps it, so that a rebuild needs no samples.
 """
 
 from __future__ import annotations
@@ -31,6 +31,12 @@ class Precisions:
     reaches: dict[str, float] = field(default_factory=dict)
     per_token: bool = False
     error: float | None = None  # on the samples, if a tolerance was given
+    # What the build was asked for, which a refit with samples does again.
+    calibration: str | None = None
+    tolerance: float | None = None
+    promote: bool = True
+    # How far refits have moved the weights before each layer since the samples; "*" is for all.
+    drifts: dict[str, float] = field(default_factory=dict)
 
     @property
     def half(self) -> DType | None:

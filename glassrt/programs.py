@@ -58,7 +58,7 @@ class Programs:
         for program in filter(None, [self.general, *self._special.values()]):
             program.close()
 
-    def refit(self, source: SourceModel) -> None:
+    def refit(self, source: SourceModel, options: BuildOptions) -> None:
         """Nothing changes unless the model with the new weights compiles."""
         from glassrt.compiler import compile_program, replan
         from glassrt.frontend.registry import SpecializationNeeded
@@ -66,12 +66,12 @@ class Programs:
         old = new = self.general
         try:
             if isinstance(old, PlanProgram):
-                plan = replan(source, self.options, self.target, old.plan)
+                plan = replan(source, options, self.target, old.plan)
                 self._require_same_interface(plan.signature)
                 if not old.take_weights(plan, source):
                     new = PlanProgram(plan, source, self.target, self.options.memory_limit)
             elif old is not None:
-                new = compile_program(source, self.options, self.target)
+                new = compile_program(source, options, self.target)
                 self._require_same_interface(new.signature)
         except SpecializationNeeded as needed:
             raise InputError(f"with the new weights, {needed.reason}") from None
@@ -82,7 +82,7 @@ class Programs:
             )
         with self._lock:
             self.generation += new is not old or bool(self._special)
-            self.source, self.general = source, new
+            self.source, self.options, self.general = source, options, new
             self._special.clear()
 
     def _require_same_interface(self, signature: Signature) -> None:

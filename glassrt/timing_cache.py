@@ -5,7 +5,8 @@ from __future__ import annotations
 import json
 from typing import Any
 
-from glassrt.errors import notice
+from glassrt.arguments import Kind, require
+from glassrt.errors import BuildError, notice
 from glassrt.files import sealed, unsealed_json
 from glassrt.plan.field_types import check_fields
 from glassrt.plan.plan import Trial
@@ -20,7 +21,10 @@ class TimingCache:
     """
 
     def __init__(self, data: bytes = b"") -> None:
-        data = bytes(data)
+        try:
+            data = bytes(memoryview(data))
+        except TypeError:
+            raise BuildError(f"data must be bytes, not {type(data).__name__}") from None
         entries: Any = data.startswith(_MAGIC) and unsealed_json(data.removeprefix(_MAGIC))
         whole = isinstance(entries, dict) and all(map(_are_trials, entries.values()))
         if data and not whole:
@@ -35,6 +39,7 @@ class TimingCache:
 
     def combine(self, other: TimingCache) -> None:
         """Add the other's timings. Where both have one, this cache keeps its own."""
+        require(Kind(TimingCache, "a TimingCache"), BuildError, other=other)
         self._entries = other._entries | self._entries
 
 

@@ -20,7 +20,7 @@ from glassrt.precisions import EIGHT_BIT, HALF_TYPES, Precisions
 from glassrt.targets.cpu import CpuProgram
 
 # A GPU sums in another order than this simulation, and so rounds a little differently.
-_MARGIN = 0.95
+MARGIN = 0.95
 _PROBES = 2  # samples that rank the layers; all of them judge the result
 
 
@@ -34,7 +34,7 @@ class Budget:
 
     def meet(self, tolerance: float, start: Precisions) -> tuple[Precisions, float]:
         """The precisions, and the error that remains."""
-        limit, current = tolerance * _MARGIN, start
+        limit, current = tolerance * MARGIN, start
         free = [n for n in self._layers if not start.override_for(n.origins or ())]
         if start.default in EIGHT_BIT:
             quantized = [n.origins[0] for n in free if n.origins and not why_not_quantized(n)]

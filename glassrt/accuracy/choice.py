@@ -18,6 +18,7 @@ from glassrt.accuracy import histogram, measurements, simulation
 from glassrt.accuracy.budget import Budget
 from glassrt.accuracy.measurements import Measurements, fingerprint
 from glassrt.accuracy.samples import Feed
+from glassrt.arguments import NUMBER, PATH, SWITCH, TEXT, Kind, optional, require
 from glassrt.errors import BuildError, notice
 from glassrt.frontend.importer import ImportedModel
 from glassrt.frontend.model_file import proto_of
@@ -50,6 +51,14 @@ class Request:
     tolerance: float | None = None
     promote: bool = True
 
+    def __post_init__(self) -> None:
+        require(optional(TEXT), BuildError, calibration=self.calibration)
+        require(optional(PATH), BuildError, calibration_cache=self.calibration_cache)
+        require(SWITCH, BuildError, promote=self.promote)
+        require(
+            Kind(NUMBER.types | None, "a positive number"), BuildError, tolerance=self.tolerance
+        )
+
 
 def choose_precisions(
     source: SourceModel, options: BuildOptions, target: Target, request: Request
@@ -69,18 +78,21 @@ class _Chooser:
         self.method = self._method()
         tolerance = request.tolerance
         if tolerance is not None:
-            if not isinstance(tolerance, int | float) or not 0 < tolerance < math.inf:
+            if not 0 < tolerance < math.inf:
                 raise BuildError(f"tolerance must be a positive number, not {tolerance!r}")
             if not self.feeds:
                 raise BuildError("a tolerance needs samples to measure the error on")
 
     def choose(self) -> Precisions:
         found = self._measurements()
+        calibration = (found.method or self.method) if self.method else "per-token"
         chosen = dataclasses.replace(
             self.precisions,
             peaks=found.peaks if self.request.promote else {},
             reaches=found.reaches if self.method else {},
             per_token=self.precisions.uses_8_bits and self.method is None,
+            calibration=calibration if self.precisions.uses_8_bits else None,
+            promote=bool(self.request.promote),
         )
         if self.method and not found.reaches and not self.feeds and not self._is_quantized():
             raise BuildError(
@@ -98,7 +110,7 @@ class _Chooser:
             kept = " and ".join(f"{count} in {name}" for name, count in counts.items())
             kept = "everything in fp32" if "*" in chosen.raised else f"of its layers {kept}"
             notice(f"for the tolerance, the engine keeps {kept}; the samples' error is {error:.1e}")
-        return dataclasses.replace(chosen, error=error)
+        return dataclasses.replace(chosen, error=error, tolerance=float(self.request.tolerance))
 
     @cached_property
     def nodes(self) -> list[onnx.NodeProto]:

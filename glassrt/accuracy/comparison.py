@@ -21,6 +21,7 @@ from glassrt.accuracy import simulation, stepping
 from glassrt.accuracy.blame import Culprit, Investigator
 from glassrt.accuracy.samples import Feed, read_samples
 from glassrt.accuracy.simulation import relative_error
+from glassrt.arguments import BY_NAME, NUMBER, PATH, Kind, optional, require
 from glassrt.array_files import restore_dtype
 from glassrt.axis_order import as_in_model
 from glassrt.engine import Engine
@@ -52,6 +53,7 @@ class Comparison:
         """Write the culprit's nodes as a model, with their FP32 inputs, into a new subfolder."""
         from glassrt.debugging import isolating, reproducer
 
+        require(PATH, InputError, folder=folder)
         if self.culprit is None or self._run is None:
             raise GlassError("no step went wrong, so there is nothing to extract")
         engine, feed = self._run
@@ -79,6 +81,10 @@ def compare(
     max_error: float | None = None,
 ) -> Comparison:
     """`expected` has some or all of the outputs. `max_error` defaults by the engine's precision."""
+    require(Kind(Engine, "an Engine"), InputError, engine=engine)
+    require(Kind(Mapping | np.ndarray | PATH.types, BY_NAME.description), InputError, inputs=inputs)
+    require(optional(BY_NAME), InputError, expected=expected)
+    require(optional(NUMBER), InputError, max_error=max_error)
     programs = engine._programs
     limit = MAX_ERRORS[programs.options.precision] if max_error is None else max_error
     if not limit >= 0:

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from glassrt.arguments import is_collection
 from glassrt.array_files import read_arrays, restore_dtype
 from glassrt.errors import BuildError, InputError
 from glassrt.plan.signature import TensorSpec, check_names
@@ -38,7 +39,7 @@ def read_samples(given: Any, inputs: Sequence[TensorSpec]) -> list[Feed]:
 
 def _each(given: Any) -> Iterable[tuple[str, Any]]:
     single = isinstance(given, str | os.PathLike | Mapping | np.ndarray)
-    if not single and not isinstance(given, Iterable):
+    if not single and not is_collection(given):
         raise BuildError(f"samples must be dicts of arrays, files or folders, not {given!r}")
     for number, item in enumerate([given] if single else given):
         if not isinstance(item, str | os.PathLike):

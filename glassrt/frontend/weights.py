@@ -56,7 +56,12 @@ def with_weights_of(source: SourceModel, other: SourceModel) -> SourceModel:
     known = weights_of(source)
     for name, _, array in _weights(theirs, other):
         _require_numbers(name, array, known.get(name, array))
-    return other
+    # Precisions and ranges are kept by node name.
+    names = {tuple(node.output): node.name for node in all_nodes(ours)}
+    if [node.name for node in all_nodes(ours)] != [node.name for node in all_nodes(theirs)]:
+        for node in all_nodes(theirs):
+            node.name = names[tuple(node.output)]
+    return SourceModel(theirs.SerializeToString(), other.weights)
 
 
 def _weights(

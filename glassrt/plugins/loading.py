@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import os
 import types
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from glassrt.arguments import PATH, is_collection, require
 from glassrt.errors import notice
 from glassrt.plan.plan import PluginStep, Runs
 from glassrt.plugins.errors import PluginError, running_code_of
@@ -115,6 +116,7 @@ class PluginSet:
             raise PluginError(
                 f"a plugin is a Plugin, a Python file or a shared library, not {item!r:.80}"
             )
+        require(PATH, PluginError, plugins=item)
         path = Path(item)
         data = files.read_file(path)
         if files.is_for_tensorrt(data):
@@ -133,8 +135,7 @@ class PluginSet:
 
 
 def _as_list(given: Any) -> list[Any]:
-    several = isinstance(given, Iterable) and not isinstance(given, str | bytes)
-    return list(given) if several else [] if given is None else [given]
+    return list(given) if is_collection(given) else [] if given is None else [given]
 
 
 def _identity(step: PluginStep) -> str:
