@@ -20,6 +20,7 @@ from glassrt.serving.settings import Settings
 from glassrt.trt.trtexec import flags as trtexec
 
 MODULES = ("glassrt", "glassrt.plugins", "glassrt.backend", "glassrt.trt", "glassrt.serving")
+MODULES += ("glassrt.trt8",)
 # Callers are handed these, so their constructors are no part of the interface.
 MADE_BY_GLASSRT = re.compile(
     r"Engine|Context|Binding|DebugError|EngineInspector|ParserError|I[A-Z]\w+"

@@ -26,8 +26,11 @@ def as_tensorrt(
         list[str],
         typer.Argument(metavar="COMMAND...", help="A program, a .py file, or -m and a module."),
     ],
+    release: Annotated[
+        int, typer.Option(metavar="N", help="The release of TensorRT to stand in for: 8 or 10.")
+    ] = 10,
 ) -> None:
     """Run a command in which `import tensorrt` and `trtexec` are GlassRT's."""
     from glassrt.trt.launcher import launch
 
-    launch(command)
+    launch(command, release)

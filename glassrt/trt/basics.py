@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Iterable
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
@@ -28,6 +28,29 @@ class Scoped:
 
     def __exit__(self, *exception: object) -> None:
         pass
+
+
+class PointsToRelease8:
+    """Says where to find a name that release 10 has dropped."""
+
+    __slots__ = ()
+
+    if not TYPE_CHECKING:  # which would take any name for valid
+
+        def __getattr__(self, name: str) -> Any:
+            raise self._missing(name)
+
+    def _missing(self, name: str) -> AttributeError:
+        from glassrt import trt8
+
+        kind = type(self).__name__
+        message = f"{kind} has no attribute {name!r}"
+        if hasattr(getattr(trt8, kind, None), name) and not hasattr(type(self), name):
+            message += (
+                " in release 10. For release 8, write `from glassrt import trt8 as trt`, "
+                "or run `glassrt as-tensorrt --release 8`"
+            )
+        return AttributeError(message)
 
 
 class Flagged:

@@ -12,7 +12,7 @@ import glassrt
 from glassrt.errors import BuildError, GlassError
 from glassrt.files import scratch_folder
 from glassrt.trt import precision, settings
-from glassrt.trt.basics import IHostMemory, Scoped
+from glassrt.trt.basics import IHostMemory, PointsToRelease8, Scoped
 from glassrt.trt.config import IBuilderConfig
 from glassrt.trt.devices import placement
 from glassrt.trt.engine import METADATA_KEY, ICudaEngine
@@ -22,7 +22,8 @@ from glassrt.trt.profiles import IOptimizationProfile, covering
 from glassrt.trt.registry import get_plugin_registry
 
 
-class Builder(Scoped):
+class Builder(PointsToRelease8, Scoped):
+    _engine_class = ICudaEngine
     platform_has_tf32 = True
     platform_has_fast_fp16 = True
     platform_has_fast_int8 = True
@@ -32,8 +33,7 @@ class Builder(Scoped):
 
     def __init__(self, logger: ILogger) -> None:
         self.logger = logger
-        self.max_batch_size = 1  # these two have no effect
-        self.max_threads = os.cpu_count() or 1
+        self.max_threads = os.cpu_count() or 1  # has no effect
         self._placement: dict[str, Any] = {}
 
     def create_network(self, flags: int = 0) -> INetworkDefinition:
@@ -48,26 +48,24 @@ class Builder(Scoped):
     def build_serialized_network(
         self, network: INetworkDefinition, config: IBuilderConfig
     ) -> IHostMemory | None:
-        engine = self.build_engine(network, config)
+        engine = self.build_engine_with_config(network, config)
         if engine is None:
             return None
         with engine.glassrt_engine:
             return engine.serialize()
 
-    def build_engine(
+    def build_engine_with_config(
         self, network: INetworkDefinition, config: IBuilderConfig
     ) -> ICudaEngine | None:
         try:
             with notices_logged(self.logger):
-                return ICudaEngine(self._build(network, config), self.logger)
+                return self._engine_class(self._build(network, config), self.logger)
         except GlassError as error:
             fail(self.logger, error)
             return None
 
-    build_engine_with_config = build_engine
-
     def reset(self) -> None:
-        self.max_batch_size = 1
+        self.max_threads = os.cpu_count() or 1
 
     def _build(self, network: INetworkDefinition, config: IBuilderConfig) -> glassrt.Engine:
         if network._model is None:

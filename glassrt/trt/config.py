@@ -8,7 +8,7 @@ from typing import Any
 import glassrt
 from glassrt.options import DEFAULT_OPT_LEVEL
 from glassrt.trt import enums
-from glassrt.trt.basics import Flagged, IHostMemory, Scoped
+from glassrt.trt.basics import Flagged, IHostMemory, PointsToRelease8, Scoped
 from glassrt.trt.enums import BuilderFlag, MemoryPoolType, mask_of
 from glassrt.trt.logs import ILogger, fail, notices_logged
 from glassrt.trt.profiles import IOptimizationProfile
@@ -33,7 +33,7 @@ class ITimingCache(Scoped):
 
 
 @dataclass(slots=True, eq=False, repr=False)
-class IBuilderConfig(Flagged, Scoped):
+class IBuilderConfig(Flagged, PointsToRelease8, Scoped):
     _logger: ILogger
     flags: int = mask_of([BuilderFlag.TF32])
     builder_optimization_level: int = DEFAULT_OPT_LEVEL
@@ -50,7 +50,6 @@ class IBuilderConfig(Flagged, Scoped):
     l2_limit_for_tiling: int = -1
     max_aux_streams: int = -1
     max_num_tactics: int = -1
-    min_timing_iterations: int = 1
     plugins_to_serialize: list[str] = field(default_factory=list)
     profile_stream: Any = 0
     progress_monitor: Any = None
@@ -66,8 +65,13 @@ class IBuilderConfig(Flagged, Scoped):
     _calibration_profile: IOptimizationProfile | None = None
     _timing_cache: ITimingCache | None = None
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if not hasattr(type(self), name):
+            raise self._missing(name)
+        object.__setattr__(self, name, value)
+
     def reset(self) -> None:
-        IBuilderConfig.__init__(self, self._logger)
+        type(self).__init__(self, self._logger)
 
     @property
     def num_optimization_profiles(self) -> int:
@@ -105,14 +109,6 @@ class IBuilderConfig(Flagged, Scoped):
     def get_memory_pool_limit(self, pool: Any) -> int:
         return self._pool_limits.get(pool, 0)
 
-    @property
-    def max_workspace_size(self) -> int:
-        return self.get_memory_pool_limit(MemoryPoolType.WORKSPACE)
-
-    @max_workspace_size.setter
-    def max_workspace_size(self, size: int) -> None:
-        self.set_memory_pool_limit(MemoryPoolType.WORKSPACE, size)
-
     def set_tactic_sources(self, tactic_sources: int) -> bool:
         self._tactic_sources = int(tactic_sources)
         return True
@@ -138,3 +134,7 @@ class IBuilderConfig(Flagged, Scoped):
 
     def can_run_on_DLA(self, layer: Any) -> bool:
         return False
+
+    @property
+    def _prefers_constraints(self) -> bool:
+        return self.get_flag(BuilderFlag.PREFER_PRECISION_CONSTRAINTS)

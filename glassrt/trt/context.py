@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import math
 from collections import OrderedDict
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from glassrt.errors import GlassError, InputError
 from glassrt.runtime.program import Shapes
-from glassrt.trt.basics import Dims, Scoped
-from glassrt.trt.bindings import ContextBindings
+from glassrt.trt.basics import Dims, PointsToRelease8, Scoped
 from glassrt.trt.devices import device_of
 from glassrt.trt.interfaces import IOutputAllocator, IProfiler
 from glassrt.trt.logs import fail
@@ -27,7 +26,7 @@ _ALIGNMENT = 512
 _LARGEST_SHAPE_TENSOR = 64
 
 
-class IExecutionContext(ContextBindings, Scoped):
+class IExecutionContext(PointsToRelease8, Scoped):
     # These have no effect.
     debug_sync = False
     device_memory = 0
@@ -67,10 +66,6 @@ class IExecutionContext(ContextBindings, Scoped):
     @property
     def active_optimization_profile(self) -> int:
         return self._profile
-
-    @active_optimization_profile.setter
-    def active_optimization_profile(self, profile_index: int) -> None:
-        self.set_optimization_profile_async(profile_index, 0)
 
     def set_optimization_profile_async(self, profile_index: int, stream_handle: Any) -> bool:
         if not self.engine._has_profile(profile_index):
@@ -177,6 +172,9 @@ class IExecutionContext(ContextBindings, Scoped):
     def update_device_memory_size_for_shapes(self) -> int:
         return self.engine.device_memory_size
 
+    def execute_v2(self, bindings: Sequence[Any]) -> bool:
+        return self._take(bindings) and self.execute_async_v3(0) and self._finish()
+
     def execute_async_v3(self, stream_handle: Any) -> bool:
         stream = 0 if stream_handle is None else int(stream_handle)
         try:
@@ -200,6 +198,12 @@ class IExecutionContext(ContextBindings, Scoped):
         for name, time in microseconds.items():
             self.profiler.report_layer_time(name, time / 1e3)
         return True
+
+    def _take(self, bindings: Sequence[Any]) -> bool:
+        names, bindings = self.engine._names, list(bindings)
+        if len(bindings) != len(names):
+            return fail(self._logger, f"{len(bindings)} bindings were given for {names}")
+        return all(map(self.set_tensor_address, names, bindings))
 
     def _finish(self) -> bool:
         try:

@@ -12,8 +12,7 @@ from glassrt import symbolic as sym
 from glassrt.errors import GlassError, UnsupportedError
 from glassrt.plan.signature import TensorSpec
 from glassrt.trt import enums
-from glassrt.trt.basics import Dims, IHostMemory, Scoped
-from glassrt.trt.bindings import EngineBindings
+from glassrt.trt.basics import Dims, IHostMemory, PointsToRelease8, Scoped
 from glassrt.trt.enums import DATA_TYPES, DataType, TensorFormat, TensorIOMode, TensorLocation
 from glassrt.trt.inspector import EngineInspector, format_description
 from glassrt.trt.logs import ILogger, fail
@@ -26,7 +25,7 @@ METADATA_KEY = "tensorrt"
 _PACKED = (DataType.INT4, DataType.FP4)
 
 
-class ICudaEngine(EngineBindings, Scoped):
+class ICudaEngine(PointsToRelease8, Scoped):
     """Wraps any GlassRT engine, which stays at hand as `glassrt_engine`."""
 
     refittable = True
@@ -53,6 +52,7 @@ class ICudaEngine(EngineBindings, Scoped):
 
         stored = engine.metadata.get(METADATA_KEY)
         stored = stored if isinstance(stored, dict) else {}  # anyone may have used that key
+        self._stored = stored
         self.name = stored.get("name", "Unnamed Network 0")
         self.profiling_verbosity = enums.ProfilingVerbosity[stored.get("verbosity", "DETAILED")]
         self._formats = stored.get("formats", {})
@@ -67,9 +67,8 @@ class ICudaEngine(EngineBindings, Scoped):
     def __iter__(self) -> Iterator[str]:
         return iter(self._names)
 
-    def __getitem__(self, key: int | str) -> Any:
-        """A tensor's name by its position, or its position by its name."""
-        return self.get_binding_index(key) if isinstance(key, str) else self._names[key]
+    def __getitem__(self, key: int) -> str:
+        return self._names[key]
 
     @property
     def num_io_tensors(self) -> int:
@@ -99,10 +98,8 @@ class ICudaEngine(EngineBindings, Scoped):
 
     def create_execution_context(self, strategy: Any = None) -> IExecutionContext | None:
         """A context always manages its own memory, whatever the strategy."""
-        from glassrt.trt.context import IExecutionContext
-
         try:
-            return IExecutionContext(self)
+            return self._new_context()
         except GlassError as error:
             fail(self._logger, error)
             return None
@@ -129,7 +126,6 @@ class ICudaEngine(EngineBindings, Scoped):
 
     def get_tensor_dtype(self, name: str) -> DataType | None:
         spec = self._spec(name)
-        self._types_were_asked = True
         return DATA_TYPES[spec.dtype] if spec else None
 
     def get_tensor_location(self, name: str) -> Any:
@@ -176,6 +172,11 @@ class ICudaEngine(EngineBindings, Scoped):
     @functools.cached_property
     def _description(self) -> dict[str, Any]:
         return self.glassrt_engine.describe()
+
+    def _new_context(self) -> IExecutionContext:
+        from glassrt.trt.context import IExecutionContext
+
+        return IExecutionContext(self)
 
     def _spec(self, name: str) -> TensorSpec | None:
         if name not in self._specs:

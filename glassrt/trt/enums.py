@@ -23,6 +23,13 @@ class Enum(enum.Enum):
     def __index__(self) -> int:
         return int(self.value)
 
+    def __eq__(self, other: object) -> bool:
+        """Release 8 has enumerations of its own, with the same names."""
+        return isinstance(other, Enum) and str(self) == str(other)
+
+    def __hash__(self) -> int:
+        return hash(self._name_)
+
     def __lt__(self, other: Any) -> bool:
         return int(self) < int(other)
 
@@ -98,8 +105,7 @@ BuilderFlag = _numbered(
     OBEY_PRECISION_CONSTRAINTS PREFER_PRECISION_CONSTRAINTS DIRECT_IO REJECT_EMPTY_ALGORITHMS
     VERSION_COMPATIBLE EXCLUDE_LEAN_RUNTIME FP8 ERROR_ON_TIMING_CACHE_MISS BF16
     DISABLE_COMPILATION_CACHE STRIP_PLAN REFIT_IDENTICAL WEIGHT_STREAMING INT4 REFIT_INDIVIDUAL
-    STRICT_NANS MONITOR_MEMORY FP4 EDITABLE_TIMING_CACHE DISTRIBUTIVE_INDEPENDENCE
-    STRICT_TYPES ENABLE_TACTIC_HEURISTIC""",  # the last two are release 8's
+    STRICT_NANS MONITOR_MEMORY FP4 EDITABLE_TIMING_CACHE DISTRIBUTIVE_INDEPENDENCE""",
 )
 MemoryPoolType = _numbered(
     "MemoryPoolType",
@@ -119,8 +125,7 @@ TacticSource = _numbered(
 )
 PreviewFeature = _numbered(
     "PreviewFeature",
-    """PROFILE_SHARING_0806 ALIASED_PLUGIN_IO_10_03 RUNTIME_ACTIVATION_RESIZE_10_10
-    FASTER_DYNAMIC_SHAPES_0805 DISABLE_EXTERNAL_TACTIC_SOURCES_FOR_CORE_0805""",
+    "PROFILE_SHARING_0806 ALIASED_PLUGIN_IO_10_03 RUNTIME_ACTIVATION_RESIZE_10_10",
 )
 QuantizationFlag = _numbered("QuantizationFlag", "CALIBRATE_BEFORE_FUSION")
 CalibrationAlgoType = _numbered(
@@ -147,5 +152,5 @@ LayerType = _numbered(
     CONSTANT IDENTITY PLUGIN_V2 SLICE SHAPE PARAMETRIC_RELU RESIZE TRIP_LIMIT RECURRENCE ITERATOR
     LOOP_OUTPUT SELECT FILL QUANTIZE DEQUANTIZE CONDITION CONDITIONAL_INPUT CONDITIONAL_OUTPUT
     SCATTER EINSUM ASSERTION ONE_HOT NON_ZERO GRID_SAMPLE NMS REVERSE_SEQUENCE NORMALIZATION
-    PLUGIN_V3 SQUEEZE UNSQUEEZE CUMULATIVE FULLY_CONNECTED""",
+    PLUGIN_V3 SQUEEZE UNSQUEEZE CUMULATIVE""",
 )

@@ -8,28 +8,32 @@ import shutil
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from types import ModuleType
 from typing import NoReturn
 
 import glassrt
-from glassrt import trt
+from glassrt import trt, trt8
 from glassrt.errors import GlassError
 from glassrt.files import replacing
 from glassrt.tuning.cache import default_folder, key_of
 
+_RELEASES = {8: trt8, 10: trt}
 _MODULE = """\
 import importlib.util
 import sys
 
 if importlib.util.find_spec("glassrt") is None:
     sys.path.append({root!r})
-sys.modules[__name__] = importlib.import_module("glassrt.trt")
+sys.modules[__name__] = importlib.import_module({module!r})
 """
 _PROGRAM = "import sys, tensorrt; from glassrt.cli import main; main(['exec', *sys.argv[1:]])"
 
 
-def launch(command: Sequence[str]) -> NoReturn:
+def launch(command: Sequence[str], release: int = 10) -> NoReturn:
     """The command replaces this process, so its signals and its exit status are its own."""
-    folder = _stand_ins()
+    if release not in _RELEASES:
+        raise GlassError(f"the release must be one of {list(_RELEASES)}, not {release}")
+    folder = _stand_ins(_RELEASES[release])
 
     def search_path(variable: str, *first: Path) -> str:
         return os.pathsep.join(filter(None, [*map(str, first), os.environ.get(variable)]))
@@ -51,15 +55,15 @@ def launch(command: Sequence[str]) -> NoReturn:
         raise GlassError(f"cannot run {program}: {error.strerror}") from None
 
 
-def _stand_ins() -> Path:
+def _stand_ins(module: ModuleType) -> Path:
     """A folder in the cache, because the command's children may outlive it."""
     root = str(Path(glassrt.__file__).absolute().parent.parent)
     files = {
-        "tensorrt.py": _MODULE.format(root=root),
+        "tensorrt.py": _MODULE.format(root=root, module=module.__name__),
         "bin/trtexec": f'#!/bin/sh\nexec {shlex.join([sys.executable, "-c", _PROGRAM])} "$@"\n',
         # Tools that check their requirements would otherwise install the real one.
-        f"tensorrt-{trt.__version__}.dist-info/METADATA": (
-            f"Metadata-Version: 2.1\nName: tensorrt\nVersion: {trt.__version__}\n"
+        f"tensorrt-{module.__version__}.dist-info/METADATA": (
+            f"Metadata-Version: 2.1\nName: tensorrt\nVersion: {module.__version__}\n"
             "Summary: GlassRT, standing in for TensorRT\n"
         ),
     }

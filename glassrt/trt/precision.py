@@ -25,11 +25,6 @@ _OF_TYPES = {
     DataType.INT8: "int8",
     DataType.FP8: "fp8",
 }
-_CONSTRAINING = (
-    BuilderFlag.OBEY_PRECISION_CONSTRAINTS,
-    BuilderFlag.PREFER_PRECISION_CONSTRAINTS,
-    BuilderFlag.STRICT_TYPES,
-)
 
 
 def choose(network: INetworkDefinition, config: IBuilderConfig, logger: ILogger) -> str:
@@ -64,7 +59,8 @@ def of_layers(
     if asked and _is_strongly_typed(network):
         warn(logger, f"layer precision has no effect: {STRONGLY_TYPED}")
         return {}
-    if asked and not any(map(config.get_flag, _CONSTRAINING)):
+    obeyed = config.get_flag(BuilderFlag.OBEY_PRECISION_CONSTRAINTS)
+    if asked and not (obeyed or config._prefers_constraints):
         warn(logger, "layer precision has no effect unless constraints are obeyed or preferred")
         return {}
     return {name: precision for name, precision in asked.items() if precision != chosen}

@@ -17,6 +17,7 @@ _CHUNK_BYTES = 64 << 20
 
 
 class Runtime(Scoped):
+    _engine_class = ICudaEngine
     num_DLA_cores = 0
     get_plugin_registry = staticmethod(get_plugin_registry)
 
@@ -36,7 +37,7 @@ class Runtime(Scoped):
                 engine = glassrt.load(
                     data, plugins=self._plugins(), **placement() | self._placement
                 )
-                return ICudaEngine(engine, self.logger)
+                return self._engine_class(engine, self.logger)
         except GlassError as error:
             fail(self.logger, error)
             return None

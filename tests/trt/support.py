@@ -63,9 +63,9 @@ def reshape():
     )
 
 
-def parsed(proto, logger, *profiles):
+def parsed(proto, logger, *profiles, release=trt):
     """A builder, a network, and a config that times nothing and multiplies in FP32."""
-    builder = trt.Builder(logger)
+    builder = release.Builder(logger)
     network, config = builder.create_network(), builder.create_builder_config()
     assert trt.OnnxParser(network, logger).parse(proto.SerializeToString())
     config.builder_optimization_level = 0
@@ -78,9 +78,9 @@ def parsed(proto, logger, *profiles):
     return builder, network, config
 
 
-def built(proto, logger, *profiles):
-    builder, network, config = parsed(proto, logger, *profiles)
-    return builder.build_engine(network, config)
+def built(proto, logger, *profiles, release=trt):
+    builder, network, config = parsed(proto, logger, *profiles, release=release)
+    return builder.build_engine_with_config(network, config)
 
 
 def infer(context, memory, feed):

@@ -19,7 +19,7 @@ Flag = trt.BuilderFlag
 
 
 def run(builder, network, config, feed):
-    context = builder.build_engine(network, config).create_execution_context()
+    context = builder.build_engine_with_config(network, config).create_execution_context()
     return infer(context, HostMemory(), feed)
 
 
@@ -100,9 +100,9 @@ def test_outputs_are_marked_and_tensors_renamed_and_reshaped(logger):
     expected = oracle(convolution())({"x": x})
     pooled = expected["features"].mean((2, 3), keepdims=True)
     assert_matches(run(builder, network, config, {"y": x}), {"x": expected["y"], "pooled": pooled})
-    assert builder.build_engine(network, config).get_tensor_shape("x") == (3, 8)
+    assert builder.build_engine_with_config(network, config).get_tensor_shape("x") == (3, 8)
     y.name = "pooled"
-    assert builder.build_engine(network, config) is None
+    assert builder.build_engine_with_config(network, config) is None
     assert "the same name" in logger.take()
 
 
@@ -113,7 +113,7 @@ def test_inputs_and_outputs_take_other_types(logger):
     expected = oracle(embedding())({"tokens": np.arange(16)[None]})["y"].astype(np.float16)
     assert_matches(got, {"y": expected}, TOLERANCE["fp16"])
     network.get_output(0).dtype = trt.int8
-    assert builder.build_engine(network, config) is None
+    assert builder.build_engine_with_config(network, config) is None
     assert '"y" cannot become INT8' in logger.take()
 
 
@@ -131,7 +131,7 @@ def test_channels_last_formats(logger):
     assert_matches(got, oracle(convolution())({"x": x}))
     assert context.get_tensor_strides("x") == (288, 1, 48, 8)
     network.get_input(0).allowed_formats = 1 << int(trt.TensorFormat.HWC16)
-    assert builder.build_engine(network, config) is None
+    assert builder.build_engine_with_config(network, config) is None
     assert "none of its allowed formats" in logger.take()
 
 
@@ -150,7 +150,10 @@ def test_flags_permit_a_precision(logger, flags, strongly_typed, precision, idle
     builder, network, config = parsed(embedding(), logger)
     network.flags = strongly_typed << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED)
     config.flags = sum(1 << int(Flag[name]) for name in flags.split())
-    assert builder.build_engine(network, config).glassrt_engine.describe()["precision"] == precision
+    assert (
+        builder.build_engine_with_config(network, config).glassrt_engine.describe()["precision"]
+        == precision
+    )
     assert logger.take(WARNING).partition(" has no effect")[0] == idle
 
 

@@ -31,6 +31,17 @@ def test_a_script_and_its_children_find_glassrt(on_cpu, model_path, tmp_path):
     assert done.out.splitlines()[-1].startswith("&&&& PASSED GlassRT.trtexec")
 
 
+def test_release_8_can_be_chosen(tmp_path):
+    script = (
+        "import importlib.metadata, tensorrt;"
+        "print(tensorrt.__name__, tensorrt.__version__, importlib.metadata.version('tensorrt'))"
+    )
+    command = ("as-tensorrt", "--release", "8", "-c", script)
+    done = python("-m", "glassrt", *command, GLASSRT_CACHE_DIR=str(tmp_path))
+    assert done.out == "glassrt.trt8 8.6.1 8.6.1\n", done.err
+    assert "one of [8, 10]" in glassrt_command("as-tensorrt", "--release", "9", "true").error
+
+
 def test_nothing_stands_in_without_the_launcher():
     found = importlib.util.find_spec("tensorrt")
     assert found is None or "glassrt" not in found.origin

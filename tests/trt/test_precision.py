@@ -32,7 +32,7 @@ def cache_for(reach):
 
 
 def result(builder, network, config, memory):
-    context = builder.build_engine(network, config).create_execution_context()
+    context = builder.build_engine_with_config(network, config).create_execution_context()
     return infer(context, memory, {"x": X})["y"]
 
 
@@ -87,7 +87,7 @@ def test_ranges_reach_an_input_that_the_script_has_edited(on_cpu, logger, tmp_pa
     network.get_input(0).name, network.get_input(0).dtype = name, trt.float16
 
     def error_at(reach):
-        context = builder.build_engine(network, config).create_execution_context()
+        context = builder.build_engine_with_config(network, config).create_execution_context()
         got = infer(context, HostMemory(), {name: X.astype(np.float16)})["y"]
         return relative_error(got, clipped_at(reach))
 
@@ -152,10 +152,10 @@ def test_a_layer_keeps_its_precision_under_a_constraint(on_cpu, logger):
     assert relative_error(result(builder, network, config, HostMemory()), expected) < 1e-6
 
     network.get_layer(0).precision = trt.bfloat16
-    assert builder.build_engine(network, config)
+    assert builder.build_engine_with_config(network, config)
     assert 'no effect: "dense" cannot run in bf16' in logger.take(WARNING)
     config.set_flag(trt.BuilderFlag.OBEY_PRECISION_CONSTRAINTS)
-    assert builder.build_engine(network, config) is None
+    assert builder.build_engine_with_config(network, config) is None
     assert '"dense" cannot run in bf16' in logger.take()
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import glassrt
-from glassrt import trt
+from glassrt import trt, trt8
 from tests.support import assert_matches, model, normal, oracle
 from tests.trt.support import (
     BATCHES,
@@ -50,7 +50,6 @@ def test_an_engine_describes_its_tensors(on_cpu, logger):
     assert engine.get_tensor_format("x") == trt.TensorFormat.LINEAR
     assert engine.get_tensor_location("x") == trt.TensorLocation.DEVICE
     assert engine.get_tensor_mode("z") == trt.TensorIOMode.NONE
-    assert engine.get_binding_index("z") == -1
     assert logger.take() == ""
     assert engine.get_tensor_shape("z") is None
     assert 'no tensor "z"' in logger.take()
@@ -73,7 +72,6 @@ def test_misuse_is_a_logged_error(memory, logger):
         (lambda: context.set_tensor_address("z", 16), 'no tensor "z"'),
         (lambda: context.set_output_allocator("x", Allocator(memory)), "not one of the outputs"),
         (lambda: context.set_optimization_profile_async(1, 0), "no profile 1"),
-        (lambda: context.set_binding_shape(3, (1,)), "no binding 3"),
         (lambda: context.execute_v2([0]), "1 bindings were given"),
         (
             lambda: context.set_input_shape("x", (1, 8, 6, 6)) and context.execute_async_v3(0),
@@ -102,8 +100,7 @@ def test_a_blocking_run_reports_bad_data(memory, logger):
     bad, good = (memory.put(np.full((1, 16), token, np.int64)) for token in (20, 19))
     assert not context.execute_v2([memory.address(bad), memory.address(y)])
     assert "lookup" in logger.take()
-    assert context.execute_async_v2([memory.address(good), memory.address(y)], memory.stream)
-    assert "['tokens'] are INT64" in logger.take(trt.Logger.WARNING)
+    assert context.execute_v2([memory.address(good), memory.address(y)])
     assert_matches({"y": memory.get(y)}, oracle(embedding())({"tokens": np.full((1, 16), 19)}))
 
 
@@ -122,7 +119,7 @@ def test_buffers_that_come_round_again_are_bound_once(on_cpu, logger, monkeypatc
 def test_several_profiles(memory, logger):
     large = {"x": [(6, 8, 6, 6), (7, 8, 6, 6), (8, 8, 6, 6)]}
     data = built(convolution(), logger, BATCHES, large).serialize()
-    engine = trt.Runtime(logger).deserialize_cuda_engine(data)
+    engine = trt8.Runtime(logger).deserialize_cuda_engine(data)
     assert (engine.num_optimization_profiles, engine.num_io_tensors, engine.num_bindings) == (
         2,
         3,
@@ -187,7 +184,7 @@ def test_a_shape_input_is_read_at_each_run_from_wherever_it_is(memory, logger):
     profile = builder.create_optimization_profile()
     profile.set_shape_input("sizes", [2, 2], [3, 4], [6, 6])
     config.add_optimization_profile(profile)
-    engine = builder.build_engine(network, config)
+    engine = builder.build_engine_with_config(network, config)
     assert engine.is_shape_inference_io("sizes")
     assert engine.get_tensor_location("sizes") == trt.TensorLocation.HOST
     assert engine.get_tensor_profile_values(0, "sizes") == [[2, 2], [3, 4], [6, 6]]
@@ -217,8 +214,6 @@ def test_a_shape_input_is_read_at_each_run_from_wherever_it_is(memory, logger):
     assert "cannot have the values [1, 12]" in logger.take()
     context.set_tensor_address("sizes", memory.address(on_device))
     check(4, 3)
-    assert context.set_shape_input(1, [6, 2])
-    check(6, 2)
 
 
 def test_the_profiler_gets_each_layer(memory, logger):
@@ -244,7 +239,7 @@ def test_the_inspector_in_detail(target, logger, monkeypatch):
     builder, network, config = parsed(convolution(), logger, BATCHES)
     config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED
     config.set_flag(trt.BuilderFlag.FP16)
-    engine = builder.build_engine(network, config)
+    engine = builder.build_engine_with_config(network, config)
     inspector, form = engine.create_engine_inspector(), trt.LayerInformationFormat
     layers = [
         json.loads(inspector.get_layer_information(i, form.JSON)) for i in range(engine.num_layers)

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from glassrt import trt
+from glassrt import trt, trt8
 from tests.command_line import PRINT_HEAVY_IMPORTS, python
 from tests.conftest import CUDA
 from tests.support import TOLERANCE, assert_matches, normal, oracle
@@ -56,6 +56,7 @@ def test_a_script_for_release_10(model_path, tmp_path, memory, where):
 
 @everywhere
 def test_a_script_for_release_8(model_path, memory):
+    trt = trt8
     logger = trt.Logger(trt.Logger.ERROR)
     explicit_batch = 1 << int(trt.NetworkDefinitionCreationFlag.EXPLICIT_BATCH)
     with (
@@ -127,7 +128,7 @@ OWN_CONTEXT = """
 import sys
 import numpy as np
 from cuda.bindings import driver as cu
-from glassrt import trt
+from glassrt import trt8 as trt
 
 def check(returned):
     assert not returned[0], returned

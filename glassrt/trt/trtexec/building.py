@@ -86,7 +86,7 @@ def build(options: Options, log: Log) -> trt.ICudaEngine:
         config.set_timing_cache(cache)
 
     start = time.perf_counter()
-    engine = builder.build_engine(network, config)
+    engine = builder.build_engine_with_config(network, config)
     if engine is None:
         raise GlassError("Engine could not be created from network")
     log.info(f"Engine built in {time.perf_counter() - start:g} sec.")

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from glassrt import dtypes
-from glassrt.trt.logs import fail, warn
+from glassrt import dtypes, trt
+from glassrt.trt.logs import fail
 
 
 def _by_binding(method: str) -> Callable[..., Any]:
@@ -22,20 +22,24 @@ def _by_binding(method: str) -> Callable[..., Any]:
     return call
 
 
-class EngineBindings:
+class ICudaEngine(trt.ICudaEngine):
     max_batch_size = 1
     _types_were_asked = False
 
+    def __getitem__(self, key: int | str) -> Any:
+        """A tensor's name by its position, or its position by its name."""
+        return self.get_binding_index(key) if isinstance(key, str) else super().__getitem__(key)
+
     @property
-    def num_bindings(self: Any) -> int:
+    def num_bindings(self) -> int:
         return self.num_io_tensors * self.num_optimization_profiles
 
-    def get_binding_name(self: Any, index: int) -> str | None:
+    def get_binding_name(self, index: int) -> str | None:
         name = self._tensor_of(index)
         profile = index // self.num_io_tensors
         return f"{name} [profile {profile}]" if name and profile > 0 else name
 
-    def get_binding_index(self: Any, name: str) -> int:
+    def get_binding_index(self, name: str) -> int:
         if name in self._specs:
             return self._names.index(name)
         match = re.fullmatch(r"(.*) \[profile (\d+)\]", name, re.DOTALL)
@@ -43,11 +47,15 @@ class EngineBindings:
             return self._names.index(match[1]) + int(match[2]) * self.num_io_tensors
         return -1
 
-    def binding_is_input(self: Any, index: int | str) -> bool:
+    def binding_is_input(self, index: int | str) -> bool:
         return self._tensor_of(index) in self._inputs
 
-    def is_execution_binding(self: Any, binding: int) -> bool:
+    def is_execution_binding(self, binding: int) -> bool:
         return self._tensor_of(binding) is not None
+
+    def get_tensor_dtype(self, name: str) -> trt.DataType | None:
+        self._types_were_asked = True
+        return super().get_tensor_dtype(name)
 
     get_binding_shape = _by_binding("get_tensor_shape")
     get_binding_dtype = _by_binding("get_tensor_dtype")
@@ -59,35 +67,57 @@ class EngineBindings:
     get_location = _by_binding("get_tensor_location")
     is_shape_binding = _by_binding("is_shape_inference_io")
 
-    def get_profile_shape(self: Any, profile_index: Any, binding: Any) -> Any:
+    def get_profile_shape(self, profile_index: Any, binding: Any) -> Any:
         if isinstance(profile_index, str):  # release 8.5 also took a name first
             profile_index, binding = binding, profile_index
         name = self._tensor_of(binding)
         return name and self.get_tensor_profile_shape(name, profile_index)
 
-    def get_profile_shape_input(self: Any, profile_index: int, binding: int | str) -> Any:
+    def get_profile_shape_input(self, profile_index: int, binding: int | str) -> Any:
         name = self._tensor_of(binding)
         return name and self.get_tensor_profile_values(profile_index, name)
 
-    def _tensor_of(self: Any, binding: int | str) -> str | None:
+    def _tensor_of(self, binding: int | str) -> str | None:
         index = self.get_binding_index(binding) if isinstance(binding, str) else binding
         if 0 <= index < self.num_bindings:
             return self._names[index % self.num_io_tensors]
         fail(self._logger, f"there is no binding {binding!r}; the engine has {self._names}")
         return None
 
+    def _types_are_known(self) -> bool:
+        """A script that never asks takes INT64 tensors for INT32, and gives them half the room."""
+        if self._types_were_asked or self._stored.get("release") == 8:
+            return True
+        wide = [name for name, spec in self._specs.items() if spec.dtype == dtypes.INT64]
+        return not wide or fail(
+            self._logger,
+            f"{wide} are INT64, which release 8 would have made INT32. Size their buffers by "
+            "get_binding_dtype, or build the engine with glassrt.trt8",
+        )
 
-class ContextBindings:
-    _ready: Any
+    def _new_context(self) -> IExecutionContext:
+        return IExecutionContext(self)
+
+
+class IExecutionContext(trt.IExecutionContext):
+    engine: ICudaEngine
+
+    @property
+    def active_optimization_profile(self) -> int:
+        return self._profile
+
+    @active_optimization_profile.setter
+    def active_optimization_profile(self, profile_index: int) -> None:
+        self.set_optimization_profile_async(profile_index, 0)
 
     get_binding_shape = _by_binding("get_tensor_shape")
     get_strides = _by_binding("get_tensor_strides")
 
-    def set_binding_shape(self: Any, binding: int, shape: Iterable[int]) -> bool:
+    def set_binding_shape(self, binding: int, shape: Iterable[int]) -> bool:
         name = self.engine._tensor_of(binding)
         return name is not None and self.set_input_shape(name, shape)
 
-    def set_shape_input(self: Any, binding: int, shape: Iterable[int]) -> bool:
+    def set_shape_input(self, binding: int, shape: Iterable[int]) -> bool:
         name = self.engine._tensor_of(binding)
         if name is None or not self.engine._has_input(name):
             return False
@@ -98,48 +128,33 @@ class ContextBindings:
         self._ready = None
         return True
 
-    def get_shape(self: Any, binding: int) -> list[int]:
-        values = self._given_values.get(self.engine._tensor_of(binding))
+    def get_shape(self, binding: int) -> list[int]:
+        values = self._given_values.get(self.engine._tensor_of(binding) or "")
         return [] if values is None else values.ravel().tolist()
 
-    def execute_v2(self: Any, bindings: Sequence[Any]) -> bool:
-        return self._take(bindings) and self.execute_async_v3(0) and self._finish()
-
     def execute_async_v2(
-        self: Any, bindings: Sequence[Any], stream_handle: Any, input_consumed: Any = None
+        self, bindings: Sequence[Any], stream_handle: Any, input_consumed: Any = None
     ) -> bool:
-        if not self.engine._types_were_asked:
-            self._warn_of_int64()
         if input_consumed is not None:
             return fail(self._logger, "input_consumed is not supported; wait for the stream")
         return self._take(bindings) and self.execute_async_v3(stream_handle)
 
-    def execute(self: Any, batch_size: int = 1, bindings: Sequence[Any] = ()) -> bool:
+    def execute(self, batch_size: int = 1, bindings: Sequence[Any] = ()) -> bool:
         """The batch size has no effect, as in TensorRT for a network read from ONNX."""
         return self.execute_v2(bindings)
 
     def execute_async(
-        self: Any, batch_size: int = 1, bindings: Sequence[Any] = (), stream_handle: Any = 0
+        self, batch_size: int = 1, bindings: Sequence[Any] = (), stream_handle: Any = 0
     ) -> bool:
         return self.execute_async_v2(bindings, stream_handle)
 
-    def _take(self: Any, bindings: Sequence[Any]) -> bool:
-        names, bindings = self.engine._names, list(bindings)
-        if len(bindings) != len(names):
-            first = self._profile * len(names)
-            if not first + len(names) <= len(bindings) <= self.engine.num_bindings:
-                return fail(self._logger, f"{len(bindings)} bindings were given for {names}")
-            bindings = bindings[first:]
-        for name, memory in zip(names, bindings):
-            self.set_tensor_address(name, memory)
-        return True
+    def _take(self, bindings: Sequence[Any]) -> bool:
+        count, bindings = self.engine.num_io_tensors, list(bindings)
+        first = self._profile * count
+        if first + count <= len(bindings) <= self.engine.num_bindings:
+            bindings = bindings[first : first + count]
+        return self.engine._types_are_known() and super()._take(bindings)
 
-    def _warn_of_int64(self: Any) -> None:
-        """A script for release 8 that never asks for types takes these for INT32."""
-        self.engine._types_were_asked = True
-        if wide := [s.name for s in self.engine._specs.values() if s.dtype == dtypes.INT64]:
-            warn(
-                self._logger,
-                f"{wide} are INT64, as in TensorRT 10; release 8 made them INT32. For 32-bit "
-                "buffers, set their dtype to trt.int32 in the network before building",
-            )
+
+class Runtime(trt.Runtime):
+    _engine_class = ICudaEngine
