@@ -74,6 +74,16 @@ def test_a_whole_volume_is_planned_with_few_copies(planes, side, limit, convolvi
             assert copied <= 2.5 * program.plan.buffers[number].nbytes({})
 
 
+def test_a_streamed_convolution_keeps_a_nan_to_its_own_group(kernel_target):
+    proto = model(
+        f"({image(16, 2)} x) => (y) {{ y = Conv<group=4, {same(2)}>(x, w) }}", w=normal(16, 4, 3, 3)
+    )
+    x = normal(1, 16, 23, 70)
+    x[0, 5, [0, 11, 22], [0, 30, 69]] = np.nan
+    layouts = {"x": "channels_last", "y": "channels_last"}
+    run_streamed(proto, {"x": x}, 96 * KIB, kernel_target, io_layouts=layouts)
+
+
 def test_one_engine_streams_only_the_shapes_that_need_it(kernel_target):
     proto, large, small = conv_then_norm(2, count=16), normal(1, 16, 150, 17), normal(1, 16, 5, 6)
     engine, _ = run_streamed(proto, {"x": large}, 96 * KIB, kernel_target, shapes=None)

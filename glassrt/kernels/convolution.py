@@ -1,12 +1,14 @@
-"""What convolutions add to the contraction template: pieces, stacks of planes, and moments."""
+"""What convolutions add to the contraction template: pieces, stacks of planes, filler, moments."""
 
 from __future__ import annotations
 
 import dataclasses
 import itertools
 import math
+from collections.abc import Sequence
 from functools import cached_property
 
+from glassrt import dtypes
 from glassrt import symbolic as sym
 from glassrt.ir import Value
 from glassrt.ir.graph import on_device
@@ -16,6 +18,7 @@ from glassrt.ir.ops.moments import PIXELS_PER_SLOT, PartialMoments
 from glassrt.ir.reader import Element
 from glassrt.kernels.contraction import Accumulator, ContractionTemplate, Segment
 from glassrt.kernels.contraction_tactics import ContractionTactic, Problem
+from glassrt.kernels.filler import sums_without_filler
 from glassrt.kernels.matrix_vector import VectorTactic
 from glassrt.kernels.moments import Share, pixels_in_block, write_moments
 from glassrt.kernels.plane_tactics import PlaneTactic, ranked_plane_tactics
@@ -33,6 +36,10 @@ class ConvolutionTemplate(ContractionTemplate):
     @cached_property
     def moments(self) -> Value | None:
         return next((x for x in self.group.stores if isinstance(x.op, PartialMoments)), None)
+
+    @property
+    def minds_filler(self) -> bool:
+        return self.op.has_filler and self.dtype != dtypes.INT8
 
     @cached_property
     def segments(self) -> list[Segment]:
@@ -53,6 +60,8 @@ class ConvolutionTemplate(ContractionTemplate):
 
     def tactics(self, sizes: Sizes) -> list[ContractionTactic | VectorTactic]:
         flat = super().tactics(sizes)
+        if self.minds_filler:  # a branch would keep a persistent program's loads from running ahead
+            flat = [t for t in flat if isinstance(t, ContractionTactic) and not t.resident]
         if not self._can_stack_planes():
             return flat
         _, depth, *plane, _ = (size_at(dim, sizes) for dim in self.group.shape)
@@ -159,6 +168,17 @@ class ConvolutionTemplate(ContractionTemplate):
                 element = kernel.read(self.b, (n, z, *tap, segment.first + channel), inside)
                 right = operand_tile(kernel, element, self.dtype, (tactic.k, tactic.n), inside)
                 self.add_product(kernel, total, left, right)
+
+    def epilogue(
+        self,
+        kernel: KernelWriter,
+        tactic: ContractionTactic,
+        strip: Accumulator,
+        stores: Sequence[Value],
+    ) -> None:
+        if self.minds_filler:
+            strip = strip._replace(total=sums_without_filler(kernel, self, strip, tactic.warps))
+        super().epilogue(kernel, tactic, strip, stores)
 
     def _require_slots(self, kernel: KernelWriter, share: Share) -> None:
         if self.moments is not None:

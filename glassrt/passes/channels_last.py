@@ -80,7 +80,8 @@ def _shuffle_into_filters(value: Value, rewriter: Rewriter) -> Value | None:
         if rewriter.uses(x) > 1:
             return None
         if isinstance(x.op, Conv) and x.op.groups == 1 and x.inputs[1].array is not None:
-            return apply(x.op, x.inputs[0], reordered(x.inputs[1], 0))
+            # Filler is known by the filters' order.
+            return None if x.op.filler else apply(x.op, x.inputs[0], reordered(x.inputs[1], 0))
         if not isinstance(x.op, Pointwise) or any(y.array is None for y in x.inputs[1:]):
             return None
         operands = [y for operand in x.inputs if (y := made_in_order(operand)) is not None]

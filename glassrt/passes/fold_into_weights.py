@@ -27,7 +27,7 @@ def is_safe_scale(scale: Value) -> bool:
 
 
 def _padding(value: Value, rewriter: Rewriter) -> Value | None:
-    if not isinstance(value.op, Conv):
+    if not isinstance(value.op, Conv) or value.op.skips_padding:
         return None
     x, w = value.inputs
     perm = tuple(range(x.rank))

@@ -10,11 +10,12 @@ from glassrt import symbolic as sym
 from glassrt.dtypes import DType
 from glassrt.ir import Graph, Node, Role, Value, ops
 from glassrt.ir.apply import apply, apply_many
+from glassrt.ir.filler import MergedGroups, PaddedRows, Rearrangement
 from glassrt.ir.graph import on_device
 from glassrt.ir.ops.assemble import Concat
 from glassrt.ir.ops.control import Control, While
 from glassrt.ir.ops.elementwise import Copy
-from glassrt.ir.ops.linear import Conv, conv_by_reduction
+from glassrt.ir.ops.linear import Conv, conv_by_reduction, is_finite
 from glassrt.ir.ops.quantized import dequantize
 from glassrt.ir.ops.reductions import MAX_UNROLLED, Reduce, UnrolledReduce
 from glassrt.ir.ops.views import Input, Transpose
@@ -69,6 +70,8 @@ def _convolution(value: Value, rewriter: Rewriter) -> Value | None:
     if not isinstance(op, Conv):
         return None
     x, w = value.inputs
+    if op.skips_padding and is_finite(w):
+        return _legal(apply(dataclasses.replace(op, skips_padding=False), x, w), rewriter)
     taps, channels = sym.product(w.shape[1:-1]), w.shape[-1]
     if not isinstance(taps, int) or not isinstance(channels, int):
         return None
@@ -76,16 +79,23 @@ def _convolution(value: Value, rewriter: Rewriter) -> Value | None:
         return conv_by_reduction(op, _widened(x, value.dtype), _widened(w, value.dtype))
     large = sym.hint(x.size) >= _LARGE_IMAGE
     if large and w.array is not None and (factor := _groups_to_merge(op, w)) > 1:
-        merged = _with_groups_merged(op, x, w, factor)
-        packed = _convolution(merged, rewriter)
-        return merged if packed is None else packed
+        return _legal(_with_groups_merged(op, x, w, factor), rewriter)
     vector = _VECTOR_BYTES // min(x.dtype.itemsize, 2)  # FP32 values may yet be stored as halves
-    if op.groups == 1 and channels % vector and w.array is not None:
+    if op.groups == 1 and channels % vector and w.array is not None and not op.skips_padding:
         row = sym.hint(w.shape[-2]) * channels
         if large and not on_device(*x.shape) and op.strides[-1] == 1 and channels < row <= vector:
             return _with_rows_of_taps(op, x, w, vector)
         return _with_whole_vectors(op, x, w, channels, vector)
     return apply(op, ops.copy(x), w) if isinstance(x.op, Transpose) else None
+
+
+def _legal(value: Value, rewriter: Rewriter) -> Value:
+    rewritten = _convolution(value, rewriter)
+    return value if rewritten is None else rewritten
+
+
+def _filler_after(op: Conv, rows: PaddedRows) -> tuple[Rearrangement, ...]:
+    return (*op.filler, rows) if op.filler or rows.padded_width != rows.width else ()
 
 
 def _widened(x: Value, dtype: DType) -> Value:
@@ -114,7 +124,8 @@ def _with_groups_merged(op: Conv, x: Value, w: Value, factor: int) -> Value:
         for i in range(factor)
     ]
     w = ops.reshape(ops.concat(diagonal, 1), (*w.shape[:-1], factor * channels))
-    return apply(dataclasses.replace(op, groups=op.groups // factor), x, w)
+    filler = (*op.filler, MergedGroups(factor, filters, channels))
+    return apply(dataclasses.replace(op, groups=op.groups // factor, filler=filler), x, w)
 
 
 def _with_whole_vectors(op: Conv, x: Value, w: Value, channels: int, vector: int) -> Value:
@@ -128,6 +139,7 @@ def _with_whole_vectors(op: Conv, x: Value, w: Value, channels: int, vector: int
     extra = -channels % multiple
     positions = op.positions(x.shape[1:-1], w.shape[1:-1])
     taps = sym.ceildiv(w.shape[-2], merged)
+    filler = _filler_after(op, PaddedRows(w.shape[-2], channels, taps * merged, channels + extra))
     after = op.after
     if merged > 1:
         after = (*after[:-1], (positions[-1] - 1 + taps) * merged - x.shape[-2] - op.before[-1])
@@ -139,9 +151,8 @@ def _with_whole_vectors(op: Conv, x: Value, w: Value, channels: int, vector: int
     )
     zeros = (0,) * len(op.strides)
     strides = (*op.strides[:-1], op.strides[-1] // merged)
-    return apply(
-        dataclasses.replace(op, strides=strides, before=zeros, after=zeros), ops.copy(x), w
-    )
+    op = dataclasses.replace(op, strides=strides, before=zeros, after=zeros, filler=filler)
+    return apply(op, ops.copy(x), w)
 
 
 def _with_rows_of_taps(op: Conv, x: Value, w: Value, vector: int) -> Value:
@@ -155,7 +166,8 @@ def _with_rows_of_taps(op: Conv, x: Value, w: Value, vector: int) -> Value:
     after = ops.with_dim((0,) * w.rank, w.rank - 1, vector - width * channels)
     x, w = (ops.pad(t, (0,) * w.rank, after) for t in (x, w))
     zeros = (0,) * len(op.strides)
-    return apply(dataclasses.replace(op, before=zeros, after=zeros), ops.copy(x), w)
+    filler = _filler_after(op, PaddedRows(1, width * channels, 1, vector))
+    return apply(dataclasses.replace(op, before=zeros, after=zeros, filler=filler), ops.copy(x), w)
 
 
 def _short_reduction(value: Value, rewriter: Rewriter) -> Value | None:

@@ -10,6 +10,8 @@ from glassrt.errors import ShapeError
 from glassrt.frontend.ops.convolution import channels_first, channels_last, padding
 from glassrt.frontend.registry import dims_of, onnx_op, static_size
 from glassrt.ir import Value, ops
+from glassrt.ir.filler import Phases
+from glassrt.ir.ops.linear import Conv, convolved
 from glassrt.ir.ops.views import window_counts
 from glassrt.symbolic import Dim
 
@@ -54,30 +56,36 @@ def conv_transpose(
         sizes = [whole - a - b for whole, a, b in zip(uncropped, before, after)]
     for size in sizes:
         ops.require_le(0, size, "the pads are larger than the output")
-    filters = _phase_filters(w, strides, dilations, group)
+    filters, phases = _phase_filters(w, strides, dilations, group)
     return channels_first(
-        _sub_pixel_conv(channels_last(x), filters, bias, strides, dilations, before, sizes)
+        _sub_pixel_conv(channels_last(x), filters, bias, phases, dilations, before, sizes)
     )
 
 
-def _phase_filters(w: Value, strides: list[int], dilations: list[int], groups: int) -> Value:
+def _phase_filters(
+    w: Value, strides: list[int], dilations: list[int], groups: int
+) -> tuple[Value, Phases]:
     """Sort the taps by the output positions, modulo the stride, that they reach.
 
     [C, filters, *kernel] becomes [groups, *strides, filters, *taps, C / groups].
     """
     rank = len(strides)
-    for axis, stride, gap in zip(range(2, 2 + 2 * rank, 2), strides, dilations):
-        if stride > 1 and gap > 1:
-            reach = (w.shape[axis] - 1) * gap + 1
+    gaps = tuple(gap if stride > 1 else 1 for stride, gap in zip(strides, dilations))
+    reaches = tuple((width - 1) * gap + 1 for width, gap in zip(w.shape[2:], gaps))
+    counts = tuple(map(sym.ceildiv, reaches, strides))
+    channels = sym.floordiv(w.shape[0], groups)
+    phases = Phases(tuple(strides), gaps, reaches, counts, w.shape[1], channels)
+    axes = range(2, 2 + 2 * rank, 2)
+    for axis, stride, gap, reach, taps in zip(axes, strides, gaps, reaches, counts):
+        if gap > 1:
             spread = _extended(ops.unsqueeze(w, axis + 1), axis + 1, gap)
             w = ops.reshape(spread, ops.with_dim(w.shape, axis, w.shape[axis] * gap))
             w = ops.slice_axis(w, axis, 0, reach)
-        taps = sym.ceildiv(w.shape[axis], stride)
         shape = (*w.shape[:axis], taps, stride, *w.shape[axis + 1 :])
         w = ops.reshape(_extended(w, axis, taps * stride), shape)
         w = ops.slice_axis(w, axis, taps - 1, taps, -1)
-    w = ops.reshape(w, (groups, sym.floordiv(w.shape[0], groups), *w.shape[1:]))
-    return ops.transpose(w, (0, *range(4, w.rank, 2), 2, *range(3, w.rank, 2), 1))
+    w = ops.reshape(w, (groups, channels, *w.shape[1:]))
+    return ops.transpose(w, (0, *range(4, w.rank, 2), 2, *range(3, w.rank, 2), 1)), phases
 
 
 def _extended(x: Value, axis: int, size: Dim) -> Value:
@@ -89,13 +97,13 @@ def _sub_pixel_conv(
     x: Value,
     filters: Value,
     bias: Value | None,
-    strides: list[int],
+    phases: Phases,
     dilations: list[int],
     starts: Sequence[Dim],
     sizes: Sequence[Dim],
 ) -> Value:
     """Compute a block of stride-many output pixels per input pixel, then lay the blocks out."""
-    rank = len(strides)
+    strides, rank = phases.strides, len(phases.strides)
     groups, per_group = static_size(filters.shape[0]), filters.shape[1 + rank]
     w = ops.reshape(filters, (sym.product(filters.shape[: 2 + rank]), *filters.shape[2 + rank :]))
     gaps = [gap if stride == 1 else 1 for stride, gap in zip(strides, dilations)]
@@ -107,10 +115,12 @@ def _sub_pixel_conv(
         sym.maximum(sym.ceildiv(start + size, stride) - given, 0)
         for start, size, stride, given in zip(starts, sizes, strides, x.shape[1:])
     ]
-    if groups == 1 and set(reaches + before + after) == {0}:
+    filler, padded = (phases,) if phases.has_filler else (), set(before + after) != {0}
+    if groups == 1 and set(reaches) == {0} and not (filler or padded):
         blocks = ops.matmul(x, ops.transpose(ops.reshape(w, (w.shape[0], w.shape[-1])), (1, 0)))
     else:
-        blocks = ops.conv(x, w, [1] * rank, gaps, before, after, groups)
+        op = Conv((1,) * rank, tuple(gaps), tuple(before), tuple(after), groups, filler, padded)
+        blocks = convolved(op, x, w)
     if bias is not None:
         spread = ops.reshape(bias, (groups, *[1] * rank, per_group))
         blocks += ops.reshape(ops.broadcast_to(spread, filters.shape[: 2 + rank]), w.shape[:1])

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import dataclasses
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
@@ -13,9 +15,11 @@ from glassrt import dtypes
 from glassrt import symbolic as sym
 from glassrt.errors import ShapeError
 from glassrt.ir.apply import apply
+from glassrt.ir.filler import Rearrangement, limits_of_real_weights
 from glassrt.ir.graph import Op, Role, TensorType, Value
 from glassrt.ir.ops import views
 from glassrt.ir.ops.assemble import Pad, pad_space
+from glassrt.ir.ops.elementwise import where
 from glassrt.ir.ops.reductions import Normalize, reduce
 from glassrt.ir.ops.requirements import require_equal, require_le
 from glassrt.ir.reader import Element, Reader
@@ -119,6 +123,20 @@ class Conv(Contraction):
     before: Shape
     after: Shape
     groups: int = 1
+    filler: tuple[Rearrangement, ...] = ()  # what has put zeros among the weights, in order
+    skips_padding: bool = False  # the padding is filler too, as in a transposed convolution
+
+    @property
+    def has_filler(self) -> bool:
+        """Whether some products are no part of the sums, which shows if they are not finite."""
+        return bool(self.filler) or self.skips_padding
+
+    def map_attributes(self, kind: type, change: Callable[[Any], Any]) -> Self:
+        def visit(size: Dim) -> Any:
+            return change(size) if isinstance(size, kind) else size
+
+        filler = tuple(step.map_sizes(visit) for step in self.filler)
+        return dataclasses.replace(super().map_attributes(kind, change), filler=filler)
 
     def positions(self, space: Sequence[Dim], kernel: Sequence[Dim]) -> Shape:
         padded = [a + size + b for a, size, b in zip(self.before, space, self.after, strict=True)]
@@ -130,9 +148,7 @@ class Conv(Contraction):
 
     def evaluate(self, x: np.ndarray, w: np.ndarray) -> np.ndarray:
         x, w = _for_blas(x, w, math.prod(w.shape[1:]))
-        if any(amount != 0 for amount in self.before + self.after):
-            x = Pad((0, *self.before, 0), (0, *self.after, 0)).evaluate(x)
-        patches = views.Windows(w.shape[1:-1], self.strides, self.dilations).evaluate(x)
+        patches = self._patches(x, w)
         result = np.zeros((*patches.shape[: x.ndim - 1], len(w)), x.dtype)
         if result.size == 0 or w.size == 0:
             return result
@@ -143,8 +159,33 @@ class Conv(Contraction):
             part = np.s_[image, start * rows : (start + 1) * rows]
             grouped = patches[part].reshape(-1, math.prod(w.shape[1:-1]), self.groups, w.shape[-1])
             columns = grouped.transpose(2, 0, 1, 3).reshape(self.groups, len(grouped), -1)
-            result[part] = (columns @ filters).swapaxes(0, 1).reshape(result[part].shape)
+            sums = columns @ filters
+            if self.has_filler and np.isnan(sums).any():
+                inside = self._patches(np.ones((1, *x.shape[1:-1], 1), bool), w)[0, part[1]]
+                self._sum_real_terms(sums, columns, filters, inside.reshape(len(grouped), -1))
+            result[part] = sums.swapaxes(0, 1).reshape(result[part].shape)
         return result
+
+    def _patches(self, x: np.ndarray, w: np.ndarray) -> np.ndarray:
+        if any(amount != 0 for amount in self.before + self.after):
+            x = Pad((0, *self.before, 0), (0, *self.after, 0)).evaluate(x)
+        return views.Windows(w.shape[1:-1], self.strides, self.dilations).evaluate(x)
+
+    def _sum_real_terms(
+        self, sums: np.ndarray, columns: np.ndarray, filters: np.ndarray, inside: np.ndarray
+    ) -> None:
+        """Mends the pixels that have a NaN. `inside` tells which taps of each are no padding."""
+        _, terms, count = filters.shape
+        real = np.ones((count, terms), bool)
+        places = np.arange(count)[:, None], np.arange(terms)
+        for number, limit in limits_of_real_weights(self.filler, *places, divmod):
+            real &= number < limit
+        (spoiled,) = np.isnan(sums).any((0, 2)).nonzero()
+        counted = inside[spoiled] | (not self.skips_padding)
+        for (rows, taps), (chosen, weights) in itertools.product(_alike(counted), _alike(real)):
+            kept, pixels = np.repeat(taps, terms // len(taps)) & weights, spoiled[rows]
+            left, right = columns[:, pixels][..., kept], filters[..., chosen][:, kept]
+            sums[:, pixels[:, None], chosen] = left @ right
 
     def scratch_elements(self, x: Value, w: Value) -> int:
         padded = Pad((0, *self.before, 0), (0, *self.after, 0)).infer(x).shape
@@ -162,11 +203,19 @@ class Conv(Contraction):
         *tap, channel = unravel(k, w.shape[1:])
         return self.tapped(reader, x, (image, *position, group * w.shape[-1] + channel), tap, *when)
 
-    def tapped(
-        self, reader: Reader, x: Value, at: Index, tap: Sequence[Dim], *when: Within
-    ) -> Element:
-        """What a tap sees from an output pixel. The index ends with a channel of the input."""
-        image, *position, channel = at
+    def is_real(self, x: Value, w: Value, pixel: Dim, n: Dim, k: Dim) -> list[Within]:
+        """The conditions under which a product is no filler. All groups have the same."""
+        limits = limits_of_real_weights(self.filler, n, k, sym.divide)
+        conditions = [Within(number, 0, limit) for number, limit in limits]
+        if self.skips_padding:
+            position = unravel(pixel, self.infer(x, w).shape[:-1])[1:]
+            conditions += self._source(x, position, unravel(k, w.shape[1:])[:-1])[1]
+        return conditions
+
+    def _source(
+        self, x: Value, position: Sequence[Dim], tap: Sequence[Dim]
+    ) -> tuple[list[Dim], list[Within]]:
+        """The pixel under a tap, and the conditions under which that is no padding."""
         source = [
             p * stride + t * gap - before
             for p, stride, t, gap, before in zip(
@@ -178,6 +227,14 @@ class Conv(Contraction):
             for position, size, before, after in zip(source, x.shape[1:], self.before, self.after)
             if (before, after) != (0, 0)
         ]
+        return source, inside
+
+    def tapped(
+        self, reader: Reader, x: Value, at: Index, tap: Sequence[Dim], *when: Within
+    ) -> Element:
+        """What a tap sees from an output pixel. The index ends with a channel of the input."""
+        image, *position, channel = at
+        source, inside = self._source(x, position, tap)
         element = reader.read(x, (image, *source, channel), *when, *inside)
         here = None if element.zero_outside else reader.holds(*inside)
         if here is None:
@@ -229,6 +286,14 @@ class Attention(Op):
         return np.where(total > 0, result, 0) if self.zero_masked_rows or not k.size else result
 
 
+def _alike(rows: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Each distinct row, after the numbers of the rows that equal it."""
+    numbers: dict[bytes, list[int]] = {}
+    for number, row in enumerate(rows):
+        numbers.setdefault(row.tobytes(), []).append(number)
+    return ((np.array(equal), rows[equal[0]]) for equal in numbers.values())
+
+
 def _for_blas(a: np.ndarray, b: np.ndarray, terms: int) -> tuple[np.ndarray, np.ndarray]:
     """Float32 adds up to 1024 products of int8 exactly."""
     if a.dtype not in SUM_TYPES:
@@ -268,9 +333,13 @@ def conv(
     groups: int = 1,
 ) -> Value:
     """See Conv for the layouts."""
+    op = Conv(tuple(strides), tuple(dilations), tuple(before), tuple(after), groups)
+    return convolved(op, x, w)
+
+
+def convolved(op: Conv, x: Value, w: Value) -> Value:
     if x.dtype != w.dtype:
         raise ShapeError(f"cannot convolve {x} with {w}")
-    op = Conv(tuple(strides), tuple(dilations), tuple(before), tuple(after), groups)
     x = fitted_to_conv(op, x, w)
     return apply(op, x, w) if x.dtype in TENSOR_CORE_TYPES else conv_by_reduction(op, x, w)
 
@@ -297,7 +366,28 @@ def conv_by_reduction(op: Conv, x: Value, w: Value) -> Value:
     filters = views.reshape(w, (op.groups, per_group, *kernel, channels))
     filters = views.transpose(filters, (*range(2, 2 + len(kernel)), 0, -1, 1))
     axes = [*range(x.rank - 1, x.rank - 1 + len(kernel)), -2]
+    if op.filler:
+        terms = views.reshape(views.iota(sym.product(w.shape[1:])), (*kernel, 1, channels, 1))
+        places = views.iota(per_group), terms
+        for number, limit in limits_of_real_weights(op.filler, *places, _divide_values):
+            patches = where(number < limit, patches, 0)
+    if op.skips_padding and not is_finite(w):
+        image = views.full((1, *x.shape[1:-1], 1), True, dtypes.BOOL)
+        inside = pad_space(image, op.before, op.after)
+        inside = views.windows(inside, kernel, op.strides, op.dilations)
+        filters = where(views.reshape(inside, (*inside.shape, 1, 1)), filters, 0)
     return views.reshape(reduce("sum", patches * filters, axes), op.infer(x, w).shape)
+
+
+def _divide_values(x: Value, divisor: Any) -> tuple[Value, Value]:
+    return x / divisor, x % divisor
+
+
+def is_finite(w: Value) -> bool:
+    """Whether that is known before the run."""
+    if dtypes.is_integer(w.dtype):
+        return True
+    return w.array is not None and bool(np.isfinite(w.array).all())
 
 
 def attention(
