@@ -18,7 +18,7 @@ from tests.marks import thorough
 from tests.support import TOLERANCE, assert_matches, check, model, normal, oracle
 
 pytest.importorskip("cuda.bindings")
-from glassrt.runtime.cuda import driver, emit, functions
+from glassrt.runtime.cuda import contexts, driver, functions, streams
 from tests.mock_driver import SHARED_KIB
 
 ignores_the_warning = pytest.mark.filterwarnings("ignore:generated kernels use no tensor cores")
@@ -165,8 +165,9 @@ def test_static_shared_memory_counts_towards_the_default_limit(mock_gpu):
     gpu.static_shared_bytes = 16 << 10
     plan = glassrt.load(FOLDER / "format-1.engine", "stored")._programs.general.plan
     fields = dataclasses.asdict(plan.kernels[0]) | {"parameters": [], "shared_bytes": 0}
-    with driver.current(0):
+    with contexts.current(0):
         function = functions.Function.load(PluginKernel(**fields, language="cuda", entry="k"))
         launch = PluginKernelLaunch(function, (1, 1, 1), (32, 1, 1), 40 << 10, [])
-        functions.launch_plugin_kernel(launch, emit.new_stream(), "a step")
+        sink = streams.StreamSink(contexts.current(0), streams.new_stream())
+        sink.launch(functions.plugin_call(launch, "a step"))
     assert gpu.calls["cuFuncSetAttribute"] == gpu.calls["cuLaunchKernelEx"] == 1

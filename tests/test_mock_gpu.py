@@ -44,11 +44,11 @@ def test_strided_gpu_arrays_go_in_and_out(mock_gpu):
 
 @pytest.mark.parametrize(("waits", "expected"), [(True, 2), (False, 1)])
 def test_the_mock_shows_a_missing_wait_in_a_graph(mock_gpu, waits, expected):
-    from glassrt.runtime.cuda import driver, emit
+    from glassrt.runtime.cuda import contexts, driver, streams
 
     mock_gpu()
-    with driver.current(0):
-        main, side = emit.new_stream(), emit.new_stream()
+    with contexts.current(0):
+        main, side = streams.new_stream(), streams.new_stream()
         address, event = int(cu.cuMemAlloc(1)[1]), cu.cuEventCreate(0)[1]
 
         def order(first, second):
@@ -69,4 +69,4 @@ def test_the_mock_shows_a_missing_wait_in_a_graph(mock_gpu, waits, expected):
         with pytest.raises(glassrt.DeviceError, match="unjoined"):
             capture(joins=False)
         cu.cuGraphLaunch(cu.cuGraphInstantiate(capture(joins=True), 0)[1], main)
-        assert emit.download(main, address, np.dtype(np.uint8), ()) == expected
+        assert streams.download(main, address, np.dtype(np.uint8), ()) == expected

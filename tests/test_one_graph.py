@@ -86,8 +86,12 @@ def driver_calls(monkeypatch):
 
     class Counting:
         def __getattr__(self, name):
-            calls[name] += 1
-            return getattr(driver, name)
+            def counted(*arguments):
+                calls[name] += 1
+                return getattr(driver, name)(*arguments)
+
+            is_function = name.startswith("cu") and name[2].isupper()
+            return counted if is_function else getattr(driver, name)
 
     with monkeypatch.context() as patch:
         for name, module in list(sys.modules.items()):
@@ -128,7 +132,9 @@ def test_a_launch_is_one_graph_and_nothing_else(make, monkeypatch):
         with driver_calls(monkeypatch) as calls:
             binding.launch(0)
         bookkeeping = {"cuCtxPushCurrent", "cuCtxPopCurrent", "cuStreamIsCapturing"}
-        assert {n: c for n, c in calls.items() if n not in bookkeeping} == {"cuGraphLaunch": 1}
+        bookkeeping |= {"cuCtxGetId", "cuPointerGetAttribute", "cuThreadExchangeStreamCaptureMode"}
+        work = {name: count for name, count in calls.items() if name not in bookkeeping}
+        assert work == {"cuGraphLaunch": 1, "cuEventRecord": 1}
         results = {
             name: outputs[name].flatten()[: int(np.prod(shape))].reshape(shape).cpu().numpy()
             for name, shape in context.result_shapes().items()
@@ -155,10 +161,10 @@ def test_a_loop_inside_the_callers_capture_allocates_nothing(monkeypatch):
 
 
 @pytest.mark.gpu
-def test_an_old_driver_captures_around_conditions_and_says_so(monkeypatch):
-    from glassrt.runtime.cuda import driver, emit
+def test_an_old_driver_has_graphs_between_conditions_and_says_so(monkeypatch):
+    from glassrt.runtime.cuda import driver, graphs, streams
 
-    for module in (driver, emit):
+    for module in (driver, graphs, streams):
         monkeypatch.setattr(module, "has_conditional_nodes", lambda number: False)
     proto, feeds = if_in_loop()
     with pytest.warns(glassrt.GlassWarning, match="conditional nodes"):
@@ -225,6 +231,8 @@ def test_closing_frees_all_that_was_allocated(monkeypatch):
         "cuMemAddressReserve": "cuMemAddressFree",
         "cuModuleLoadData": "cuModuleUnload",
         "cuStreamCreate": "cuStreamDestroy",
+        "cuEventCreate": "cuEventDestroy",
+        "cuGraphCreate": "cuGraphDestroy",
         "cuGraphInstantiate": "cuGraphExecDestroy",
     }.items():
         assert calls[freed] >= calls[made] > 0, made

@@ -181,7 +181,8 @@ def test_by_default_the_limit_is_what_the_gpu_has_free(mock_gpu, graphs, monkeyp
     context = engine.context(graphs)
     for gpu.latest_first in (True, False):
         assert_matches(context.run(feed), oracle(proto)(feed), TOLERANCE["fp16"])
-    assert gpu.calls["cuStreamWaitEvent"] and gpu_bytes(context) < 110 * KIB
+    assert gpu.calls["cuGraphAddMemcpyNode" if graphs else "cuStreamWaitEvent"]
+    assert gpu_bytes(context) < 110 * KIB
     engine.close()
     assert gpu.holdings() == {}
 

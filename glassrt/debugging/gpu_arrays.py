@@ -9,16 +9,16 @@ from typing import Any
 import numpy as np
 
 from glassrt.errors import GlassError
-from glassrt.runtime.cuda import emit
 from glassrt.runtime.cuda.arrays import DeviceArray, scatter_from, to_host
+from glassrt.runtime.cuda.contexts import current
 from glassrt.runtime.cuda.device import CudaDevice
-from glassrt.runtime.cuda.driver import current
+from glassrt.runtime.cuda.streams import is_capturing
 from glassrt.runtime.device_arrays import DeviceView
 
 
 def refuse_capture(stream: int, gpu: int) -> None:
     with current(gpu):
-        if emit.is_capturing(stream):
+        if is_capturing(stream):
             raise GlassError("a debug run cannot be part of a capture")
 
 

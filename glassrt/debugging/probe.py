@@ -119,20 +119,23 @@ class Probe:
         return {"uncapturable": None, "microseconds": round(max(0.01, took - empty), 2)}
 
     def _capture_problem(self, commands: list[Command], expected: Results) -> str | None:
-        from glassrt.runtime.cuda.driver import wait_for_all_streams
+        from glassrt.runtime.cuda.graphs import Graph
 
         device: Any = self.device
         try:
-            graph = self._watched(lambda: device.capture(commands))
+            with device.current:
+                graph = self._watched(
+                    lambda: Graph.capture(device.current, commands, device.stream)
+                )
         except DeviceError as error:
             return f"capturing it failed ({str(error).splitlines()[0]})"
-        wait_for_all_streams(device.number)
+        device.wait_for_all_streams()
         self._reset(self.addresses, POISON)
 
         def replay() -> None:
             with device.current:
                 graph.launch(device.stream)
-            wait_for_all_streams(device.number)
+            device.wait_for_all_streams()
 
         self._watched(replay)
         if self._differ(self._download(self._written), expected):

@@ -13,6 +13,7 @@ from glassrt.plan.plan import (
     LoopStep,
     Plan,
     PluginStep,
+    Runs,
     Step,
     walk,
 )
@@ -78,13 +79,22 @@ def _launches(plan: Plan, conditional_nodes: bool) -> dict[str, Any]:
         for fault in plan.faults
         if fault.capacity is not None
     ]
-    apart = [s.name for s in walk(plan.steps) if isinstance(s, PluginStep) and not s.capturable]
-    extra += [
-        f'"{name}": it cannot be captured, so steps are launched one by one' for name in apart
+    libraries = [
+        step
+        for step in walk(plan.steps)
+        if isinstance(step, PluginStep) and (step.runs == Runs.LIBRARY or not step.capturable)
     ]
+    waits = bool(deciding)
+    for step in libraries:
+        reason = f'"{step.name}": the host calls its library, between graph launches'
+        if not step.capturable:
+            reason, waits = f"{reason}, and waits before and after", True
+        elif not any(step is outermost for outermost in plan.steps):
+            reason, waits = f"{reason}, and reads the conditions around it", True
+        extra.append(reason)
     return {
-        "graph_launches": None if deciding or apart else 1,
-        "host_synchronizations": None if deciding or apart else 0,
+        "graph_launches": None if deciding or libraries else 1,
+        "host_synchronizations": None if waits else 0,
         "extra_launches": list(dict.fromkeys(extra)),
     }
 

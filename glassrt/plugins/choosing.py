@@ -68,8 +68,8 @@ class FormatChooser:
             if entry.verdict.uncapturable and step.capturable:
                 step.capturable = False
                 notice(
-                    f"{use.label} cannot be part of a CUDA graph, so the engine launches its "
-                    f"steps one by one: {entry.verdict.uncapturable}"
+                    f"{use.label} cannot be part of a CUDA graph, so each run waits for the GPU "
+                    f"before and after it: {entry.verdict.uncapturable}"
                 )
         return with_formats(self.graph, {use: entry.plan for use, entry in winners.items()})
 

@@ -86,6 +86,9 @@ class Device:
     def execute(self, commands: Sequence[Command]) -> None:
         raise NotImplementedError
 
+    def wait_for_all_streams(self) -> None:
+        """For work that others have queued too."""
+
     def close(self) -> None:
         """Release what the device object itself holds."""
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -10,33 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from glassrt import dtypes
 from glassrt.dtypes import DType
 from glassrt.errors import InputError
-
-DLPACK_CUDA = 2
-_DLPACK_ON_GPU = (DLPACK_CUDA, 13)  # 13 is managed memory
-DLPACK_KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 6: "bool"}
-
-
-class DLTensor(ctypes.Structure):
-    _fields_ = (
-        ("data", ctypes.c_void_p),
-        ("device_type", ctypes.c_int32),
-        ("device_id", ctypes.c_int32),
-        ("ndim", ctypes.c_int32),
-        ("code", ctypes.c_uint8),
-        ("bits", ctypes.c_uint8),
-        ("lanes", ctypes.c_uint16),
-        ("shape", ctypes.POINTER(ctypes.c_int64)),
-        ("strides", ctypes.POINTER(ctypes.c_int64)),
-        ("byte_offset", ctypes.c_uint64),
-    )
-
-
-_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
-)
+from glassrt.runtime.dlpack import ON_GPU, dtype_of, tensor_in
 
 
 @dataclass(frozen=True)
@@ -82,7 +57,7 @@ def is_device_array(given: Any) -> bool:
     if isinstance(given, np.ndarray):
         return False
     if hasattr(given, "__dlpack_device__"):
-        return given.__dlpack_device__()[0] in _DLPACK_ON_GPU
+        return given.__dlpack_device__()[0] in ON_GPU
     return hasattr(given, "__cuda_array_interface__")
 
 
@@ -90,10 +65,9 @@ def view_of(given: Any, name: str, stream: int | None) -> DeviceView:
     """With a stream, work queued on it will see what the array's library has queued so far."""
     try:
         if hasattr(given, "__dlpack__"):
-            # In DLPack, -1 asks for no ordering and 1 is the legacy default stream.
-            return _from_dlpack(given.__dlpack__(stream=-1 if stream is None else stream or 1))
+            return view_in(_capsule(given, stream))
         interface = given.__cuda_array_interface__
-    except (BufferError, RuntimeError, KeyError, TypeError) as error:
+    except (BufferError, RuntimeError, KeyError, TypeError, ValueError) as error:
         raise InputError(f'cannot use the GPU array given for "{name}": {error}') from None
     dtype, shape = np.dtype(interface["typestr"]), tuple(interface["shape"])
     strides = tuple(interface.get("strides") or dense_strides(shape, dtype.itemsize))
@@ -101,15 +75,19 @@ def view_of(given: Any, name: str, stream: int | None) -> DeviceView:
     return DeviceView(interface["data"][0] or 0, dtype, shape, strides, None, given, pending)
 
 
-def tensor_in(capsule: Any) -> DLTensor:
-    return DLTensor.from_address(_capsule_pointer(capsule, b"dltensor"))
+def _capsule(given: Any, stream: int | None) -> Any:
+    if stream is not None:
+        return given.__dlpack__(stream=stream or 1)  # 1 is the legacy default stream
+    try:
+        return given.__dlpack__(stream=-1)  # no ordering, which a caller's capture needs
+    except (BufferError, RuntimeError, TypeError, ValueError):
+        return given.__dlpack__()  # JAX takes -1 for a stream's handle; now it waits for the array
 
 
-def _from_dlpack(capsule: Any) -> DeviceView:
+def view_in(capsule: Any) -> DeviceView:
     # The capsule is not marked as used, so dropping it releases the tensor.
     tensor = tensor_in(capsule)
-    kind = DLPACK_KINDS[tensor.code]
-    dtype = dtypes.by_name(kind if kind == "bool" else f"{kind}{tensor.bits}")
+    dtype = dtype_of(tensor)
     shape = tuple(tensor.shape[: tensor.ndim]) if tensor.ndim else ()
     strides = dense_strides(shape, dtype.itemsize)
     if tensor.strides:

@@ -11,13 +11,15 @@ from glassrt import dtypes
 from glassrt.array_files import restore_dtype
 from glassrt.dtypes import DType
 from glassrt.errors import InputError
+from glassrt.runtime.device_arrays import view_in
+from glassrt.runtime.dlpack import ON_HOST, as_bits
 
 
 def as_host_array(given: Any, name: str, dtype: DType, role: str = "input") -> np.ndarray:
     """Floats are rounded to another float type. Integers convert only if no value changes."""
     try:
-        array = in_native_order(np.asarray(given))
-    except (TypeError, ValueError, RuntimeError) as error:
+        array = in_native_order(as_numpy(given))
+    except (BufferError, TypeError, ValueError, RuntimeError) as error:
         raise InputError(f'{role} "{name}" is not an array: {error}') from None
     own = array.dtype
     if own == dtype:
@@ -43,6 +45,16 @@ def as_host_array(given: Any, name: str, dtype: DType, role: str = "input") -> n
         what = f"is {own}, with" if typed else "has"
         raise InputError(f'{role} "{name}" {what} values that do not fit its type, {dtype}')
     return converted
+
+
+def as_numpy(given: Any) -> np.ndarray:
+    try:
+        return np.asarray(given)
+    except TypeError:  # PyTorch gives BF16 and FP8, which NumPy lacks, only through DLPack
+        if not hasattr(given, "__dlpack_device__") or given.__dlpack_device__()[0] not in ON_HOST:
+            raise
+    view = view_in(given.__dlpack__())
+    return as_bits(view.address, view.dtype, view.shape, view.strides, view).view(view.dtype)
 
 
 def in_native_order(array: np.ndarray) -> np.ndarray:

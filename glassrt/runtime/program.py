@@ -100,7 +100,7 @@ class LoadedPlan:
         self.close.atexit = False
         sizes = {b.position: b.nbytes({}) for b in plan.buffers if b.place == "weight"}
         offsets = np.cumsum([0] + [aligned(sizes[i]) for i in range(len(plan.weights))]).tolist()
-        self._device = device
+        self.device = device
         try:
             allocations.append(device.allocate(offsets[-1]))
             self.weights = [allocations[0] + offset for offset in offsets[:-1]]
@@ -116,8 +116,8 @@ class LoadedPlan:
 
         with ThreadPoolExecutor() as pool:  # NumPy lets go of the interpreter while it copies
             for address, array in zip(self.weights, pool.map(pack, plan.weights)):
-                self._device.upload(address, array)
-        self._device.execute([])
+                self.device.upload(address, array)
+        self.device.execute([])
 
 
 def _release(device: Device, allocations: list[int], functions: list[Any]) -> None:
@@ -178,10 +178,7 @@ class PlanProgram:
             return False
         self.plan.weights, self._source = plan.weights, source
         if self._loaded is not None:
-            if self._target.name != "emulator":
-                from glassrt.runtime.cuda.driver import wait_for_all_streams
-
-                wait_for_all_streams(self._target.device)
+            self._loaded.device.wait_for_all_streams()
             self._loaded.upload(plan, source.weights)
         return True
 

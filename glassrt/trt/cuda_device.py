@@ -12,10 +12,11 @@ from cuda.bindings import driver as cu
 from glassrt import dtypes
 from glassrt.dtypes import DType
 from glassrt.errors import DeviceError
-from glassrt.runtime.cuda import emit
 from glassrt.runtime.cuda.arrays import DeviceArray
-from glassrt.runtime.cuda.driver import check, current, gpu_properties, milliseconds_between
+from glassrt.runtime.cuda.contexts import CudaContext, current
+from glassrt.runtime.cuda.driver import check, gpu_properties, milliseconds_between
 from glassrt.runtime.cuda.pinned import PinnedMemory
+from glassrt.runtime.cuda.streams import download, is_capturing, new_stream
 from glassrt.trt.devices import HostDevice
 
 _MEMORY_TYPE = cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE
@@ -47,7 +48,11 @@ class _Pointer:
 class CudaDevice(HostDevice):
     def __init__(self, number: int) -> None:
         self._number = number
-        self._current = current(number)
+
+    @property
+    def _current(self) -> CudaContext:
+        """A script's addresses and streams are those of the context that it has now."""
+        return current(self._number)
 
     def array(self, address: int, dtype: DType, shape: Sequence[int], strides: Any = None) -> Any:
         return _Pointer(address, dtype, shape, strides)
@@ -59,7 +64,7 @@ class CudaDevice(HostDevice):
         if not math.prod(shape) or self._memory_type(address) != _ON_DEVICE:
             return super().read(address, dtype, shape)
         with self._current:
-            return emit.download(stream, address, dtype, shape)
+            return download(stream, address, dtype, shape)
 
     def copy_of(self, array: np.ndarray) -> Any:
         copy, dense = DeviceArray(self._number, array.dtype, array.shape), array.copy()
@@ -86,10 +91,10 @@ class CudaDevice(HostDevice):
 
     def is_capturing(self, stream: int) -> bool:
         with self._current:
-            return emit.is_capturing(stream)
+            return is_capturing(stream)
 
     def new_stream(self) -> int:
-        return emit.new_stream()
+        return new_stream()
 
     def new_event(self, spin: bool) -> Any:
         return check(cu.cuEventCreate(0 if spin else _BLOCKING))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import functools
 import math
 import os
 import time
@@ -102,7 +101,6 @@ def device_of(engine: glassrt.Engine) -> HostDevice:
     return HostDevice() if engine.target in ("cpu", "emulator") else _gpu(engine.device)
 
 
-@functools.cache
 def _gpu(number: int) -> HostDevice:
     from glassrt.trt.cuda_device import CudaDevice
 

@@ -1,8 +1,8 @@
 """A CUDA driver over host memory, so that glassrt/runtime/cuda runs with no GPU.
 
 Kernels run in the emulator's interpreter. Work runs as late as it may: when something waits for it,
-and the latest first where nothing orders it. So a missing wait gives a wrong answer. Other
-processes do not see the mock, so build with opt_level=0.
+and the latest first where nothing orders it. So a missing wait gives a wrong answer. Using a
+destroyed handle fails the test. Other processes do not see the mock, so build with opt_level=0.
 """
 
 import collections
@@ -15,8 +15,7 @@ from unittest import mock
 from cuda.bindings import driver as cu
 
 from glassrt.runtime.commands import Window
-from glassrt.runtime.cuda import driver, emit, functions
-from glassrt.trt import devices
+from glassrt.runtime.cuda import contexts, driver, emit, functions
 from tests.mock_driver.card import SHARED_KIB, Failure, require
 from tests.mock_driver.kernels import Kernels
 
@@ -34,25 +33,26 @@ class MockDriver(Kernels):
 
     @contextlib.contextmanager
     def installed(self):
-        real_load, real_launch = functions.Function.load, emit._launch
+        real_load, real_call = functions.Function.load, emit.step_call
 
         def load(kernel):
             self._kernels[kernel.cubin] = kernel
             return real_load(kernel)
 
-        def launch(command, *rest):
+        def step_call(command):
             self._windows = {a.address: a.part for a in command.arguments if isinstance(a, Window)}
-            real_launch(command, *rest)
+            return real_call(command)
 
         calls = {name: self._call(name) for name in dir(self) if name.startswith("cu")}
         earlier = set(weakref.finalize._registry)
-        if driver.current.cache_info().currsize:
+        if contexts._known:
             gc.collect()  # a real GPU's garbage goes back to the real driver
         _forget_the_card()
         with (
             mock.patch.multiple(cu, **calls),
+            mock.patch.multiple(contexts, _known={}, _primary={}),
             mock.patch.object(functions.Function, "load", load),
-            mock.patch.object(emit, "_launch", launch),
+            mock.patch.object(emit, "step_call", step_call),
         ):
             try:
                 yield self
@@ -63,6 +63,7 @@ class MockDriver(Kernels):
                     if alive and getattr(alive[1], "__module__", "").startswith("glassrt.runtime"):
                         finalizer.detach()
                 _forget_the_card()
+            assert not self.crashes
 
     def _call(self, name):
         def call(*arguments):
@@ -80,11 +81,5 @@ class MockDriver(Kernels):
 
 
 def _forget_the_card():
-    for cached in (
-        driver.gpu_properties,
-        driver.current,
-        functions.support_functions,
-        functions._tensor_map,
-        devices._gpu,
-    ):
-        cached.cache_clear()
+    driver.gpu_properties.cache_clear()
+    functions._tensor_map.cache_clear()

@@ -1,4 +1,4 @@
-"""Captures, graphs and their conditional nodes."""
+"""Captures, and graphs with their nodes and edges."""
 
 import ctypes
 import functools
@@ -7,17 +7,19 @@ import threading
 from cuda.bindings import driver as cu
 
 from tests.mock_driver.card import require
-from tests.mock_driver.streams import RELAXED, Graph, Streams, Work
+from tests.mock_driver.streams import GLOBAL, RELAXED, Graph, Streams, Work
 
 
 class Graphs(Streams):
     def __init__(self, *args, **card):
         super().__init__(*args, **card)
-        self._graphs = {}  # those that the caller can name while they are captured
+        self._graphs = {}  # that the caller can name
+        self._nodes = {}
+        self.early_edges = 0  # programmatic ones, between kernels
         self._conditions = {}
 
     def cuThreadExchangeStreamCaptureMode(self, mode):
-        before, self._thread.mode = getattr(self._thread, "mode", type(RELAXED)(0)), mode
+        before, self._thread.mode = getattr(self._thread, "mode", GLOBAL), mode
         return before
 
     def cuStreamIsCapturing(self, stream):
@@ -30,6 +32,7 @@ class Graphs(Streams):
         stream.capture, stream.before_capture, stream.last = graph or Graph(), stream.last, []
         stream.capture.origin = stream
         stream.capture.thread = None if mode == RELAXED else threading.get_ident()
+        stream.capture.is_global = mode == GLOBAL
 
     def cuStreamBeginCaptureToGraph(self, stream, graph, after, edges, count, mode):
         self.cuStreamBeginCapture(stream, mode, self._graphs[int(graph)])
@@ -52,11 +55,41 @@ class Graphs(Streams):
     def cuStreamGetCaptureInfo(self, stream):
         status, stream = self.cuStreamIsCapturing(stream), self._stream(stream)
         self._graphs[id(stream.capture)] = stream.capture
-        return status, 0, cu.CUgraph(id(stream.capture)), list(stream.last), [], len(stream.last)
+        last = list(map(self._name, stream.last))
+        return status, 0, cu.CUgraph(id(stream.capture)), last, [], len(last)
 
     def cuStreamUpdateCaptureDependencies(self, stream, nodes, edges, count, replace):
         stream = self._stream(stream)
-        stream.last = list(nodes) + ([] if replace else stream.last)
+        stream.last = [self._nodes[int(node)] for node in nodes] + ([] if replace else stream.last)
+
+    def cuGraphCreate(self, flags):
+        handle = self._new("graph", graph := Graph())
+        self._graphs[handle] = graph
+        return cu.CUgraph(handle)
+
+    def _name(self, work):
+        self._nodes[work.serial] = work
+        return cu.CUgraphNode(work.serial)
+
+    def _add_node(self, graph, after, count, action, is_kernel=False):
+        nodes, earlier = self._graphs[int(graph)].nodes, [self._nodes[int(node)] for node in after]
+        require(len(set(earlier)) == len(earlier) == count and set(earlier) <= set(nodes))
+        nodes.append(Work(next(self._numbers), earlier, action, is_kernel))
+        return self._name(nodes[-1])
+
+    def cuGraphAddDependencies(self, graph, sources, targets, edges, count):
+        """Only programmatic ones."""
+        if self.version < 12030:
+            raise RuntimeError('Function "cuGraphAddDependencies_v2" not found')
+        require(self.architecture >= 90, "NOT_SUPPORTED")
+        require(len(sources) == len(targets) == len(edges) == count)
+        for source, target, edge in zip(sources, targets, edges):
+            first, second = self._nodes[int(source)], self._nodes[int(target)]
+            require(ctypes.string_at(edge.getPtr(), 8) == bytes([1, 0, 1, 0, 0, 0, 0, 0]))
+            require(first.is_kernel and second.is_kernel and first not in second.after)
+            require({first, second} <= set(self._graphs[int(graph)].nodes))
+            second.after.append(first)
+            self.early_edges += 1
 
     def cuGraphConditionalHandleCreate(self, graph, context, default, flags):
         require(self.version >= 12040, "NOT_SUPPORTED")
@@ -76,9 +109,7 @@ class Graphs(Streams):
                 self._replay(body)
                 self._conditions[handle] &= repeats
 
-        nodes = self._graphs[int(graph)].nodes
-        nodes.append(Work(next(self._numbers), list(after), run))
-        return nodes[-1]
+        return self._add_node(graph, after, count, run)
 
     def cuGraphDestroy(self, graph):
         self._drop("graph", graph)

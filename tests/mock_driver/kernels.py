@@ -22,6 +22,7 @@ class Kernels(Memory, Graphs):
     def __init__(self, *args, **card):
         super().__init__(*args, **card)
         self.static_shared_bytes = 0  # of each CUDA C++ kernel, which can be queued but not run
+        self.early_launches = 0
         self._kernels, self._entries, self._tensor_maps = {}, {}, {}
         self._windows = {}  # of the launch being made, by their addresses
 
@@ -40,7 +41,7 @@ class Kernels(Memory, Graphs):
         return cu.CUmodule(self._new("module", kernel))
 
     def cuModuleUnload(self, module):
-        self.cuCtxSynchronize()
+        self._wait_to_free()
         self._drop("module", module)
 
     def cuModuleGetFunction(self, module, name):
@@ -49,6 +50,8 @@ class Kernels(Memory, Graphs):
         if getattr(kernel, "language", "") == "cuda":
             entry.static_bytes = self.static_shared_bytes
         entry.shared_bytes = (48 << 10) - entry.static_bytes
+        self._need_context()
+        entry.context_id = self._context_ids[self._contexts[-1]]
         self._entries[handle := next(self._numbers)] = entry
         return cu.CUfunction(handle)
 
@@ -67,12 +70,31 @@ class Kernels(Memory, Graphs):
         return types.SimpleNamespace(getPtr=lambda: ctypes.addressof(words))
 
     def cuLaunchKernelEx(self, config, function, pointers, extra):
+        require(not config.numAttrs or self.architecture >= 90, "NOT_SUPPORTED")
+        self.early_launches += config.numAttrs
+        self._queue(config.hStream, self._kernel(config, function, pointers), is_kernel=True)
+
+    def cuGraphAddKernelNode(self, graph, after, count, parameters):
+        action = self._kernel(parameters, parameters.func, parameters.kernelParams)
+        return self._add_node(graph, after, count, action, is_kernel=True)
+
+    def cuGraphAddMemcpyNode(self, graph, after, count, row, context):
+        require(row.Height == row.Depth == 1 and self._context(context))
+        require(row.srcMemoryType == row.dstMemoryType == cu.CUmemorytype.CU_MEMORYTYPE_UNIFIED)
+        action = self._copy(row.dstDevice, row.srcDevice, row.WidthInBytes)
+        return self._add_node(graph, after, count, action)
+
+    def cuGraphAddMemsetNode(self, graph, after, count, row, context):
+        require(row.height == row.elementSize == 1 and row.width and self._context(context))
+        return self._add_node(graph, after, count, self._fill(row.dst, row.value, row.width))
+
+    def _kernel(self, config, function, pointers):
         entry = self._entries[int(function)]
+        self._require_valid(entry.context_id in self._context_ids.values(), "context's kernel")
         grid = config.gridDimX, config.gridDimY, config.gridDimZ
         require(min(grid) > 0 and grid[0] < 1 << 31 and max(grid[1:]) < 1 << 16)
         require(config.blockDimX * config.blockDimY * config.blockDimZ <= 1024)
         require(config.sharedMemBytes <= entry.shared_bytes)
-        require(not config.numAttrs or self.architecture >= 90, "NOT_SUPPORTED")
         if entry.kernel:
             kinds = entry.kernel.parameters
             count = sum(5 if "<" in kind else 1 for kind in kinds)
@@ -82,7 +104,7 @@ class Kernels(Memory, Graphs):
             action = getattr(self, f"_{entry.name}")
         places = (ctypes.c_uint64 * count).from_address(pointers)
         words = [ctypes.c_int64.from_address(place).value for place in places]
-        self._queue(config.hStream, functools.partial(action, *words))
+        return functools.partial(action, *words)
 
     def _interpret(self, kernel, grid, windows, *words):
         remaining, arguments, skipped = iter(words), [], collections.Counter()

@@ -22,6 +22,7 @@ class Memory(Streams):
         self.pinnable_bytes = pinnable_bytes
         self.taken_by_others = 0  # bytes
         self.peak_bytes = 0
+        self._buffer_ids = {}
 
     @property
     def used_bytes(self):
@@ -45,8 +46,8 @@ class Memory(Streams):
         pages = mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _NO_RESERVE)
         block = np.frombuffer(pages, np.uint8)
         block[: _MOST_POISONED * (kind != "reservation")] = 0xFF
-        self._held[kind][block.ctypes.data] = block
-        return block.ctypes.data
+        self._buffer_ids[block.ctypes.data] = next(self._numbers)
+        return self._keep(kind, block.ctypes.data, block)
 
     def _room(self, address, kinds=("allocation", "mapping", "pinned")):
         """How many bytes can be used from this address on."""
@@ -67,11 +68,12 @@ class Memory(Streams):
 
     def cuMemAlloc(self, nbytes):
         self._unsafe_call()
-        self._take(nbytes)
+        if nbytes != 1:  # a byte finds room in a page that the context has already
+            self._take(nbytes)
         return cu.CUdeviceptr(self._block("allocation", nbytes))
 
     def cuMemFree(self, address):
-        self.cuCtxSynchronize()
+        self._wait_to_free()
         self._drop("allocation", address)
 
     def cuMemHostAlloc(self, nbytes, flags):
@@ -80,13 +82,23 @@ class Memory(Streams):
         return self._block("pinned", nbytes)
 
     def cuMemFreeHost(self, address):
-        self.cuCtxSynchronize()
+        self._wait_to_free()
         self._drop("pinned", address)
 
     def cuPointerGetAttribute(self, attribute, address):
+        if attribute.name.endswith("BUFFER_ID"):
+            return self._witness_id(int(address))
         require(self._room(address))
         on_host = self._room(address, ["pinned"])
         return getattr(cu.CUmemorytype, "CU_MEMORYTYPE_HOST" if on_host else "CU_MEMORYTYPE_DEVICE")
+
+    def _witness_id(self, address):
+        """Memory whose id is asked for stays as long as its context, so it counts as no holding."""
+        if address in self._held["allocation"]:
+            self._held["witness"][address] = self._held["allocation"].pop(address)
+            self._owners["witness", address] = self._owners.pop(("allocation", address))
+        require(address in self._held["witness"])
+        return self._buffer_ids[address]
 
     def cuMemGetAllocationGranularity(self, kind, option):
         return GRANULE
@@ -123,14 +135,21 @@ class Memory(Streams):
         require(len(self._get(kind, address)) == nbytes)
         self._drop(kind, address)
 
-    def cuMemsetD8Async(self, address, byte, nbytes, stream):
-        require(nbytes <= self._room(int(address)))
-        self._queue(stream, lambda: self._memory(int(address), nbytes).fill(byte))
+    def _fill(self, address, byte, nbytes):
+        start = int(address)
+        require(nbytes <= self._room(start))
+        return lambda: self._memory(start, nbytes).fill(byte)
 
-    def cuMemcpyDtoDAsync(self, target, source, nbytes, stream):
+    def _copy(self, target, source, nbytes):
         spans = [(int(target), nbytes), (int(source), nbytes)]
         require(all(nbytes <= self._room(address) for address, _ in spans))
-        self._queue(stream, lambda: np.copyto(*itertools.starmap(self._memory, spans)))
+        return lambda: np.copyto(*itertools.starmap(self._memory, spans))
+
+    def cuMemsetD8Async(self, address, byte, nbytes, stream):
+        self._queue(stream, self._fill(address, byte, nbytes))
+
+    def cuMemcpyDtoDAsync(self, target, source, nbytes, stream):
+        self._queue(stream, self._copy(target, source, nbytes))
 
     def cuMemcpyHtoDAsync(self, target, source, nbytes, stream):
         if self._room(source):

@@ -8,6 +8,7 @@ from cuda.bindings import driver as cu
 from glassrt.runtime.device import KernelFault
 from tests.mock_driver.card import Card, Failure, require
 
+GLOBAL = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_GLOBAL
 RELAXED = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
 
 
@@ -16,6 +17,7 @@ class Work:
     serial: int
     after: list
     action: object  # None once it has run, outside a graph
+    is_kernel: bool = False
 
 
 @dataclass(eq=False)
@@ -23,6 +25,7 @@ class Graph:
     nodes: list = field(default_factory=list)
     origin: object = None
     thread: int | None = None  # whose unsafe calls it forbids while it is captured
+    is_global: bool = False  # forbids other threads' too
     invalid: bool = False
     as_body: object = None  # the array through which its conditional node hands it out
 
@@ -50,10 +53,10 @@ class Streams(Card):
         self._need_context()
         return self._implicit_stream
 
-    def _queue(self, handle, action):
+    def _queue(self, handle, action, is_kernel=False):
         stream = self._stream(handle)
         require(not (stream.capture and stream.capture.invalid), "STREAM_CAPTURE_INVALIDATED")
-        stream.last = [Work(next(self._numbers), stream.last, action)]
+        stream.last = [Work(next(self._numbers), stream.last, action, is_kernel)]
         (stream.capture.nodes if stream.capture else self._pending).extend(stream.last)
 
     def _in_order(self, works):
@@ -83,19 +86,44 @@ class Streams(Card):
         if queue.capture:
             queue.capture.invalid = True
             raise Failure("STREAM_CAPTURE_UNSUPPORTED")
+        self._refuse_during_capture()
         self._finish(queue.last)
+
+    def _spoil(self, affects):
+        captures = [s.capture for s in self._held["stream"].values() if s.capture]
+        for capture in filter(affects, captures):
+            capture.invalid = True
+            raise Failure("STREAM_CAPTURE_UNSUPPORTED")
+
+    def _refuse_during_capture(self):
+        mode, thread = getattr(self._thread, "mode", GLOBAL), threading.get_ident()
+        if mode != RELAXED:
+            self._spoil(lambda c: c.thread == thread or (c.is_global and mode == GLOBAL))
 
     def _unsafe_call(self):
         self._need_context()
-        if getattr(self._thread, "mode", None) != RELAXED:
-            for stream in list(self._held["stream"].values()):
-                if stream.capture and stream.capture.thread == threading.get_ident():
-                    stream.capture.invalid = True
-                    raise Failure("STREAM_CAPTURE_UNSUPPORTED")
+        self._refuse_during_capture()
 
-    def cuCtxSynchronize(self):
+    def _wait_to_free(self):
         self._unsafe_call()
         self._finish(self._pending)
+
+    def cuCtxSynchronize(self):
+        """It waits for captured streams too, which no mode allows."""
+        self._need_context()
+        self._spoil(lambda capture: True)
+        self._finish(self._pending)
+
+    def _end_context(self, handle):
+        self._finish(self._pending)
+        super()._end_context(handle)
+
+    def _context_of(self, stream):
+        self._stream(stream)
+        return self._owners["stream", int(stream)] if int(stream) > 2 else self._contexts[-1]
+
+    def cuStreamGetCtx(self, stream):
+        return cu.CUcontext(self._context_of(stream))
 
     def cuStreamCreate(self, flags):
         self._need_context()
@@ -115,6 +143,8 @@ class Streams(Card):
         self._drop("event", event)
 
     def cuEventRecord(self, event, stream):
+        self._get("event", event)
+        require(self._owners["event", int(event)] == self._context_of(stream), "INVALID_HANDLE")
         event, stream = self._get("event", event), self._stream(stream)
         event.last, event.capture = stream.last, stream.capture
 

@@ -1,19 +1,16 @@
-"""Memory that grows inside a reserved address range, so that captured graphs stay valid."""
+"""Memory that grows inside a reserved address range, so that CUDA graphs stay valid."""
 
 from __future__ import annotations
 
+import contextlib
 import weakref
 
 from cuda.bindings import driver as cu
 
 from glassrt.errors import DeviceError
-from glassrt.runtime.cuda.driver import (
-    allowed_during_capture,
-    check,
-    current,
-    gpu_properties,
-    require_capacity,
-)
+from glassrt.runtime.cuda.contexts import CudaContext, allowed_during_capture, current
+from glassrt.runtime.cuda.driver import check, gpu_properties
+from glassrt.runtime.cuda.memory import require_capacity
 
 
 class GrowingArena:
@@ -34,7 +31,7 @@ class GrowingArena:
             doing = f"reserving {span:,} bytes of addresses, which `ulimit -v` has to allow"
             start = int(check(cu.cuMemAddressReserve(span, 0, 0, 0), doing))
             self._base = start + self._rounded(margin)
-        weakref.finalize(self, _release, number, start, span, self._chunks).atexit = False
+        weakref.finalize(self, _release, self._current, start, span, self._chunks).atexit = False
 
     @property
     def mapped_bytes(self) -> int:
@@ -80,8 +77,9 @@ class GrowingArena:
                 raise
 
 
-def _release(number: int, base: int, limit: int, chunks: list[tuple[int, int]]) -> None:
-    with current(number), allowed_during_capture():
+def _release(context: CudaContext, base: int, limit: int, chunks: list[tuple[int, int]]) -> None:
+    """This memory belongs to no context, so it outlives one that is destroyed."""
+    with context if context.is_alive() else contextlib.nullcontext(), allowed_during_capture():
         for address, nbytes in chunks:
             cu.cuMemUnmap(address, nbytes)
         cu.cuMemAddressFree(base, limit)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import math
-import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,24 +11,14 @@ import numpy as np
 from cuda.bindings import driver as cu
 
 from glassrt.dtypes import DType
-from glassrt.runtime.commands import StridedCopy
-from glassrt.runtime.cuda import emit
-from glassrt.runtime.cuda.driver import (
-    allowed_during_capture,
-    check,
-    current,
-    require_capacity,
-    wait_for_all_streams,
-)
-from glassrt.runtime.device_arrays import (
-    DLPACK_CUDA,
-    DLPACK_KINDS,
-    DeviceView,
-    dense_strides,
-    tensor_in,
-)
-
-LEGACY_STREAM = 1
+from glassrt.runtime.commands import Region, StridedCopy
+from glassrt.runtime.cuda.contexts import current
+from glassrt.runtime.cuda.driver import check
+from glassrt.runtime.cuda.emit import emit
+from glassrt.runtime.cuda.memory import require_capacity
+from glassrt.runtime.cuda.streams import LEGACY_STREAM, StreamSink, download
+from glassrt.runtime.device_arrays import DeviceView, dense_strides
+from glassrt.runtime.dlpack import ON_CPU, ON_CUDA, as_bits, capsule_of
 
 
 class DeviceArray:
@@ -41,9 +30,10 @@ class DeviceArray:
         self._base: DeviceArray | None = None
         nbytes = max(1, math.prod(shape) * dtype.itemsize)
         require_capacity(device, nbytes)
-        with current(device):
+        self._context = current(device)
+        with self._context:
             self.address = int(check(cu.cuMemAlloc(nbytes), f"allocating {nbytes:,} bytes"))
-        weakref.finalize(self, _free, device, self.address).atexit = False
+        self._context.release_with(self, cu.cuMemFree, self.address)
 
     def __repr__(self) -> str:
         return f"DeviceArray({self.dtype}{list(self.shape)} on GPU {self.device})"
@@ -66,10 +56,12 @@ class DeviceArray:
         return other
 
     def numpy(self) -> np.ndarray:
-        return to_host(self.view, self.device)
+        with self._context:
+            return to_host(self.view, self.device)
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
+        self._context.require_alive()
         data = (self.address, False)
         return {
             "version": 3,
@@ -81,37 +73,35 @@ class DeviceArray:
         }
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return DLPACK_CUDA, self.device
+        return ON_CUDA, self.device
 
-    def __dlpack__(self, **options: Any) -> Any:
-        # NumPy makes the capsule, over memory that it never touches, and we correct its type and
-        # device. Its deleter is C code, which is safe while the interpreter shuts down.
-        carrier = np.asarray(_Carrier(self))
-        capsule = carrier.__dlpack__()
-        tensor = tensor_in(capsule)
-        codes = {kind: code for code, kind in DLPACK_KINDS.items()}
-        tensor.code = codes[self.dtype.name.rstrip("0123456789")]
-        tensor.device_type, tensor.device_id = self.__dlpack_device__()
-        return capsule
+    def __dlpack__(
+        self,
+        *,
+        stream: Any = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
+        """The elements are ready, so no stream has to wait. Every version takes this capsule."""
+        self._context.require_alive()
+        here = self.__dlpack_device__()
+        wanted = here if dl_device is None else (int(dl_device[0]), dl_device[1])
+        if wanted == here:
+            given = self._copied() if copy else self
+            bits = as_bits(given.address, given.dtype, given.shape, given.strides, given)
+            return capsule_of(bits, self.dtype, here)
+        if wanted != (ON_CPU, 0):
+            raise BufferError(f"{self} cannot be given to the DLPack device {wanted}")
+        if copy is False:
+            raise BufferError(f"{self} cannot be given to the CPU without a copy")
+        return capsule_of(self.numpy().view(f"u{self.dtype.itemsize}"), self.dtype, wanted)
 
-
-class _Carrier:
-    def __init__(self, owner: DeviceArray) -> None:
-        self.owner = owner
-        typestr = f"<u{owner.dtype.itemsize}"
-        data = (owner.address, False)
-        self.__array_interface__ = {
-            "version": 3,
-            "shape": owner.shape,
-            "strides": owner.strides,
-            "typestr": typestr,
-            "data": data,
-        }
-
-
-def _free(device: int, address: int) -> None:
-    with current(device), allowed_during_capture():
-        cu.cuMemFree(address)
+    def _copied(self) -> DeviceArray:
+        with self._context:
+            dense = _dense_copy(self.view, self.device)
+            check(cu.cuStreamSynchronize(LEGACY_STREAM), "copying an array")
+        return dense
 
 
 def gather_into(name: str, address: int, view: DeviceView) -> StridedCopy:
@@ -129,11 +119,23 @@ def scatter_from(name: str, address: int, view: DeviceView) -> StridedCopy:
 
 
 def to_host(view: DeviceView, device: int, wait_for_all: bool = False) -> np.ndarray:
+    context = current(device)
     if wait_for_all:
-        wait_for_all_streams(device)
-    with current(device):
+        context.wait_for_all_streams()
+    with context:
         if not view.contiguous:
-            dense = DeviceArray(device, view.dtype, view.shape).view
-            emit.emit(device, [gather_into("an input", dense.address, view)], LEGACY_STREAM)
-            view = dense
-        return emit.download(LEGACY_STREAM, view.address, view.dtype, view.shape)
+            view = _dense_copy(view, device).view
+        return download(LEGACY_STREAM, view.address, view.dtype, view.shape)
+
+
+def _dense_copy(view: DeviceView, device: int) -> DeviceArray:
+    """Queued on the legacy stream. A context must be current."""
+    dense, sink = (
+        DeviceArray(device, view.dtype, view.shape),
+        StreamSink(current(device), LEGACY_STREAM),
+    )
+    if view.contiguous and view.size:
+        sink.copy(dense.address, Region(view.address, view.size * view.dtype.itemsize))
+    else:
+        emit([gather_into("an array", dense.address, view)], sink)
+    return dense

@@ -1,4 +1,4 @@
-"""A GPU, with a stream of our own."""
+"""A GPU, in the CUDA context that is current at first, with a stream of our own."""
 
 from __future__ import annotations
 
@@ -10,18 +10,16 @@ from cuda.bindings import driver as cu
 from glassrt.dtypes import DType
 from glassrt.plan.plan import Kernel
 from glassrt.runtime.commands import Command, Region
-from glassrt.runtime.cuda import emit
 from glassrt.runtime.cuda.arena import GrowingArena
-from glassrt.runtime.cuda.driver import (
-    allowed_during_capture,
-    check,
-    current,
-    free_memory,
-    gpu_properties,
-    milliseconds_between,
-)
+from glassrt.runtime.cuda.contexts import current
+from glassrt.runtime.cuda.driver import check, gpu_properties, milliseconds_between
+from glassrt.runtime.cuda.emit import emit
 from glassrt.runtime.cuda.functions import Function
+from glassrt.runtime.cuda.graphs import Replayable, replayable
+from glassrt.runtime.cuda.last_run import LastRun
+from glassrt.runtime.cuda.memory import free_memory
 from glassrt.runtime.cuda.slabs import StreamingMemory
+from glassrt.runtime.cuda.streams import StreamSink, download, new_stream
 from glassrt.runtime.device import Device
 
 _TIMED_IN_ONE_GO = 64
@@ -33,12 +31,13 @@ class CudaDevice(Device):
         self.current = current(number)
         self._flush = Region(0, 0)
         with self.current:
-            self.stream = emit.new_stream()
+            self.stream = new_stream()
+        self.last_run = LastRun(self.current, self.stream)
 
     def close(self) -> None:
         self.free(self._flush.address)
-        with self.current:
-            cu.cuStreamDestroy(self.stream)
+        self.last_run.close()
+        self.current.release(cu.cuStreamDestroy, self.stream)
 
     def allocate(self, nbytes: int) -> int:
         with self.current:
@@ -46,17 +45,22 @@ class CudaDevice(Device):
 
     def free(self, address: int) -> None:
         if address:
-            with self.current, allowed_during_capture():  # garbage may be collected at any time
-                cu.cuMemFree(address)
+            self.current.release(cu.cuMemFree, address)
 
     def new_arena(self) -> GrowingArena:
-        return GrowingArena(self.number)
+        with self.current:
+            return GrowingArena(self.number)
 
     def pin(self, nbytes: int) -> StreamingMemory:
-        return StreamingMemory(self.number, nbytes)
+        with self.current:
+            return StreamingMemory(self.number, nbytes)
 
     def free_bytes(self) -> int:
-        return free_memory(self.number)
+        with self.current:
+            return free_memory(self.number)
+
+    def wait_for_all_streams(self) -> None:
+        self.current.wait_for_all_streams()
 
     def upload(self, address: int, array: np.ndarray) -> None:
         # From pageable memory, the call returns only once the driver has taken the data.
@@ -67,7 +71,7 @@ class CudaDevice(Device):
 
     def download(self, address: int, dtype: DType, shape: Sequence[int]) -> np.ndarray:
         with self.current:
-            return emit.download(self.stream, address, dtype, shape)
+            return download(self.stream, address, dtype, shape)
 
     def fill(self, region: Region, byte: int) -> None:
         if region.nbytes:
@@ -83,26 +87,21 @@ class CudaDevice(Device):
             return Function.load(kernel)
 
     def unload(self, function: Function) -> None:
-        with self.current, allowed_during_capture():
-            cu.cuModuleUnload(function.module)
+        self.current.release(cu.cuModuleUnload, function.module)
 
     def execute(self, commands: Sequence[Command]) -> None:
         with self.current:
-            emit.emit(self.number, commands, self.stream)
+            emit(commands, StreamSink(self.current, self.stream))
             check(cu.cuStreamSynchronize(self.stream), "running the engine")
-
-    def capture(self, commands: Sequence[Command]) -> emit.Replayable:
-        with self.current:
-            return emit.capture(self.number, commands, self.stream)
 
     def time(self, commands: Sequence[Command], runs: int, cold: bool) -> list[float]:
         """Runs are queued behind other work, so that the host's launch time does not count."""
-        graph = self.capture(commands) if commands else None
         if not self._flush.nbytes:
             nbytes = 2 * gpu_properties(self.number).l2_bytes
             self._flush = Region(self.allocate(nbytes), nbytes)
         times: list[float] = []
         with self.current:
+            graph = replayable(self.current, commands) if commands else None
             events = [check(cu.cuEventCreate(0)) for _ in range(2 * min(runs, _TIMED_IN_ONE_GO))]
             try:
                 while len(times) < runs:
@@ -113,7 +112,7 @@ class CudaDevice(Device):
         return times
 
     def _time_batch(
-        self, graph: emit.Replayable | None, events: list[object], cold: bool
+        self, graph: Replayable | None, events: list[object], cold: bool
     ) -> list[float]:
         self.fill(self._flush, 0)
         if graph:

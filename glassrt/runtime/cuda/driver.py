@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +12,7 @@ from glassrt.errors import DeviceError, OutOfMemoryError
 from glassrt.runtime.device import KernelFault
 
 # An illegal address, a timeout, an assertion, and the other ways in which a kernel dies.
-_KERNEL_FAULTS = frozenset([700, 702, 710, *range(714, 720), 721])
+KERNEL_FAULTS = frozenset([700, 702, 710, *range(714, 720), 721])
 _OUT_OF_MEMORY = 2
 _NO_DEVICE = 100
 # An invalid image, none for this GPU, invalid PTX, and PTX that is too new.
@@ -29,15 +27,17 @@ def check(returned: tuple[Any, ...], doing: str = "") -> Any:
     if returned[0]:
         status = cu.CUresult(returned[0])
         name = status.name.removeprefix("CUDA_ERROR_").lower().replace("_", " ")
-        message = f"CUDA error {int(status)} ({name})" + f" while {doing}" * bool(doing)
+        message = f"CUDA error {int(status)} ({name})"
+        if doing:
+            message += f" while {doing}"
         if int(status) == _OUT_OF_MEMORY:
-            raise OutOfMemoryError(message + _what_is_free())
+            raise OutOfMemoryError(message + what_is_free())
         if int(status) in _REFUSED_CODE and (found := driver_version()) < _SUPPORTED_DRIVER:
             message += (
                 f"; the driver is for CUDA {version_text(found)}, and this kernel may need "
                 "NVIDIA driver 580 (CUDA 13.0) or newer"
             )
-        raise (KernelFault if int(status) in _KERNEL_FAULTS else DeviceError)(message)
+        raise (KernelFault if int(status) in KERNEL_FAULTS else DeviceError)(message)
     return returned[1] if len(returned) == 2 else returned[1:]
 
 
@@ -49,7 +49,7 @@ def version_text(driver: int) -> str:
     return f"{driver // 1000}.{driver % 1000 // 10}"
 
 
-def _what_is_free() -> str:
+def what_is_free() -> str:
     """On the current context's GPU. With no context, the driver does not say."""
     failed, *found = cu.cuMemGetInfo()
     return "" if failed else f"; the GPU has {found[0]:,} of its {found[1]:,} bytes free"
@@ -96,27 +96,12 @@ def gpu_properties(number: int) -> GpuProperties:
     )
 
 
-def require_capacity(number: int, nbytes: int) -> None:
-    """For sizes that come from inputs, and may be more than the driver's arguments can hold."""
-    if nbytes > gpu_properties(number).memory_bytes:
-        with current(number):
-            raise OutOfMemoryError(
-                f"out of memory: these shapes need {nbytes:,} bytes{_what_is_free()}"
-            )
-
-
-def spare_bytes(number: int, most: int) -> int:
-    """How much may be taken ahead of need, without starving what is needed."""
-    return min(most, free_memory(number) // 4)
-
-
-def free_memory(number: int) -> int:
-    with current(number), allowed_during_capture():
-        return int(check(cu.cuMemGetInfo())[0])
-
-
 def has_conditional_nodes(number: int) -> bool:
     return gpu_properties(number).driver >= 12040
+
+
+def has_programmatic_edges() -> bool:
+    return driver_version() >= 12030
 
 
 def can_time() -> bool:
@@ -127,49 +112,3 @@ def milliseconds_between(start: Any, end: Any) -> float:
     if not can_time():
         raise DeviceError(CANNOT_TIME)
     return check(cu.cuEventElapsedTime(start, end))
-
-
-@contextlib.contextmanager
-def allowed_during_capture() -> Iterator[None]:
-    """For calls that touch no stream, and that a caller's capture would otherwise die of."""
-    relaxed = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-    before = relaxed
-    with contextlib.suppress(KernelFault):  # freeing goes on after a fault, which was reported
-        before = check(cu.cuThreadExchangeStreamCaptureMode(relaxed))
-    try:
-        yield
-    finally:
-        cu.cuThreadExchangeStreamCaptureMode(before)
-
-
-class Current:
-    """Makes a GPU's context current for a `with` block.
-
-    That is the primary one, which PyTorch also uses, unless the first caller already had another
-    current, as a PyCUDA script does.
-    """
-
-    def __init__(self, number: int) -> None:
-        gpu_properties(number)
-        device, found = check(cu.cuDeviceGet(number)), check(cu.cuCtxGetCurrent())
-        self.context = check(cu.cuDevicePrimaryCtxRetain(device), f"starting CUDA on GPU {number}")
-        if int(found) and int(check(cu.cuCtxGetDevice())) == int(device):
-            self.context = found
-
-    def __enter__(self) -> None:
-        pushed = cu.cuCtxPushCurrent(self.context)
-        if pushed[0] and int(pushed[0]) not in _KERNEL_FAULTS:  # the next call raises those again
-            check(pushed)
-
-    def __exit__(self, *exception: object) -> None:
-        cu.cuCtxPopCurrent()
-
-
-@functools.cache
-def current(number: int) -> Current:
-    return Current(number)
-
-
-def wait_for_all_streams(number: int) -> None:
-    with current(number):
-        check(cu.cuCtxSynchronize(), "waiting for the GPU")

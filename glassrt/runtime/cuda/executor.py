@@ -13,16 +13,19 @@ from cuda.bindings import driver as cu
 
 from glassrt import dtypes
 from glassrt.errors import DeviceError, OutOfMemoryError
-from glassrt.plan.plan import Plan, PluginStep, walk
+from glassrt.plan.plan import Plan, walk
 from glassrt.plan.signature import Sizes, TensorSpec
 from glassrt.runtime.commands import Command
-from glassrt.runtime.cuda import emit
-from glassrt.runtime.cuda.arrays import LEGACY_STREAM, DeviceArray, gather_into, scatter_from
+from glassrt.runtime.cuda.arrays import DeviceArray, gather_into, scatter_from
 from glassrt.runtime.cuda.device import CudaDevice
-from glassrt.runtime.cuda.driver import check, spare_bytes
+from glassrt.runtime.cuda.driver import check
+from glassrt.runtime.cuda.emit import emit
 from glassrt.runtime.cuda.functions import support_functions
+from glassrt.runtime.cuda.graphs import Graph, Replayable, replayable
+from glassrt.runtime.cuda.memory import spare_bytes
 from glassrt.runtime.cuda.pinned import PinnedMemory
 from glassrt.runtime.cuda.shortage import giving_back_on_shortage
+from glassrt.runtime.cuda.streams import LEGACY_STREAM, StreamSink, is_capturing
 from glassrt.runtime.device_arrays import DeviceView
 from glassrt.runtime.executor import PlanExecutor, room_for
 from glassrt.runtime.program import LoadedPlan, RunSettings
@@ -41,26 +44,24 @@ class _Run:
 
     def __init__(self, commands: list[Command]) -> None:
         self.commands = commands
-        self.graph: emit.Replayable | None = None
+        self.graph: Replayable | None = None
 
 
 class CudaExecutor(PlanExecutor):
     device: CudaDevice
 
     def __init__(self, plan: Plan, loaded: LoadedPlan, number: int, settings: RunSettings) -> None:
-        super().__init__(plan, loaded, CudaDevice(number), settings)
+        assert isinstance(loaded.device, CudaDevice)
+        with loaded.device.current:  # where the kernels are, whatever this thread has
+            device = CudaDevice(number)
+        super().__init__(plan, loaded, device, settings)
         self._graphs = settings.graphs
-        # A library may set itself up in its first call, in ways that a capture does not allow.
-        self._warm = not any(
-            isinstance(s, PluginStep) and s.needs_host_code for s in walk(plan.steps)
-        )
         self._annotate = _nvtx_ranges() if settings.nvtx else None
         self._pinned: PinnedMemory | None = None
         self._runs: OrderedDict[Hashable, _Run] = OrderedDict()
         self.streamer.before_moving = self._runs.clear
-        self._last_stream = self.device.stream
         if any(step.blocks for step in walk(plan.steps)):
-            support_functions(number)  # loading is not allowed during a capture
+            support_functions(device.current)  # loading is not allowed during a capture
         # So that the first run, or capture, allocates nothing, and a larger shape seldom does.
         self.reserve_arena(
             plan.signature.typical_sizes(), spare_bytes(number, _LARGEST_EAGER_ARENA)
@@ -79,10 +80,11 @@ class CudaExecutor(PlanExecutor):
         if all(isinstance(array, np.ndarray) for array in inputs):
             return self._run_on_host_arrays(inputs, sizes)
         specs = self.plan.signature.outputs
-        results = [
-            DeviceArray(self.device.number, s.dtype, s.stored(s.largest_shape_at(sizes)))
-            for s in specs
-        ]
+        with self.device.current:
+            results = [
+                DeviceArray(self.device.number, s.dtype, s.stored(s.largest_shape_at(sizes)))
+                for s in specs
+            ]
         self._wait_for(inputs)
         views = [self._on_device(array, position, sizes) for position, array in enumerate(inputs)]
         self.bind(views, [result.view for result in results], sizes)(self.device.stream)
@@ -96,18 +98,21 @@ class CudaExecutor(PlanExecutor):
         key = (*sizes.values(), *((view.address, view.strides) for view in views))
         run = self._cached(key, lambda: self._commands_in_place(inputs, outputs, sizes))
 
+        queued_on = self.device.last_run.queued_on
+
         def launch(stream: int, keep_alive: object = views) -> None:
             self.last_sizes = sizes
-            if isinstance(run.graph, emit.Graph) and run.graph.launch_if_simple(stream):
-                self._last_stream = stream
+            if isinstance(run.graph, Graph) and run.graph.launch_if_simple(stream):
+                queued_on(stream)
             else:
                 self._launch(run, stream)
 
         return launch
 
     def result_sizes(self) -> Sizes:
+        self.device.last_run.wait()
         with self.device.current:
-            check(cu.cuStreamSynchronize(self._last_stream), "running the engine")
+            check(cu.cuStreamSynchronize(self.device.stream), "running the engine")
         return super().result_sizes()
 
     def stage(self, inputs: Sequence[Any], sizes: Sizes, layout: Layout | None = None) -> list[int]:
@@ -140,7 +145,8 @@ class CudaExecutor(PlanExecutor):
         self._wait_for(inputs)
         if self._pinned is None or self._pinned.nbytes < needed:
             self._pinned = None  # first, so that both are never held
-            self._pinned = self._pin(needed)
+            with self.device.current:
+                self._pinned = self._pin(needed)
         pinned, stream = self._pinned, self.device.stream
         for address, array in zip(addresses, inputs):
             pinned.array(address - base, array.dtype, array.shape)[...] = array
@@ -189,9 +195,11 @@ class CudaExecutor(PlanExecutor):
     def _wait_for(self, inputs: Sequence[Any]) -> None:
         """GPU arrays were ordered before the legacy stream, or name a stream of their own."""
         streams = {a.pending_stream or LEGACY_STREAM for a in inputs if isinstance(a, DeviceView)}
-        with self.device.current:
-            for stream in (streams | {self._last_stream}) - {self.device.stream}:
-                cu.cuStreamSynchronize(stream)
+        self.device.last_run.wait()
+        if streams:
+            with self.device.current:
+                for stream in streams:
+                    cu.cuStreamSynchronize(stream)
 
     @giving_back_on_shortage
     def _commands_in_place(
@@ -208,7 +216,7 @@ class CudaExecutor(PlanExecutor):
             if usable and not (is_output and any(map(view.overlaps, inputs))):
                 addresses.append(view.address)
                 continue
-            support_functions(self.device.number)
+            support_functions(self.device.current)
             addresses.append(self.staging_addresses(sizes)[position])
             if is_output:
                 after.append(
@@ -227,19 +235,23 @@ class CudaExecutor(PlanExecutor):
         return self._runs[key]
 
     def _launch(self, run: _Run, stream: int) -> None:
-        with self.device.current:
+        context = self.device.current
+        with context:
             # A graph cannot be launched into a capture, so there the caller's graph gets the steps.
+            capturing = is_capturing(stream)
             if self._annotate:  # a range marks a launch by the host, which a graph has only one of
                 for command in run.commands:
                     with self._annotate(command.name, domain="glassrt"):
-                        emit.emit(self.device.number, [command], stream)
-            elif not (self._graphs and self._warm and run.commands) or emit.is_capturing(stream):
-                emit.emit(self.device.number, run.commands, stream)
-                self._warm = True
+                        emit([command], StreamSink(context, stream))
+            elif capturing or not (self._graphs and run.commands):
+                emit(run.commands, StreamSink(context, stream))
             else:
-                run.graph = run.graph or self.device.capture(run.commands)
+                run.graph = run.graph or replayable(context, run.commands)
                 run.graph.launch(stream)
-        self._last_stream = stream
+            if capturing:
+                self.device.last_run.captured()
+            else:
+                self.device.last_run.queued_on(stream)
 
 
 def _nvtx_ranges() -> Callable[..., Any]:

@@ -1,11 +1,11 @@
-"""Kernels loaded on a GPU, and launching them."""
+"""Kernels loaded on a GPU, and their arguments packed for a launch or a graph's node."""
 
 from __future__ import annotations
 
 import functools
 import struct
 from array import array
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from importlib import resources
 from typing import Any
@@ -15,13 +15,44 @@ from cuda.bindings import driver as cu
 
 from glassrt.errors import DeviceError, InputError
 from glassrt.plan.plan import Kernel, PluginKernel
-from glassrt.runtime.commands import PluginKernelLaunch, Region, StridedCopy
-from glassrt.runtime.cuda.driver import check, current, has_conditional_nodes
+from glassrt.runtime.commands import Launch, PluginKernelLaunch, Region, StridedCopy
+from glassrt.runtime.cuda.contexts import CudaContext
+from glassrt.runtime.cuda.driver import check, has_conditional_nodes
 
 _TRITON_SCRATCH_POINTERS = (0, 0)  # every Triton kernel ends with two, which ours never use
 _MOST_AXES = 16
 _DEFAULT_SHARED_BYTES = 48 << 10
 _COPY_THREADS = 256
+
+
+class Arguments:
+    """The pointers that the driver takes. It reads as many bytes at each as that parameter has."""
+
+    def __init__(self, words: array[int], structures: Mapping[int, Any]) -> None:
+        """`structures`, such as tensor maps, are passed by value in place of the words there."""
+        start, count = words.buffer_info()
+        pointers = array("Q", range(start, start + 8 * count, 8))
+        for position, structure in structures.items():
+            pointers[position] = structure.getPtr()
+        self.address = pointers.buffer_info()[0]
+        self._keep_alive = words, structures, pointers
+
+
+@dataclass
+class KernelCall:
+    handle: Any
+    grid: Sequence[int]
+    block: Sequence[int]
+    shared_bytes: int
+    arguments: Arguments
+    doing: str  # for an error
+
+    def sized(self, launch: Any) -> Any:
+        """Fills in the fields that a launch's configuration and a node's parameters share."""
+        launch.gridDimX, launch.gridDimY, launch.gridDimZ = self.grid
+        launch.blockDimX, launch.blockDimY, launch.blockDimZ = self.block
+        launch.sharedMemBytes = self.shared_bytes
+        return launch
 
 
 @dataclass(frozen=True)
@@ -59,10 +90,7 @@ class Function:
             static_bytes,
         )
 
-    def launch(
-        self, grid: int, words: Sequence[int], stream: int, early: bool = False, name: str = ""
-    ) -> None:
-        """Each argument takes one 64-bit word; the driver reads only as many bytes as it has."""
+    def call(self, grid: int, words: Sequence[int], name: str) -> KernelCall:
         plain = len(words) - 5 * len(self.descriptors)
         expanded, tensor_maps = list(words[:plain]), {}
         for number, layout in enumerate(self.descriptors):
@@ -70,39 +98,29 @@ class Function:
             start = address + offset * layout[0]
             tensor_maps[len(expanded)] = _tensor_map(start, rows, columns, stride, *layout)
             expanded += [0, rows, columns, stride, 1]
-        values = array("q", [*expanded, *_TRITON_SCRATCH_POINTERS])
-        pointers = _pointers_to(values)
-        for position, tensor_map in tensor_maps.items():
-            pointers[position] = tensor_map.getPtr()
-        config = cu.CUlaunchConfig()
-        config.gridDimX, config.gridDimY, config.gridDimZ = grid, 1, 1
-        config.blockDimX, config.blockDimY, config.blockDimZ = self.threads, 1, 1
-        config.sharedMemBytes, config.hStream = self.shared_bytes, stream
-        if early and self.waits:
-            config.attrs, config.numAttrs = [_early_launch()], 1
-        launched = cu.cuLaunchKernelEx(config, self.handle, pointers.buffer_info()[0], 0)
-        check(launched, f'launching "{name}"')
+        arguments = Arguments(array("q", [*expanded, *_TRITON_SCRATCH_POINTERS]), tensor_maps)
+        block, doing = (self.threads, 1, 1), f'launching "{name}"'
+        return KernelCall(self.handle, (grid, 1, 1), block, self.shared_bytes, arguments, doing)
 
 
-def _pointers_to(words: array[int]) -> array[int]:
-    start, count = words.buffer_info()
-    return array("Q", range(start, start + 8 * count, 8))
+def step_call(launch: Launch) -> KernelCall:
+    function: Function = launch.function
+    words = [a if isinstance(a, int) else a.address for a in launch.arguments]
+    return function.call(launch.grid, words, launch.name)
 
 
-def launch_plugin_kernel(launch: PluginKernelLaunch, stream: int, name: str) -> None:
+def plugin_call(launch: PluginKernelLaunch, name: str) -> KernelCall:
     function: Function = launch.function
     words = [*map(_word, function.parameters, launch.arguments), *_TRITON_SCRATCH_POINTERS]
-    values = array("Q", words)
-    pointers = _pointers_to(values)
     _allow_shared_memory(function.handle, launch.shared_bytes, function.static_bytes)
-    config = cu.CUlaunchConfig()
-    config.gridDimX, config.gridDimY, config.gridDimZ = launch.grid
-    threads = launch.threads or (function.threads, 1, 1)
-    config.blockDimX, config.blockDimY, config.blockDimZ = threads
-    config.sharedMemBytes, config.hStream = launch.shared_bytes or function.shared_bytes, stream
-    check(
-        cu.cuLaunchKernelEx(config, function.handle, pointers.buffer_info()[0], 0),
-        f'launching "{name}" with the grid {launch.grid} and the block {threads}',
+    block = launch.threads or (function.threads, 1, 1)
+    return KernelCall(
+        function.handle,
+        launch.grid,
+        block,
+        launch.shared_bytes or function.shared_bytes,
+        Arguments(array("Q", words), {}),
+        f'launching "{name}" with the grid {launch.grid} and the block {block}',
     )
 
 
@@ -152,29 +170,24 @@ def _tensor_map(
     return check(encoded, "describing a matrix to the copy engine")
 
 
-@functools.cache
-def _early_launch() -> Any:
-    attribute = cu.CUlaunchAttribute()
-    attribute.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-    attribute.value.programmaticStreamSerializationAllowed = 1
-    return attribute
+def support_functions(context: CudaContext) -> dict[str, Function]:
+    """The runtime's own kernels."""
 
-
-@functools.cache
-def support_functions(number: int) -> dict[str, Function]:
     def load(name: str, threads: int) -> Function:
         text = resources.files(__package__).joinpath(f"{name}.ptx").read_bytes() + b"\0"
         module = check(cu.cuModuleLoadData(text), "loading the runtime's own kernels")
         return Function(module, check(cu.cuModuleGetFunction(module, name.encode())), threads)
 
-    with current(number):
-        functions = {"strided_copy": load("strided_copy", _COPY_THREADS)}
-        if has_conditional_nodes(number):
-            functions["set_condition"] = load("set_condition", 1)
-    return functions
+    if not context.support_functions:
+        with context:
+            functions = {"strided_copy": load("strided_copy", _COPY_THREADS)}
+            if has_conditional_nodes(context.number):
+                functions["set_condition"] = load("set_condition", 1)
+        context.support_functions = functions
+    return context.support_functions
 
 
-def launch_strided_copy(number: int, copy: StridedCopy, stream: int) -> None:
+def strided_copy_call(context: CudaContext, copy: StridedCopy) -> KernelCall:
     axes = [
         axis for axis in zip(copy.shape, copy.target_strides, copy.source_strides) if axis[0] != 1
     ]
@@ -185,6 +198,5 @@ def launch_strided_copy(number: int, copy: StridedCopy, stream: int) -> None:
     # The table is the last argument, so its words simply follow.
     words = [copy.target, copy.source, count, copy.itemsize, len(axes), *table]
     words += [0] * (3 * _MOST_AXES - len(table))
-    if count:
-        function = support_functions(number)["strided_copy"]
-        function.launch(-(-count // _COPY_THREADS), words, stream, name=copy.name)
+    function = support_functions(context)["strided_copy"]
+    return function.call(-(-count // _COPY_THREADS), words, copy.name)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import os
-import weakref
 from collections.abc import Sequence
 
 import numpy as np
@@ -13,14 +12,15 @@ from cuda.bindings import driver as cu
 from glassrt.dtypes import DType
 from glassrt.errors import OutOfMemoryError
 from glassrt.runtime.commands import Region
-from glassrt.runtime.cuda.driver import allowed_during_capture, check, current
+from glassrt.runtime.cuda.contexts import current
+from glassrt.runtime.cuda.driver import check
 from glassrt.runtime.device import bytes_at
 
 
 class PinnedMemory:
     def __init__(self, number: int, nbytes: int) -> None:
-        self.nbytes = nbytes
-        with current(number):
+        self.nbytes, context = nbytes, current(number)
+        with context:
             returned = cu.cuMemHostAlloc(nbytes, 0)
         if returned[0] == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
             free = os.sysconf("SC_AVPHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
@@ -30,14 +30,9 @@ class PinnedMemory:
             )
         self.address = int(check(returned, f"pinning {nbytes:,} bytes"))
         self._bytes = bytes_at(Region(self.address, nbytes))
-        weakref.finalize(self, _free, number, self.address).atexit = False
+        context.release_with(self, cu.cuMemFreeHost, self.address)
 
     def array(self, offset: int, dtype: DType, shape: Sequence[int]) -> np.ndarray:
         """A view, valid only while this object lives."""
         end = offset + math.prod(shape) * dtype.itemsize
         return self._bytes[offset:end].view(dtype).reshape(shape)
-
-
-def _free(number: int, address: int) -> None:
-    with current(number), allowed_during_capture():
-        cu.cuMemFreeHost(address)

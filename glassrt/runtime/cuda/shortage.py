@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 from glassrt.errors import OutOfMemoryError
-from glassrt.runtime.cuda.driver import allowed_during_capture
+from glassrt.runtime.cuda.contexts import allowed_during_capture
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
