@@ -152,10 +152,21 @@ class _Chooser:
             if problem and not self.feeds:
                 raise BuildError(f"{path} {problem}; give samples to make it again")
             if not problem and (not self.feeds or found.samples in (None, samples)):
+                if self.method and not (found.method or found.peaks):
+                    self._announce_gaps(found)
                 return found
         found = dataclasses.replace(self._measure(), model=model, samples=samples)
         measurements.write_file(path, found)
         return found
+
+    def _announce_gaps(self, found: Measurements) -> None:
+        """TensorRT's cache has no mark at its end, so a cut between two lines shows only here."""
+        if layers := measurements.layers_without_range(self.source, found.reaches):
+            notice(
+                f"the calibration has no range for {len(layers)} of the layers, such as "
+                f'"{layers[0]}", so those run in FP16. If it came from a cache, that may be cut '
+                "short"
+            )
 
     def _measure(self) -> Measurements:
         if problem := self._why_not_simulated():

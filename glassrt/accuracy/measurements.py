@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import json
 import math
+import re
 import struct
 import zlib
 from collections import defaultdict
@@ -31,6 +32,8 @@ from glassrt.text_files import as_text
 
 _FORMAT = "GlassRT calibration 1"
 _LARGEST_FILE = 64 << 20
+# Leading zeros may be left out, but no scale that has any is of use except 0 itself.
+_TENSORRT_ENTRY = re.compile(r"(.*):(?:\s*([0-9a-fA-F]{8})|\s+0)\s*")
 _DAMAGE = (
     ValueError,
     LookupError,
@@ -94,6 +97,15 @@ def first_operands(source: SourceModel) -> dict[str, str]:
     return {node_name(node): node.input[0] for node in nodes}
 
 
+def layers_without_range(source: SourceModel, reaches: Mapping[str, float]) -> list[str]:
+    """Of those that multiply by stored weights."""
+    graph = graph_of(source)
+    stored = {tensor.name for tensor in graph.initializer}
+    lacking = first_operands(source).keys() - reaches.keys()
+    weighted = (node for node in graph.node if not stored.isdisjoint(node.input[1:2]))
+    return [name for name in map(node_name, weighted) if name in lacking]
+
+
 def write_file(path: Path, measurements: Measurements) -> None:
     header = {"format": _FORMAT, "checksum": _checksum(measurements)}
     text = json.dumps(header | dataclasses.asdict(measurements), indent=1)
@@ -136,11 +148,12 @@ def _checksum(measurements: Measurements) -> str:
 
 def _from_tensorrt(text: str, operands: Iterable[tuple[str, str]]) -> Measurements:
     """Each line has a tensor's name, and the bits of its INT8 scale."""
-    entries = (line.rpartition(":") for line in text.splitlines()[1:] if line.strip())
-    scales = {
-        name: struct.unpack(">f", bytes.fromhex(bits.strip().zfill(8)))[0]
-        for name, _, bits in entries
-    }
+    scales = {}
+    for number, line in enumerate(text.splitlines()[1:], 2):
+        if entry := _TENSORRT_ENTRY.fullmatch(line):
+            scales[entry[1]] = struct.unpack(">f", bytes.fromhex(entry[2] or "0" * 8))[0]
+        elif line.strip():
+            raise ValueError(f"line {number} is cut short, or is not a name and 8 hex digits")
     reaches = {node: 127 * scales[tensor] for node, tensor in operands if tensor in scales}
     if not reaches:
         raise ValueError("it names no input of this model's convolutions and matmuls")
