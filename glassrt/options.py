@@ -24,7 +24,7 @@ from glassrt.arguments import (
     require,
 )
 from glassrt.errors import BuildError
-from glassrt.precisions import PRECISIONS, Precisions
+from glassrt.precisions import PRECISIONS, WITH_FP8, Precisions
 
 DEFAULT_OPT_LEVEL = 3
 _IO_LAYOUTS = {
@@ -77,7 +77,8 @@ class BuildOptions:
         memory_limit: int | str | None = None,
     ) -> BuildOptions:
         """`precisions` has the fields that an engine file kept."""
-        precision = _precision(precision)
+        explicit_fp8 = str(precision).lower().endswith(WITH_FP8)
+        precision = _precision(str(precision)[: -len(WITH_FP8)] if explicit_fp8 else precision)
         require(INTEGER, BuildError, opt_level=opt_level)
         require(SWITCH, BuildError, force_64bit_indices=force_64bit_indices)
         if opt_level not in range(6):
@@ -101,7 +102,7 @@ class BuildOptions:
             {name: _io_layout(name, given) for name, given in (io_layouts or {}).items()},
             _tensor_names(extra_outputs),
             dict(plugins or {}),
-            Precisions(**precisions) if precisions else Precisions(precision, overrides),
+            Precisions(**precisions or {"overrides": overrides, "explicit_fp8": explicit_fp8}),
             parse_memory_limit(memory_limit),
         )
 

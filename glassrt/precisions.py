@@ -13,6 +13,7 @@ from glassrt import dtypes
 from glassrt.dtypes import DType
 
 PRECISIONS = ("fp32", "tf32", "fp16", "bf16", "int8", "fp8")
+WITH_FP8 = "+fp8"  # after a precision, it asks for `explicit_fp8`
 EIGHT_BIT = {"int8": dtypes.INT8, "fp8": dtypes.FLOAT8}
 # What holds the values between kernels.
 HALF_TYPES = {"bf16": dtypes.BFLOAT16} | dict.fromkeys(("fp16", *EIGHT_BIT), dtypes.FLOAT16)
@@ -30,6 +31,7 @@ class Precisions:
     # Where each matmul's or convolution's activation is clipped in 8 bits.
     reaches: dict[str, float] = field(default_factory=dict)
     per_token: bool = False
+    explicit_fp8: bool = False  # the model's own FP8 Q/DQ nodes multiply in FP8, in any precision
     error: float | None = None  # on the samples, if a tolerance was given
     # What the build was asked for, which a refit with samples does again.
     calibration: str | None = None
@@ -48,7 +50,7 @@ class Precisions:
 
     @property
     def uses_fp8(self) -> bool:
-        return "fp8" in (self.default, *self.overrides.values())
+        return self.explicit_fp8 or "fp8" in (self.default, *self.overrides.values())
 
     def override_for(self, origins: Sequence[str]) -> str | None:
         """For a core op that stands for these ONNX nodes."""

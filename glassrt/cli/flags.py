@@ -27,7 +27,9 @@ def checking(flag: str) -> Iterator[None]:
 
 def _precision(text: str | None) -> str | None:
     with checking("--precision"):
-        return text if text is None else BuildOptions.parse(text).precision
+        if text is not None:
+            BuildOptions.parse(text)
+    return text and text.lower()
 
 
 def _target(text: str | None) -> str | None:

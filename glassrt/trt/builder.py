@@ -81,16 +81,17 @@ class Builder(PointsToRelease8, Scoped):
         chosen = precision.choose(network, config, self.logger)
         source = network._model.edited(network._inputs, network._outputs)
         cache = config.get_timing_cache()
+        where = placement() | self._placement
         build = functools.partial(
             glassrt.build,
             source,
-            chosen,
+            precision.with_fp8(network, chosen, where, self.logger),
             covering([profile["shapes"] for profile in profiles]),
             io_layouts=dict.fromkeys(formats, "channels_last"),
             opt_level=config.builder_optimization_level,
             timing_cache=cache._timings if cache else None,
             plugins=network._model.plugins,
-            **placement() | self._placement,
+            **where,
         )
 
         start = time.perf_counter()

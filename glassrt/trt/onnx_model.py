@@ -15,7 +15,7 @@ from glassrt.errors import BuildError
 from glassrt.frontend import function_bodies
 from glassrt.frontend.importer import import_model
 from glassrt.frontend.inputs import Declared, declared_inputs
-from glassrt.frontend.model_file import numpy_dtype, read_model
+from glassrt.frontend.model_file import named_tensors, numpy_dtype, read_model
 from glassrt.frontend.nodes import node_name
 from glassrt.frontend.order import all_graphs
 from glassrt.frontend.registry import (
@@ -24,6 +24,7 @@ from glassrt.frontend.registry import (
     find_converter,
     why_refused,
 )
+from glassrt.frontend.weights import all_nodes
 from glassrt.options import BuildOptions
 from glassrt.plan.source import SourceModel
 from glassrt.plugins.loading import PluginSet
@@ -61,6 +62,14 @@ class OnnxModel:
         for spec in signature.outputs:
             shape = tuple(dim if isinstance(dim, int) else -1 for dim in spec.shape)
             self._facts.setdefault(spec.name, (spec.dtype, shape))
+
+    @functools.cached_property
+    def has_fp8_nodes(self) -> bool:
+        """Whether the model itself quantizes to FP8."""
+        fp8, nodes = onnx.TensorProto.FLOAT8E4M3FN, list(all_nodes(self._proto))
+        typed = (a for node in nodes for a in node.attribute if a.name in ("to", "output_dtype"))
+        types = {a.i for a in typed} | {t.data_type for _, t in named_tensors(self._proto)}
+        return fp8 in types and any(node.op_type == "DequantizeLinear" for node in nodes)
 
     def facts(self, name: str) -> Facts:
         return self._facts.get(name) or self._inferred.get(name, (FLOAT32, None))

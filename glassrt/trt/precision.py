@@ -1,6 +1,7 @@
 """The one place where TensorRT's precision settings become precisions of ours.
 
 A flag only permits a precision, so a build takes the fastest permitted one that GlassRT has.
+FP8 is never chosen: it is used where the model's Q/DQ nodes say.
 """
 
 from __future__ import annotations
@@ -8,17 +9,25 @@ from __future__ import annotations
 from typing import Any
 
 from glassrt.errors import BuildError
-from glassrt.precisions import EIGHT_BIT
+from glassrt.precisions import EIGHT_BIT, WITH_FP8
+from glassrt.runtime.target import Target
 from glassrt.trt.config import IBuilderConfig
-from glassrt.trt.enums import BuilderFlag, DataType, LayerType, NetworkDefinitionCreationFlag
-from glassrt.trt.logs import ILogger, inform, warn
+from glassrt.trt.enums import (
+    BuilderFlag,
+    DataType,
+    LayerType,
+    NetworkDefinitionCreationFlag,
+    Severity,
+)
+from glassrt.trt.logs import ILogger, inform, notices_logged, warn
 from glassrt.trt.network import ILayer, INetworkDefinition
 
 # Why a builder flag has no effect.
 WITHOUT_EFFECT = {"INT4": "GlassRT has no INT4 kernels", "FP4": "GlassRT has no FP4 kernels"}
 STRONGLY_TYPED = "the model's own types bind in a strongly typed network"
 NO_QUANTIZED_IO = "an input or output is quantized only by the model's own QuantizeLinear nodes"
-_FASTEST_FIRST = ("int8", "fp8", "fp16", "bf16", "tf32")
+_ONLY_EXPLICIT = "FP8 is used only where the model's Q/DQ nodes say"
+_FASTEST_FIRST = ("int8", "fp16", "bf16", "tf32")
 _OF_TYPES = {
     DataType.HALF: "fp16",
     DataType.BF16: "bf16",
@@ -30,6 +39,8 @@ _OF_TYPES = {
 def choose(network: INetworkDefinition, config: IBuilderConfig, logger: ILogger) -> str:
     permitted = [name for name in _FASTEST_FIRST if config.get_flag(BuilderFlag[name.upper()])]
     idle = {name: why for name, why in WITHOUT_EFFECT.items() if config.get_flag(BuilderFlag[name])}
+    if config.get_flag(BuilderFlag.FP8) and not _has_fp8_nodes(network):
+        idle["FP8"] = f"{_ONLY_EXPLICIT}, and it has none for FP8"
     if _is_strongly_typed(network):
         idle |= {name.upper(): STRONGLY_TYPED for name in permitted if name != "tf32"}
     permitted = [name for name in permitted if name.upper() not in idle]
@@ -40,6 +51,22 @@ def choose(network: INetworkDefinition, config: IBuilderConfig, logger: ILogger)
     for name, why in idle.items():
         warn(logger, f"{name} has no effect: {why}. The engine is built in {chosen}")
     return chosen
+
+
+def with_fp8(
+    network: INetworkDefinition, chosen: str, placement: dict[str, Any], logger: ILogger
+) -> str:
+    """The precision to build in, so that the model's own FP8 nodes multiply in FP8."""
+    if not _has_fp8_nodes(network):
+        return chosen
+    with notices_logged(logger, Severity.VERBOSE):  # the build gives them again
+        architecture = Target.resolve(placement["target"], placement.get("device", 0)).architecture
+    if 0 < architecture < 89:
+        warn(
+            logger, f"sm_{architecture} has no FP8, so the model's FP8 values multiply in {chosen}"
+        )
+        return chosen
+    return chosen + WITH_FP8
 
 
 def needs_ranges(network: INetworkDefinition, chosen: str) -> bool:
@@ -63,7 +90,13 @@ def of_layers(
     if asked and not (obeyed or config._prefers_constraints):
         warn(logger, "layer precision has no effect unless constraints are obeyed or preferred")
         return {}
-    return {name: precision for name, precision in asked.items() if precision != chosen}
+    in_fp8 = [name for name, precision in asked.items() if precision == "fp8"]
+    if in_fp8 and not _has_fp8_nodes(network):
+        problem = f'"{in_fp8[0]}" cannot run in fp8: {_ONLY_EXPLICIT}'
+        if obeyed:
+            raise BuildError(problem)
+        warn(logger, f"a preferred precision has no effect: {problem}")
+    return {name: wanted for name, wanted in asked.items() if wanted not in (chosen, "fp8")}
 
 
 def give_way(error: BuildError, layers: dict[str, str], config: IBuilderConfig) -> bool:
@@ -79,7 +112,11 @@ def _asked_of(layer: ILayer) -> Any:
 
 
 def _is_quantized(network: INetworkDefinition) -> bool:
-    return any(layer.type == LayerType.DEQUANTIZE for layer in network)
+    return _has_fp8_nodes(network) or any(layer.type == LayerType.DEQUANTIZE for layer in network)
+
+
+def _has_fp8_nodes(network: INetworkDefinition) -> bool:
+    return network._model is not None and network._model.has_fp8_nodes
 
 
 def _is_strongly_typed(network: INetworkDefinition) -> bool:

@@ -3,6 +3,7 @@
 import json
 import struct
 
+import ml_dtypes
 import numpy as np
 import onnx
 import pytest
@@ -141,6 +142,78 @@ def test_a_quantized_model_keeps_its_own_scales(on_cpu, logger):
     assert logger.take(WARNING) == ""
 
 
+def test_a_refitter_does_not_keep_ranges_that_it_has_moved(memory, logger):
+    text = "(float[16, 64] x) => (y) { a = MatMul(x, w)  h = Relu(a)  y = MatMul(h, v) }"
+    builder, network, config = parsed(model(text, w=WEIGHT, v=WEIGHT.T.copy()), logger)
+    config.set_flag(trt.BuilderFlag.INT8)
+    config.int8_calibrator = Calibrator(memory, [X])
+    engine = builder.build_engine_with_config(network, config)
+    context, refitter = engine.create_execution_context(), trt.Refitter(engine, logger)
+    infer(context, memory, {"x": X})
+    assert refitter.set_named_weights("w", 4 * WEIGHT) and refitter.refit_cuda_engine()
+    assert "now run in FP16" in logger.take(WARNING)
+    expected = np.maximum(X @ (4 * WEIGHT), 0) @ WEIGHT.T
+    assert relative_error(infer(context, memory, {"x": X})["y"], expected) < 2e-2
+
+
+def in_fp8():
+    return model(
+        """(float[16, 64] x) => (float[16, 64] y) {
+            xq = QuantizeLinear(x, scale, zero)
+            xd = DequantizeLinear(xq, scale, zero)
+            wq = QuantizeLinear(w, scale, zero)
+            wd = DequantizeLinear(wq, scale, zero)
+            product = MatMul(xd, wd)
+            y = MatMul(product, v)
+        }""",
+        w=WEIGHT,
+        v=WEIGHT.T.copy(),
+        scale=np.float32(2**-6),
+        zero=np.zeros((), ml_dtypes.float8_e4m3fn),
+    )
+
+
+def operand_types(engine):
+    steps = engine.glassrt_engine.describe()["steps"]
+    return [step["operand_type"] for step in steps if step["multiply_adds"]]
+
+
+@pytest.mark.parametrize(
+    ("flags", "rest"), [("", "tf32x3"), ("FP8", "tf32x3"), ("FP8 BF16 INT8", "bfloat16")]
+)
+def test_fp8_is_used_where_the_model_says(memory, logger, flags, rest):
+    builder, network, config = parsed(in_fp8(), logger)
+    for flag in flags.split():
+        config.set_flag(trt.BuilderFlag[flag])
+    engine = builder.build_engine_with_config(network, config)
+    assert operand_types(engine) == ["float8_e4m3fn", rest]
+    assert logger.take(WARNING) == ""
+    x, w = ((a * 64).astype(ml_dtypes.float8_e4m3fn).astype("f4") / 64 for a in (X, WEIGHT))
+    got = infer(engine.create_execution_context(), memory, {"x": X})["y"]
+    assert relative_error(got, x @ w @ WEIGHT.T) < (1e-2 if rest == "bfloat16" else 1e-3)
+    rebuilt = glassrt.load(engine.serialize(), engine.glassrt_engine.target)
+    assert operand_types(trt.ICudaEngine(rebuilt, logger)) == ["float8_e4m3fn", rest]
+
+
+def test_a_gpu_without_fp8_still_builds_the_model(monkeypatch, logger):
+    monkeypatch.setenv("GLASSRT_TRT_TARGET", "sm_80")
+    builder, network, config = parsed(in_fp8(), logger)
+    config.set_flag(trt.BuilderFlag.FP16)
+    assert operand_types(builder.build_engine_with_config(network, config)) == ["float16"] * 2
+    assert "sm_80 has no FP8" in logger.take(WARNING)
+
+
+def test_the_fp8_flag_quantizes_nothing(on_cpu, logger):
+    builder, network, config = parsed(dense(), logger)
+    config.set_flag(trt.BuilderFlag.FP8)
+    assert relative_error(result(builder, network, config, HostMemory()), X @ WEIGHT) < 1e-6
+    assert "FP8 has no effect" in logger.take(WARNING)
+    network.get_layer(0).precision = trt.fp8
+    config.set_flag(trt.BuilderFlag.OBEY_PRECISION_CONSTRAINTS)
+    assert builder.build_engine_with_config(network, config) is None
+    assert '"dense" cannot run in fp8' in logger.take()
+
+
 def test_a_layer_keeps_its_precision_under_a_constraint(on_cpu, logger):
     builder, network, config = parsed(dense(), logger)
     config.set_flag(trt.BuilderFlag.FP16)
@@ -164,7 +237,7 @@ def test_a_layer_keeps_its_precision_under_a_constraint(on_cpu, logger):
     [
         ("--int8 --calib=cache", 0.5, (1e-3, 2e-2)),
         ("--best", np.inf, (1e-3, 2e-2)),
-        ("--fp8", np.inf, (2e-2, 6e-2)),
+        ("--fp8 --noTF32", np.inf, (0, 1e-6)),
         ("--int8 --stronglyTyped", np.inf, (0, 1e-6)),
         ("--fp16 --layerPrecisions=d*:fp32", np.inf, (1e-4, 1e-3)),
         ("--fp16 --layerPrecisions=*:fp16,d*:fp32 --precisionConstraints=obey", np.inf, (0, 1e-6)),

@@ -43,7 +43,7 @@ WORKING = {
     "fp16": Flag("Permit FP16"),
     "bf16": Flag("Permit BF16"),
     "int8": Flag("Permit INT8. With no --calib or Q/DQ nodes, each run finds its own ranges"),
-    "fp8": Flag("Permit FP8"),
+    "fp8": Flag("Nothing more: FP8 is used where the model's Q/DQ nodes say, and only there"),
     "best": Flag("Permit FP16, BF16 and INT8"),
     "noTF32": Flag("Multiply with FP32's accuracy"),
     "stronglyTyped": Flag("Keep the model's own types"),
