@@ -46,6 +46,12 @@ def read_arrays(path: Path) -> Given:
         raise InputError(f"{path} is truncated or not a NumPy file: {error}") from None
 
 
+def array_files_in(folder: Path) -> list[Path]:
+    # Hidden files include the "._name" that macOS leaves beside each one.
+    visible = (path for path in folder.iterdir() if not path.name.startswith("."))
+    return sorted(path for path in visible if path.suffix.lower() in (".npz", ".npy"))
+
+
 def write_npz(file: Path | BinaryIO, arrays: Mapping[str, np.ndarray]) -> None:
     """np.savez would take an array named "file" for its own argument."""
     with zipfile.ZipFile(file, "w") as archive:

@@ -7,6 +7,7 @@ can be told from what another is still writing, and the next to come by removes 
 from __future__ import annotations
 
 import contextlib
+import errno
 import functools
 import glob
 import hashlib
@@ -54,14 +55,17 @@ def write_bytes(path: Path, data: bytes, kind: type[GlassError] = GlassError) ->
 
 
 @contextlib.contextmanager
-def replacing(path: Path, tidy: bool = True) -> Iterator[BinaryIO]:
+def replacing(path: Path, lasting: bool = True) -> Iterator[BinaryIO]:
     """Yields a new file, which takes the path's place only if the block succeeds.
 
-    `tidy` lists the folder for abandoned attempts at this path.
+    A `lasting` file is one that users keep. It is on the disk before it takes that place, links
+    to it are followed, and abandoned attempts at it are removed. A cache's entry needs none of it.
     """
-    permissions = _permissions_of(path)
+    old = _status_of(path)
+    if lasting:
+        path = Path(os.path.realpath(path))
     stem = f".{os.fsdecode(os.fsencode(path.name)[:200])}"  # a name may have 255 bytes
-    if tidy:
+    if lasting:
         remove_abandoned(path.parent, glob.escape(stem))
     with contextlib.ExitStack() as stack:
         while True:
@@ -71,17 +75,36 @@ def replacing(path: Path, tidy: bool = True) -> Iterator[BinaryIO]:
             if _claim(temporary, functools.partial(os.dup, file.fileno()), stack):
                 break
         with file:
-            if permissions is not None:
-                with contextlib.suppress(OSError):  # some file systems have none
-                    temporary.chmod(permissions)
+            # A private file has to stay private, but `remove_abandoned` opens it for writing.
+            _inherit(temporary, old, stat.S_IWUSR)
             yield file
+            file.flush()
+            _inherit(temporary, old)
+            if lasting:
+                os.fsync(file.fileno())
         os.replace(temporary, path)
+    if lasting:
+        sync(path.parent)
+
+
+def sync(*paths: Path) -> None:
+    """Waits until files, or the names in folders, are on the disk."""
+    for path in paths:
+        try:
+            descriptor = os.open(path, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
+        except OSError as error:  # a folder may be write-only, or on a file system that cannot
+            if error.errno not in (errno.EACCES, errno.EINVAL, errno.ENOTSUP):
+                raise
 
 
 @contextlib.contextmanager
-def scratch_folder(stem: str) -> Iterator[Path]:
-    """A private folder among the system's temporary files."""
-    parent = Path(tempfile.gettempdir())
+def scratch_folder(stem: str, parent: Path | None = None) -> Iterator[Path]:
+    """A private folder, by default among the system's temporary files."""
+    parent = parent or Path(tempfile.gettempdir())
     remove_abandoned(parent, stem)
     with contextlib.ExitStack() as stack:
         while True:
@@ -126,15 +149,28 @@ def unsealed_json(stored: bytes) -> Any:
         return None
 
 
-def _permissions_of(path: Path) -> int | None:
-    """Those of a file that is about to be replaced: a private one has to stay private."""
+def _status_of(path: Path) -> os.stat_result | None:
+    """Of a file that is about to be replaced. A link that the system will not follow fails here."""
     try:
-        mode = path.stat().st_mode
-    except OSError:
+        status = path.stat()
+    except FileNotFoundError:
         return None
+    mode = status.st_mode
     if not stat.S_ISREG(mode):  # a rename would destroy a pipe, or /dev/null
         raise OSError("it is a folder" if stat.S_ISDIR(mode) else "it is not a regular file")
-    return mode & 0o777 | stat.S_IWUSR  # `remove_abandoned` opens it for writing
+    return status
+
+
+def _inherit(path: Path, old: os.stat_result | None, more_permissions: int = 0) -> None:
+    """The group, the owner and the mode, as far as this user and the file system can."""
+    if old is None:
+        return
+    if sys.platform != "win32":
+        with contextlib.suppress(OSError):
+            os.chown(path, -1, old.st_gid)
+            os.chown(path, old.st_uid, -1)
+    with contextlib.suppress(OSError):
+        path.chmod(old.st_mode & 0o777 | more_permissions)
 
 
 def _fresh_name(folder: Path, stem: str) -> Path:

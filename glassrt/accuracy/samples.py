@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 
 from glassrt.arguments import is_collection
-from glassrt.array_files import read_arrays, restore_dtype
+from glassrt.array_files import array_files_in, read_arrays, restore_dtype
 from glassrt.errors import BuildError, InputError
+from glassrt.files import explaining
 from glassrt.plan.signature import TensorSpec, check_names
 from glassrt.runtime.host_arrays import as_host_array
 
 Feed = Mapping[str, np.ndarray]
-_SUFFIXES = (".npz", ".npy")
 
 
 def read_samples(given: Any, inputs: Sequence[TensorSpec]) -> list[Feed]:
@@ -51,9 +51,8 @@ def _each(given: Any) -> Iterable[tuple[str, Any]]:
 
 
 def _files_in(folder: Path) -> list[Path]:
-    # Hidden files include the "._name" that macOS leaves beside each one.
-    visible = (path for path in folder.iterdir() if not path.name.startswith("."))
-    files = sorted(path for path in visible if path.suffix.lower() in _SUFFIXES)
+    with explaining(f"cannot read {folder}", InputError):
+        files = array_files_in(folder)
     if not files:
         raise BuildError(f"the folder {folder} has no .npz or .npy files")
     return files

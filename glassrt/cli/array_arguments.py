@@ -25,6 +25,10 @@ def read_inputs(arguments: Sequence[str] | None) -> Given:
     return given
 
 
+def input_files(arguments: Sequence[str] | None) -> list[Path]:
+    return [_split(argument)[1] for argument in arguments or ()]
+
+
 def name_inputs(given: Given, names: Sequence[str]) -> dict[str, np.ndarray]:
     if None in given and (len(names) != 1 or len(given) != 1):
         raise InputError(f"write --input NAME=FILE; the model's inputs are {list(names)}")

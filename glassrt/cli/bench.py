@@ -9,9 +9,10 @@ import numpy as np
 import typer
 
 from glassrt.cli import output, summaries
+from glassrt.cli.array_arguments import input_files
 from glassrt.cli.build_flags import BuildFlags
 from glassrt.cli.flags import Inputs, Json, Rebuild, Seed, Subject
-from glassrt.cli.opening import open_with_inputs
+from glassrt.cli.opening import check_files, open_with_inputs
 from glassrt.context import Context
 from glassrt.engine import Engine
 
@@ -39,6 +40,7 @@ def bench(
     as_json: Json = False,
 ) -> None:
     """Time an engine or a model. Inputs that are not given are random."""
+    check_files([file], flags, read=input_files(inputs))
     engine, arrays = open_with_inputs(file, flags, rebuild, inputs, seed)
     with engine, engine.context() as context:
         for _ in range(warmup):

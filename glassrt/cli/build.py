@@ -1,8 +1,6 @@
 """glassrt build"""
 
-import os
 import time
-import zipfile
 from pathlib import Path
 from typing import Annotated
 
@@ -12,7 +10,7 @@ import glassrt
 from glassrt.cli import output, summaries
 from glassrt.cli.build_flags import BuildFlags
 from glassrt.cli.flags import Json
-from glassrt.cli.opening import check_writable
+from glassrt.cli.opening import check_files
 from glassrt.units import in_units
 
 
@@ -26,15 +24,7 @@ def build(
 ) -> None:
     """Compile an ONNX model into an engine file."""
     keywords = flags.build_keywords()
-    check_writable(destination, model, *flags.files)
-    if (
-        destination.exists() and model.is_file() and not zipfile.is_zipfile(destination)
-    ):  # so no earlier engine
-        from glassrt.frontend.model_file import data_files
-
-        check_writable(destination, *filter(os.path.exists, data_files(model)))
-    if flags.timing_cache:
-        check_writable(flags.timing_cache)
+    check_files([model], flags, destination)
     start = time.perf_counter()
     with glassrt.build(model, **keywords) as engine:
         engine.save(destination)

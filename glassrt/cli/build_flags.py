@@ -147,12 +147,6 @@ class BuildFlags:
         with checking("--io-layout"):
             return BuildOptions.parse(io_layouts=texts).io_layouts
 
-    @property
-    def files(self) -> list[Path]:
-        """Those that the flags name, which a command's output must not replace."""
-        caches = filter(None, [self.timing_cache, self.calibration_cache])
-        return [*caches, *(self.plugin or ()), *(self.samples or ())]
-
     @functools.cached_property
     def timings(self) -> TimingCache | None:
         path = self.timing_cache

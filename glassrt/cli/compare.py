@@ -10,9 +10,10 @@ import typer
 import glassrt
 from glassrt.array_files import read_arrays, restore_dtype
 from glassrt.cli import output
+from glassrt.cli.array_arguments import input_files
 from glassrt.cli.build_flags import BuildFlags
 from glassrt.cli.flags import Inputs, Json, Rebuild, Seed, Subject
-from glassrt.cli.opening import open_with_inputs
+from glassrt.cli.opening import check_files, open_with_inputs
 from glassrt.engine import Engine
 from glassrt.errors import InputError
 
@@ -43,6 +44,7 @@ def compare(
     as_json: Json = False,
 ) -> None:
     """Check an engine against its model in FP32, and name the first step that goes wrong."""
+    check_files([file], flags, read=[*input_files(inputs), expect])
     engine, arrays = open_with_inputs(file, flags, rebuild, inputs, seed)
     with engine:
         result = glassrt.compare(engine, arrays, expect and _expected(expect, engine), max_error)

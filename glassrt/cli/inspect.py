@@ -8,10 +8,11 @@ import typer
 import glassrt
 from glassrt.abridging import abridged
 from glassrt.cli import output, summaries
+from glassrt.cli.array_arguments import input_files
 from glassrt.cli.build_flags import BuildFlags
 from glassrt.cli.flags import Inputs, Json, Subject, usage_error
 from glassrt.cli.html_report import runs_here, write_report
-from glassrt.cli.opening import check_writable, is_engine
+from glassrt.cli.opening import check_files, is_engine
 from glassrt.errors import GlassError
 from glassrt.units import in_units
 
@@ -46,8 +47,7 @@ def inspect(
     """Show the steps, tactics and kernels of an engine or a model."""
     if inputs and not (html and measure):
         raise usage_error("--input", "inputs only serve to time the steps for --html")
-    if html:
-        check_writable(html, file, *flags.files)
+    check_files([file], flags, html, input_files(inputs))
     with _open(file, flags, to_run=bool(html) and measure) as engine:
         if html:
             write_report(engine, html, file.name, inputs, measure, flags.device)

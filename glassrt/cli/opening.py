@@ -12,13 +12,14 @@ from glassrt.array_files import Given, restore_dtype
 from glassrt.cli.array_arguments import name_inputs, read_inputs
 from glassrt.cli.build_flags import BuildFlags
 from glassrt.cli.random_inputs import complete_shapes, random_array
+from glassrt.destinations import Sources, check_writable
 from glassrt.engine import Engine, build, load
-from glassrt.errors import GlassError, InputError, notice
+from glassrt.errors import InputError, notice
 from glassrt.files import explaining
 from glassrt.plan.engine_file import ZIP_MAGIC, first_bytes
 from glassrt.plan.foreign_files import is_tensorrt_engine
 from glassrt.plan.signature import check_names
-from glassrt.precisions import EIGHT_BIT
+from glassrt.precisions import EIGHT_BIT, WITH_FP8
 from glassrt.runtime.host_arrays import as_host_array
 
 
@@ -33,23 +34,19 @@ def is_engine(path: Path) -> bool:
     return start == ZIP_MAGIC or is_tensorrt_engine(start) or path.suffix.lower() == ".engine"
 
 
-def check_writable(path: Path, *sources: Path) -> None:
-    """Finds out before a long build, not after it. `sources` need not exist yet."""
-    folder = path.absolute().parent
-    if os.path.isdir(path):
-        raise GlassError(f"cannot write {path}: it is a folder")
-    if not os.path.isdir(folder):
-        raise GlassError(f"cannot write {path}: there is no folder {path.parent}")
-    if os.path.exists(path) and not os.path.isfile(path):
-        raise GlassError(f"cannot write {path}: it is not a regular file")
-    if not os.access(folder, os.W_OK):
-        raise GlassError(f"cannot write {path}: its folder is read-only")
-    for source in sources:
-        both_exist = os.path.exists(path) and os.path.exists(source)
-        if os.path.realpath(path) == os.path.realpath(source) or (
-            both_exist and path.samefile(source)
-        ):
-            raise GlassError(f"writing {path} would replace the file that is being read")
+def check_files(
+    subjects: Sequence[Path],
+    flags: BuildFlags,
+    destination: Path | None = None,
+    read: Sequence[Path | None] = (),
+) -> None:
+    """`subjects` are engines or models, and `read` is what the command's own flags read."""
+    for path in filter(None, [destination, flags.timing_cache]):
+        check_writable(path)
+    models = [path for path in subjects if os.path.isfile(path) and not is_engine(path)]
+    sources = Sources([*subjects, *read], flags.samples or (), models, flags.plugin or ())
+    calibration = flags.calibration_cache and Path(os.path.expanduser(flags.calibration_cache))
+    sources.protect([calibration, flags.timing_cache, destination])
 
 
 def open_with_inputs(
@@ -117,7 +114,7 @@ def _build_for(path: Path, flags: BuildFlags, given: Given, complete: bool, debu
         flags.profiles.get(n) is None or flags.profiles[n].opt == x.shape for n, x in arrays.items()
     )
     # The inputs of one run will do to check plugins on, but not to choose precisions by.
-    asked = [keywords["precision"], *keywords["node_precisions"].values()]
+    asked = [keywords["precision"].removesuffix(WITH_FP8), *keywords["node_precisions"].values()]
     choosing = flags.samples or flags.calibration_cache or flags.tolerance is not None
     choosing = choosing or not EIGHT_BIT.keys().isdisjoint(map(str.lower, asked))
     if not choosing and len(arrays) == len(declared) and exact:

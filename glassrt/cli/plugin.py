@@ -11,7 +11,7 @@ from glassrt.array_files import read_arrays
 from glassrt.cli import output
 from glassrt.cli.flags import Device, Json, Plugins, TargetName, usage_error, values_by_name
 from glassrt.errors import GlassError
-from glassrt.files import explaining
+from glassrt.files import explaining, sync
 from glassrt.plugins import INCLUDE_DIR
 from glassrt.plugins.loading import PluginSet
 
@@ -58,6 +58,7 @@ def new(
         for path, text in zip(paths, (text for files in texts for text in files.values())):
             with path.open("x", encoding="utf-8") as file:
                 file.write(text)
+        sync(*paths, folder)
     written = [
         {"op_type": outline.op_type, "plugin": str(own), "test": str(test)}
         for outline, own, test in zip(outlines, paths[::2], paths[1::2])

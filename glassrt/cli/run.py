@@ -7,10 +7,10 @@ import numpy as np
 import typer
 
 from glassrt.cli import output
-from glassrt.cli.array_arguments import write_outputs
+from glassrt.cli.array_arguments import input_files, write_outputs
 from glassrt.cli.build_flags import BuildFlags
 from glassrt.cli.flags import Inputs, Json, Rebuild, Seed, Subject, usage_error
-from glassrt.cli.opening import check_writable, open_with_inputs
+from glassrt.cli.opening import check_files, open_with_inputs
 from glassrt.debugging.findings import DebugError
 from glassrt.errors import GlassError
 
@@ -51,10 +51,9 @@ def run(
     if reproducer_dir and not debug:
         raise usage_error("--reproducer-dir", "it goes with --debug")
     suffix = destination.suffix.lower() if destination else None
-    if destination is not None:
-        if suffix not in (".npy", ".npz"):
-            raise usage_error("--output", f"{destination} must end in .npz or .npy")
-        check_writable(destination, file, *flags.files)
+    if suffix not in (None, ".npy", ".npz"):
+        raise usage_error("--output", f"{destination} must end in .npz or .npy")
+    check_files([file], flags, destination, input_files(inputs))
     engine, arrays = open_with_inputs(file, flags, rebuild, inputs, seed if random else None, debug)
     with engine, engine.context(debug=debug, reproducer_dir=reproducer_dir) as context:
         try:

@@ -12,7 +12,7 @@ import typer
 from glassrt.cli import output
 from glassrt.cli.build_flags import BuildFlags
 from glassrt.cli.flags import Json, Rebuild, usage_error
-from glassrt.cli.opening import is_engine
+from glassrt.cli.opening import check_files, is_engine
 from glassrt.files import read_bytes
 from glassrt.serving.cluster import require_ray
 from glassrt.serving.settings import Settings
@@ -106,6 +106,7 @@ def serve(
         timeout=timeout,
     )
     _check(settings, flags, files)
+    check_files(files, flags)
     require_ray()
     from glassrt.serving import server
 

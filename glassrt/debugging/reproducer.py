@@ -15,6 +15,7 @@ from onnx import helper, numpy_helper
 
 from glassrt.array_files import write_npz
 from glassrt.debugging.case import Case
+from glassrt.files import sync
 from glassrt.frontend.plugin_nodes import FORMAT_ATTRIBUTE
 from glassrt.plan.plan import PluginStep, TensorAttribute
 from glassrt.plugins.on_host import from_memory, operands_of
@@ -106,6 +107,7 @@ def write(
     (folder / "report.txt").write_text(
         "\n".join([*report, "", command, ""]), errors="backslashreplace"
     )
+    sync(*folder.iterdir(), folder, folder.parent)
     return folder, [f"{small.what} and its inputs are in {folder}. To run it:", f"  {command}"]
 
 

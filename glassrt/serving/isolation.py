@@ -15,6 +15,8 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+from glassrt.files import scratch_folder
+
 # Ray then takes 127.0.0.1 as the node's address, instead of the one that routes to 8.8.8.8.
 LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 _LONGEST_TEMPORARY_FOLDER = 16  # a socket's path has 107 bytes, and Ray needs most of them
@@ -31,13 +33,11 @@ def _is_loopback(host: str) -> bool:
 def private_home() -> Iterator[Path]:
     """A folder for Ray's logs and sockets, and the environment to import and start Ray in."""
     short = len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_TEMPORARY_FOLDER
-    with tempfile.TemporaryDirectory(
-        prefix="glassrt-", dir=None if short else "/tmp", ignore_cleanup_errors=True
-    ) as folder:
+    with scratch_folder("grt", None if short else Path("/tmp")) as folder:
         # Without this file, Ray asks three clouds' metadata services where it is running.
         Path(folder, "ray_bootstrap_config.yaml").write_text("{}\n")
         variables = LOOPBACK_ONLY | {
-            "HOME": folder,
+            "HOME": str(folder),
             # What the real home held must still be found.
             "PYTHONUSERBASE": site.getuserbase(),
             "XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME") or str(Path.home() / ".cache"),
@@ -53,7 +53,7 @@ def private_home() -> Iterator[Path]:
             "RAY_SERVE_THROUGHPUT_OPTIMIZED": "0",
         }
         with environment(variables):
-            yield Path(folder)
+            yield folder
 
 
 @contextlib.contextmanager

@@ -55,7 +55,7 @@ class Cache:
             if not self._tidied:  # once, since the folder may be long
                 self._tidied = True
                 remove_abandoned(self.folder)
-            with replacing(self.folder / f"{key}.json", tidy=False) as file:
+            with replacing(self.folder / f"{key}.json", lasting=False) as file:
                 file.write(sealed(text))
         except OSError as error:
             self._complain(f"cannot write to the cache {self.folder}: {cause_of(error)}")

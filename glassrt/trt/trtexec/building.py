@@ -16,7 +16,7 @@ from glassrt.trt.logs import notices_logged
 from glassrt.trt.registry import opened
 from glassrt.trt.trtexec.flags import RANGE, Options, UsageError
 from glassrt.trt.trtexec.log import Log
-from glassrt.trt.trtexec.saving import write_file
+from glassrt.trt.trtexec.saving import read_timings, write_file
 from glassrt.trt.trtexec.values import for_name, matches, shape_text
 
 _BUILD_FLAGS = (
@@ -82,7 +82,7 @@ def build(options: Options, log: Log) -> trt.ICudaEngine:
     _set_formats("outputIOFormats", network._outputs, options, log)
     cache_file, cache = options["timingCacheFile"], None
     if cache_file:
-        cache = config.create_timing_cache(read_bytes(cache_file) if cache_file.is_file() else b"")
+        cache = config.create_timing_cache(read_timings(cache_file))
         config.set_timing_cache(cache)
 
     start = time.perf_counter()

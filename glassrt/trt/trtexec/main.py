@@ -129,8 +129,7 @@ def _infer(engine: trt.ICudaEngine, options: Options, log: Log) -> None:
     if options["exportOutput"]:
         report.export_outputs(trace.outputs, options["exportOutput"])
     if options["dumpRawBindingsToFile"]:
-        report.write_raw(engine, "input", arrays)
-        report.write_raw(engine, "output", trace.outputs)
+        report.write_raw(engine, {"input": arrays, "output": trace.outputs}, options)
     if options["dumpProfile"] or options["exportProfile"]:
         rows = report.profile_rows(timing.profile(engine, arrays, options))
         if options["dumpProfile"]:

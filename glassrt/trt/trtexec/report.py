@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import json
 import math
+import os
 import re
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +15,10 @@ import numpy as np
 
 from glassrt import trt
 from glassrt.axis_order import as_stored
+from glassrt.files import read_bytes
 from glassrt.trt.trtexec.flags import Options
 from glassrt.trt.trtexec.log import Log
-from glassrt.trt.trtexec.saving import write_file
+from glassrt.trt.trtexec.saving import check_files, write_file
 from glassrt.trt.trtexec.timing import Run, Trace
 from glassrt.trt.trtexec.values import TYPES, shape_text
 
@@ -141,12 +143,25 @@ def export_outputs(outputs: Mapping[str, np.ndarray], path: Path) -> None:
     )
 
 
-def write_raw(engine: trt.ICudaEngine, kind: str, arrays: Mapping[str, np.ndarray]) -> None:
+def write_raw(
+    engine: trt.ICudaEngine, kinds: Mapping[str, Mapping[str, np.ndarray]], options: Options
+) -> None:
+    """An input may have come from its own earlier dump, which then has nothing to change."""
+    dumps = [dump for kind, arrays in kinds.items() for dump in _raw_files(engine, kind, arrays)]
+    dumps = [(p, data) for p, data in dumps if not os.path.isfile(p) or read_bytes(p) != data]
+    check_files(options, [path for path, _ in dumps])
+    for path, data in dumps:
+        write_file(path, data)
+
+
+def _raw_files(
+    engine: trt.ICudaEngine, kind: str, arrays: Mapping[str, np.ndarray]
+) -> Iterator[tuple[Path, bytes]]:
     words = {np.dtype(trt.nptype(dtype)): word for word, dtype in TYPES.items()}
     for name, array in arrays.items():
         stem = re.sub(r"[^\w.-]", "_", name)  # a name must not lead out of this folder
         parts = [stem, kind, *map(str, array.shape), words.get(array.dtype, array.dtype.name)]
-        write_file(Path(".".join([*parts, "raw"])), as_stored(engine._specs[name], array).tobytes())
+        yield Path(".".join([*parts, "raw"])), as_stored(engine._specs[name], array).tobytes()
 
 
 def _flat(array: np.ndarray) -> list[Any]:

@@ -2,44 +2,53 @@
 
 from __future__ import annotations
 
-import os
+from collections.abc import Iterable
 from pathlib import Path
 
-from glassrt.files import explaining, replacing
+from numpy.lib.format import MAGIC_PREFIX
+
+from glassrt.destinations import Sources, check_writable
+from glassrt.errors import GlassError
+from glassrt.files import explaining, read_bytes, write_bytes
+from glassrt.plan.engine_file import ZIP_MAGIC
 from glassrt.trt.trtexec.flags import Options, UsageError
 
 EXPORTS_OF_RUNS = ("exportTimes", "exportOutput", "exportProfile")
 _WRITTEN = ("saveEngine", "timingCacheFile", "exportLayerInfo", *EXPORTS_OF_RUNS)
 
 
-def check_files(options: Options) -> None:
-    """Finds out before a long build, not after it."""
-    read = [
-        options["onnx"],
-        options["loadEngine"],
-        options["calib"],
-        *options["loadInputs"].values(),
-    ]
-    used = {os.path.realpath(path) for path in filter(None, [*read, *options["plugins"]])}
-    for name in _WRITTEN:
-        if not options[name] or Path(options[name]).is_char_device():
-            continue
-        path = Path(os.path.realpath(options[name]))
-        start = f"--{name}: cannot write {options[name]}"
-        if str(path) in used:
-            raise UsageError(f"{start}: another flag names the same file")
-        if path.is_dir() or not path.parent.is_dir():
-            problem = "it is a folder" if path.is_dir() else f"there is no folder {path.parent}"
-            raise UsageError(f"{start}: {problem}")
-        if not os.access(path.parent, os.W_OK) and not path.is_fifo():
-            raise UsageError(f"{start}: its folder is read-only")
-        used.add(str(path))
+def check_files(options: Options, more: Iterable[Path] = ()) -> None:
+    """`more` has the destinations whose names no flag gives."""
+    written = {n: options[n] for n in _WRITTEN if options[n] and not _is_stream(options[n])}
+    for name, path in written.items():
+        try:
+            check_writable(path)
+        except GlassError as error:
+            raise UsageError(f"--{name}: {error}") from None
+    read = [options["loadEngine"], options["calib"], *options["loadInputs"].values()]
+    # With an engine to load, the model is not parsed, and onnx need not be there.
+    models = [options["onnx"]] if options["onnx"] and not options["loadEngine"] else []
+    sources = Sources([*read, options["onnx"]], models=models, plugins=options["plugins"])
+    sources.protect([*written.values(), *more])
+
+
+def read_timings(path: Path) -> bytes:
+    """TensorRT's cache has no mark to know it by, and is replaced. Models and arrays are not."""
+    data = read_bytes(path) if path.is_file() else b""
+    if data.startswith((ZIP_MAGIC, MAGIC_PREFIX)) or (data and path.suffix.lower() == ".onnx"):
+        raise UsageError(f"--timingCacheFile: {path} is no timing cache, and would be overwritten")
+    return data
 
 
 def write_file(path: Path, data: bytes) -> None:
-    with explaining(f"cannot write {path}"):
-        if path.exists() and not path.is_file():  # such as /dev/null or a pipe
+    if _is_stream(path):
+        with explaining(f"cannot write {path}"):
             path.write_bytes(data)
-            return
-        with replacing(path.resolve()) as file:
-            file.write(data)
+    else:
+        write_bytes(path, data)
+
+
+def _is_stream(path: Path) -> bool:
+    """Such as /dev/null or a pipe, which a rename would destroy."""
+    with explaining(f"cannot write {path}"):
+        return path.is_char_device() or path.is_fifo()
