@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -12,9 +13,11 @@ from glassrt.axis_order import as_in_model, as_stored
 from glassrt.errors import BuildError, GlassError, InputError
 from glassrt.options import as_shape
 from glassrt.plan.signature import Sizes, TensorSpec, check_names
+from glassrt.runtime.alarm import Alarm
 from glassrt.runtime.device_arrays import DeviceView, is_device_array, view_of
+from glassrt.runtime.executor import PlanExecutor
 from glassrt.runtime.host_arrays import as_host_array
-from glassrt.runtime.program import Executor, OutOfRoom, Program, RunSettings, Shapes
+from glassrt.runtime.program import Executor, OutOfRoom, Overflow, Program, RunSettings, Shapes
 
 if TYPE_CHECKING:
     from glassrt.engine import Engine
@@ -64,6 +67,7 @@ class Context:
         self._executors: dict[Program, Executor] = {}
         self._capacities: dict[tuple[Program, str], int] = {}
         self._last: Program | None = None
+        self._bound: weakref.WeakSet[Program] = weakref.WeakSet()
         self._closed = False
         if engine._programs.general is not None:
             self._executor(engine._programs.general)
@@ -148,6 +152,11 @@ class Context:
         if self._closed:
             raise GlassError("the context, or its engine, is closed")
 
+    def _alarms(self) -> list[Alarm]:
+        """Of the launches so far, if the settings ask for alarms."""
+        alarms = (x.alarm for x in self._executors.values() if isinstance(x, PlanExecutor))
+        return [alarm for alarm in alarms if alarm.address]
+
     def _launcher(
         self, inputs: Mapping[str, Any], outputs: Mapping[str, Any]
     ) -> tuple[Program, Callable[[int], None]]:
@@ -156,6 +165,7 @@ class Context:
         results = [
             self._output(spec, outputs[spec.name], sizes) for spec in program.signature.outputs
         ]
+        self._bound.add(program)
         return program, self._executor(program).bind(
             _all_stored(program.signature.inputs, arrays.values()),
             _all_stored(program.signature.outputs, results),
@@ -165,11 +175,14 @@ class Context:
     def _executor(self, program: Program) -> Executor:
         self._require_open()
         if program not in self._executors:
-            self._executors = {
-                p: e for p, e in self._executors.items() if p in self._engine._programs
-            }
+            self._executors = {p: e for p, e in self._executors.items() if self._may_run(p)}
             self._executors[program] = self._new_executor(program)
         return self._executors[program]
+
+    def _may_run(self, program: Program) -> bool:
+        """A graph that the caller captured still runs the program from before a widening."""
+        programs = self._engine._programs
+        return program in programs or (program in programs.outgrown and program in self._bound)
 
     def _new_executor(self, program: Any) -> Executor:
         if not self._settings.debug:
@@ -186,6 +199,7 @@ class Context:
         self, inputs: Mapping[str, Any], action: Callable[[Executor, list[Any], Sizes], T]
     ) -> T:
         arrays = self._accept(inputs, in_place=False)
+        overflows = 0
         while True:
             self._last, sizes = self._resolve_arrays(arrays)
             try:
@@ -196,6 +210,9 @@ class Context:
                 )
             except OutOfRoom as shortage:
                 self._grow(self._last, shortage)
+            except Overflow as overflow:
+                self._engine._programs.widen(self._last, overflow.narrowing, overflows)
+                overflows += 1
 
     def _grow(self, program: Program, shortage: OutOfRoom) -> None:
         if shortage.needed > _LARGEST_CAPACITY:

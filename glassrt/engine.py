@@ -15,6 +15,7 @@ from glassrt.errors import BuildError, EngineFileError, GlassError, InputError, 
 from glassrt.options import DEFAULT_OPT_LEVEL, BuildOptions, parse_memory_limit
 from glassrt.plan import engine_file
 from glassrt.plan.describe import describe_tensor
+from glassrt.plan.plan import Place, Plan
 from glassrt.plan.signature import TensorSpec
 from glassrt.plan.source import SourceModel
 from glassrt.plugins.loading import PluginSet
@@ -151,7 +152,11 @@ class Engine:
                 raise GlassError("contexts can share an arena only on one device")
             slot = share_arena_with._settings.slot
         folder = Path(reproducer_dir) if reproducer_dir else None
-        context = Context(self, RunSettings(graphs, nvtx, slot, bool(debug), folder))
+        return self._new_context(RunSettings(graphs, nvtx, slot, bool(debug), folder))
+
+    def _new_context(self, settings: RunSettings) -> Context:
+        self._require_open()
+        context = Context(self, settings)
         self._contexts.add(context)
         return context
 
@@ -162,6 +167,7 @@ class Engine:
             "architecture": f"sm_{target.architecture}" if target.architecture else None,
             "precision": self._programs.options.precision,
             "raised": dict(self._programs.options.precisions.raised),
+            "widened": list(self._programs.options.precisions.widened),
             "error_on_samples": self._programs.options.precisions.error,
             "inputs": list(map(describe_tensor, self.inputs)),
             "outputs": list(map(describe_tensor, self.outputs)),
@@ -254,7 +260,7 @@ def build(
     calibration: for int8 and fp8: max, percentile, entropy, or per-token, which needs no samples.
     calibration_cache: a file that keeps what samples showed, and can stand in for them.
     tolerance: the relative error allowed on the samples. Sensitive layers get more bits.
-    promote: whether values that outgrew FP16 on the samples are kept in FP32.
+    promote: whether values that outgrow FP16, on the samples or in a run, are kept in FP32.
     memory_limit: GPU bytes for the weights and one context, or a text such as "14GiB". By default,
         what the GPU has free. Large tensors that do not fit are streamed from the host.
     """
@@ -328,12 +334,35 @@ def load(
     if reason:
         here.plugins.require(stored.options.plugins, f"rebuilding it for {needed} needs that")
         notice(f"{label} {reason}; rebuilding it for {needed}")
-    ready = (
-        PlanProgram(stored.plan, stored.source, here, limit) if stored.plan and not reason else None
-    )
+    plan = None if reason else stored.plan
+    if plan and rebuild:
+        plan = _with_fault_checks(plan, stored.source, options, here, label)
+    ready = PlanProgram(plan, stored.source, here, limit) if plan else None
     for library in here.plugins.tensorrt_libraries if ready else ():
         notice(f"{library}: built for TensorRT's C++ ABI, and the engine does not need it")
-    return Engine(Programs(stored.source, options, here, ready), stored.metadata)
+    programs = Programs(stored.source, options, here, ready)
+    programs.may_rebuild = bool(rebuild)
+    return Engine(programs, stored.metadata)
+
+
+def _with_fault_checks(
+    plan: Plan, source: SourceModel, options: BuildOptions, target: Target, label: str
+) -> Plan:
+    """Before plan format 3, kernels noticed no overflow and raised no alarm."""
+    is_current = any(buffer.place is Place.ALARM for buffer in plan.buffers)
+    if is_current or not (plan.faults or options.precisions.watches_overflow):
+        return plan
+    lack = f"{label} is from an earlier release, whose kernels can miss an overflow or a bad index"
+    try:
+        from glassrt.compiler import replan
+
+        target.plugins.require(options.plugins, "rebuilding it needs that")
+        plan = replan(source, options, target, plan)
+    except (ImportError, GlassError) as error:
+        notice(f"{lack}, and it cannot be rebuilt here: {error}")
+    else:
+        notice(f"{lack}, so it was rebuilt; save it to keep that")
+    return plan
 
 
 def _target(

@@ -4,22 +4,26 @@ from __future__ import annotations
 
 import dataclasses
 import threading
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
 
-from glassrt.errors import InputError, ModelError, UnsupportedError, notice
+from glassrt.errors import GlassError, InputError, ModelError, UnsupportedError, notice
 from glassrt.options import BuildOptions, Profile
 from glassrt.plan.signature import AssumptionError, Signature, Sizes
 from glassrt.plan.source import SourceModel
-from glassrt.runtime.program import PlanProgram, Program, Shapes
+from glassrt.precisions import Narrowing
+from glassrt.runtime.program import Overflow, PlanProgram, Program, Shapes
 from glassrt.runtime.target import Target
 
 _MOST_KEPT = 32
 # Specializing on more would be computing the model at build time.
 _LARGEST_FIXED_INPUT = 256
+# Each takes a compilation, so a run that needs more has everything widened at once.
+_MOST_WIDENINGS = 16
 
 
 class Programs:
@@ -31,7 +35,9 @@ class Programs:
         self._fixed_shapes = False
         self._special: OrderedDict[Hashable, Program] = OrderedDict()
         self._lock = threading.Lock()
-        self.generation = 0  # counts the refits that replaced programs
+        self.generation = 0  # counts the times that programs were replaced
+        self.may_rebuild = True
+        self.outgrown: weakref.WeakSet[Program] = weakref.WeakSet()  # replaced by wider ones
         self.general = ready or self._compile(options, {})
         if self.general is None:
             from glassrt.frontend.declared import declared_signature
@@ -84,6 +90,45 @@ class Programs:
             self.generation += new is not old or bool(self._special)
             self.source, self.options, self.general = source, options, new
             self._special.clear()
+
+    def widen(self, program: Program, narrowing: Narrowing, earlier: int) -> None:
+        """Keeps in FP32 what overflowed in `program`. The same run had `earlier` overflows."""
+        if not self.may_rebuild:
+            raise Overflow(narrowing, "Widening it needs an engine loaded with rebuild=True")
+        with self._lock:
+            if program not in self:  # another thread was first
+                return
+            old = self.options.precisions
+            if narrowing.operands and old.widens_operands(narrowing.node):
+                raise Overflow(narrowing, "Its plugin has no format with a wider type")
+            everything = earlier >= _MOST_WIDENINGS
+            precisions = old.widening(Narrowing("*", True) if everything else narrowing)
+            if precisions == old:
+                raise Overflow(narrowing, "It cannot be widened")
+            options = dataclasses.replace(self.options, precisions=precisions)
+            try:
+                new = self.general and self._recompiled(options)
+            except (ImportError, GlassError) as error:
+                raise Overflow(narrowing, f"Widening it needs a rebuild ({error})") from None
+            self.outgrown.update(filter(None, [self.general, *self._special.values()]))
+            self.options, self.general = options, new
+            self._special.clear()
+            self.generation += 1
+        what = "all values" if everything else "it"
+        notice(
+            f"{narrowing}, so the engine now keeps {what} in FP32. Save the engine to keep that, "
+            "or build with samples"
+        )
+
+    def _recompiled(self, options: BuildOptions) -> Program:
+        from glassrt.compiler import compile_program, replan
+
+        self.target.plugins.require(options.plugins, "rebuilding it needs that")
+        # A plugin's other format has to be checked, which only a whole build does.
+        if isinstance(self.general, PlanProgram) and not self.target.plugins.used:
+            plan = replan(self.source, options, self.target, self.general.plan)
+            return PlanProgram(plan, self.source, self.target, options.memory_limit)
+        return compile_program(self.source, options, self.target)
 
     def _require_same_interface(self, signature: Signature) -> None:
         for ours, new in zip(self.signature.outputs, signature.outputs):

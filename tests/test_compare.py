@@ -59,9 +59,10 @@ def test_a_planted_kernel_is_named(options, kernel_target, monkeypatch, tmp_path
 
 def test_the_first_overflow_is_named_with_its_range(target):
     proto, (feed, *_) = outgrowing()
-    culprit = glassrt.compare(
-        glassrt.build(proto, "fp16", target=target, opt_level=0), feed
-    ).culprit
+    with pytest.warns(glassrt.GlassWarning, match=r'node "big.*too large for FP16'):
+        assert glassrt.compare(glassrt.build(proto, "fp16", target="cpu"), feed).passed
+    engine = glassrt.build(proto, "fp16", target=target, opt_level=0, promote=False)
+    culprit = glassrt.compare(engine, feed).culprit
     assert (culprit.cause, culprit.nodes) == ("overflow", ["big"])
     _, wrote, wanted = culprit.tensors
     assert wrote["not_finite"] > 0 == wanted["not_finite"]
@@ -77,7 +78,7 @@ def test_data_that_outgrows_a_capacity_is_followed(target):
         up=np.full((4, 4), 300, np.float32),
         down=np.full((4, 4), 1e-3, np.float32),
     )
-    engine = glassrt.build(proto, "fp16", target=target, opt_level=0)
+    engine = glassrt.build(proto, "fp16", target=target, opt_level=0, promote=False)
     feed = {"x": np.full((1, 4), 300, np.float32), "limit": np.float32(2000)}
     culprit = glassrt.compare(engine, feed).culprit
     assert (culprit.cause, culprit.nodes) == ("overflow", ["big"])
@@ -137,7 +138,7 @@ def test_an_engine_that_is_compiled_at_first_use_is_compared_and_takes_samples()
     up, down = np.full((4, 4), 300, np.float32), np.full((4, 4), 1e-3, np.float32)
     proto = model(SUMMING, up=up, down=down)
     feed = {"x": np.full((2, 4), 300, np.float32), "axes": np.array([1])}
-    result = glassrt.compare(glassrt.build(proto, "fp16", target="cpu"), feed)
+    result = glassrt.compare(glassrt.build(proto, "fp16", target="cpu", promote=False), feed)
     assert result.errors == {"y": np.inf}
     assert "specialized for its inputs" in result.note
 

@@ -42,7 +42,7 @@ def test_samples_promote_only_what_outgrows_fp16(target):
     if target != "cpu":
         wide = {name for name, dtype in written(engine).items() if dtype == "float32"}
         assert wide == {"big", "bigger", "y"}
-    for options in ({}, {"samples": samples, "promote": False}):
+    for options in ({"promote": False}, {"samples": samples, "promote": False}):
         plain = glassrt.build(proto, "fp16", target=target, opt_level=0, **options)
         assert not np.isfinite(plain.run(feed)["y"]).all()
 

@@ -127,7 +127,7 @@ class Case:
         shape = tuple(max(0, sym.evaluate(dim, self.sizes)) for dim in dims)
         if buffer.shape is None or math.prod(shape) != count:
             shape = (count,)
-        if buffer.place in (Place.STATE, Place.COUNTERS):
+        if buffer.place in (Place.STATE, Place.COUNTERS, Place.ALARM):
             role = "state"
         elif role == "output" and buffer.shape is None and any(b.shape for b in plan.buffers):
             role = "workspace"

@@ -42,7 +42,7 @@ class CpuDebugger(DebugExecutor):
 
 class _Watched(CpuExecutor):
     def __init__(self, program: CpuProgram, debugger: DebugExecutor, folder: Path) -> None:
-        super().__init__(program)
+        super().__init__(program, notices_overflow=True)
         self._debugger, self._folder = debugger, folder
 
     def run_node(self, node: Node, operands: list[np.ndarray], group: Group) -> list[np.ndarray]:

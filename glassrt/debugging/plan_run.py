@@ -41,7 +41,7 @@ class PlanDebugger(DebugExecutor):
                 self._store.put(number, inputs[buffer.position])
             elif buffer.place is Place.OUTPUT:
                 outputs[buffer.position] = number
-            elif buffer.place is Place.COUNTERS or number == STATE_BUFFER:
+            elif buffer.place in (Place.COUNTERS, Place.ALARM) or number == STATE_BUFFER:
                 self._store.put(number, np.zeros(buffer.nbytes(sizes), np.uint8))
         self._run_block(plan.steps)
         self.sizes = sizes_in_state(plan, sizes, self._store.get(STATE_BUFFER))

@@ -26,6 +26,7 @@ from glassrt.errors import DeviceError
 from glassrt.plan.plan import Place, PluginStep, aligned
 from glassrt.runtime.commands import Command, Region, RunPlugin, commands_for
 from glassrt.runtime.device import Device
+from glassrt.runtime.executor import status_in
 from glassrt.runtime.placed import HostCode
 from glassrt.tuning.process import tell
 
@@ -88,7 +89,7 @@ class Probe:
         if (
             STATE_BUFFER in results
             and self.case.tensor(STATE_BUFFER).role == "state"
-            and results[STATE_BUFFER][0]
+            and status_in(self.case.store.plan, results[STATE_BUFFER])
         ):
             return finding  # the kernel reported bad data, and may have left early
         return finding or self._unwritten(results) or self._nan(results)

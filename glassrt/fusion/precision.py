@@ -7,15 +7,18 @@ what tensor cores multiply, so nothing can overflow inside a fused norm, softmax
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from functools import cached_property
 
 from glassrt import dtypes
 from glassrt.dtypes import DType
+from glassrt.fusion.bounds import Bounds
 from glassrt.fusion.ranges import (
     Range,
     Ranges,
     is_exact,
     mask_operands,
     matrix_operands,
+    name_of,
     subgraph_operands,
 )
 from glassrt.ir import Graph, Node, Role, Value
@@ -26,7 +29,7 @@ from glassrt.ir.ops.reductions import Reduce, Softmax
 from glassrt.ir.ops.sampling import Sample
 from glassrt.ir.ops.sorting import MergeRuns
 from glassrt.ir.ops.suppression import Suppress
-from glassrt.precisions import HALF_TYPES, Precisions
+from glassrt.precisions import FP16_MAX, HALF_TYPES, Precisions
 
 _SMALLEST_HALF_TABLE = 1 << 14  # biases and norm gains stay FP32: they cost nothing
 _NEED_EXACT_OPERANDS = ("floor", "ceil", "round", "sin", "cos", "tan", "mod", "fmod")
@@ -46,9 +49,7 @@ class Precision:
             types = map(outer[0].storage, subgraph_operands(outer[1]))
             self._storage.update(zip(graph.inputs, types, strict=True))
         if self.half is not None:
-            self._ranges: Ranges = (
-                outer[0]._ranges if outer else Ranges(graph, self.half, choices.peaks)
-            )
+            self._ranges: Ranges = outer[0]._ranges if outer else Ranges(graph, choices)
             self._storage.update(dict.fromkeys(self._half_values(), self.half))
 
     def storage(self, value: Value) -> DType:
@@ -61,6 +62,7 @@ class Precision:
         if self._is_asked_to_be_half(anchor):
             return self.half
         outgrown = any(map(self._ranges.is_outgrown, matrix_operands(anchor)))
+        outgrown |= self.choices.widens_operands(name_of(anchor))
         wide = outgrown or self._ranges.of_operands(anchor) >= Range.WIDE
         return dtypes.FLOAT32 if wide or self._is_asked_to_be_wide(anchor) else self.half
 
@@ -68,6 +70,39 @@ class Precision:
         """The mode that an anchor multiplies in. TF32 has no more digits than FP16."""
         kept_wide = self.half is not None and self._ranges.of_operands(anchor) is Range.WIDE
         return "fp32" if kept_wide or is_exact(anchor) else self.choices.of(anchor.origins or ())
+
+    def chooses_half_storage(self, value: Value) -> bool:
+        """Whether it is narrowed by the builder's choice, not by the model's or the user's."""
+        narrowed = self.storage(value) != value.dtype
+        asked = self._is_asked_to_be_half(value.node) or value in self._operands_asked_to_be_half
+        return narrowed and not asked
+
+    def chooses_half_operands(self, anchor: Node) -> bool:
+        narrowed = self.operand_type(anchor) != anchor.inputs[0].dtype
+        return narrowed and not self._is_asked_to_be_half(anchor)
+
+    def converts_for_plugin(self, node: Node) -> bool:
+        narrows = node.op == Cast(dtypes.FLOAT16) and node.inputs[0].dtype == dtypes.FLOAT32
+        return narrows and name_of(node) in self._plugins and not self._is_asked_to_be_half(node)
+
+    def surely_fits(self, value: Value) -> bool:
+        """In FP16, with room for the rounding errors on the way."""
+        return self._bounds[value].reach <= FP16_MAX / 2
+
+    @cached_property
+    def _bounds(self) -> Bounds:
+        return Bounds(self._graph)
+
+    @cached_property
+    def _plugins(self) -> set[str]:
+        return {name_of(node) for node in self._graph.nodes if isinstance(node.op, PluginCall)}
+
+    @cached_property
+    def _operands_asked_to_be_half(self) -> set[Value]:
+        _, only_multiplied = self._multiplied_values(
+            lambda node: self._multiplies_halves(node) and self._is_asked_to_be_half(node)
+        )
+        return only_multiplied
 
     def _is_asked_to_be_half(self, node: Node) -> bool:
         return self.choices.override_for(node.origins or ()) in ("fp16", "bf16")
@@ -77,7 +112,7 @@ class Precision:
 
     def _half_values(self) -> list[Value]:
         graph = self._graph
-        multiplied, only_multiplied = self._multiplied_values()
+        multiplied, only_multiplied = self._multiplied_values(self._multiplies_halves)
         exact = self._fixed_values() | self._sensitive_values() | self._values_asked_for()
         exact |= self._accumulated_values()
         sampled = {x for n in graph.nodes if isinstance(n.op, Sample) for x in n.inputs[2:]}
@@ -106,13 +141,13 @@ class Precision:
     def _multiplies_halves(self, node: Node) -> bool:
         return node.op.role is Role.ANCHOR and self.operand_type(node) in dtypes.HALVES
 
-    def _multiplied_values(self) -> tuple[set[Value], set[Value]]:
+    def _multiplied_values(self, by: Callable[[Node], bool]) -> tuple[set[Value], set[Value]]:
         """Those that tensor cores round, through views, and those that nothing else reads."""
         multiplied: set[Value] = set()
         otherwise_read = set(self._graph.outputs + self._graph.effects)
         for node in reversed(self._graph.nodes):
             others = node.inputs
-            if self._multiplies_halves(node):
+            if by(node):
                 multiplied.update(matrix_operands(node))
                 others = tuple(x for x in others if x not in matrix_operands(node))
                 others += mask_operands(node)

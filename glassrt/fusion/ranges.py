@@ -1,6 +1,6 @@
 """Estimates which values 16-bit floats cannot hold, from the ops that make them.
 
-Where samples were measured, it also knows which values did outgrow FP16.
+It also knows which values did outgrow FP16, on samples or in runs.
 """
 
 from __future__ import annotations
@@ -11,7 +11,6 @@ from collections.abc import Mapping
 import numpy as np
 
 from glassrt import dtypes
-from glassrt.dtypes import DType
 from glassrt.ir import Graph, Node, Role, Value
 from glassrt.ir.ops.assemble import Pad
 from glassrt.ir.ops.control import Control, If
@@ -23,8 +22,8 @@ from glassrt.ir.ops.quantized import Dequantize, holds_8_bits
 from glassrt.ir.ops.reductions import Normalize, Reduce, Scan, Softmax
 from glassrt.ir.ops.sampling import Sample
 from glassrt.ir.ops.views import Input
+from glassrt.precisions import FP16_MAX, Precisions
 
-_FP16_MAX = 65504.0
 # Squares overflow FP16 from here on, and an offset of this size leaves two bits of fraction.
 _LARGE = 256.0
 # A table of smaller values would lose its digits in FP16's subnormal range.
@@ -45,9 +44,11 @@ class Range(enum.IntEnum):
 class Ranges:
     """The range of each value of a graph, and of its subgraphs."""
 
-    def __init__(self, graph: Graph, half: DType, peaks: Mapping[str, float]) -> None:
-        self._half = half
-        self._peaks = peaks if half == dtypes.FLOAT16 else {}
+    def __init__(self, graph: Graph, choices: Precisions) -> None:
+        self._half = choices.half
+        self._peaks = choices.peaks if self._half == dtypes.FLOAT16 else {}
+        self._widened = choices.widened
+        self._overflowing: set[Value] = set()  # in runs, and what is likely to follow them
         self._outgrown: set[Value] = set()
         self._known: dict[Value, Range] = {}
         self._variances: set[Value] = set()  # squares, and their sums and means
@@ -57,7 +58,7 @@ class Ranges:
         return self._known[value]
 
     def is_outgrown(self, value: Value) -> bool:
-        return value in self._outgrown
+        return value in self._outgrown or value in self._overflowing
 
     def of_operands(self, anchor: Node) -> Range:
         least = Range.WIDE if is_exact(anchor) else Range.ORDINARY
@@ -68,6 +69,8 @@ class Ranges:
         for node in graph.nodes:
             if self._peaks and self._was_too_large_or_small(node):
                 self._outgrown.update(node.outputs)
+            if self._widened and self._overflows(node):
+                self._overflowing.update(node.outputs)
             if isinstance(node.op, Control):
                 self._visit_control(node)
             elif node.output not in inputs:
@@ -79,13 +82,26 @@ class Ranges:
         name = node.op.label if isinstance(node.op, Input) else (node.origins or ("",))[-1]
         if name not in self._peaks:  # such as a copy that a pass has added
             return not self._outgrown.isdisjoint(node.inputs)
-        return self._peaks[name] * _HEADROOM > _FP16_MAX or 0 < self._peaks[name] < _TINY
+        return self._peaks[name] * _HEADROOM > FP16_MAX or 0 < self._peaks[name] < _TINY
+
+    def _overflows(self, node: Node) -> bool:
+        """A large value is taken to stay large until a product, a norm or a bounded function."""
+        if node.output.array is not None or node.output.dtype != dtypes.FLOAT32:
+            return False
+        if name_of(node) in self._widened or "*" in self._widened:
+            return True
+        tamed = isinstance(node.op, Softmax | Normalize) or is_function(node.output, *_BOUNDED)
+        if tamed or node.op.role is Role.ANCHOR or self._divides_by_deviation(node.output):
+            return False
+        return not self._overflowing.isdisjoint(node.inputs)
 
     def _visit_control(self, node: Node) -> None:
         for subgraph in node.op.subgraphs():
             for inner, outer in zip(subgraph.inputs, subgraph_operands(node)):
                 if outer in self._outgrown or node.output in self._outgrown:
                     self._outgrown.add(inner)
+                if outer in self._overflowing:
+                    self._overflowing.add(inner)
         given = [self[x] for x in subgraph_operands(node)]
         loops = not isinstance(node.op, If)
         results = given[: len(node.outputs)] if loops else [Range.ORDINARY] * len(node.outputs)
@@ -113,7 +129,7 @@ class Ranges:
         if isinstance(op, Dequantize):
             scale = value.inputs[1].array if holds_8_bits(value) else None
             largest = np.float32(1) if scale is None else scale.max(initial=0) * 448
-            return Range.HUGE if largest > _FP16_MAX else Range.ORDINARY
+            return Range.HUGE if largest > FP16_MAX else Range.ORDINARY
         if isinstance(op, PartialMoments):
             return Range.RISKY
         if self._divides_by_deviation(value):
@@ -179,10 +195,17 @@ class Ranges:
         largest = max(abs(float(array.max())), abs(float(array.min())))
         if not np.isfinite(largest):
             largest = float(np.abs(array[np.isfinite(array)]).max(initial=0))
-        outside = largest > _FP16_MAX or (array.size > 1 and 0 < largest < _TINY)
+        outside = largest > FP16_MAX or (array.size > 1 and 0 < largest < _TINY)
         if outside and self._half == dtypes.FLOAT16:
             return Range.HUGE
         return Range.RISKY if largest >= _LARGE else Range.ORDINARY
+
+
+def name_of(node: Node) -> str:
+    """The ONNX node or input that it stands for. One that a pass has added goes by its operand."""
+    while not node.origins and node.inputs:
+        node = node.inputs[0].node
+    return node.op.label if isinstance(node.op, Input) else (node.origins or ("",))[-1]
 
 
 def matrix_operands(anchor: Node) -> tuple[Value, ...]:

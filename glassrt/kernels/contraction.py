@@ -267,7 +267,9 @@ class ContractionTemplate(Template):
                 continue
             data = kernel.call("convert", self.precision.storage(value), kernel.member(value))
             target, place = kernel.descriptor(matrix, corner, tactic.m, strip.width)
-            kernel.line(f"{target}.store({place}, {kernel.filled(data, tactic.m, strip.width)})")
+            tile = kernel.filled(data, tactic.m, strip.width)
+            with kernel.storing(value, kernel.member(value), *at):
+                kernel.line(f"{target}.store({place}, {tile})")
 
     def positions_along_k(
         self, kernel: KernelWriter, block: Dim, tactic: ContractionTactic, length: Dim, axis: int

@@ -9,11 +9,12 @@ from glassrt.ir import Value
 from glassrt.ir.ops.effects import DefineDim
 from glassrt.ir.ops.loops import WriteRow
 from glassrt.kernels.helpers import helpers_for
+from glassrt.kernels.overflow import overflow_helpers
 from glassrt.kernels.source import AFTER_WAIT, BEFORE_WAIT, BODY
 from glassrt.kernels.template import Tactic, Template
 from glassrt.kernels.turns import Turns
-from glassrt.kernels.writer import STATE, KernelWriter, Scratch, State
-from glassrt.plan.plan import Kernel
+from glassrt.kernels.writer import STATE, Duty, KernelWriter, Scratch, State
+from glassrt.plan.plan import EARLY_STATUS, Kernel
 from glassrt.symbolic import Dim
 
 # Below 2**31 by enough that a tile which overhangs its tensor cannot wrap around.
@@ -46,6 +47,7 @@ def generate(
     """A `sliced` kernel can be launched for any range of its turns."""
     writer = KernelWriter(template.group, template.precision, state, wide, sliced)
     template.write(writer, tactic)
+    _write_duty(writer)
 
     early, waited, body = (writer.blocks[depth].lines for depth in (BEFORE_WAIT, AFTER_WAIT, BODY))
     dependent_launch = template.hardware.dependent_launch
@@ -53,13 +55,19 @@ def generate(
         early = ["gdc_launch_dependents()", *early, "gdc_wait()"]
     if writer.has_device_dims or isinstance(template.group.root.op, DefineDim | WriteRow):
         # After a fault, device dims may be too large for their buffers.
-        early = [*early, f"if tl.load({writer.pointer(STATE)}) != 0:", "    return"]
-    names = [*writer.pointers.values(), *writer.host_dims.values()]
+        status = f"tl.load({writer.pointer(STATE)})"
+        if writer.faults:  # other programs may set it meanwhile, and all warps must see the same
+            status = f'tl.atomic_add({writer.pointer(STATE)}, 0, sem="relaxed")'
+        early = [*early, f"if {status} != 0:", "    return"]
+    if any("note_overflow(" in line for line in body):
+        early = ["declare_overflow_flag()", *early]
+    names = [*writer.pointers.values(), *writer.host_dims.values(), *writer.faults.values()]
     names += [*["first_turn", "end_turn"] * sliced, *writer.descriptors.values()]
     lines = [f"def {template.name}({', '.join(names)}):"]
     lines += [f"    {line}" for line in (*early, *waited, *body)]
     main = "\n".join(lines)
-    known = helpers_for(template.hardware.architecture)
+    architecture = template.hardware.architecture
+    known = helpers_for(architecture) | overflow_helpers(architecture)
     helpers = [text for name, text in known.items() if f"{name}(" in main]
     functions = [f"@triton.jit\n{text}" for text in (*helpers, *writer.helpers, main)]
     imports = [line for mark, line in _IMPORTS.items() if any(mark in f for f in functions)]
@@ -68,6 +76,8 @@ def generate(
     parameters = [writer.pointer_type(target) for target in writer.pointers]
     parameters += ["i64" if is_wide else "i32" for _, is_wide in writer.host_dims]
     arguments: list[Value | Scratch | Dim] = [*writer.pointers, *(d for d, _ in writer.host_dims)]
+    parameters += ["i32"] * len(writer.faults)
+    arguments += writer.faults
     if writer.turns:
         writer.turns.argument = len(arguments)
         parameters += ["i64" if wide else "i32"] * 2
@@ -84,6 +94,19 @@ def generate(
     guard += [] if wide else _fits_32_bits(writer)
     guard = [dim for dim in dict.fromkeys(guard) if not sym.provably_le(0, dim)]
     return Candidate(tactic, kernel, writer.grid, arguments, guard, wide, writer.turns)
+
+
+def _write_duty(writer: KernelWriter) -> None:
+    if writer.duty is None:
+        return
+    state, first = writer.pointer(STATE), "(tl.program_id(0) == 0)"
+    if writer.duty is Duty.CLEAR:
+        writer.line(f"tl.store({state}, 0, mask={first})", AFTER_WAIT)
+        return
+    writer.line(f"early = tl.load({state} + {EARLY_STATUS})", AFTER_WAIT)
+    writer.line(f"relays = {first} & (early != 0)")
+    writer.line(f'tl.atomic_max({state}, early, mask=relays, sem="relaxed")')
+    writer.line(f"tl.store({state} + {EARLY_STATUS}, 0, mask=relays)")
 
 
 def _fits_32_bits(writer: KernelWriter) -> list[Dim]:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import enum
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
@@ -12,6 +13,7 @@ from glassrt import dtypes
 from glassrt import symbolic as sym
 from glassrt.dtypes import DType
 from glassrt.fusion import Group
+from glassrt.fusion.narrowing import narrowings_of
 from glassrt.fusion.precision import Precision
 from glassrt.ir import Node, Value
 from glassrt.ir.functions import FUNCTIONS
@@ -21,9 +23,21 @@ from glassrt.kernels.descriptors import Descriptor, Matrix
 from glassrt.kernels.source import AFTER_WAIT, BEFORE_WAIT, Code, SourceWriter
 from glassrt.kernels.triton_types import memory_type, register_type
 from glassrt.kernels.turns import Turns
-from glassrt.plan.plan import FIRST_FAULT
+from glassrt.plan.plan import EARLY_STATUS, FIRST_FAULT
+from glassrt.precisions import Narrowing
 from glassrt.symbolic import Dim, Source, Symbol
 from glassrt.symbolic.indexing import Index, Within, ravel, unravel
+
+
+class Duty(enum.Enum):
+    """What the first two steps do for a plan that resets its own status."""
+
+    CLEAR = enum.auto()
+    RELAY = enum.auto()
+
+
+class FaultStatus(int):
+    """An argument that says which fault a kernel reports. Equal layers differ in nothing else."""
 
 
 class State(Protocol):
@@ -33,10 +47,14 @@ class State(Protocol):
 
     def fault_number(self, node: Node, message: str) -> int: ...
 
+    def overflow_number(self, value: Value, narrowing: Narrowing) -> int: ...
+
+    def duty_of(self, group: Group) -> Duty | None: ...
+
 
 @dataclass(frozen=True)
 class Scratch:
-    """Memory that is no tensor of the graph: "state", "counters" or "workspace"."""
+    """Memory that is no tensor of the graph: "state", "alarm", "counters" or "workspace"."""
 
     kind: str
     dtype: DType = field(compare=False)
@@ -44,6 +62,7 @@ class Scratch:
 
 
 STATE = Scratch("state", dtypes.INT64)
+ALARM = Scratch("alarm", dtypes.INT32, 1)
 
 
 class KernelWriter(SourceWriter):
@@ -62,6 +81,9 @@ class KernelWriter(SourceWriter):
         self.extents: set[Dim] = set()  # each must fit the index type
         self.helpers: dict[str, None] = {}  # source of device functions
         self.has_device_dims = False
+        self.faults: dict[FaultStatus, str] = {}  # the parameter that holds each
+        self.duty = state.duty_of(group)
+        self._narrowings = narrowings_of(group, precision)
         # Where the kernel is in the group's space, and the elements that the template computes.
         self.position: Index = ()
         self.providers: dict[Value, Callable[[], Element]] = {}
@@ -159,9 +181,7 @@ class KernelWriter(SourceWriter):
             if value in self.providers:
                 known = self.providers[value]()
             else:
-                known = value.op.element(
-                    self, value.node, self.group.index_of(value, self.position)
-                )
+                known = self._element(value, self.group.index_of(value, self.position))
             self._conditions = outer
             self.blocks[-1].known[value] = known
         return known
@@ -185,7 +205,14 @@ class KernelWriter(SourceWriter):
         mask = self.all_of(self.bounds_of(offset, *lanes))
         address = self._address(self.pointer(value), offset, mask, *lanes)
         data = self.call("convert", dtype, element).code + ".to(tl.uint8)" * (dtype == dtypes.BOOL)
-        self.line(f"tl.store({address.text}, {data}{_mask_argument(mask)})")
+        with self._watching(value, self._narrowings.stores, element, mask):
+            self.line(f"tl.store({address.text}, {data}{_mask_argument(mask)})")
+
+    def storing(self, value: Value, element: Element, *lanes: Dim) -> AbstractContextManager[None]:
+        """For a template to put around a store that it writes itself."""
+        watched = value in self._narrowings.stores
+        mask = self.all_of(self.bounds_of(*lanes)) if watched else None
+        return self._watching(value, self._narrowings.stores, element, mask)
 
     def filled(self, element: Element, rows: int, columns: int) -> str:
         """Code for the element as a whole two-dimensional tile."""
@@ -217,7 +244,9 @@ class KernelWriter(SourceWriter):
             elif value in self.group.reads:
                 known = self._load(value, index)
             else:
-                known = value.op.element(self, value.node, index)
+                known = self._element(value, index)
+            if not self.providers:  # after the product, it is no longer read as an operand
+                self._watch(value, self._narrowings.operands, known, index)
             self.blocks[-1].known[key] = known
         self._conditions = outer
         return known
@@ -283,9 +312,10 @@ class KernelWriter(SourceWriter):
     def report(self, failed: Element, index: Index, node: Node, message: str) -> None:
         tests = [Code(failed.code, failed.axes, self.depth), *self._active_tests(*index)]
         mask = self.all_of(tests)
-        address = self._address(self.pointer(STATE), 0, mask)
-        status = FIRST_FAULT - self.state.fault_number(node, message)
-        self.line(f'tl.atomic_max({address.text}, {status}{_mask_argument(mask)}, sem="relaxed")')
+        status, alarm = (self._address(p, 0, mask).text for p in self._fault_pointers())
+        arguments = self._fault(self.state.fault_number(node, message)) + _mask_argument(mask)
+        self.line(f'tl.atomic_max({status}, {arguments}, sem="relaxed")')
+        self.line(f"tl.store({alarm}, {arguments})")
 
     def device_dim(self, symbol: Symbol) -> Code:
         self.has_device_dims = True
@@ -294,6 +324,40 @@ class KernelWriter(SourceWriter):
             f"tl.load({self.pointer(STATE)} + {self.state.word_of(symbol)}).to({self.index_type})"
         )
         return self.assign("count", Code(text, 0, AFTER_WAIT))
+
+    def _element(self, value: Value, index: Index) -> Element:
+        if value in self._narrowings.casts:
+            self._watch(value, self._narrowings.casts, self.read(value.inputs[0], index), index)
+        return value.op.element(self, value.node, index)
+
+    def _fault(self, number: int) -> str:
+        return self.faults.setdefault(FaultStatus(FIRST_FAULT - number), f"fault{len(self.faults)}")
+
+    def _fault_pointers(self) -> tuple[str, str]:
+        state = self.pointer(STATE)
+        status = f"({state} + {EARLY_STATUS})" if self.duty is Duty.CLEAR else state
+        return status, self.pointer(ALARM)
+
+    def _watch(
+        self, value: Value, among: Mapping[Value, Narrowing], element: Element, index: Index
+    ) -> None:
+        if value in among:
+            mask = None if element.zero_outside else self.all_of(self._active_tests(*index))
+            with self._watching(value, among, element, mask):
+                pass
+
+    @contextmanager
+    def _watching(
+        self, value: Value, among: Mapping[Value, Narrowing], element: Element, mask: Code | None
+    ) -> Iterator[None]:
+        """Reports an overflow after the block, so that a store in it does not wait for that."""
+        if value not in among or element.dtype != dtypes.FLOAT32:
+            yield
+            return
+        self.line(f"note_overflow({element.code}, {mask.text if mask else True})")
+        yield
+        fault = self._fault(self.state.overflow_number(value, among[value]))
+        self.line(f"report_overflow({', '.join(self._fault_pointers())}, {fault})")
 
     def _value(self, code: str, dtype: DType, operands: Sequence[Element]) -> Element:
         axes = 0

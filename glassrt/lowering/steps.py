@@ -22,7 +22,7 @@ from glassrt.kernels import template_for
 from glassrt.kernels.generate import Candidate
 from glassrt.kernels.hardware import Hardware
 from glassrt.kernels.template import Template
-from glassrt.kernels.writer import Scratch
+from glassrt.kernels.writer import Duty, FaultStatus, Scratch
 from glassrt.plan import recipes
 from glassrt.plan.plan import (
     COUNTER_SLOTS,
@@ -40,6 +40,7 @@ from glassrt.plan.plan import (
     Variant,
 )
 from glassrt.plan.signature import Signature
+from glassrt.precisions import Narrowing
 from glassrt.symbolic import Dim, Symbol
 
 
@@ -59,10 +60,15 @@ class PlanBuilder:
         self._buffers: dict[Value, int] = {}
         self._weights: dict[tuple[Value, DType], int] = {}
         self._faults: dict[tuple[Node, str], int] = {}
+        self._leading_groups: list[Group] = []
         self._kernels: dict[tuple[Any, ...], int] = {}
         self._names: Counter[str] = Counter()
         self._state = self._new_buffer(Buffer(Place.STATE, dtypes.INT64, 1))
-        self._counters = self._new_buffer(Buffer(Place.COUNTERS, dtypes.INT32, COUNTER_SLOTS))
+        self._shared = {
+            "state": self._state,
+            "counters": self._new_buffer(Buffer(Place.COUNTERS, dtypes.INT32, COUNTER_SLOTS)),
+            "alarm": self._new_buffer(Buffer(Place.ALARM, dtypes.INT32, 1)),
+        }
 
         graph = schedule.graph
         for place, values in ((Place.INPUT, graph.inputs), (Place.OUTPUT, graph.outputs)):
@@ -80,7 +86,7 @@ class PlanBuilder:
     def word_of(self, symbol: Symbol) -> int:
         if symbol.expr not in self.plan.device_dims:
             self.plan.device_dims.append(symbol.expr)
-            self.plan.buffers[self._state].count = 1 + len(self.plan.device_dims)
+            self.plan.buffers[self._state].count = self.plan.state_words
         return 1 + self.plan.device_dims.index(symbol.expr)
 
     def fault_number(self, node: Node, message: str) -> int:
@@ -91,6 +97,27 @@ class PlanBuilder:
                 fault = Fault(fault.message, node.op.capacity.expr, node.op.symbol.expr)
             self.plan.faults.append(fault)
         return self._faults[node, message]
+
+    def overflow_number(self, value: Value, narrowing: Narrowing) -> int:
+        key = value.node, str(narrowing)
+        if key not in self._faults:
+            self._faults[key] = len(self.plan.faults)
+            self.plan.faults.append(Fault(str(narrowing), narrowing=narrowing))
+        return self._faults[key]
+
+    def let_steps_reset_status(self) -> list[OpenStep]:
+        """Where that spares each run a node that does. Gives the steps whose kernels it changes."""
+        plan, leading = self.plan, self.open_steps[:2]
+        are_first = [id(x.step) for x in leading] == list(map(id, plan.steps[:2]))
+        if not plan.faults or plan.stops_at_fault or len(leading) < 2 or not are_first:
+            return []
+        plan.resets_status = True
+        plan.buffers[self._state].count = plan.state_words
+        self._leading_groups = [step.template.group for step in leading]
+        return leading
+
+    def duty_of(self, group: Group) -> Duty | None:
+        return dict(zip(self._leading_groups, Duty)).get(group)
 
     def add_variant(self, open_step: OpenStep, candidate: Candidate, guard: list[Dim]) -> None:
         step, kernel = open_step.step, candidate.kernel
@@ -106,7 +133,7 @@ class PlanBuilder:
                 dtype = open_step.template.precision.storage(argument)
                 arguments.append(BufferArgument(self._buffer(argument, dtype)))
             else:
-                arguments.append(argument)
+                arguments.append(int(argument) if isinstance(argument, FaultStatus) else argument)
         number = self._kernels[identity]
         storage = open_step.template.precision.storage
         turns = candidate.turns
@@ -121,7 +148,7 @@ class PlanBuilder:
 
     def _scratch(self, scratch: Scratch, step: KernelStep) -> int:
         if scratch.kind != "workspace":
-            return self._state if scratch.kind == "state" else self._counters
+            return self._shared[scratch.kind]
         step.writes.append(self._new_buffer(Buffer(Place.ARENA, scratch.dtype, scratch.count)))
         return step.writes[-1]
 

@@ -12,7 +12,7 @@ from glassrt import symbolic as sym
 from glassrt.ir import Value
 from glassrt.kernels.generate import WIDE_LABEL, Candidate, generate
 from glassrt.kernels.template import Tactic, size_at
-from glassrt.kernels.writer import Scratch
+from glassrt.kernels.writer import FaultStatus, Scratch
 from glassrt.lowering.steps import OpenStep, PlanBuilder
 from glassrt.options import BuildOptions
 from glassrt.plan.plan import KernelStep, Plan, Trial, walk
@@ -72,6 +72,12 @@ def choose_variants(builder: PlanBuilder, judge: Judge, options: BuildOptions) -
     chooser = _Chooser(builder, options)
     points = _tuning_points(builder.plan.signature)
     entries = {step: chooser.contests_for(step, points) for step in builder.open_steps}
+    # Only writing the kernels shows whether any can report a fault.
+    changed = builder.let_steps_reset_status()
+    chooser.drop_contests_of(changed)
+    for step, contests in entries.items():
+        if any(contest.step in changed for contest in contests):
+            entries[step] = chooser.contests_for(step, points)
     judge(chooser.take_new_contests())
 
     fallbacks = {}
@@ -108,6 +114,10 @@ class _Chooser:
     def take_new_contests(self) -> list[Contest]:
         new, self._new = self._new, []
         return new
+
+    def drop_contests_of(self, steps: Sequence[OpenStep]) -> None:
+        self._contests = {key: c for key, c in self._contests.items() if c.step not in steps}
+        self._new = [contest for contest in self._new if contest.step not in steps]
 
     def contests_for(self, step: OpenStep, points: dict[str, Sizes]) -> list[Contest]:
         work = {name: size_at(step.template.work(), sizes) for name, sizes in points.items()}
@@ -205,7 +215,7 @@ def _extents(candidate: Candidate, step: OpenStep) -> list[Hashable]:
     for argument in candidate.arguments:
         if isinstance(argument, Value):
             extents.append(argument.shape)
-        elif not isinstance(argument, Scratch):
+        elif not isinstance(argument, Scratch | FaultStatus):
             dim: Dim = argument
             extents.append(dim)
     return extents

@@ -9,7 +9,7 @@ from glassrt.errors import BuildError
 from glassrt.plan.plan import Kernel, LoopStep, Plan, Step
 
 # Any access but a load of a weight, and any way out.
-_TOO_EARLY = re.compile(r"\.load\((?!weight)|\.store\(|atomic_|\breturn\b")
+_TOO_EARLY = re.compile(r"\.load\((?!weight)|\.store\(|atomic_|report_overflow|\breturn\b")
 
 
 def verify_plan(plan: Plan, sizes: Mapping[str, int]) -> None:

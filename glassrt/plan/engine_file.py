@@ -39,8 +39,8 @@ from glassrt.plan.source import SourceModel
 from glassrt.version import __version__
 
 FILE_FORMAT = 1
-PLAN_FORMAT = 2
-_READABLE_PLANS = (1, PLAN_FORMAT)  # the first has no steps that can run in slabs
+PLAN_FORMAT = 3
+_READABLE_PLANS = (1, 2, PLAN_FORMAT)  # the first has no steps that can run in slabs
 ZIP_MAGIC = b"PK\x03\x04"
 _LONGEST_HEADER = 1 << 24
 _DAMAGE = (

@@ -12,6 +12,7 @@ from glassrt.dtypes import DType
 from glassrt.plan.recipes import Recipe
 from glassrt.plan.signature import Signature
 from glassrt.plan.work import Work
+from glassrt.precisions import Narrowing
 from glassrt.symbolic import Dim, Expr, Shape
 
 ALIGNMENT = 256
@@ -19,6 +20,8 @@ ALIGNMENT = 256
 COUNTER_SLOTS = 4096
 # The state's first word is 0, or FIRST_FAULT minus the number of the earliest fault.
 FIRST_FAULT = 1 << 30
+# Where the first step reports its faults, in a plan that resets its own status.
+EARLY_STATUS = 1
 
 
 class Place(enum.StrEnum):
@@ -28,6 +31,7 @@ class Place(enum.StrEnum):
     OUTPUT = "output"
     STATE = "state"  # int64 words that outlive a run: the fault status, then the device dims
     COUNTERS = "counters"
+    ALARM = "alarm"  # an int32 that gets each fault's status too, and that no run resets
 
 
 @dataclass
@@ -239,6 +243,7 @@ class Fault:
     message: str
     capacity: Expr | None = None
     dim: Expr | None = None
+    narrowing: Narrowing | None = None  # that overflowed
 
 
 @dataclass
@@ -252,6 +257,17 @@ class Plan:
     steps: list[Step] = field(default_factory=list)
     device_dims: list[Expr] = field(default_factory=list)  # state words 1, 2...
     faults: list[Fault] = field(default_factory=list)
+    # Whether the first step clears the status that the last run left. It cannot report into the
+    # word that it clears, so it uses EARLY_STATUS, which the second step empties into the status.
+    resets_status: bool = False
+
+    @property
+    def state_words(self) -> int:
+        return 1 + len(self.device_dims) + self.resets_status
+
+    @property
+    def stops_at_fault(self) -> bool:
+        return bool(self.device_dims) or any(step.blocks for step in self.steps)
 
     @property
     def weight_bytes(self) -> int:

@@ -49,7 +49,7 @@ def describe_tensors(plan: Plan, sizes: Sizes, described_steps: list[Entry]) -> 
     steps, offsets = list(walk(plan.steps)), plan.arena_layout(sizes)[0]
     entries = {}
     for number, buffer in enumerate(plan.buffers):
-        if number in offsets or buffer.place not in (Place.ARENA, Place.COUNTERS):
+        if number in offsets or buffer.place not in (Place.ARENA, Place.COUNTERS, Place.ALARM):
             shape = (buffer.count,) if buffer.shape is None else buffer.shape
             entries[number] = {
                 "name": buffer_name(plan, number),

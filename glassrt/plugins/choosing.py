@@ -75,6 +75,8 @@ class FormatChooser:
 
     def _entries(self, use: Use, old: PluginStep | None) -> list[Entry]:
         formats = use.formats(self.options.precision)
+        if self.options.precisions.wants_wide_format(use.node):
+            formats = [format for format in formats if not use.narrows_to_fp16(format)] or formats
         formats = [f for f in formats if old and str(f) == old.format] or formats
         launches = "launch" in use.plugin.functions
         if self.target.name != "emulator" or launches:

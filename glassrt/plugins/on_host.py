@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -39,14 +39,24 @@ def announce_host_way(use: Use, precision: str) -> None:
         )
 
 
-def compute(use: Use, arrays: Sequence[np.ndarray], precision: str) -> list[np.ndarray]:
-    """`use` has fixed sizes."""
+def compute(
+    use: Use,
+    arrays: Sequence[np.ndarray],
+    precision: str,
+    on_narrowing: Callable[[np.ndarray], None] | None = None,
+) -> list[np.ndarray]:
+    """`use` has fixed sizes. `on_narrowing` sees each operand that the format takes in FP16."""
     runs = host_way(use, precision)
     if runs is Runs.REFERENCE:
         return by_reference(use, arrays)
     if runs is Runs.TRITON:
-        return _run_here(use, use.plan(use.formats(precision)[0]), arrays)
-    return _run_here(use, use.plan(use.plugin.formats[0], runs), arrays)
+        plan = use.plan(use.formats(precision)[0])
+    else:
+        plan = use.plan(use.plugin.formats[0], runs)
+    for (number, _), array in zip(operands_of(step_of(plan), "input"), arrays):
+        if on_narrowing and plan.buffers[number].dtype == dtypes.FLOAT16:
+            on_narrowing(array)
+    return _run_here(use, plan, arrays)
 
 
 def by_reference(use: Use, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:

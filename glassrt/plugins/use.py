@@ -104,6 +104,10 @@ class Use:
             )
         return sorted(usable, key=_by_precision)
 
+    def narrows_to_fp16(self, format: Format) -> bool:
+        pairs = zip([*self.inputs, *self.outputs], format.types)
+        return any(x and x.dtype.itemsize > 2 and dtype == dtypes.FLOAT16 for x, dtype in pairs)
+
     def formats_at_any_precision(self) -> list[Format]:
         fit = (f for f in self.plugin.formats if any(not self._why_not(f, p) for p in HALF_TYPES))
         return [self.pinned] if self.pinned else sorted(fit, key=_by_precision)

@@ -14,8 +14,9 @@ import numpy as np
 from glassrt import dtypes
 from glassrt import symbolic as sym
 from glassrt.errors import DeviceError, InputError
-from glassrt.plan.plan import COUNTER_SLOTS, FIRST_FAULT, Place, Plan, aligned
+from glassrt.plan.plan import COUNTER_SLOTS, EARLY_STATUS, FIRST_FAULT, Place, Plan, aligned
 from glassrt.plan.signature import Sizes, TensorSpec
+from glassrt.runtime.alarm import Alarm, error_for
 from glassrt.runtime.commands import Clear, Command, Region, commands_for
 from glassrt.runtime.device import Arena, Device
 from glassrt.runtime.program import LoadedPlan, OutOfRoom, RunSettings
@@ -37,15 +38,19 @@ def copy_results(results: Sequence[np.ndarray], outputs: Sequence[np.ndarray]) -
             output.flat[: result.size] = result.ravel()
 
 
+def status_in(plan: Plan, state: np.ndarray) -> int:
+    return int(max(state[0], state[EARLY_STATUS]) if plan.resets_status else state[0])
+
+
 def sizes_in_state(plan: Plan, sizes: Sizes, state: np.ndarray) -> Sizes:
     """The sizes with the device dims that the state words give. Raises the fault, if one is set."""
-    status, *counts = state.tolist()
+    status, counts = status_in(plan, state), state[1:].tolist()
     sizes = sizes | dict(zip(map(str, plan.device_dims), counts))
     if status:
         fault = plan.faults[FIRST_FAULT - status]
         if fault.capacity is not None:
             raise OutOfRoom(str(fault.capacity), sizes[str(fault.dim)])
-        raise InputError(fault.message)
+        raise error_for(fault)
     return sizes
 
 
@@ -57,12 +62,13 @@ class PlanExecutor:
         self.loaded = loaded
         self.device = device
         self.last_sizes: Sizes | None = None
-        self.words = 1 + len(plan.device_dims)
+        self.words = plan.state_words
         nbytes = aligned(8 * self.words) + 4 * COUNTER_SLOTS
         try:
+            self.alarm = Alarm(plan, device.pin(4) if settings.alarm and plan.faults else None)
             settings.slot.arena = settings.slot.arena or device.new_arena()
             self._arenas = [settings.slot.arena, device.new_arena()]  # for steps, and for staging
-            self.state = device.allocate(nbytes)
+            self.state = device.allocate(nbytes + 4)  # with an alarm that nobody hears
         except DeviceError:
             device.close()
             raise
@@ -76,6 +82,7 @@ class PlanExecutor:
 
     def close(self) -> None:
         self._release()
+        self.alarm = Alarm(self.plan, None)
         self.streamer.close()
 
     def run(self, inputs: Sequence[Any], sizes: Sizes) -> list[Any]:
@@ -104,9 +111,10 @@ class PlanExecutor:
     def sizes_after(self, state: np.ndarray) -> Sizes:
         """The last run's sizes with its device dims, given its state words. Raises its fault."""
         assert self.last_sizes is not None
-        if state[0]:
+        if status_in(self.plan, state):
             self.device.fill(self._bookkeeping, 0)
             self.device.execute([])
+            self.alarm.take()
         return sizes_in_state(self.plan, self.last_sizes, state)
 
     def time(self, inputs: Sequence[Any], sizes: Sizes, runs: int) -> list[float]:
@@ -184,6 +192,8 @@ class PlanExecutor:
                     address = self.state + 8 * buffer.position
                 case Place.COUNTERS:
                     address = self._counters
+                case Place.ALARM:
+                    address = self.alarm.address or self.state + self._bookkeeping.nbytes
             return Region(address, buffer.nbytes(sizes))
 
         return region_of
@@ -197,9 +207,9 @@ class PlanExecutor:
             self.plan, sizes, region_of, self.loaded.functions, self.state, self.loaded.host_code
         )
         commands = layout.in_slabs(commands) if layout else commands
-        # Here a fault stops the steps after it, so one that nobody asked about must not stay set.
-        stoppable = self.plan.device_dims or any(step.blocks for step in self.plan.steps)
-        if self.plan.faults and stoppable:
+        # A fault that nobody asked about must not stay set. A step with no work has no command.
+        leading = [[x.name for x in each[:2]] for each in (commands, self.plan.steps)]
+        if self.plan.faults and not (self.plan.resets_status and leading[0] == leading[1]):
             return [Clear("clear faults", self._bookkeeping), *commands]
         return commands
 

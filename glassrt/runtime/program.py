@@ -13,12 +13,13 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from glassrt.errors import DeviceError, notice
+from glassrt.errors import DeviceError, InputError, notice
 from glassrt.plan import recipes
 from glassrt.plan.describe import describe_plan
 from glassrt.plan.plan import Plan, PluginStep, aligned, walk
 from glassrt.plan.signature import Signature, Sizes
 from glassrt.plan.source import SourceModel
+from glassrt.precisions import Narrowing
 from glassrt.runtime.device import Arena, Device
 from glassrt.runtime.placed import HostCode
 from glassrt.runtime.streaming.budget import Budget, place_within
@@ -36,6 +37,24 @@ class OutOfRoom(Exception):
         self.needed = needed
 
 
+class Overflow(InputError):
+    """A value that the builder chose to narrow did not fit. `run` widens it, where it can."""
+
+    def __init__(
+        self,
+        narrowing: Narrowing,
+        why_not_widened: str = "A launch cannot widen it, as `run` on these inputs does",
+    ) -> None:
+        super().__init__(narrowing, why_not_widened)
+        self.narrowing = narrowing
+
+    def __str__(self) -> str:
+        return (
+            f"{self.narrowing}. {self.args[1]}. Build with samples like these inputs, with that "
+            "node's precision set to fp32, or in bf16."
+        )
+
+
 @dataclass
 class ArenaSlot:
     """Holds the arena of one context, or of several that never run together."""
@@ -51,6 +70,7 @@ class RunSettings:
     debug: bool = False
     reproducer_dir: Path | None = None
     memory_limit: int | None = None
+    alarm: bool = False  # whether kernels report faults into pinned memory too
 
 
 class Executor(Protocol):

@@ -6,6 +6,7 @@ import statistics
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
@@ -15,6 +16,7 @@ from glassrt import symbolic as sym
 from glassrt.dtypes import DType
 from glassrt.errors import InputError
 from glassrt.fusion import Group, Schedule
+from glassrt.fusion.narrowing import Narrowings, narrowings_of
 from glassrt.fusion.precision import matrix_operands
 from glassrt.ir import Node, Role, Value
 from glassrt.ir.apply import evaluate_op
@@ -22,9 +24,10 @@ from glassrt.ir.ops.control import If, While
 from glassrt.ir.ops.effects import DefineDim
 from glassrt.ir.ops.plugin import PluginCall
 from glassrt.plan.signature import Signature, Sizes
+from glassrt.precisions import Narrowing, overflows_fp16
 from glassrt.runtime.device import wall_times
 from glassrt.runtime.executor import copy_results
-from glassrt.runtime.program import OutOfRoom, RunSettings
+from glassrt.runtime.program import OutOfRoom, Overflow, RunSettings
 from glassrt.targets.cpu_description import with_tensors
 
 if TYPE_CHECKING:
@@ -46,7 +49,7 @@ class CpuProgram:
         self._prepare(schedule, None, Counter())
 
     def executor(self, settings: RunSettings) -> CpuExecutor:
-        return CpuExecutor(self)
+        return CpuExecutor(self, notices_overflow=True)
 
     def close(self) -> None:
         self.constants.clear()
@@ -101,8 +104,12 @@ class CpuProgram:
 
 
 class CpuExecutor:
-    def __init__(self, program: CpuProgram, watch: Watcher | None = None) -> None:
+    def __init__(
+        self, program: CpuProgram, watch: Watcher | None = None, notices_overflow: bool = False
+    ) -> None:
         self._watch = watch
+        self._notices_overflow = notices_overflow
+        self._narrowings: dict[Group, Narrowings] = {}
         self.program = program
         self.sizes: Sizes | None = None
         self._seconds: dict[Group, float] = {}
@@ -158,12 +165,14 @@ class CpuExecutor:
         constants = self.program.constants
         known = {v: stored[v] if v.array is None else constants[v] for v in group.reads}
         last_use = {value: node for node in group.nodes for value in node.inputs}
+        watched = self._watched_in(group, schedule)
         for node in group.nodes:
             operands = [known[value] for value in node.inputs]
             if node.op.role is Role.ANCHOR:
                 dtype = schedule.precision.operand_type(node)
                 for i, value in enumerate(node.inputs):
                     if value in matrix_operands(node) and schedule.storage(value) != dtype:
+                        _require_fit(operands[i], watched.operands.get(value))
                         operands[i] = _rounded(operands[i], dtype)
             results = self.run_node(node, operands, group)
             if self._watch:
@@ -172,7 +181,14 @@ class CpuExecutor:
             for value in node.inputs:
                 if last_use[value] is node and value not in group.stores:
                     known.pop(value, None)
+        for value, narrowing in watched.stores.items():
+            _require_fit(known[value], narrowing)
         return {value: _rounded(known[value], schedule.storage(value)) for value in group.stores}
+
+    def _watched_in(self, group: Group, schedule: Schedule) -> Narrowings:
+        if self._notices_overflow and group not in self._narrowings:
+            self._narrowings[group] = narrowings_of(group, schedule.precision)
+        return self._narrowings.get(group) or Narrowings()
 
     def use_at(self, node: Node, operands: list[np.ndarray]) -> Use:
         """A plugin's node, with this run's sizes."""
@@ -186,8 +202,11 @@ class CpuExecutor:
         if isinstance(op, PluginCall):
             from glassrt.plugins.on_host import compute
 
-            precision = self.program.schedule.precision.mode
-            return compute(self.use_at(node, operands), operands, precision)
+            choices, name = self.program.schedule.precision.choices, op.use.node
+            watched = self._notices_overflow and choices.watches_overflow
+            watched &= choices.override_for([name]) != "fp16"
+            check = partial(_require_fit, narrowing=Narrowing(name, True)) if watched else None
+            return compute(self.use_at(node, operands), operands, choices.default, check)
         if isinstance(op, If):
             return self._run_graph(group.subschedules[0 if operands[0] else 1], operands[1:])
         if isinstance(op, While):
@@ -217,6 +236,11 @@ def _plugin_entry(node: Node, precision: str) -> dict[str, Any]:
     facts = {"op_type": plugin.op_type, "runs": runs, "format": None, "file": plugin.file}
     unchecked = {"checked": False, "checked_on": None, "capturable": plugin.capturable}
     return {"kind": "plugin", "tactic": f"{runs}, unchecked", "plugin": facts | unchecked}
+
+
+def _require_fit(array: np.ndarray, narrowing: Narrowing | None) -> None:
+    if narrowing is not None and overflows_fp16(array).any():
+        raise Overflow(narrowing)
 
 
 def _rounded(array: np.ndarray, dtype: DType) -> np.ndarray:

@@ -24,6 +24,7 @@ from triton.runtime.jit import JITFunction
 
 from glassrt.plan.lines import source_line
 from glassrt.plan.plan import Kernel, PluginKernel
+from glassrt.precisions import overflows_fp16
 from glassrt.runtime.device import KernelFault
 from glassrt.targets.interpreter_math import (
     CORRECTIONS,
@@ -80,6 +81,8 @@ class InterpretedKernel:
             namespace.update(quick_tanh=Libdevice().tanh, round_to_int8=round_to_int8)
         for function in functions:
             namespace[function.name].fn = namespace[function.name]  # how tl.reduce calls a helper
+        if not isinstance(kernel, PluginKernel):
+            namespace.update(_OverflowFlag().functions())
         self.function = namespace[kernel.name]
 
     def run(
@@ -138,6 +141,30 @@ class InterpretedKernel:
                 _builder.set_grid_idx(x, y, z)
                 self.function(**tensors, **self.constants)
                 self.around_program(False)
+
+
+class _OverflowFlag:
+    """Stands in for the PTX of kernels/overflow.py."""
+
+    def __init__(self) -> None:
+        self._is_set = False
+
+    def functions(self) -> dict[str, Callable[..., None]]:
+        return {
+            "declare_overflow_flag": _nothing,
+            "note_overflow": self._note,
+            "report_overflow": self._report,
+        }
+
+    def _note(self, x: Any, inside: Any) -> None:
+        active = inside is True or inside.handle.data.astype(bool)
+        self._is_set |= bool((overflows_fp16(x.handle.data) & active).any())
+
+    def _report(self, status: Any, alarm: Any, code: Any) -> None:
+        if self._is_set:
+            tl.atomic_max(status, code)
+            tl.store(alarm, code)
+        self._is_set = False
 
 
 def _constants(kernel: Kernel) -> dict[str, Any]:

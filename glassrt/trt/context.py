@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import math
+import weakref
 from collections import OrderedDict
 from collections.abc import Hashable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from glassrt.context import Context
 from glassrt.errors import GlassError, InputError
-from glassrt.runtime.program import Shapes
+from glassrt.runtime.alarm import Alarm
+from glassrt.runtime.program import RunSettings, Shapes
 from glassrt.trt.basics import Dims, PointsToRelease8, Scoped
-from glassrt.trt.devices import device_of
+from glassrt.trt.devices import HostDevice, device_of
 from glassrt.trt.interfaces import IOutputAllocator, IProfiler
-from glassrt.trt.logs import fail
+from glassrt.trt.logs import ILogger, fail
 from glassrt.trt.prepared import Prepared, element_strides, is_counted
 from glassrt.trt.profiles import is_within
 
@@ -40,8 +43,9 @@ class IExecutionContext(PointsToRelease8, Scoped):
         self.profiler: IProfiler | None = None
         self.enqueue_emits_profile = True
         self._logger = engine._logger
-        self._context = engine.glassrt_engine.context()
+        self._context = engine.glassrt_engine._new_context(RunSettings(alarm=True))
         self._device = device_of(engine.glassrt_engine)
+        weakref.finalize(self, _log_last_faults, self._context, self._device, self._logger)
         self._addresses = dict.fromkeys(engine._names, 0)
         self._allocators: dict[str, IOutputAllocator] = {}
         self._prepared: OrderedDict[Hashable, Prepared] = OrderedDict()
@@ -184,6 +188,7 @@ class IExecutionContext(PointsToRelease8, Scoped):
                 self._ready.launch(stream)
         except GlassError as error:
             return fail(self._logger, error)
+        self._log_earlier_faults()
         return self.profiler is None or not self.enqueue_emits_profile or self.report_to_profiler()
 
     def report_to_profiler(self) -> bool:
@@ -210,7 +215,13 @@ class IExecutionContext(PointsToRelease8, Scoped):
             self._context.result_shapes()
         except GlassError as error:
             return fail(self._logger, error)
+        self._log_earlier_faults()
         return True
+
+    def _log_earlier_faults(self) -> None:
+        """Of runs that the script waited for by itself. They do not count against this call."""
+        for alarm in self._context._alarms():
+            _log_fault(alarm, self._logger)
 
     def _select(self, profile: int) -> None:
         self._profile = profile
@@ -314,6 +325,17 @@ class IExecutionContext(PointsToRelease8, Scoped):
                 "get_max_output_size bytes and run again, or set an output allocator"
             ) from None
         return True
+
+
+def _log_fault(alarm: Alarm, logger: ILogger) -> None:
+    if error := alarm.take():
+        fail(logger, f"the outputs of a run that was queued earlier are wrong: {error}")
+
+
+def _log_last_faults(context: Context, device: HostDevice, logger: ILogger) -> None:
+    for alarm in context._alarms():
+        if device.can_reach(alarm.address):  # a script may have reset the GPU by now
+            _log_fault(alarm, logger)
 
 
 def _keep(cache: OrderedDict[Hashable, Any], key: Hashable, value: Any) -> None:

@@ -16,7 +16,7 @@ from glassrt.ir.ops.linear import SUM_TYPES, Contraction
 from glassrt.ir.ops.moments import PartialMoments
 from glassrt.ir.ops.quantized import Quantize
 from glassrt.kernels.generate import Candidate
-from glassrt.kernels.writer import Scratch
+from glassrt.kernels.writer import FaultStatus, Scratch
 from glassrt.lowering.variants import Contest
 from glassrt.plan.plan import COUNTER_SLOTS, Kernel, Plan, Trial
 from glassrt.tuning.digest import majority
@@ -65,9 +65,11 @@ class Workload:
         grid = self._size(candidate.grid)
         slab = self._slab(candidate)
         used: dict[Any, tuple[int, int]] = slab.used if slab else {}
+        # Which fault a step reports must not keep equal steps from sharing cached timings.
+        given = [1 if isinstance(a, FaultStatus) else a for a in candidate.arguments]
         arguments = [
             self._buffer(a, used.get(a)) if isinstance(a, Value | Scratch) else self._size(a)
-            for a in candidate.arguments
+            for a in given
         ]
         if slab and candidate.turns:
             arguments[candidate.turns.argument + 1] = slab.turns
@@ -105,6 +107,7 @@ class Workload:
             count = COUNTER_SLOTS if target.kind == "counters" else self._size(target.count)
             if target.kind == "state":
                 entry["words"] = [0, *map(self._size, self._plan.device_dims)]
+                entry["words"] += [0] * self._plan.resets_status
                 count = len(entry["words"])
         entry.update(dtype=dtype.name, count=max(count, entry["count"]))
         return {"buffer": list(self._buffers).index(target)}
