@@ -69,6 +69,16 @@ def error_of(engine, proto, feed):
     return relative_error(engine.run(feed)["y"], oracle(proto)(feed)["y"])
 
 
+@pytest.mark.parametrize("precision", LOSS)
+def test_per_token_scales_do_not_underflow(precision, target):
+    proto = model(
+        "(float[18,64] x) => (y) { h = MatMul(x, w)  r = Relu(h)  y = MatMul(r, w) }",
+        w=normal(64, 64, scale=0.01),
+    )
+    engine = build(proto, precision, target, calibration="per-token")
+    assert error_of(engine, proto, {"x": normal(18, 64, scale=0.1)}) < LOSS[precision]
+
+
 @pytest.mark.parametrize("make", [residual_net, feed_forward])
 @pytest.mark.parametrize(
     ("precision", "calibration"),

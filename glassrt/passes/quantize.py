@@ -66,10 +66,15 @@ class _Quantizer:
         steps, scale = made[x, dtype, reach]
         filters, filter_scales = _weights(w.array, dtype)
         sums = apply(value.op, steps, filters)
-        return ops.cast(dequantize(sums, scale * filter_scales), value.dtype)
+        if reach:
+            return ops.cast(dequantize(sums, scale * filter_scales), value.dtype)
+        # Apart, since the product of the two scales would be stored, and is too small for FP16.
+        sums = dequantize(sums, filter_scales * (1 / LARGEST[dtype]))
+        return ops.cast(dequantize(sums, scale), value.dtype)
 
 
 def _activation(x: Value, dtype: DType, reach: float | None, image: bool) -> tuple[Value, Value]:
+    """The steps, and the size of one; with no `reach`, the size of each token's largest."""
     if reach:
         scale = ops.constant(reach / LARGEST[dtype], dtypes.FLOAT32)
         return _before_views(x, dtype, LARGEST[dtype] / reach), scale
@@ -77,7 +82,7 @@ def _activation(x: Value, dtype: DType, reach: float | None, image: bool) -> tup
     largest = ops.reduce("max", abs(wide), range(1, x.rank) if image else [-1])
     largest = ops.maximum(largest, 1e-30)
     steps = scaled(Quantize(dtype, inverse=True), wide, LARGEST[dtype] / largest)
-    return steps, largest * (1 / LARGEST[dtype])
+    return steps, largest
 
 
 def _before_views(x: Value, dtype: DType, gain: float) -> Value:
