@@ -61,6 +61,10 @@ class BuildOptions:
     def __post_init__(self) -> None:
         object.__setattr__(self, "precisions", replace(self.precisions, default=self.precision))
 
+    @property
+    def precision_as_given(self) -> str:
+        return self.precision + WITH_FP8 if self.precisions.explicit_fp8 else self.precision
+
     @classmethod
     def parse(
         cls,

@@ -172,3 +172,25 @@ def test_an_extract_keeps_the_limit_that_was_asked_for(tmp_path, monkeypatch):
     monkeypatch.chdir(result.extract(tmp_path))
     _, *again = shlex.split(Path("report.txt").read_text().splitlines()[1])
     assert json.loads(cli(*again, "--target", "cpu", "--json").out)["culprit"]["nodes"] == ["y"]
+
+
+def test_an_extract_keeps_explicit_fp8(tmp_path, monkeypatch):
+    proto = model("(float[2,32] x) => (y) { y = MatMul(x, w) }", w=normal(32, 32))
+    engine = glassrt.build(proto, "fp16+fp8", target="cpu")
+    result = glassrt.compare(engine, {"x": normal(2, 32)}, max_error=1e-6)
+    monkeypatch.chdir(result.extract(tmp_path))
+    _, again, _, debug = Path("report.txt").read_text().splitlines()
+    assert "--precision fp16+fp8" in again
+    assert "--precision fp16+fp8" in debug
+    done = cli(*shlex.split(again)[1:], "--target", "cpu", "--json")
+    assert json.loads(done.out)["culprit"]["nodes"] == ["y"]
+
+
+def test_per_token_scales_are_not_taken_for_drift():
+    proto = model(
+        "(float[2,32] x) => (y) { m = MatMul(x, w)  t = Sinh(m)  y = MatMul(t, w) }",
+        w=normal(32, 32, scale=0.1),
+    )
+    engine = glassrt.build(proto, "int8", target="cpu", calibration="per-token")
+    culprit = glassrt.compare(engine, {"x": 3 * normal(2, 32)}, max_error=1e-4).culprit
+    assert culprit.error < 0.05

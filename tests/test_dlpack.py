@@ -52,6 +52,14 @@ def test_host_tensors_of_types_that_numpy_lacks(name):
     np.testing.assert_array_equal(y, VALUES)
 
 
+@pytest.mark.parametrize("name", TYPES)
+def test_such_tensors_as_expected_outputs(name):
+    engine = glassrt.build(RELU, target="cpu")
+    for expected, passed in ((np.maximum(VALUES, 0), True), (VALUES, False)):
+        y = HostTensor(expected.astype(getattr(ml_dtypes, name)), TYPES[name])
+        assert glassrt.compare(engine, {"x": VALUES}, {"y": y}).passed == passed
+
+
 def test_a_type_that_no_engine_takes_is_named():
     with pytest.raises(glassrt.InputError, match=r'"x".*code 17'):
         widening("bfloat16", "cpu").run({"x": HostTensor(np.zeros((2, 4), np.uint8), 17)})

@@ -30,6 +30,7 @@ from glassrt.files import explaining
 from glassrt.options import BuildOptions
 from glassrt.passes import simplify
 from glassrt.plan.signature import Sizes, check_names
+from glassrt.runtime.host_arrays import as_numpy
 from glassrt.runtime.program import PlanProgram
 from glassrt.targets.cpu import CpuProgram
 
@@ -60,10 +61,12 @@ class Comparison:
         programs = copy.copy(engine._programs)
         programs.options = BuildOptions()
         small, _ = isolating.isolate(programs, feed, self.culprit.nodes)
-        precision = engine._programs.options.precision
+        options = engine._programs.options
+        precision = options.precision_as_given
         again = ["glassrt", "compare", "model.onnx", "--input", "inputs.npz"]
         again += small.precision_flags(precision, "inputs.npz")
-        again += ["--max-error", str(self.max_error)] * (self.max_error != MAX_ERRORS[precision])
+        if self.max_error != MAX_ERRORS[options.precision]:
+            again += ["--max-error", str(self.max_error)]
         for info in small.model.graph.output if self.culprit.cause == "overflow" else ():
             if info.type.tensor_type.elem_type == onnx.TensorProto.FLOAT:
                 again += ["--io-dtype", f"{info.name}=fp16"]  # as the whole engine stored it
@@ -112,8 +115,8 @@ def compare(
 
 def _numbers(name: str, given: Any, dtype: np.dtype) -> np.ndarray:
     """An expected output, in its own type."""
-    with contextlib.suppress(ValueError):
-        array = restore_dtype(np.asarray(given), dtype)
+    with contextlib.suppress(BufferError, TypeError, ValueError, RuntimeError):
+        array = restore_dtype(as_numpy(given), dtype)
         if np.can_cast(array.dtype, np.float64, "same_kind"):
             return array
     raise InputError(f'the expected output "{name}" is not an array of real numbers')

@@ -127,7 +127,7 @@ class DebugExecutor:
             else:
                 small, suspect = self._isolated(suspect)
             lines = report(suspect.finding, suspect.subject, suspect.tensors)
-            target, precision = self.programs.target, self.programs.options.precision
+            target, precision = self.programs.target, self.programs.options.precision_as_given
             name = "cuda" if target.architecture else target.name
             folder, told = reproducer.write(
                 small, lines, name, precision, self.settings.reproducer_dir

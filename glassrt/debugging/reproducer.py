@@ -19,7 +19,7 @@ from glassrt.files import sync
 from glassrt.frontend.plugin_nodes import FORMAT_ATTRIBUTE
 from glassrt.plan.plan import PluginStep, TensorAttribute
 from glassrt.plugins.on_host import from_memory, operands_of
-from glassrt.precisions import EIGHT_BIT
+from glassrt.precisions import EIGHT_BIT, WITH_FP8
 
 _LARGEST_INLINE_MODEL = 1 << 30
 
@@ -37,7 +37,7 @@ class SmallModel:
 
     def precision_flags(self, precision: str, inputs_file: str) -> list[str]:
         flags = ["--precision", precision]
-        if precision not in EIGHT_BIT:
+        if precision.removesuffix(WITH_FP8) not in EIGHT_BIT:
             return flags
         if self.inputs and not self.plugin_files:  # samples would need a plugin's reference
             return [*flags, "--samples", inputs_file]
