@@ -50,10 +50,11 @@ def attend(
     biases: Sequence[Value] = (),
     softcap: float = 0.0,
     wants_scores: bool = False,
+    zero_masked_rows: bool = True,
 ) -> tuple[Value, list[Value]]:
     """The result, and if wanted the scores: scaled, capped, biased, and after the softmax.
 
-    Consecutive query heads share a key head. A query that may see nothing gives zeros.
+    Consecutive query heads share a key head. A query that may see nothing gives zeros, or NaN.
     """
     if not q.rank == k.rank == v.rank == 4:
         raise ShapeError(f"{q}, {k} and {v} do not all have heads")
@@ -67,6 +68,7 @@ def attend(
     bias = (
         ops.broadcast_to(functools.reduce(operator.add, biases), scores_shape) if biases else None
     )
+    zero_masked_rows &= bias is not None
     if sharing != 1:
         grouped = (batch, k.shape[1], sharing, queries)
         q, k, v = ops.reshape(q, (*grouped, width)), ops.unsqueeze(k, 2), ops.unsqueeze(v, 2)
@@ -77,7 +79,7 @@ def attend(
     fits = all(isinstance(d, int) and 0 < d <= _WIDEST_FUSED_HEAD for d in (width, v.shape[-1]))
     plain = dtype in TENSOR_CORE_TYPES and v.dtype == dtype and softcap <= 0 and not wants_scores
     if fits and plain and scale is not None:
-        result = ops.attention(q, k, v, scale, bias, zero_masked_rows=bias is not None)
+        result = ops.attention(q, k, v, scale, bias, zero_masked_rows=zero_masked_rows)
         return ops.reshape(result, result_shape), []
 
     q = widened(q)
@@ -87,7 +89,7 @@ def attend(
     capped = ops.pointwise("tanh", scaled / softcap) * softcap if softcap > 0 else scaled
     biased = capped if bias is None else capped + bias
     weights = ops.softmax(biased, [-1])
-    if bias is not None:
+    if zero_masked_rows:
         weights = ops.where(ops.equal(ops.reduce("max", biased, [-1]), -math.inf), 0, weights)
     stages = [
         ops.cast(ops.reshape(s, scores_shape), dtype) for s in (scaled, capped, biased, weights)

@@ -2,21 +2,54 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
-import onnx
+from collections.abc import Callable, Sequence
+from functools import partial
 
 from glassrt import dtypes
-from glassrt.errors import ModelError, ShapeError, UnsupportedError
+from glassrt.errors import ModelError, ShapeError
+from glassrt.frontend.ops import activations, arithmetic
 from glassrt.frontend.ops.convolution import conv
 from glassrt.frontend.ops.matrices import gemm
 from glassrt.frontend.ops.normalization import affine, inverse_root, moments, widened
-from glassrt.frontend.registry import find_converter, onnx_op
+from glassrt.frontend.registry import onnx_op, require_known
 from glassrt.ir import Value, ops
 
 DOMAIN = "com.microsoft"
-_ACTIVATIONS = {"Identity", "Relu", "LeakyRelu", "ThresholdedRelu", "Clip", "Elu", "Selu"}
-_ACTIVATIONS |= {"Sigmoid", "HardSigmoid", "HardSwish", "Tanh", "Softplus", "Softsign"}
+
+
+def _scaled_tanh(x: Value, *, alpha: float = 1.0, beta: float = 1.0) -> Value:
+    return ops.pointwise("tanh", x * beta) * alpha
+
+
+def _parametric_softplus(x: Value, *, alpha: float = 1.0, beta: float = 1.0) -> Value:
+    return activations.softplus(x * beta) * alpha
+
+
+# Each with the names of its settings, in the order in which FusedConv lists them.
+_ACTIVATIONS: dict[str, tuple[Callable[..., Value], tuple[str, ...]]] = {
+    "Celu": (activations.celu, ("alpha",)),
+    "Clip": (lambda x, low=None, high=None: arithmetic.clip(x, low, high), ("low", "high")),
+    "Elu": (activations.elu, ("alpha",)),
+    "HardSigmoid": (activations.hard_sigmoid, ("alpha", "beta")),
+    "HardSwish": (activations.hard_swish, ()),
+    "Identity": (lambda x: x, ()),
+    "LeakyRelu": (activations.leaky_relu, ("alpha",)),
+    "ParametricSoftplus": (_parametric_softplus, ("alpha", "beta")),
+    "Relu": (activations.relu, ()),
+    "ScaledTanh": (_scaled_tanh, ("alpha", "beta")),
+    "Selu": (activations.selu, ("alpha", "gamma")),
+    "Sigmoid": (partial(ops.pointwise, "sigmoid"), ()),
+    "Silu": (activations.swish, ()),
+    "Softplus": (activations.softplus, ()),
+    "Softsign": (activations.softsign, ()),
+    "Tanh": (partial(ops.pointwise, "tanh"), ()),
+    "ThresholdedRelu": (activations.thresholded_relu, ("alpha",)),
+}
+
+
+def looked_up(table: Value, ids: Value) -> Value:
+    """Unlike in Gather, a negative number is out of range."""
+    return ops.gather(table, ops.where(ids < 0, table.shape[0], ids))  # type: ignore[arg-type]
 
 
 def _biased(x: Value, bias: Value | None) -> Value:
@@ -76,7 +109,8 @@ def fused_gemm(
 ) -> Value:
     product = gemm(a, b, c, alpha=alpha, beta=beta, transA=transA, transB=transB)
     settings = {"alpha": activation_alpha, "beta": activation_beta, "gamma": activation_gamma}
-    return _activated(product, activation, {k: v for k, v in settings.items() if v is not None})
+    function, names = _activation(activation)
+    return function(product, **{n: settings[n] for n in names if settings.get(n) is not None})
 
 
 @onnx_op("FusedConv", domain=DOMAIN)
@@ -106,19 +140,15 @@ def fused_conv(
         pads=pads,
         strides=strides,
     )
-    names = ("min", "max") if activation == "Clip" else ("alpha", "beta")
+    function, names = _activation(activation)
     result = result if residual is None else result + residual
-    return _activated(result, activation, dict(zip(names, activation_params)))
+    return function(result, **dict(zip(names, activation_params)))
 
 
-def _activated(x: Value, name: str, settings: dict[str, float]) -> Value:
-    converter = find_converter("", name, onnx.defs.onnx_opset_version())
-    if name not in _ACTIVATIONS or converter is None:
-        raise UnsupportedError(f"the activation {name!r} is not supported")
-    if not settings.keys() <= converter.signature.parameters.keys():
-        raise ModelError(f"{name} does not take {list(settings)}")
-    activated: Value = converter.function(x, **settings)
-    return activated
+def _activation(name: str) -> tuple[Callable[..., Value], tuple[str, ...]]:
+    """As in ONNX Runtime, settings that it has no use for are ignored."""
+    require_known("activation", name, tuple(_ACTIVATIONS))
+    return _ACTIVATIONS[name]
 
 
 @onnx_op("SkipLayerNormalization", domain=DOMAIN)
@@ -168,17 +198,19 @@ def embed_layer_normalization(
     """`mask_index_type` only says whether anything reads the second output."""
     if input_ids.rank != 2:
         raise ShapeError(f"input_ids must be [batch, sequence], not {input_ids}")
-    if (segment_ids is None) != (segment_embedding is None):
-        raise ModelError("segment_ids and segment_embedding must be given together")
+    if segment_ids is not None and segment_embedding is None:
+        raise ModelError("segment_ids need a segment_embedding")
     batch, length = input_ids.shape
     if position_ids is None:
         ops.require_le(length, position_embedding.shape[0], "the sequence has too many positions")
         positions = ops.slice_axis(position_embedding, 0, 0, length)
     else:
-        positions = ops.gather(position_embedding, position_ids)
-    total = widened(ops.gather(word_embedding, input_ids)) + widened(positions)
+        positions = looked_up(position_embedding, position_ids)
+    total = widened(looked_up(word_embedding, input_ids)) + widened(positions)
     if segment_ids is not None and segment_embedding is not None:
-        total += widened(ops.gather(segment_embedding, segment_ids))
+        total += widened(looked_up(segment_embedding, segment_ids))
+    elif segment_embedding is not None:  # every token is of the first segment
+        total += widened(looked_up(segment_embedding, ops.constant(0, dtypes.INT64)))
     result = affine(ops.normalize(total, [-1], epsilon), gamma, beta)
     lengths = ops.full([batch], 0, dtypes.INT32)
     if mask is not None:

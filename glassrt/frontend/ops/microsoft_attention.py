@@ -8,23 +8,25 @@ import numpy as np
 
 from glassrt import dtypes
 from glassrt import symbolic as sym
-from glassrt.errors import ModelError, ShapeError, UnsupportedError
+from glassrt.errors import ModelError, ShapeError
 from glassrt.frontend.ops.attention import (
     attend,
     merge_heads,
     penalty,
     rotary_embedding,
+    rotate,
     split_heads,
-    with_past,
 )
 from glassrt.frontend.ops.interpolation import column
-from glassrt.frontend.ops.microsoft import DOMAIN
+from glassrt.frontend.ops.microsoft import DOMAIN, looked_up
+from glassrt.frontend.ops.microsoft_cache import Cache
 from glassrt.frontend.ops.normalization import widened
-from glassrt.frontend.registry import Site, onnx_op
+from glassrt.frontend.registry import Site, onnx_op, static_size
 from glassrt.ir import Value, ops
 from glassrt.symbolic import Dim
 
-_SHARED_BUFFER = "a cache that past and present share is not supported"
+_LOWEST = float(np.finfo(np.float32).min)
+_ROTARY_BASE = 10000.0
 
 
 @onnx_op("Attention", domain=DOMAIN)
@@ -47,22 +49,27 @@ def attention(
     unidirectional: int = 0,
     site: Site,
 ) -> tuple[Value, ...]:
-    if past_present_share_buffer:
-        raise UnsupportedError(_SHARED_BUFFER)
-    if do_rotary:
-        raise UnsupportedError("do_rotary is not supported")
     projected = ops.matmul(x, weights)
     projected = projected if bias is None else projected + bias
     thirds = [sym.floordiv(weights.shape[-1], 3)] * 3
     q, k, v = (
         split_heads(part, num_heads) for part in _parts(projected, qkv_hidden_sizes or thirds)
     )
+    cache = Cache()
     if past is not None:
+        if past_present_share_buffer and past_sequence_length is None:
+            raise ModelError("past_present_share_buffer needs past_sequence_length")
         past = ops.relabel(past, (2, *past.shape[1:]), "past must hold keys and values")
-        k, v = with_past(column(past, 0, 0), k), with_past(column(past, 1, 0), v)
-    biases = _biases(q, k.shape[2], mask_index, attention_bias, unidirectional, mask_filter_value)
-    result = merge_heads(attend(q, k, v, scale or None, biases)[0])
-    return (result, ops.stack([k, v], 0)) if any(site.node.output[1:]) else (result,)
+        length = past_sequence_length if past_present_share_buffer else None
+        cache = Cache.of(column(past, 0, 0), column(past, 1, 0), length, k.shape[2])
+    if do_rotary == 1:
+        q, k = (_turned(x, cache.length, rotary_embedding_dim or x.shape[3]) for x in (q, k))
+    (k, v), present = cache.joined(k, v), cache.present(k, v)
+    biases = _biases(
+        q, k.shape[2], cache.length, mask_index, attention_bias, unidirectional, mask_filter_value
+    )
+    result = merge_heads(attend(q, k, v, scale or None, biases, zero_masked_rows=False)[0])
+    return (result, ops.stack(present, 0)) if any(site.node.output[1:]) else (result,)
 
 
 @onnx_op("MultiHeadAttention", domain=DOMAIN)
@@ -84,8 +91,6 @@ def multi_head_attention(
     unidirectional: int = 0,
     site: Site,
 ) -> tuple[Value, ...]:
-    if past_sequence_length is not None or cache_indirection is not None:
-        raise UnsupportedError(_SHARED_BUFFER)
     if query.rank == 5:
         operands = _unpacked(query, 3)
     elif key is not None and key.rank == 5:
@@ -99,13 +104,20 @@ def multi_head_attention(
         # Keys and values that come in heads are a cache, and have had their bias.
         operands = [x if x.rank == 4 else x + part for x, part in zip(operands, parts)]
     heads = [x if x.rank == 4 else split_heads(x, num_heads) for x in operands]
-    q, k, v = heads[0], with_past(past_key, heads[1]), with_past(past_value, heads[2])
-    biases = _biases(
-        q, k.shape[2], key_padding_mask, attention_bias, unidirectional, mask_filter_value
-    )
+    q, k, v = heads
+    cache = Cache()
+    if past_key is not None and past_value is not None:
+        cache = Cache.of(past_key, past_value, past_sequence_length, k.shape[2])
+    elif past_key is not None or past_value is not None:
+        raise ModelError("past_key and past_value must be given together")
+    (k, v), present = cache.joined(k, v, cache_indirection), cache.present(k, v)
+    masks = key_padding_mask, attention_bias
+    biases = _biases(q, k.shape[2], cache.length, *masks, unidirectional, mask_filter_value)
     wants_scores = any(site.node.output[3:])
-    result, stages = attend(q, k, v, scale or None, biases, wants_scores=wants_scores)
-    return merge_heads(result), k, v, *stages[2:3]
+    result, stages = attend(
+        q, k, v, scale or None, biases, wants_scores=wants_scores, zero_masked_rows=False
+    )
+    return merge_heads(result), *present, *stages[2:3]
 
 
 @onnx_op("RotaryEmbedding", domain=DOMAIN)
@@ -121,17 +133,32 @@ def rotary(
     rotary_embedding_dim: int = 0,
     scale: float = 1.0,
 ) -> Value:
-    if is_packed_batching or scale != 1:
-        raise UnsupportedError("is_packed_batching and scale are not supported")
+    """In ONNX Runtime `scale` has no effect, and `is_packed_batching` only lifts a check."""
+    if x.rank not in (3, 4) or not cos_cache.rank == sin_cache.rank == 2:
+        raise ShapeError(f"{x} must have 3 or 4 axes, and the tables {cos_cache}, {sin_cache} 2")
     if position_ids.rank < 2:  # the first position only
         position_ids = ops.reshape(position_ids, (1, 1)) + ops.iota(x.shape[-2])
+    heads = num_heads or sym.floordiv(x.shape[-1], 2 * cos_cache.shape[1])
+    head = x.shape[-1] if x.rank == 4 else sym.floordiv(x.shape[-1], heads)
+    half = sym.floordiv(rotary_embedding_dim or head, 2)
+
+    def rows_of(table: Value) -> Value:
+        """A table may be declared as wide as half a head, with shorter rows packed at its start."""
+        rows, width = table.shape
+        fits = sym.maximum(sym.equal(width, half), sym.equal(2 * width, head))
+        ops.require_equal(fits, 1, "the tables need one entry for each pair of channels")
+        packed = ops.slice_axis(ops.reshape(table, (table.size,)), 0, 0, rows * half)
+        return looked_up(
+            table if width == half else ops.reshape(packed, (rows, half)), position_ids
+        )
+
+    ops.require_le(rotary_embedding_dim, head, "more channels are to be rotated than a head has")
     return rotary_embedding(
         x,
-        cos_cache,
-        sin_cache,
-        position_ids,
-        interleaved=interleaved,
-        num_heads=num_heads or sym.floordiv(x.shape[-1], 2 * cos_cache.shape[-1]),
+        rows_of(cos_cache),
+        rows_of(sin_cache),
+        interleaved=int(interleaved == 1),
+        num_heads=heads,
         rotary_embedding_dim=rotary_embedding_dim,
     )
 
@@ -147,17 +174,33 @@ def _unpacked(x: Value, count: int) -> list[Value]:
     return [ops.reshape(column(x, i, 3), shape) for i in range(count)]
 
 
+def _turned(x: Value, first: Dim, turning: Dim) -> Value:
+    """GPT-NeoX's rotary embedding, whose angles are not given as tables."""
+    half = static_size(sym.floordiv(turning, 2))
+    speeds = ops.constant(_ROTARY_BASE ** -(np.arange(half) / half), dtypes.FLOAT32)
+    angles = ops.cast(ops.iota(x.shape[2], 0, 2) + first, dtypes.FLOAT32) * speeds
+    return rotate(x, ops.pointwise("cos", angles), ops.pointwise("sin", angles), turning, False)
+
+
 def _biases(
-    q: Value, keys: Dim, mask: Value | None, extra: Value | None, causal: int, filtered: float
+    q: Value,
+    keys: Dim,
+    past: Dim,
+    mask: Value | None,
+    extra: Value | None,
+    unidirectional: int,
+    filtered: float,
 ) -> list[Value]:
-    biases = [] if extra is None else [widened(extra)]
-    queries = q.shape[2]
-    if mask is not None:
-        biases.append(penalty(_allowed(mask, q.shape[0], queries, keys), filtered, q))
-    if causal:
-        seen = ops.iota(keys, 3, 4) <= ops.iota(queries, 2, 4) + (keys - queries)
-        biases.append(penalty(seen, float(np.finfo(np.float32).min), q))
-    return biases
+    queries, bias = q.shape[2], None
+    if mask is not None and mask.shape[1:] != (1,):  # one number for all of a row's keys is void
+        bias = penalty(_allowed(mask, q.shape[0], queries, keys), filtered, q)
+    if unidirectional == 1:
+        query = ops.iota(queries, 2, 4)
+        seen = ops.iota(keys, 3, 4) <= query + past
+        if not sym.provably_le(keys, past + queries):  # ONNX Runtime hides no key from the last
+            seen |= ops.equal(query, queries - 1)
+        bias = penalty(seen, _LOWEST, q) if bias is None else ops.where(seen, bias, _LOWEST)
+    return [widened(x) for x in (extra, bias) if x is not None]
 
 
 def _allowed(mask: Value, batch: Dim, queries: Dim, keys: Dim) -> Value:
@@ -166,9 +209,12 @@ def _allowed(mask: Value, batch: Dim, queries: Dim, keys: Dim) -> Value:
         ends, starts = ops.iota(batch, 0, 4), ops.iota(batch, 0, 4) + batch
         if mask.size == batch:
             return key < ops.reshape(mask, ends.shape)
-        known = sym.maximum(sym.equal(mask.size, batch), sym.equal(mask.size, 2 * batch))
-        ops.require_equal(known, 1, "mask_index must hold one or two numbers for each row")
-        return (key < ops.gather(mask, ends)) & (key >= ops.gather(mask, starts, strict=False))
+        # The longest form ends with where each row lies in a packed batch, which hides nothing.
+        forms = [sym.equal(mask.size, size) for size in (batch, 2 * batch, 3 * batch + 2)]
+        known = sym.minimum(sum(forms), 1)
+        ops.require_equal(known, 1, "the mask must hold batch, 2 * batch or 3 * batch + 2 numbers")
+        first = ops.gather(mask, starts, strict=False) * forms[1]
+        return (key < ops.gather(mask, ends)) & (key >= first)
     if mask.rank == 2:
         return ops.unsqueeze(mask, 1, 2) > 0
     if mask.rank == 3:
