@@ -32,9 +32,10 @@ def uniform(*shape):
     return np.random.default_rng(shape).random(shape, np.float32)
 
 
-def overlap(a, b, extra=0):
+def overlap(a, b, extra=0, caffe=True):
     (a0, a1), (b0, b1) = (np.sort(np.float64(box).reshape(2, 2), 0) for box in (a, b))
-    shared = np.maximum(np.minimum(a1, b1) - np.maximum(a0, b0) + extra, 0).prod()
+    sides = np.minimum(a1, b1) - np.maximum(a0, b0)
+    shared = ((sides if min(sides) >= 0 else np.zeros(2)) + (extra if caffe else 0)).prod()
     return shared / ((a1 - a0 + extra).prod() + (b1 - b0 + extra).prod() - shared)
 
 
@@ -117,7 +118,7 @@ def test_efficient_nms_looks_only_at_the_best_candidates(target, monkeypatch):
     """More than one block of the kernel, so classes are also compared across blocks."""
     monkeypatch.setattr(detection, "_CANDIDATES", 300)
     feed = {"boxes": crowd(1, 200), "scores": uniform(1, 200, 2)}
-    settings = {"iou_threshold": 0.2, "max_output_boxes": 50}
+    settings = {"score_threshold": 0.0, "iou_threshold": 0.2, "max_output_boxes": 50}
     got = run("EfficientNMS_TRT", feed, target, outputs=DETECTIONS, **settings)
     assert_matches(got, padded(efficient(*feed.values(), 0, 0.2, 50, most=300), 50))
 
@@ -126,7 +127,7 @@ def test_efficient_nms_looks_only_at_the_best_candidates(target, monkeypatch):
 def test_long_rows_of_equal_scores_are_taken_in_order(boxes, target, monkeypatch):
     monkeypatch.setattr(detection, "_CANDIDATES", 9)
     feed = {"boxes": crowd(2, boxes), "scores": np.round(uniform(2, boxes, 3) * 80) / 80}
-    settings = {"iou_threshold": 0.9, "max_output_boxes": 12}
+    settings = {"score_threshold": 0.0, "iou_threshold": 0.9, "max_output_boxes": 12}
     proto = plugin_node(
         "EfficientNMS_TRT", feed, DETECTIONS, dynamic=dict.fromkeys(feed, (2, "b")), **settings
     )
@@ -155,13 +156,16 @@ def test_efficient_nms_in_onnx_form(least, target):
 
 
 @pytest.mark.parametrize("op", ["BatchedNMS_TRT", "BatchedNMSDynamic_TRT"])
-@pytest.mark.parametrize(("shared", "normalized", "top", "keep"), [(1, 1, 9, 7), (0, 0, 6, 20)])
-def test_batched_nms(op, shared, normalized, top, keep, target):
-    boxes = crowd(2, 15, 1 if shared else 3, scale=1 if normalized else 8)
+@pytest.mark.parametrize(
+    ("shared", "normalized", "caffe", "scale", "top", "keep"),
+    [(1, 1, 1, 1, 9, 7), (0, 0, 1, 8, 6, 20), (1, 0, 0, 16, 9, 20), (1, 0, 1, 2, 9, 20)],
+)
+def test_batched_nms(op, shared, normalized, caffe, scale, top, keep, target):
+    boxes = crowd(2, 15, 1 if shared else 3, scale=scale)
     feed, images = {"boxes": boxes, "scores": uniform(2, 15, 3)}, []
 
     def drops(boxes, a, b):
-        return overlap(boxes[a], boxes[b], extra=1 - normalized) > 0.3
+        return overlap(boxes[a], boxes[b], 1 - normalized, caffe) > 0.3
 
     for own_boxes, own in zip(*feed.values()):
         kept = []
@@ -179,7 +183,7 @@ def test_batched_nms(op, shared, normalized, top, keep, target):
 
     settings = {"shareLocation": shared, "backgroundLabelId": 1, "numClasses": 3, "topK": top}
     settings |= {"keepTopK": keep, "scoreThreshold": 0.2, "iouThreshold": 0.3}
-    settings |= {"isNormalized": normalized, "clipBoxes": normalized}
+    settings |= {"isNormalized": normalized, "clipBoxes": normalized, "caffeSemantics": caffe}
     dynamic = dict.fromkeys(feed, ("n", "b") if "Dynamic" in op else ())
     assert_matches(run(op, feed, target, outputs=DETECTIONS, dynamic=dynamic, **settings), expected)
 
@@ -198,6 +202,16 @@ def test_no_boxes_give_no_detections(op, settings, no_class, dynamic, target):
         op, feed, target, outputs=DETECTIONS, dynamic=dict.fromkeys(feed, dynamic), **settings
     )
     assert_matches(got, padded([[], []], 4, no_class.dtype, no_class))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "settings", "scores"),
+    [(np.float32, {}, [0.5, 0.49]), (np.float16, {"score_threshold": 0.1}, [0.1, 0.09])],
+)
+def test_efficient_nms_has_the_original_score_threshold(dtype, settings, scores, target):
+    boxes = np.array([[[0, 0, 1, 1], [2, 2, 3, 3]]], dtype)
+    feed = {"boxes": boxes, "scores": np.array(scores, dtype).reshape(1, 2, 1)}
+    assert run("EfficientNMS_TRT", feed, target, outputs=DETECTIONS, **settings)["count"] == 1
 
 
 def test_suppression_compiles():
@@ -236,6 +250,11 @@ RENAMED = {
         'y = Resize<coordinate_transformation_mode="asymmetric", nearest_mode="floor">(x, "", a)',
         {"a": np.float32([1, 1, 2, 2])},
     ),
+    "ResizeNearest_TRT smaller": (
+        {"scale": 0.75},
+        'y = Resize<coordinate_transformation_mode="asymmetric", nearest_mode="floor">(x, "", a)',
+        {"a": np.float32([1, 1, 0.75, 0.75])},
+    ),
     "SpecialSlice_TRT": ({}, "y = Slice(x, a, b, c)", {"a": [0], "b": [4], "c": [3]}),
 }
 
@@ -246,6 +265,23 @@ def test_onnx_operators_under_other_names(case, target):
     feed = {"x": normal(2, 8, 4, 6)}
     expected = oracle(model(f"(float[2,8,4,6] x) => (y) {{ {text} }}", **weights))(feed)
     assert_matches(run(case.split()[0], feed, target, domain="trt.plugins", **settings), expected)
+
+
+def test_clip_takes_a_nan_to_its_lower_bound(target):
+    got = run("Clip_TRT", {"x": np.float32([np.nan, 0, 9])}, target, clipMin=-1.0, clipMax=2.0)
+    assert_matches(got, {"y": np.float32([-1, 0, 2])})
+
+
+@pytest.mark.parametrize(
+    ("op", "settings"),
+    [
+        ("InstanceNormalization_TRT", {"scales": [1.0], "bias": [0.0]}),
+        ("Normalize_TRT", {"weights": [1.0]}),
+    ],
+)
+def test_an_epsilon_that_is_left_out_is_zero(op, settings, target):
+    signs = np.float32([1, -1, -1, 1]).reshape(1, 1, 2, 2)
+    assert_matches(run(op, {"x": signs * np.float32(1e-6)}, target, **settings), {"y": signs})
 
 
 def test_reorg_moves_elements_as_darknet_does(target):
@@ -262,7 +298,7 @@ def test_reorg_moves_elements_as_darknet_does(target):
 @pytest.mark.parametrize("axis", [1, 2])
 def test_flatten_concat(axis, target):
     feed = {"a": normal(2, 3, 3, 4), "b": normal(2, 3, 3, 4, seed=1)}
-    expected = np.concatenate(list(feed.values()), axis).reshape(2, -1, 1, 1)
+    expected = np.concatenate(list(feed.values()), axis).reshape(2, -1, 1, 1).swapaxes(1, axis)
     assert_matches(
         run("FlattenConcat_TRT", feed, target, axis=axis, ignoreBatch=0), {"y": expected}
     )

@@ -22,16 +22,22 @@ def load_boxes(corners, n, at, mask, CLASSES: tl.constexpr):
     return top, left, bottom, right, kind"""
 
 _OVERLAPS = """\
-def overlaps(top, left, bottom, right, top2, left2, bottom2, right2, threshold):
-    height = tl.maximum(tl.minimum(bottom, bottom2) - tl.maximum(top, top2), 0.0)
-    width = tl.maximum(tl.minimum(right, right2) - tl.maximum(left, left2), 0.0)
-    shared = height * width
-    union = (bottom - top) * (right - left) + (bottom2 - top2) * (right2 - left2) - shared
-    return tl.div_rn(shared, union) > threshold"""
+def overlaps(
+    top, left, bottom, right, top2, left2, bottom2, right2, threshold,
+    MARGIN: tl.constexpr, SHARED_MARGIN: tl.constexpr,
+):
+    height = tl.minimum(bottom, bottom2) - tl.maximum(top, top2)
+    width = tl.minimum(right, right2) - tl.maximum(left, left2)
+    shared = (height + SHARED_MARGIN) * (width + SHARED_MARGIN)
+    shared = tl.where((height < 0) | (width < 0), 1.0 * SHARED_MARGIN * SHARED_MARGIN, shared)
+    area = (bottom - top + MARGIN) * (right - left + MARGIN)
+    area2 = (bottom2 - top2 + MARGIN) * (right2 - left2 + MARGIN)
+    return tl.div_rn(shared, area + area2 - shared) > threshold"""
 
 _SUPPRESS_ROW = """\
 def suppress_row(
-    corners, kept, n, count, limit, threshold, BLOCK: tl.constexpr, CLASSES: tl.constexpr
+    corners, kept, n, count, limit, threshold, BLOCK: tl.constexpr, CLASSES: tl.constexpr,
+    MARGIN: tl.constexpr, SHARED_MARGIN: tl.constexpr,
 ):
     lane = tl.arange(0, BLOCK)
     found = tl.full([], 0, tl.int64)
@@ -47,7 +53,7 @@ def suppress_row(
             top2, left2, bottom2, right2, kind2 = load_boxes(corners, n, at, place < found, CLASSES)
             hit = overlaps(
                 top[:, None], left[:, None], bottom[:, None], right[:, None],
-                top2, left2, bottom2, right2, threshold,
+                top2, left2, bottom2, right2, threshold, MARGIN, SHARED_MARGIN,
             ) & (kind[:, None] == kind2)
             alive = alive & (tl.max((hit & (place < found)).to(tl.int32), 1) == 0)
         best = tl.min(tl.where(alive, lane, BLOCK), 0)
@@ -57,7 +63,10 @@ def suppress_row(
             top3, left3, bottom3, right3, kind3 = load_boxes(
                 corners, n, start + best, best < BLOCK, CLASSES
             )
-            gone = overlaps(top, left, bottom, right, top3, left3, bottom3, right3, threshold)
+            gone = overlaps(
+                top, left, bottom, right,
+                top3, left3, bottom3, right3, threshold, MARGIN, SHARED_MARGIN,
+            )
             alive = alive & (lane > best) & ~(gone & (kind == kind3))
             best = tl.min(tl.where(alive, lane, BLOCK), 0)
         start += BLOCK
@@ -90,7 +99,9 @@ class SuppressTemplate(Template):
         boxes = f"{kernel.pointer(corners)} + {at} * {fields} * {n}"
         kept = f"{kernel.pointer(node.output)} + {at} * {limit}"
         with kernel.block(f"if {at} < {end}:"):
-            constants = f"{tactic.columns}, {fields == 5}"
+            constants = (
+                f"{tactic.columns}, {fields == 5}, {node.op.margin}, {node.op.shared_margin}"
+            )
             kernel.line(
                 f"suppress_row({boxes}, {kept}, {n}, {count}, {limit}, {most}, {constants})"
             )

@@ -25,6 +25,8 @@ class Suppress(Op):
 
     role = Role.OPAQUE
     limit: Dim
+    margin: int = 0  # added to a box's sides, as where it includes its last row and column
+    shared_margin: int = 0  # added to an intersection's sides; as in Caffe, also to an empty one's
 
     def infer(self, corners: Value, counts: Value, threshold: Value) -> TensorType:
         return TensorType(dtypes.INT64, (corners.shape[0], self.limit))
@@ -34,13 +36,14 @@ class Suppress(Op):
         kept = np.full((len(corners), limit), -1, np.int64)
         for boxes, count, places in zip(corners, counts, kept):
             low, high, alive = boxes[:2], boxes[2:4], np.arange(count)
-            areas = (high - low).prod(0)
+            areas = (high - low + self.margin).prod(0)
             for place in range(limit):
                 if not alive.size:
                     break
                 places[place], best, alive = alive[0], alive[:1], alive[1:]
                 ends = np.minimum(high[:, alive], high[:, best])
-                shared = np.maximum(ends - np.maximum(low[:, alive], low[:, best]), 0).prod(0)
+                sides = ends - np.maximum(low[:, alive], low[:, best])
+                shared = (np.where((sides < 0).any(0), 0, sides) + self.shared_margin).prod(0)
                 overlaps = shared / (areas[alive] + areas[best] - shared) > threshold
                 alive = alive[~(overlaps & (boxes[4:, alive] == boxes[4:, best]).all(0))]
         return kept

@@ -16,7 +16,6 @@ from glassrt.frontend.registry import Site
 from glassrt.ir import Value, ops
 from glassrt.ir.apply import apply
 from glassrt.ir.ops.suppression import Suppress
-from glassrt.symbolic import Dim
 
 # EfficientNMS looks at this many of an image's best (box, class) pairs.
 _CANDIDATES = 5000
@@ -47,7 +46,7 @@ def efficient_nms(
     scores: Value,
     anchors: Value | None = None,
     *,
-    score_threshold: float = 0.0,
+    score_threshold: float = 0.5,
     iou_threshold: float = 0.5,
     max_output_boxes: int = 100,
     background_class: int = -1,
@@ -59,7 +58,9 @@ def efficient_nms(
     corners, given = _operands(boxes, scores, anchors, box_coding)
     if score_activation:
         score_threshold = _logit(score_threshold)
-    passing = (given >= score_threshold) & _is_foreground(given, background_class)
+    passing = _reaches(given, score_threshold, scores.dtype) & _is_foreground(
+        given, background_class
+    )
     best = _across_classes(corners, given, passing, iou_threshold, max_output_boxes, class_agnostic)
     if score_activation:
         best.scores = ops.pointwise("sigmoid", best.scores)
@@ -72,7 +73,7 @@ def efficient_nms_indices(
     boxes: Value,
     scores: Value,
     *,
-    score_threshold: float = 0.0,
+    score_threshold: float = 0.5,
     iou_threshold: float = 0.5,
     max_output_boxes_per_class: int = 100,
     center_point_box: int = 0,
@@ -81,7 +82,8 @@ def efficient_nms_indices(
     limit = max_output_boxes_per_class
     _require_positive(max_output_boxes_per_class=limit)
     corners, given = _operands(boxes, scores, None, center_point_box)
-    best = _across_classes(corners, given, given >= score_threshold, iou_threshold, limit, 0)
+    passing = _reaches(given, score_threshold, scores.dtype)
+    best = _across_classes(corners, given, passing, iou_threshold, limit, 0)
 
     # The images' rows follow one another, and the last is repeated to the end.
     rows = best.found.size
@@ -128,10 +130,10 @@ def batched_nms(
     rows, limit = batch * classes, min(topK, keepTopK)
     ranked, order = _best(ops.reshape(keys, (rows, count)), topK)
     row = ops.iota(rows, 0, 2)
-    # Caffe's pixel boxes include their last row and column.
-    extra = int(bool(caffeSemantics) and not isNormalized)
-    sides = _sides(_boxes_at(corners, row / classes, order, row % classes), extra)
-    kept = _suppress(sides, ranked, iouThreshold, limit)
+    sides = _sides(_boxes_at(corners, row / classes, order, row % classes))
+    # Boxes in pixels include their last row and column, but only Caffe's intersections do.
+    op = Suppress(limit, int(not isNormalized), int(bool(caffeSemantics) and not isNormalized))
+    kept = _suppress(op, sides, ranked, iouThreshold)
 
     survivors = ops.where(kept >= 0, _take(ranked, kept), -math.inf)
     final, places = _best(ops.reshape(survivors, (batch, classes * limit)), keepTopK)
@@ -197,7 +199,9 @@ def _across_classes(
         labels = ops.cast(order % divisor, dtypes.FLOAT32)
         sides = ops.concat([sides, ops.unsqueeze(labels, -1)], -1)
     # A box goes when it reaches the threshold, not only when it passes it.
-    kept = _suppress(sides, ranked, np.nextafter(np.float32(overlap), np.float32(-1)), limit)
+    kept = _suppress(
+        Suppress(limit), sides, ranked, np.nextafter(np.float32(overlap), np.float32(-1))
+    )
     chosen = _take(order, kept)
     numbers, labels = chosen / divisor, chosen % divisor
     boxes = _boxes_at(corners, image, numbers, labels)
@@ -221,10 +225,10 @@ def _best(keys: Value, most: int) -> tuple[Value, Value]:
     return ranked, _take(places, order)
 
 
-def _suppress(sides: Value, ranked: Value, overlap: float | np.floating, limit: Dim) -> Value:
+def _suppress(op: Suppress, sides: Value, ranked: Value, overlap: float | np.floating) -> Value:
     candidates = ops.reduce("sum", ops.cast(ranked > -math.inf, dtypes.INT64), [1], keep=False)
     rows = ops.copy(ops.transpose(sides, (0, 2, 1)))
-    return apply(Suppress(limit), rows, candidates, ops.constant(overlap, dtypes.FLOAT32))
+    return apply(op, rows, candidates, ops.constant(overlap, dtypes.FLOAT32))
 
 
 def _take(rows: Value, places: Value) -> Value:
@@ -241,10 +245,16 @@ def _halves(boxes: Value) -> tuple[Value, Value]:
     return ops.slice_axis(boxes, -1, 0, 2), ops.slice_axis(boxes, -1, 2, 2)
 
 
-def _sides(boxes: Value, extra: int = 0) -> Value:
+def _sides(boxes: Value) -> Value:
     """The lower corner, then the upper one."""
     a, b = _halves(boxes)
-    return ops.concat([ops.minimum(a, b), ops.maximum(a, b) + extra], -1)
+    return ops.concat([ops.minimum(a, b), ops.maximum(a, b)], -1)
+
+
+def _reaches(scores: Value, threshold: float, given_as: dtypes.DType) -> Value:
+    """The original compares in the scores' own type."""
+    with np.errstate(over="ignore"):
+        return scores >= float(np.asarray(threshold).astype(given_as))
 
 
 def _is_foreground(scores: Value, background: int) -> Value:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from glassrt import dtypes
 from glassrt import symbolic as sym
 from glassrt.errors import ModelError, ShapeError
 from glassrt.frontend.ops import activations, arithmetic, indexing, normalization, resize, shaping
@@ -11,7 +12,9 @@ from glassrt.ir import Value, ops
 
 @built_in("Clip_TRT")
 def clip(x: Value, *, clipMin: float | None = None, clipMax: float | None = None) -> Value:
-    return arithmetic.clip(x, clipMin, clipMax)
+    """As in the original, a NaN gives the lower bound."""
+    raised = x if clipMin is None else ops.where(x > clipMin, x, clipMin)
+    return arithmetic.clip(raised, None, clipMax)
 
 
 @built_in("LReLU_TRT")
@@ -31,7 +34,7 @@ def instance_normalization(
     *,
     scales: list[float],
     bias: list[float],
-    epsilon: float = 1e-5,
+    epsilon: float = 0.0,
     relu: int = 0,
     alpha: float = 0.0,
 ) -> Value:
@@ -50,7 +53,7 @@ def normalize(
     nbWeights: int = 1,
     acrossSpatial: int = 0,
     channelShared: int = 0,
-    eps: float = 1e-10,
+    eps: float = 0.0,
 ) -> Value:
     """`nbWeights` counts arrays of weights, of which there is always one."""
     require_floats(x=x)
@@ -87,13 +90,17 @@ def flatten_concat(first: Value, *others: Value, axis: int = 1, ignoreBatch: int
         for x in (first, *others)
     ]
     joined = ops.concat(rows, 2)
-    return ops.reshape(joined, (joined.shape[0], sym.product(joined.shape[1:]), 1, 1))
+    total = sym.product(joined.shape[1:])
+    return ops.reshape(joined, ops.with_dim((joined.shape[0], 1, 1, 1), min(axis, 3), total))
 
 
 @built_in("ResizeNearest_TRT")
 def resize_nearest(x: Value, *, scale: float) -> Value:
     _require_image(x)
-    return resize.upsample(x, [1.0, 1.0, scale, scale])
+    scales = ops.constant([1.0, 1.0, scale, scale], dtypes.FLOAT32)
+    return resize.resize(
+        x, None, scales, coordinate_transformation_mode="asymmetric", nearest_mode="floor"
+    )
 
 
 @built_in("SpecialSlice_TRT")
