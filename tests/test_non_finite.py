@@ -155,3 +155,35 @@ def test_fp8_leaves_the_zeros_out(target):
     expected = np.zeros(x.shape, bool)
     expected[0, :16, 1, 2] = True
     np.testing.assert_array_equal(np.isnan(engine.run({"x": x})["y"]), expected)
+
+
+def image_with_infinities():
+    x = normal(1, 2, 6, 8)
+    x[0, 0, 2, 3] = x[0, 1, 5, 7] = x[0, 1, 1, 1] = np.inf
+    return at_run_time(x)
+
+
+@pytest.mark.parametrize("sizes", [(11, 15), (2, 3)])
+@pytest.mark.parametrize("transform", ["half_pixel", "align_corners"])
+@pytest.mark.parametrize(
+    ("mode", "antialias"), [("linear", 0), ("linear", 1), ("cubic", 0), ("cubic", 1)]
+)
+def test_resize_reads_only_the_pixels_under_its_filter(mode, antialias, transform, sizes, target):
+    operands = [image_with_infinities(), None, None, np.int64([1, 2, *sizes])]
+    settings = {"mode": mode, "antialias": antialias, "coordinate_transformation_mode": transform}
+    check_node("Resize", operands, [{}], target, opset=19, **settings)
+
+
+@pytest.mark.parametrize("aligned", [0, 1])
+@pytest.mark.parametrize("padding", ["zeros", "border", "reflection"])
+def test_grid_sample_beyond_the_edges(padding, aligned, target):
+    operands = [image_with_infinities(), at_run_time(normal(1, 12, 12, 2))]
+    check_node("GridSample", operands, [{}], target, padding_mode=padding, align_corners=aligned)
+
+
+@pytest.mark.parametrize("ratio", [0, 2])
+def test_roi_align_leaves_out_the_samples_that_a_region_does_not_take(ratio, target):
+    regions = np.float32([[0, 0, 7, 5], [0.6, 0.6, 2.2, 1.7], [-6, -6, 14, 14], [4, 3, 6.1, 4.3]])
+    operands = [image_with_infinities(), at_run_time(regions), np.zeros(4, np.int64)]
+    settings = {"output_height": 2, "output_width": 2, "sampling_ratio": ratio}
+    check_node("RoiAlign", operands, [{}], target, opset=16, **settings)

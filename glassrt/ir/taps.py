@@ -18,6 +18,7 @@ from glassrt.ir.reader import Element, Reader
 _NAMES: dict[Any, str] = {function.numpy: name for name, function in FUNCTIONS.items()}
 _MIRRORED = {np.greater: np.less, np.greater_equal: np.less_equal}
 _GRID_CUBIC_A = -0.75
+_FAR = 2.0**20
 
 
 class Traced(np.lib.mixins.NDArrayOperatorsMixin):
@@ -67,13 +68,14 @@ class Interpolation:
             position = ((coordinate + 1) * size - 1) * 0.5
         if self.mode == "nearest":
             return [(self._folded(np.rint(position), size), None)]
-        if self.mode == "linear":
-            position = self._folded(position, size)
+        if self.mode == "linear" and self.padding == "border":
+            position = np.minimum(np.maximum(position, -_FAR), size + _FAR)  # it may be infinite
         low = np.floor(position)
         fraction = position - low
         if self.mode == "linear":
-            return linear_taps(low, fraction)
-        around = cubic_taps(low, fraction, _GRID_CUBIC_A)
+            around = linear_taps(low, fraction)
+        else:
+            around = cubic_taps(low, fraction, _GRID_CUBIC_A)
         return [(self._folded(place, size), weight) for place, weight in around]
 
     def _folded(self, position: Any, size: Any) -> Any:

@@ -80,6 +80,14 @@ ONNX Runtime |
 | Resize to the same size, with a scale or a `roi` | Resamples, as the standard does | \
 ONNX Runtime, which copies |
 | A NaN in ReduceMax, ReduceMin or a scatter's `max` | Gives NaN | ONNX Runtime |
+| An infinity or a NaN in Resize, RoiAlign, DeformConv or LRN | Reaches only outputs that read it \
+| ONNX Runtime, which can also spoil others, as along an axis that keeps its size |
+| MultiHeadAttention with `unidirectional`, and more keys than queries | A query sees the past and \
+the keys up to its own place, and the last query sees all, as on ONNX Runtime's CPU | \
+A mask that is aligned at the last key |
+| MultiHeadAttention with a past, but no present outputs | Attends to the past | \
+ONNX Runtime, which ignores it |
+| FusedMatMul with `transA` and a vector B | Transposes A | ONNX Runtime |
 | Clip with a bound left out | Keeps an infinity on that side | ONNX Runtime, which gives the \
 largest float |
 | Pow with a constant exponent of 0.5 or -0.5 | Takes a square root, so -∞ gives NaN | \

@@ -40,7 +40,7 @@ def roi_align(
     boxes = _boxes(x, ops.cast(rois, wide), 4) * spatial_scale - 0.5 * (transform == "half_pixel")
     images = ops.relabel(batch_indices, boxes.shape[:1], "one batch index for each region")
 
-    indices, weights, in_use, counts = [], [], [], []
+    indices, weights, in_use, counted, counts = [], [], [], [], []
     for axis, bins in enumerate((output_height, output_width)):
         size, start = x.shape[2 + axis], column(boxes, 1 - axis)
         extent = column(boxes, 3 - axis) - start
@@ -53,13 +53,14 @@ def roi_align(
         inner = clamp(position, 0, size - 1)
         fraction = inner - floor(inner)
         in_use.append(sample < count)
-        counted = in_use[-1] & (position >= -1) & (position <= size)
-        weights.append(ops.where(counted, ops.where(upper > 0, fraction, 1 - fraction), 0))
+        counted.append(in_use[-1] & (position >= -1) & (position <= size))
+        weights.append(ops.where(upper > 0, fraction, 1 - fraction))
         indices.append(clamp(as_index(inner) + upper, 0, size - 1))
         counts.append(ops.maximum(count, 0))
 
     pixels = _read(ops.cast(x, wide), images, indices)
     terms = pixels * ops.unsqueeze(weights[0], -1) * ops.unsqueeze(weights[1], -1)
+    terms = ops.where(ops.unsqueeze(counted[0] & counted[1], -1), terms, 0)
     samples = ops.unsqueeze(counts[0] * counts[1], -1)
     if mode == "avg":
         pooled = ops.reduce("sum", terms, _TAP_AXES) / ops.maximum(samples, 1)

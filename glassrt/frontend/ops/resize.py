@@ -185,15 +185,16 @@ def _resample(x: Value, axis: int, position: Value, stretch: Stretch, method: Me
     if method.mode == "nearest":
         return read(_nearest(position, stretch.scale, method.rounding))
     position = ops.cast(position, x.dtype)
-    if method.antialias and (stretch.scale.scalar or 0) < 1:
-        places, weights = _widened_taps(position, stretch, method)
-        weights = kept(places, weights)
-        weights /= ops.reduce("sum", weights, [1])
+    if method.antialias:
+        places, weights, real = _widened_taps(position, stretch, method)
         terms = read(places) * _along(weights, axis, x.rank + 1)
+        terms = ops.where(_along(real, axis, x.rank + 1), terms, 0)
         return ops.reduce("sum", terms, [axis + 1], keep=False)
     if method.mode == "linear":
         inner = clamp(position, 0, stretch.old - 1)
-        taps = linear_taps(*interpolation.whole_and_fraction(inner))
+        low, fraction = interpolation.whole_and_fraction(inner)
+        # The last pixel is read twice, and a weight of 0 would turn an infinity into a NaN.
+        taps = linear_taps(low, ops.where(low < stretch.old - 1, fraction, 0.5))
     else:
         taps = interpolation.cubic_taps(position, method.cubic_a)
         if method.exclude_outside:
@@ -214,18 +215,26 @@ def _nearest(position: Value, scale: Value, rounding: str) -> Value:
     return low if rounding == "floor" else high
 
 
-def _widened_taps(position: Value, stretch: Stretch, method: Method) -> tuple[Value, Value]:
-    """Places and weights, of shape [pixels, taps], under a filter that shrinking has widened."""
+def _widened_taps(position: Value, stretch: Stretch, method: Method) -> tuple[Value, ...]:
+    """Places, weights and which count, as [pixels, taps], under a filter that shrinking widens."""
     radius = 1 if method.mode == "linear" else 2
     reach: sym.Dim
     if stretch.scale.scalar:
-        reach = math.ceil(radius / stretch.scale.scalar)
+        reach = math.ceil(radius / min(stretch.scale.scalar, 1))
     else:  # the scale is at least (new - 1/2) / old
         widest = sym.floordiv(2 * radius * stretch.old, sym.maximum(2 * stretch.new - 1, 1))
         reach = sym.maximum(widest + 1, radius)
     position = ops.unsqueeze(position, 1)
     places = floor(position) + ops.cast(ops.iota(2 * reach, 1, 2) + (1 - reach), position.dtype)
-    distance = abs(places - position) * ops.cast(ops.minimum(stretch.scale, 1), position.dtype)
+    offset = (places - position) * ops.cast(ops.minimum(stretch.scale, 1), position.dtype)
     if method.mode == "linear":
-        return places, ops.maximum(1 - distance, 0)
-    return places, interpolation.cubic_weight(distance, method.cubic_a)
+        weights = ops.maximum(1 - abs(offset), 0)
+    else:
+        weights = interpolation.cubic_weight(abs(offset), method.cubic_a)
+    real = (offset > -radius) & (offset <= radius) & (places >= 0) & (places < stretch.old)
+    if not method.exclude_outside:  # the weights of what lies beyond an edge go to its pixel
+        for edge, beyond in ((0, places < 0), (stretch.old - 1, places >= stretch.old)):
+            outer = ops.reduce("sum", ops.where(beyond, weights, 0), [1])
+            weights += ops.where(ops.equal(places, edge), outer, 0)
+    weights = ops.where(real, weights, 0)
+    return places, weights / ops.reduce("sum", weights, [1]), real
