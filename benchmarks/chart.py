@@ -7,7 +7,7 @@ def draw(report, path):
     matplotlib.use("agg")
     from matplotlib import pyplot
 
-    rows = [row for row in report["rows"] if row["peer_us"]][::-1]
+    rows = [row for row in report["rows"] if row.get("peer_us")][::-1]
     figure, axes = pyplot.subplots(figsize=(8, 1.2 + 0.34 * len(rows)), layout="constrained")
     labels = [f"{row['model']}, batch {row['batch']}" for row in rows]
     bars = axes.barh(labels, [row["speedup"] for row in rows], color="#2a7ab0")

@@ -10,7 +10,8 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import compare, timing
+from benchmarks import engines, timing
+from benchmarks.rows import feed_for
 
 MODELS = ("resnet50", "bert-base", "vit-base")
 ROWS = [f"{name}:{precision}" for name in MODELS for precision in ("int8", "fp8")]
@@ -18,22 +19,22 @@ BATCH = 32
 
 
 def measure(name, precision, cache):
-    feed, samples = compare.feed_for(name, BATCH), [compare.feed_for(name, 1)]
-    engines = [
-        compare.build(name, [BATCH], cache, precision=precision, samples=samples)[0],
-        compare.build(name, [BATCH], cache)[0],
+    feed, samples = feed_for(name, BATCH), [feed_for(name, 1)]
+    pair = [
+        engines.build(name, [BATCH], cache, precision=precision, samples=samples)[0],
+        engines.build(name, [BATCH], cache)[0],
     ]
-    (ours, outputs), (half, half_outputs) = (timing.engine_launcher(e, feed) for e in engines)
+    (ours, outputs), (half, half_outputs) = (timing.engine_launcher(e, feed) for e in pair)
     rounds = [[timing.microseconds(launch) for launch in (ours, half)] for _ in range(3)]
     ours_us, half_us = (round(statistics.median(times), 1) for times in zip(*rounds))
     answers = {key: tensor.cpu().numpy() for key, tensor in half_outputs.items()}
     row = {"model": name, "precision": precision, "us": ours_us, "fp16_us": half_us}
     row |= {
         "speedup": round(half_us / ours_us, 3),
-        "error": compare.largest_error(outputs, answers),
+        "error": engines.largest_error(outputs, answers),
     }
     print(json.dumps(row), flush=True)
-    return row | {"steps": compare.timed_steps(engines[0], feed)}
+    return row | {"steps": engines.timed_steps(pair[0], feed)}
 
 
 def main():

@@ -3,29 +3,38 @@
 Peers compile side by side, but each first runs, and so tunes its kernels, with the GPU to itself.
 """
 
+import contextlib
+import functools
 import os
+import select
 import subprocess
 import sys
 
 
 class Peer:
-    def __init__(self, name, batch):
+    def __init__(self, name, batch, device="cuda"):
         self._process = subprocess.Popen(
-            [sys.executable, "-m", "benchmarks.peer", name, str(batch)],
+            [sys.executable, "-m", "benchmarks.peer", name, str(batch), device],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
             env={"TORCHINDUCTOR_COMPILE_THREADS": "2", "OMP_NUM_THREADS": "1", **os.environ},
         )
+        self._compiled = False
+
+    def is_compiled(self):
+        """Without waiting. It is also true once the peer has failed."""
+        return self._compiled or bool(select.select([self._process.stdout], [], [], 0)[0])
 
     def wait_until_compiled(self):
-        self._process.stdout.readline()
+        if not self._compiled:
+            self._process.stdout.readline()
+            self._compiled = True
 
     def microseconds(self):
         """None if the peer has failed; its traceback is on standard error."""
-        if self._process.poll() is not None:
-            return None
-        print(file=self._process.stdin, flush=True)
+        with contextlib.suppress(BrokenPipeError):
+            os.write(self._process.stdin.fileno(), b"\n")
         reply = self._process.stdout.readline()
         return float(reply) if reply else None
 
@@ -34,13 +43,26 @@ class Peer:
         self._process.wait()
 
 
-def serve(name, batch):
+def make(name, batch, device):
+    """The module, in FP16 on the device, and its arguments."""
+    import torch
+
+    from benchmarks import peer_heavy, peer_models, rows
+
+    if rows.is_heavy(name):
+        return peer_heavy.make(name, batch, device)
+    module, arguments = peer_models.make(name, batch)
+    layout = torch.channels_last_3d if arguments[0].ndim == 5 else torch.channels_last
+    return module.to(device).half().eval().to(memory_format=layout), arguments
+
+
+def serve(name, batch, device):
     replies = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
     import torch
     import torch._inductor.config
 
-    from benchmarks import peer_models, timing
+    from benchmarks import timing
 
     torch.backends.cudnn.benchmark = True
     torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
@@ -55,19 +77,20 @@ def serve(name, batch):
         return compiled
 
     with torch.no_grad():
-        module, arguments = peer_models.make(name, batch)
-        layout = torch.channels_last_3d if arguments[0].ndim == 5 else torch.channels_last
-        module = module.cuda().half().eval().to(memory_format=layout)
+        module, arguments = make(name, batch, device)
         compiled = torch.compile(module, backend=inductor_then_wait, dynamic=False)
         for _ in range(3):
             compiled(*arguments)
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            compiled(*arguments)
-    print(timing.microseconds(graph.replay), file=replies)
-    for _ in sys.stdin:
-        print(timing.microseconds(graph.replay), file=replies)
+        launch = functools.partial(compiled, *arguments)
+        if device == "cuda":
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph):
+                launch()
+            launch = graph.replay
+        print(timing.TIMERS[device](launch), file=replies)
+        for _ in sys.stdin:
+            print(timing.TIMERS[device](launch), file=replies)
 
 
 if __name__ == "__main__":
-    serve(sys.argv[1], int(sys.argv[2]))
+    serve(sys.argv[1], int(sys.argv[2]), sys.argv[3])

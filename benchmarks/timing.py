@@ -1,6 +1,7 @@
 """The one way in which both sides are timed."""
 
 import statistics
+import timeit
 
 import torch
 
@@ -24,6 +25,25 @@ def microseconds(launch, samples=20):
     return statistics.median(times)
 
 
+def host_microseconds(launch):
+    """One launch on the CPU: enough to try the benchmark out, not to measure."""
+    return timeit.timeit(launch, number=1) * 1e6
+
+
+TIMERS = {"cuda": microseconds, "cpu": host_microseconds}
+
+
+def host_launcher(engine, feed):
+    """As `engine_launcher`, for the cpu target."""
+    outputs = {}
+    inputs = {spec.name: feed[spec.name].astype(spec.dtype) for spec in engine.inputs}
+
+    def launch():
+        outputs.update({key: torch.tensor(array) for key, array in engine.run(inputs).items()})
+
+    return launch, outputs
+
+
 def engine_launcher(engine, feed):
     """Binds the engine to GPU tensors. Returns the launch, and the tensors that it fills."""
 
@@ -39,6 +59,9 @@ def engine_launcher(engine, feed):
     binding = context.bind(inputs, outputs)
     stream = torch.cuda.current_stream().cuda_stream
     return lambda: binding.launch(stream), outputs
+
+
+LAUNCHERS = {"cuda": engine_launcher, "cpu": host_launcher}
 
 
 def ceilings():
