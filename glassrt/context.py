@@ -68,6 +68,7 @@ class Context:
         self._capacities: dict[tuple[Program, str], int] = {}
         self._last: Program | None = None
         self._bound: weakref.WeakSet[Program] = weakref.WeakSet()
+        self._alarms: list[Alarm] = []  # the executors', if the settings ask for them
         self._closed = False
         if engine._programs.general is not None:
             self._executor(engine._programs.general)
@@ -140,6 +141,7 @@ class Context:
         self._closed = True
         while self._executors:
             self._executors.popitem()[1].close()
+        self._alarms = []
         self._settings = RunSettings()  # lets go of the arena
 
     def __enter__(self) -> Context:
@@ -151,11 +153,6 @@ class Context:
     def _require_open(self) -> None:
         if self._closed:
             raise GlassError("the context, or its engine, is closed")
-
-    def _alarms(self) -> list[Alarm]:
-        """Of the launches so far, if the settings ask for alarms."""
-        alarms = (x.alarm for x in self._executors.values() if isinstance(x, PlanExecutor))
-        return [alarm for alarm in alarms if alarm.address]
 
     def _launcher(
         self, inputs: Mapping[str, Any], outputs: Mapping[str, Any]
@@ -177,6 +174,8 @@ class Context:
         if program not in self._executors:
             self._executors = {p: e for p, e in self._executors.items() if self._may_run(p)}
             self._executors[program] = self._new_executor(program)
+            alarms = (x.alarm for x in self._executors.values() if isinstance(x, PlanExecutor))
+            self._alarms = [alarm for alarm in alarms if alarm.address]
         return self._executors[program]
 
     def _may_run(self, program: Program) -> bool:

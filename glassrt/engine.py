@@ -319,7 +319,8 @@ def load(
         label, stored = "the engine", engine_file.from_bytes(bytes(path))
     else:
         label, stored = str(path), engine_file.read(Path(path))
-    wanted = stored.built_for if str(target).lower() == "stored" else target
+    as_stored = str(target).lower() == "stored"
+    wanted = stored.built_for if as_stored else target
     here = _target(wanted, device, cache_dir, progress, plugins)
     needed = f"sm_{here.architecture}" if here.architecture else here.name
     reason = stored.stale or (
@@ -335,7 +336,7 @@ def load(
         here.plugins.require(stored.options.plugins, f"rebuilding it for {needed} needs that")
         notice(f"{label} {reason}; rebuilding it for {needed}")
     plan = None if reason else stored.plan
-    if plan and rebuild:
+    if plan and rebuild and not as_stored:
         plan = _with_fault_checks(plan, stored.source, options, here, label)
     ready = PlanProgram(plan, stored.source, here, limit) if plan else None
     for library in here.plugins.tensorrt_libraries if ready else ():

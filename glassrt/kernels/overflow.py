@@ -24,13 +24,15 @@ _NOTE = '''def note_overflow(x, inside):
     else:
         tl.inline_asm_elementwise(
             """{ .reg .pred p; .reg .f32 size; abs.f32 size, $1; setp.ge.f32 p, size, 65520.0;
-            setp.lt.and.f32 p, size, $2, p; selp.b32 $0, 1, 0, p;
+            setp.lt.and.f32 p, size, $2, p; selp.b32 $0, 0x3c00, 0, p;
             or.b32 overflowed, overflowed, $0; }""",
             "=r,f,f", [x, tl.where(inside, float("inf"), 0.0)], tl.int32, is_pure=False, pack=1)'''
 
+# The mask is 1.0 in both halves, so that a negative zero does not count.
 _REPORT = '''def report_overflow(status, alarm, code):
     tl.inline_asm_elementwise(
-        """{ .reg .pred p; .reg .s64 code; setp.ne.b32 p, overflowed, 0; cvt.s64.s32 code, $3;
+        """{ .reg .pred p; .reg .s64 code; cvt.s64.s32 code, $3;
+        and.b32 overflowed, overflowed, 0x3c003c00; setp.ne.b32 p, overflowed, 0;
         @p red.global.max.s64 [$1], code; @p st.global.b32 [$2], $3;
         mov.b32 overflowed, 0; mov.b32 $0, 0; }""",
         "=r,l,l,r", [status.to(tl.int64), alarm.to(tl.int64), code], tl.int32,

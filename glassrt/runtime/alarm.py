@@ -23,6 +23,9 @@ class Alarm:
         self._word = ctypes.c_int32.from_address(self.address) if memory else ctypes.c_int32()
         self._word.value = 0
 
+    def is_alive(self) -> bool:
+        return self._memory is not None and self._memory.is_alive()
+
     def take(self) -> InputError | None:
         """The latest fault since the previous call. A lack of room is left to `result_sizes`."""
         status = self._word.value

@@ -46,6 +46,9 @@ class HostMemory(Protocol):
     address: int
     nbytes: int
 
+    def is_alive(self) -> bool:
+        """A caller may reset the GPU, which takes the memory with it."""
+
 
 class Device:
     """Its calls happen in order. `download` and `execute` return when the work is done."""

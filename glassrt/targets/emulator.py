@@ -53,6 +53,9 @@ class _HostMemory:
         self._block = _aligned_block(nbytes)
         self.address, self.nbytes = self._block.ctypes.data, nbytes
 
+    def is_alive(self) -> bool:
+        return True
+
 
 def _launch(command: Launch) -> None:
     parts = [a.part if isinstance(a, Window) else a for a in command.arguments]

@@ -15,7 +15,7 @@ from glassrt.errors import GlassError, InputError
 from glassrt.runtime.alarm import Alarm
 from glassrt.runtime.program import RunSettings, Shapes
 from glassrt.trt.basics import Dims, PointsToRelease8, Scoped
-from glassrt.trt.devices import HostDevice, device_of
+from glassrt.trt.devices import device_of
 from glassrt.trt.interfaces import IOutputAllocator, IProfiler
 from glassrt.trt.logs import ILogger, fail
 from glassrt.trt.prepared import Prepared, element_strides, is_counted
@@ -45,7 +45,7 @@ class IExecutionContext(PointsToRelease8, Scoped):
         self._logger = engine._logger
         self._context = engine.glassrt_engine._new_context(RunSettings(alarm=True))
         self._device = device_of(engine.glassrt_engine)
-        weakref.finalize(self, _log_last_faults, self._context, self._device, self._logger)
+        weakref.finalize(self, _log_last_faults, self._context, self._logger)
         self._addresses = dict.fromkeys(engine._names, 0)
         self._allocators: dict[str, IOutputAllocator] = {}
         self._prepared: OrderedDict[Hashable, Prepared] = OrderedDict()
@@ -220,7 +220,7 @@ class IExecutionContext(PointsToRelease8, Scoped):
 
     def _log_earlier_faults(self) -> None:
         """Of runs that the script waited for by itself. They do not count against this call."""
-        for alarm in self._context._alarms():
+        for alarm in self._context._alarms:
             _log_fault(alarm, self._logger)
 
     def _select(self, profile: int) -> None:
@@ -332,9 +332,9 @@ def _log_fault(alarm: Alarm, logger: ILogger) -> None:
         fail(logger, f"the outputs of a run that was queued earlier are wrong: {error}")
 
 
-def _log_last_faults(context: Context, device: HostDevice, logger: ILogger) -> None:
-    for alarm in context._alarms():
-        if device.can_reach(alarm.address):  # a script may have reset the GPU by now
+def _log_last_faults(context: Context, logger: ILogger) -> None:
+    for alarm in context._alarms:
+        if alarm.is_alive():
             _log_fault(alarm, logger)
 
 

@@ -195,6 +195,27 @@ def test_samples_reach_each_plugin_through_the_layers_before_it(kernel_target, t
     assert "no sample has shapes that the engine takes" in warning
 
 
+def test_an_operand_that_overflows_moves_its_node_to_a_wider_format(kernel_target, tmp_path):
+    plugin = plugin_file(tmp_path, HALVE.format(in_half="pass") + REFERENCE)
+    engine, formats, _ = build(two_halvings(), plugin, kernel_target)
+    assert "fp16" in formats[0]
+    x = normal(4, 32, scale=1e6)
+    with pytest.warns(glassrt.GlassWarning, match="too large for FP16"):
+        y = engine.run({"x": x})["y"]
+    half = np.concatenate([x @ W / 2] * 2)
+    assert_matches({"y": y}, {"y": half @ W / 2 @ W}, TOLERANCE["fp16"])
+
+
+@pytest.mark.filterwarnings("ignore::glassrt.GlassWarning")
+def test_an_operand_that_overflows_the_only_format_is_an_error(target, tmp_path):
+    plugin = plugin_file(tmp_path, changed(HALVE.format(in_half="pass"), '"fp32", ', ""))
+    proto = model("(float[3] x) => (y) { [first] y = my.Halve(x) }")
+    engine = glassrt.build(proto, "fp16", target=target, plugins=[plugin], opt_level=0)
+    assert engine.run({"x": [2, np.inf, -65504]})["y"].tolist() == [1, np.inf, -32752]
+    with pytest.raises(glassrt.InputError, match=r'node "first".*no format'):
+        engine.run({"x": [2, 1e5, 0]})
+
+
 def test_a_refit_keeps_the_format_and_runs_nothing(kernel_target, tmp_path, monkeypatch):
     plugin = plugin_file(tmp_path, HALVE.format(in_half="value += 1") + REFERENCE)
     engine, _, _ = build(two_halvings(), plugin, kernel_target)

@@ -31,6 +31,10 @@ class PinnedMemory:
         self.address = int(check(returned, f"pinning {nbytes:,} bytes"))
         self._bytes = bytes_at(Region(self.address, nbytes))
         context.release_with(self, cu.cuMemFreeHost, self.address)
+        self._context = context
+
+    def is_alive(self) -> bool:
+        return self._context.is_alive()
 
     def array(self, offset: int, dtype: DType, shape: Sequence[int]) -> np.ndarray:
         """A view, valid only while this object lives."""
