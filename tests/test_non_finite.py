@@ -187,3 +187,10 @@ def test_roi_align_leaves_out_the_samples_that_a_region_does_not_take(ratio, tar
     operands = [image_with_infinities(), at_run_time(regions), np.zeros(4, np.int64)]
     settings = {"output_height": 2, "output_width": 2, "sampling_ratio": ratio}
     check_node("RoiAlign", operands, [{}], target, opset=16, **settings)
+
+
+def test_a_convolution_over_images_that_the_data_counts(target):
+    text = """(float[3, 8, 3] x, bool[3] keep) => (y) {
+        kept = Compress<axis=0>(x, keep)  y = ConvTranspose<strides=[2]>(kept, w) }"""
+    feed = {"x": spoiled(normal(3, 8, 3), count=6), "keep": np.array([True, False, True])}
+    check(model(text, w=normal(8, 4, 3)), feed, target=target)
