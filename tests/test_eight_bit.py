@@ -1,6 +1,7 @@
 """INT8 and FP8: models that are already quantized, and plain ones that are calibrated."""
 
 import json
+import re
 
 import ml_dtypes
 import numpy as np
@@ -11,6 +12,7 @@ from onnxruntime import quantization
 import glassrt
 from glassrt.accuracy.histogram import Histogram
 from glassrt.kernels.contraction_tactics import ContractionTactic
+from glassrt.runtime.target import gpu_architecture
 from tests.marks import thorough
 from tests.support import SampleReader, assert_matches, model, normal, oracle, relative_error
 
@@ -248,6 +250,46 @@ def test_a_model_quantized_to_fp8(precision, target):
     engine = build(proto, precision, target)
     assert error_of(engine, proto, {"x": normal(19, 64)}) < 1e-2
     assert ("matmul_fp8" in kernel_names(engine)) == (precision == "fp8" and target != "cpu")
+
+
+def long_fp8_sum(op):
+    """Sums of 16,384 positive products, over which a short accumulator's losses add up."""
+    shapes = {"MatMul": ((128, 16384), (16384, 64)), "Conv": ((1, 1024, 11, 11), (64, 1024, 4, 4))}
+    rng, float8 = np.random.default_rng(0), ml_dtypes.float8_e4m3fn
+    x, w = (rng.random(shape).astype(float8) for shape in shapes[op])
+    inputs, feed = f"(float{list(x.shape)} x) => (y)", {"x": x.astype(np.float32)}
+    proto = model(
+        f"""{inputs} {{ q = QuantizeLinear(x, s, zero)  a = DequantizeLinear(q, s)
+            b = DequantizeLinear(w, s)  y = {op}(a, b) }}""",
+        21,
+        s=1.0,
+        zero=np.zeros((), float8),
+        w=w,
+    )
+    plain = model(f"{inputs} {{ y = {op}(x, w) }}", w=w.astype(np.float32))
+    return proto, feed, oracle(plain)(feed)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("op", ["MatMul", "Conv"])
+@pytest.mark.parametrize(("depth", "copy_engine"), [(32, 0), (64, 0), (128, 1), (256, 0), (256, 1)])
+def test_long_fp8_sums_are_kept_in_fp32(op, depth, copy_engine, tactic_order):
+    if depth > 128 and gpu_architecture(0) != 90:
+        pytest.skip("only Hopper is given such deep tiles")
+    tactic_order(lambda _: [ContractionTactic(64, 64, depth, stages=3, copy_engine=copy_engine)])
+    proto, feed, expected = long_fp8_sum(op)
+    engine = build(proto, "fp8", "cuda")
+    assert any(name.endswith("_fp8") for name in kernel_names(engine))
+    assert_matches(engine.run(feed), expected, 2e-3)
+
+
+@pytest.mark.parametrize(("op", "card"), [("MatMul", "sm_89"), ("Conv", "sm_90")])
+def test_fp8_kernels_ask_for_short_sums(op, card):
+    engine = glassrt.build(long_fp8_sum(op)[0], "fp8", target=card)
+    source = "".join(kernel["source"] for kernel in engine.describe()["kernels"])
+    limits = re.findall(r"max_num_imprecise_acc=(\d+)", source)
+    assert len(limits) == source.count("tl.dot(") > 0
+    assert max(map(int, limits)) <= 128
 
 
 def test_ranges_are_never_made_up():

@@ -15,7 +15,7 @@ from glassrt.ir import Value
 from glassrt.ir.ops.linear import SUM_TYPES, Contraction, NormedMatMul
 from glassrt.ir.reader import Element
 from glassrt.kernels.contraction_tactics import ContractionTactic, Problem, ranked_tactics
-from glassrt.kernels.descriptors import Matrix, is_aligned, matrix_at, matrix_read
+from glassrt.kernels.descriptors import Matrix, can_describe, matrix_at, matrix_read
 from glassrt.kernels.hardware import Hardware
 from glassrt.kernels.matrix_vector import (
     MOST_VECTORS,
@@ -26,7 +26,7 @@ from glassrt.kernels.matrix_vector import (
 from glassrt.kernels.partial_results import PartialResults
 from glassrt.kernels.source import BEFORE_WAIT, Code
 from glassrt.kernels.template import Sizes, Template, size_at
-from glassrt.kernels.tensor_cores import added_product, operand_tile
+from glassrt.kernels.tensor_cores import SHORT_SUM, added_product, operand_tile, sums_in_two_stages
 from glassrt.kernels.triton_types import register_type
 from glassrt.kernels.writer import KernelWriter
 from glassrt.symbolic import Dim
@@ -91,7 +91,7 @@ class ContractionTemplate(Template):
 
             matrix = matrix_read(self.group, access, rows, p.k) if isinstance(p.k, int) else None
             fits = matrix and self.precision.storage(matrix.value) == self.dtype
-            return matrix if matrix and fits and is_aligned(matrix, self.dtype) else None
+            return matrix if matrix and fits and can_describe(matrix, self.dtype) else None
 
         return plain(self.op.left, p.m), plain(self.op.right, p.n)
 
@@ -103,7 +103,7 @@ class ContractionTemplate(Template):
 
         dtype = self.precision.storage(value)
         matrix = matrix_at(locate, self.sizes.m, self.sizes.n) if dtype in _COPIED_RESULTS else None
-        return matrix if matrix and is_aligned(matrix, dtype) else None
+        return matrix if matrix and can_describe(matrix, dtype) else None
 
     def _epilogue_reads_tile(self) -> bool:
         size, members = self.group.root.output.size, self.group.members
@@ -129,6 +129,7 @@ class ContractionTemplate(Template):
             can_split=isinstance(p.k, int),
             plain_operands=sum(matrix is not None for matrix in self.matrices),
             reads_tile=self._epilogue_reads_tile(),
+            two_stages=sums_in_two_stages(self.dtype, self.hardware),
         )
 
     def tactics(self, sizes: Sizes) -> list[ContractionTactic | VectorTactic]:
@@ -171,11 +172,12 @@ class ContractionTemplate(Template):
         kernel.line(f"{name} = tl.zeros([{rows}, {columns}], {register_type(self.sum_type)})")
         return name
 
-    def add_product(self, kernel: KernelWriter, total: str, left: str, right: str) -> None:
+    def add_product(
+        self, kernel: KernelWriter, total: str, left: str, right: str, depth: int = SHORT_SUM
+    ) -> None:
         mode = self.precision.mode_of(self.group.root)
-        kernel.line(
-            f"{total} = {added_product(total, left, right, mode, self.dtype, self.hardware)}"
-        )
+        code = added_product(total, left, right, depth, mode, self.dtype, self.hardware)
+        kernel.line(f"{total} = {code}")
 
     @contextlib.contextmanager
     def product_tile(
@@ -210,7 +212,7 @@ class ContractionTemplate(Template):
                 left = self._operand(kernel, tactic, 0, strips[0], segment, block)
                 rights = [self._operand(kernel, tactic, 1, s, segment, block) for s in strips]
                 for strip, right in zip(strips, rights):
-                    self.add_product(kernel, strip.total, left, right)
+                    self.add_product(kernel, strip.total, left, right, tactic.k)
 
         kernel.load_early = tactic.m * tactic.n <= _EARLY_LOADS_PER_THREAD * 32 * tactic.warps
         kernel.load_vectors_early = tactic.n <= 4 * _EARLY_LOADS_PER_THREAD  # a thread has n/4
@@ -253,7 +255,7 @@ class ContractionTemplate(Template):
             rows, columns, dtype = self.sizes.m, self.sizes.n, self.precision.storage(value)
             matrix = Matrix(value, 0, rows, columns, columns)
             plain = offset == at[1] * columns + at[2] and value.size == rows * columns
-            if not (plain and dtype in _COPIED_RESULTS and is_aligned(matrix, dtype)):
+            if not (plain and dtype in _COPIED_RESULTS and can_describe(matrix, dtype)):
                 return None
             source, place = kernel.descriptor(matrix, corner, tactic.m, strip.width)
             return f"{source}.load({place})"

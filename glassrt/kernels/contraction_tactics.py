@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from glassrt.ir.ops.moments import PIXELS_PER_SLOT
 from glassrt.kernels.hardware import Hardware
 from glassrt.kernels.template import Tactic, ceil_div, power_of_two_above
+from glassrt.kernels.tensor_cores import SHORT_SUM
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,7 @@ class Problem:
     plain_operands: int  # how many the copy engine can load
     reads_tile: bool = False  # the epilogue does, as for a residual
     gathers_moments: bool = False
+    two_stages: bool = False  # a short sum has an accumulator of its own, as in FP8
 
     @property
     def mostly_epilogue(self) -> bool:
@@ -78,6 +80,7 @@ _TILES = (
     *((256, n, 8) for n in (64, 128)),
 )
 _WARP_GROUP_ROWS = 64
+_MOST_REGISTERS = 200  # of 255; the rest go to the epilogue
 _LONG_SUM = 6000  # as in 3-D convolutions, where even large tiles gain from being split
 
 
@@ -103,6 +106,8 @@ def _tactics(problem: Problem, hardware: Hardware) -> Iterator[ContractionTactic
     most_k = max(most_k, 32 // problem.itemsize)  # one instruction sums 32 bytes
     depths = {min(max(16, nbytes // problem.itemsize), most_k) for nbytes in (64, 128, 256, 512)}
     least_m = PIXELS_PER_SLOT if problem.gathers_moments else 0
+    if problem.two_stages and hardware.architecture != 90:  # there, a short sum is a whole tile
+        depths = {min(depth, SHORT_SUM) for depth in depths}
     long = problem.k >= _LONG_SUM
     tiles = _TILES + ((256, 32, 4),) * (most_n == 32 and problem.k > 512)
     all_splits = (1, 2, 3, 4, 6, 8) + (9,) * long
@@ -132,7 +137,29 @@ def _tactics(problem: Problem, hardware: Hardware) -> Iterator[ContractionTactic
                 # A plain load would move the sums through shared memory, four bytes for each.
                 whole = (t for t in options[1:] if t.splits == 1 and t.n >= 64)
                 options += [replace(t, copy_engine=3) for t in whole]
-            yield from (t for t in options if _shared_bytes(t, problem) <= hardware.shared_bytes)
+            yield from (t for t in options if _fits(t, problem, hardware))
+
+
+def _fits(tactic: ContractionTactic, problem: Problem, hardware: Hardware) -> bool:
+    spills = problem.two_stages and _registers(tactic, problem, hardware) > _MOST_REGISTERS
+    return not spills and _shared_bytes(tactic, problem) <= hardware.shared_bytes
+
+
+def _registers(tactic: ContractionTactic, problem: Problem, hardware: Hardware) -> float:
+    """A thread's accumulators and addresses in an FP8 kernel, as fitted to compiled ones."""
+    copied = problem.plain_operands if tactic.copy_engine else 0
+    vectors = (tactic.m + tactic.n, tactic.m, 0)[copied] * tactic.k / 16
+    others = 16 if problem.reads_tile or tactic.k > SHORT_SUM else 0
+    return (_sums(tactic, problem, hardware) + 5 * vectors) / (32 * tactic.warps) + others
+
+
+def _sums(tactic: ContractionTactic, problem: Problem, hardware: Hardware) -> int:
+    """The registers that a program's accumulators take."""
+    if not problem.two_stages:
+        return tactic.m * tactic.n
+    # Hopper's short sums are for one instruction's rows at a time.
+    rows = min(tactic.m, 16 * tactic.warps) if hardware.architecture == 90 else tactic.m
+    return tactic.m * tactic.n + rows * tactic.widths[0]
 
 
 def _with_copy_engine(
@@ -165,7 +192,7 @@ def _shared_bytes(tactic: ContractionTactic, problem: Problem) -> int:
 
 def _together(tactic: ContractionTactic, problem: Problem, hardware: Hardware) -> int:
     """How many programs fit on one multiprocessor."""
-    registers = tactic.m * tactic.n + 32 * tactic.warps * 64
+    registers = _sums(tactic, problem, hardware) + 32 * tactic.warps * 64
     return min(hardware.shared_bytes // _shared_bytes(tactic, problem), 65536 // registers)
 
 

@@ -19,6 +19,7 @@ from glassrt.symbolic import Dim, Source
 from glassrt.symbolic.indexing import Index, Within, ravel
 
 _ALIGNMENT = 16
+_MOST_ELEMENTS = (1 << 31) - 1  # from one row to the next
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,11 @@ class Matrix:
     rows: Dim
     columns: Dim
     stride: Dim
+
+    @property
+    def limits(self) -> list[Dim]:
+        """The driver describes the matrix only if each is at least 0. Rows may not overlap."""
+        return [self.stride - self.columns, _MOST_ELEMENTS - self.stride]
 
 
 @dataclass(frozen=True)
@@ -93,13 +99,16 @@ def matrix_at(
     offset = ravel(index, value.shape)
     start = sym.substitute(offset, {row: 0, column: 0})
     stride = sym.exact_quotient(offset - start - column.expr, row.expr)
-    if stride is None or stride == 0 or on_device(start, stride, rows, columns):
-        return None
-    if any(s.source is Source.INDEX for s in sym.symbols_in(stride)):
+    if stride is None or any(s.source is Source.INDEX for s in sym.symbols_in(stride)):
         return None
     return Matrix(value, start, rows, columns, stride)
 
 
-def is_aligned(matrix: Matrix, dtype: DType) -> bool:
+def can_describe(matrix: Matrix, dtype: DType) -> bool:
+    """Limits that only the shapes of a run can settle are left to the kernel's guard."""
     sizes = (matrix.offset, matrix.stride, matrix.columns)
+    if on_device(matrix.rows, *sizes) or 0 in (matrix.rows, matrix.columns):
+        return False
+    if not sym.provably_le(0, matrix.stride) or any(sym.span(x)[1] < 0 for x in matrix.limits):
+        return False
     return all(sym.modulo(size * dtype.itemsize, _ALIGNMENT) == 0 for size in sizes)

@@ -9,6 +9,14 @@ from glassrt.kernels.hardware import Hardware
 from glassrt.kernels.writer import KernelWriter
 from glassrt.symbolic.indexing import Within
 
+# The most FP8 products that are summed in a short accumulator before they move to FP32.
+SHORT_SUM = 128
+
+
+def sums_in_two_stages(dtype: DType, hardware: Hardware) -> bool:
+    """Ada's and Hopper's tensor cores keep only about 14 bits of a sum of FP8 products."""
+    return dtype == dtypes.FLOAT8 and hardware.architecture in (89, 90)
+
 
 def operand_tile(
     kernel: KernelWriter, element: Element, dtype: DType, shape: tuple[int, int], *inside: Within
@@ -18,8 +26,14 @@ def operand_tile(
 
 
 def added_product(
-    total: str, left: str, right: str, mode: str, dtype: DType, hardware: Hardware
+    total: str, left: str, right: str, depth: int, mode: str, dtype: DType, hardware: Hardware
 ) -> str:
+    if sums_in_two_stages(dtype, hardware):
+        option = f"max_num_imprecise_acc={min(depth, SHORT_SUM)}"
+        if hardware.architecture == 90:
+            return f"tl.dot({left}, {right}, {total}, {option})"
+        # On Ada the option only stops Triton from folding the addition into the product.
+        return f"{total} + tl.dot({left}, {right}, {option})"
     if dtype == dtypes.INT8 and not hardware.tensor_cores:
         # Triton cannot multiply bytes there. FP32 holds a tile's sum of up to 1,024 exactly.
         floats = ", ".join(f"{tile}.to(tl.float16)" for tile in (left, right))

@@ -147,6 +147,7 @@ class KernelWriter(SourceWriter):
         native = self._is_native_float8(matrix.value)
         element = "fp8e4nv" if native else self.pointer_type(matrix.value)[1:]
         key = Descriptor(matrix, (rows, columns), element)
+        self.guard += matrix.limits
         start = matrix.offset + corner[0] * matrix.stride + corner[1]
         for offset in (start, start + (rows - 1) * matrix.stride + columns - 1):
             self._touch(matrix.value, offset)
