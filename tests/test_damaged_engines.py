@@ -147,9 +147,9 @@ def pad_to_terabytes(stored):
     recipes[0] = {"Recipe": inner["Recipe"] | fields}
 
 
-def double_a_dim_again_and_again(stored):
+def square_a_dim_again_and_again(stored):
     for _ in range(60):
-        last = {"dim": [[1, len(stored["atoms"]) - 1]]}
+        last = {"dim": [[1, *[len(stored["atoms"]) - 1] * 2]]}
         stored["atoms"].append(["max", last, last])
 
 
@@ -162,7 +162,7 @@ def shrink_a_weights_buffer(stored):
     ("change", "words"),
     [
         (pad_to_terabytes, "would make an array of shape"),
-        (double_a_dim_again_and_again, "formulas of its dims are too long"),
+        (square_a_dim_again_and_again, "formulas of its dims are too long"),
         (shrink_a_weights_buffer, "bytes, its buffer 4"),
         (lambda stored: first(stored, "BufferArgument").update(buffer=-1), "buffer -1"),
         (lambda stored: first(stored, "Variant").update(kernel=99), "kernel 99"),

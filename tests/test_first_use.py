@@ -8,7 +8,7 @@ import glassrt
 from glassrt import trt
 from glassrt.serving.protocol import tensor_metadata
 from tests.command_line import glassrt_command
-from tests.support import assert_matches, model, normal
+from tests.support import assert_matches, model, normal, oracle
 
 pytestmark = pytest.mark.filterwarnings("ignore::glassrt.GlassWarning")
 
@@ -131,12 +131,17 @@ def test_dims_that_a_shape_input_decides_are_short(tmp_path, target):
 
 
 def test_a_shape_whose_formula_would_explode_is_compiled_for_the_inputs():
-    slices = " ".join(f"t{n + 1} = Slice(t{n}, start, end)" for n in range(20))
-    proto = model(f"(float[n] t0, int64[1] start, int64[1] end) => (float[m] t20) {{ {slices} }}")
+    squares = " ".join(
+        f"s{n} = Shape(t{n})  r{n} = Tile(t{n}, s{n})  t{n + 1} = Slice(r{n}, start, end)"
+        for n in range(20)
+    )
+    proto = model(
+        f"(float[n] t0) => (float[m] t20) {{ {squares} }}", start=np.int64([1]), end=np.int64([9])
+    )
     with pytest.warns(glassrt.GlassWarning, match="first use.*formula .* is too long"):
         engine = glassrt.build(proto, target="cpu")
-    x = normal(70)
-    assert_matches(engine.run({"t0": x, "start": [2], "end": [-1]}), {"t20": x[40:-20]})
+    feed = {"t0": normal(5)}
+    assert_matches(engine.run(feed), oracle(proto)(feed))
 
 
 def test_a_model_that_onnx_fails_to_infer_is_refused_by_the_import():

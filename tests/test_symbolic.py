@@ -144,10 +144,16 @@ class TritonInt(int):
     """Division rounds toward zero."""
 
     def __floordiv__(self, other):
-        return TritonInt(abs(int(self)) // other * (-1 if int(self) < 0 else 1))
+        return TritonInt(abs(int(self)) // int(other) * (-1 if int(self) < 0 else 1))
 
     def __mod__(self, other):
         return self - self // other * other
+
+    def __rfloordiv__(self, other):
+        return TritonInt(other) // self
+
+    def __rmod__(self, other):
+        return TritonInt(other) % self
 
     def to(self, dtype):
         return self
@@ -159,7 +165,7 @@ for _name in ("add", "radd", "sub", "rsub", "mul", "rmul", "lt"):
 
 
 class Language:
-    int32 = None
+    int32 = int64 = None
     minimum = staticmethod(lambda a, b: TritonInt(min(a, b)))
     maximum = staticmethod(lambda a, b: TritonInt(max(a, b)))
 

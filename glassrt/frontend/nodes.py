@@ -15,7 +15,7 @@ import glassrt.frontend.ops  # noqa: F401 (fills the registry)
 from glassrt.abridging import abridged
 from glassrt.dtypes import DType
 from glassrt.errors import GlassError, ModelError, UnsupportedError, notice
-from glassrt.frontend import function_bodies, limits, plugin_nodes
+from glassrt.frontend import function_bodies, limits, loose_axes, plugin_nodes
 from glassrt.frontend.model_file import numpy_dtype, tensor_data
 from glassrt.frontend.order import runnable_order, subgraphs
 from glassrt.frontend.registry import (
@@ -157,6 +157,8 @@ class NodeImporter:
                 NodeSite(self, node, names, opsets, caller or node_name(node)).convert()
         finally:
             self.depth -= 1
+        for name in outputs:
+            loose_axes.require_present(names.get(_loose_key(name), ()))
         return [_look_up(names, name, "an output") for name in outputs]
 
     def constant(self, tensor: onnx.TensorProto) -> Value:
@@ -211,6 +213,7 @@ class NodeSite:
         self.importer.path.append(node_name(self.node))
         try:
             results = self._results()
+            self._follow_loose_axes(results)
             for name, result in zip(self.node.output, results):
                 if name and isinstance(result, Value):
                     limits.check_result(name, result)
@@ -231,6 +234,14 @@ class NodeSite:
             raise self._located(UnsupportedError(f"its outputs {wanted} are not supported"))
         self.names.update((name, value) for name, value in zip(self.node.output, results) if name)
         name_new_nodes([*_flatten(results), *scope.effects[earlier_effects:]], (self.origin,))
+
+    def _follow_loose_axes(self, results: tuple[Any, ...]) -> None:
+        node = self.node
+        given = [self.names.get(_loose_key(name), ()) for name in node.input]
+        if _domain(node.domain) or not results or not node.output:
+            loose_axes.require_present([axis for axes in given for axis in axes])
+        elif loose := loose_axes.passed_on(node, self.label, self.inputs, given, results[0]):
+            self.names[_loose_key(node.output[0])] = loose
 
     def call(self, graph: onnx.GraphProto, inputs: Sequence[Any]) -> list[Any]:
         if len(inputs) > len(graph.input):
@@ -334,6 +345,11 @@ def _flatten(items: Iterable[Any]) -> list[Value]:
     """Sequences are Python lists, and an empty optional is None."""
     nested = (item if isinstance(item, list) else [item] for item in items)
     return [value for group in nested for value in group if isinstance(value, Value)]
+
+
+def _loose_key(name: str) -> str:
+    """Beside a tensor's name, so that subgraphs see it in the same scopes."""
+    return f"\0loose axes of {name}"
 
 
 def _look_up(names: Names, name: str, reader: str) -> Any:

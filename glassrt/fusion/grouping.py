@@ -26,7 +26,7 @@ from glassrt.ir.ops.quantized import holds_8_bits
 from glassrt.ir.ops.reductions import RowOp
 from glassrt.ir.ops.views import Input, Transpose, View
 from glassrt.precisions import ALL_FP32, Precisions
-from glassrt.symbolic import Source, Symbol
+from glassrt.symbolic import Source, Symbol, symbols_in
 from glassrt.symbolic.indexing import Index, project
 
 _MOST_MEMBERS = 96
@@ -60,6 +60,10 @@ def _can_gather_moments(group: Group, image: Value) -> bool:
     op = group.root.op
     whole = image.shape == group.shape and group.members.get(image) == group.origin
     return isinstance(op, Conv) and op.groups == 1 and whole
+
+
+def _positions_in(index: Index) -> set[Symbol]:
+    return {symbol for symbol in symbols_in(*index) if symbol.source is Source.INDEX}
 
 
 class _Grouper:
@@ -194,7 +198,10 @@ class _Grouper:
             if len(str(index)) > _LONGEST_INDEX:
                 return "would make the kernel too large"
             moved = op.result_index(inside[0], index) if isinstance(op, View) else None
-            return "reads elements that other programs compute" if moved is None else moved
+            if moved is None or _positions_in(moved) != _positions_in(index):
+                # An axis of a dynamic size can vanish, where that size has to be 1.
+                return "reads elements that other programs compute"
+            return moved
         if isinstance(op, RowOp):
             whole = inside[0].shape == group.shape and group.members[inside[0]] == group.origin
             same_rows = group.kind is Kind.ROWS and group.axes == op.axes

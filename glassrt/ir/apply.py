@@ -13,10 +13,11 @@ from glassrt import dtypes
 from glassrt.dtypes import DType
 from glassrt.ir import small_tensors
 from glassrt.ir.allowance import Stored, current_allowance
-from glassrt.ir.graph import Node, Op, Role, TensorType, Value, ancestors
+from glassrt.ir.graph import Node, Op, Role, TensorType, Value
+from glassrt.ir.number_limits import is_data
 from glassrt.ir.reader import Element, Reader
 from glassrt.plan import recipes
-from glassrt.symbolic import Dim, Expr, Shape, Source, Symbol, fixed, symbols_in
+from glassrt.symbolic import Dim, Expr, Shape, fixed, symbols_in
 from glassrt.symbolic.indexing import Index, Within, ravel
 
 # A folded result may be this large even if its operands are small. Larger ones are computed at
@@ -184,30 +185,13 @@ def _with_symbolic_elements(node: Node) -> Value:
     if elements is None:
         return value
     elements = small_tensors.object_array(np.ravel(elements), value.shape)
-    if _cancels_a_lossy_cast(node, elements):
-        return value
     value.symbolic = elements
     if isinstance(node.op, Dims) or dtypes.is_float(value.dtype):
         return value
     # An input's own elements stay on the device, unless something asks for them as dims.
-    if _data_symbols(elements):
+    if is_data(*elements.flat):
         return value
     return dims_tensor(list(elements.flat), value.shape, value.dtype)
-
-
-def _data_symbols(elements: np.ndarray | None) -> set[Symbol]:
-    items = () if elements is None else elements.flat
-    dims = (x.top if isinstance(x, small_tensors.Ratio) else x for x in items)
-    return {s for s in symbols_in(*dims) if s.source is Source.VALUE}
-
-
-def _cancels_a_lossy_cast(node: Node, elements: np.ndarray) -> bool:
-    """A size survives a cast to int32 or float32. Data may not, and x - int32(x) is then not 0."""
-    given = set().union(*(_data_symbols(x.symbolic) for x in node.inputs))
-    if node.op.moves_elements or given <= _data_symbols(elements):
-        return False
-    earlier = ancestors(node.inputs, stop=lambda other: not _data_symbols(other.output.symbolic))
-    return any(other.op.name == "cast" and other.output.dtype != dtypes.INT64 for other in earlier)
 
 
 def _shapes_and_attributes(node: Node) -> list[Dim]:

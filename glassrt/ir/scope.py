@@ -20,6 +20,10 @@ class Scope:
     effects: list[Value] = field(default_factory=list)
     _numbers: Iterator[int] = field(default_factory=itertools.count)
 
+    @property
+    def root(self) -> Scope:
+        return self.parent.root if self.parent else self
+
     def fresh_name(self, stem: str) -> str:
         """A name for a symbol. Names from a model never contain '#'."""
         return self.parent.fresh_name(stem) if self.parent else f"{stem}#{next(self._numbers)}"

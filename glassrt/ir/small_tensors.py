@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -15,23 +15,25 @@ import numpy as np
 from glassrt import dtypes
 from glassrt import symbolic as sym
 from glassrt.dtypes import DType
+from glassrt.ir import number_limits
+from glassrt.ir.number_limits import NotSymbolicError
 from glassrt.symbolic import Dim, Shape
+from glassrt.symbolic.expr import terms_of
 
 MAX_ELEMENTS = 32
 # Multiples of 1/256 keep float32 arithmetic on sizes exact, so it can be done in integers.
 _MAX_DENOMINATOR = 256
 # In characters. Each step can double a formula, and past this a kernel is the cheaper way.
 _LONGEST_FORMULA = 4000
+_QUOTIENT_SCALE = 1 << 128  # fine enough that rounding twice does not show
 
 
 @dataclass(frozen=True)
 class Ratio:
     top: Dim
     bottom: Dim = 1  # positive
-
-
-class NotSymbolicError(Exception):
-    """The result has no exact form as a dim."""
+    # What was not rounded on the way, and the limits that it must keep for that to be right.
+    unrounded: frozenset[tuple[Dim, tuple[int, int]]] = field(default=frozenset(), repr=False)
 
 
 def is_small(shape: Shape) -> bool:
@@ -67,14 +69,42 @@ def truncated_quotient(x: Dim, divisor: Dim) -> Dim:
 
 def convert(element: Dim | Ratio, source: DType, target: DType) -> Dim | Ratio:
     if target == dtypes.BOOL:
-        return 1 - sym.equal(element.top if isinstance(element, Ratio) else element, 0)
+        return 1 - sym.equal(_settled(element).top if isinstance(element, Ratio) else element, 0)
     if target in (dtypes.FLOAT32, dtypes.FLOAT64):
-        return element if isinstance(element, Ratio) else Ratio(element)
+        return _rounded(element if isinstance(element, Ratio) else Ratio(element), target)
     if target not in (dtypes.INT32, dtypes.INT64):
         raise NotSymbolicError
     if isinstance(element, Ratio):
-        return truncated_quotient(element.top, element.bottom)
-    return element
+        element = truncated_quotient(_settled(element).top, element.bottom)
+    elif source.itemsize < target.itemsize:
+        return element
+    return number_limits.wrapped(element, target)
+
+
+def _settled(ratio: Ratio) -> Ratio:
+    """Kernels compute floats for themselves, so only one that becomes a dim has to be exact."""
+    for dim, limits in sorted(ratio.unrounded, key=str):
+        number_limits.require_inside(dim, limits)
+    return ratio
+
+
+def _rounded(ratio: Ratio, dtype: DType) -> Ratio:
+    if not _is_binary(ratio):
+        if not number_limits.is_data(ratio.top, ratio.bottom):
+            return ratio
+        scaled = sym.floordiv(ratio.top * _QUOTIENT_SCALE, ratio.bottom)
+        ratio = replace(ratio, top=scaled, bottom=_QUOTIENT_SCALE)
+    if sym.span(ratio.bottom)[1] > _QUOTIENT_SCALE << 64:
+        raise NotSymbolicError
+    twos = math.gcd(_QUOTIENT_SCALE, *terms_of(ratio.top).values())  # these cost no digits
+    digits = sym.floordiv(ratio.top, twos)
+    if (rounded := number_limits.rounded(digits, dtype)) is not None:
+        return replace(ratio, top=rounded * twos)
+    return replace(ratio, unrounded=ratio.unrounded | {(digits, number_limits.exact_limits(dtype))})
+
+
+def _is_binary(ratio: Ratio) -> bool:
+    return isinstance(ratio.bottom, int) and not ratio.bottom & (ratio.bottom - 1)
 
 
 def _modulo(x: Dim, divisor: Dim) -> Dim:
@@ -85,7 +115,7 @@ def _modulo(x: Dim, divisor: Dim) -> Dim:
 
 def _exact(*ratios: Ratio) -> None:
     """A quotient that float32 rounded may still be floored, but takes no more arithmetic."""
-    if any(not isinstance(r.bottom, int) or r.bottom & (r.bottom - 1) for r in ratios):
+    if not all(map(_is_binary, ratios)):
         raise NotSymbolicError
 
 
@@ -144,8 +174,18 @@ def rule_for(function: str, operand_type: DType) -> Callable[..., Any] | None:
     if operand_type == dtypes.BOOL:
         return BOOL_RULES.get(function)
     if operand_type in (dtypes.INT32, dtypes.INT64):
-        return INTEGER_RULES.get(function)
-    return FLOAT_RULES.get(function) if operand_type in (dtypes.FLOAT32, dtypes.FLOAT64) else None
+        if function not in ("add", "sub", "mul", "neg", "abs"):
+            return INTEGER_RULES.get(function)
+        return lambda *dims: number_limits.wrapped(INTEGER_RULES[function](*dims), operand_type)
+    if operand_type not in (dtypes.FLOAT32, dtypes.FLOAT64) or function not in FLOAT_RULES:
+        return None
+
+    def rule(*ratios: Ratio) -> Ratio:
+        earlier = frozenset().union(*(ratio.unrounded for ratio in ratios))
+        result = replace(FLOAT_RULES[function](*ratios), unrounded=earlier)
+        return result if len(ratios) == 1 else _rounded(result, operand_type)
+
+    return rule
 
 
 def map_elements(rule: Callable[..., Any], *arrays: Any) -> np.ndarray | None:

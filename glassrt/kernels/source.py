@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from glassrt import symbolic as sym
 from glassrt.symbolic import Atom, Dim, Source, Symbol
-from glassrt.symbolic.expr import Monomial, from_terms, terms_of
+from glassrt.symbolic.expr import OPERATIONS, Monomial, from_terms, terms_of
 from glassrt.symbolic.indexing import Within
 
 # The blocks that every kernel has. Before its wait, a kernel may read only constants.
@@ -145,8 +145,12 @@ class SourceWriter:
             return self.assign("i", Code(f"tl.full([], {dim}, tl.int64)"))
         return self.assign("i", self.format(dim))
 
-    def format(self, dim: Dim) -> Code:
-        """Parts that the host can compute become arguments, with constant factors left visible."""
+    def format(self, dim: Dim, wide: bool = False) -> Code:
+        """Parts that the host can compute become arguments, with constant factors left visible.
+
+        A dim with no indices in it can be `wide`: in 64 bits, whatever the index type is.
+        """
+        wide |= self.wide
         weights: dict[Monomial, Dim] = {}
         for monomial, coefficient in terms_of(dim).items():
             inner = tuple(atom for atom in monomial if _in_kernel(atom))
@@ -154,7 +158,12 @@ class SourceWriter:
             weights[inner] = weights.get(inner, 0) + from_terms({outer: coefficient})
         sums: dict[tuple[int, int], list[Code]] = {}
         for inner, weight in weights.items():
-            factors = [*map(self._atom, inner), *self._weight(weight, keep_one=not inner)]
+            if inner and not wide:  # only a sum's low bits count, and Triton refuses larger factors
+                weight = from_terms(
+                    {m: OPERATIONS["wrap"](c, 32) for m, c in terms_of(weight).items()}
+                )
+            factors = [self._atom(atom, wide) for atom in inner]
+            factors += self._weight(weight, wide, keep_one=not inner)
             term = _joined(" * ", factors)
             sums.setdefault((term.depth, term.axes), []).append(term)
         parts = [_joined(" + ", sums[key]) for key in sorted(sums)]
@@ -168,24 +177,43 @@ class SourceWriter:
     def device_dim(self, symbol: Symbol) -> Code:
         raise NotImplementedError
 
-    def _weight(self, weight: Dim, keep_one: bool) -> list[Code]:
+    def _weight(self, weight: Dim, wide: bool, keep_one: bool) -> list[Code]:
         if isinstance(weight, int):
             return [Code(str(weight))] if weight != 1 or keep_one else []
         factor = 1
         while all(coefficient % (2 * factor) == 0 for coefficient in weight.terms.values()):
             factor *= 2
-        argument = self.host_dim(sym.floordiv(weight, factor), self.wide)
-        return [argument, *self._weight(factor, keep_one=False)]
+        argument = self.host_dim(sym.floordiv(weight, factor), wide)
+        return [argument, *self._weight(factor, wide, keep_one=False)]
 
-    def _atom(self, atom: Atom) -> Code:
+    def _atom(self, atom: Atom, wide: bool) -> Code:
         if isinstance(atom, Symbol):
-            return self.device_dim(atom) if atom.source is Source.DEVICE else self._variables[atom]
-        args = [self.format(a) if isinstance(a, int) else self.as_tensor(a) for a in atom.args]
+            if atom.source is not Source.DEVICE:
+                return self._variables[atom]
+            count = self.device_dim(atom)
+            return count if wide == self.wide else self._converted(count, "tl.int64")
+        if any(s.source is Source.INDEX for s in atom.symbols):
+            return self._operation(atom, wide)
+        # No guard covers the steps of a formula over counts, and as scalars they cost little.
+        known = self.blocks[AFTER_WAIT].known
+        if atom not in known:
+            for part in (*atom.parts_in_order(lambda a: a in known or not _in_kernel(a)), atom):
+                known[part] = self._operation(part, wide=True)
+        return known[atom] if wide else self._converted(known[atom], self.index_type)
+
+    def _converted(self, code: Code, dtype: str) -> Code:
+        return self.assign("i", code._replace(text=f"{code.text}.to({dtype})"))
+
+    def _operation(self, atom: Atom, wide: bool) -> Code:
+        args = [
+            self.format(a) if isinstance(a, int) else self.assign("i", self.format(a, wide))
+            for a in atom.args
+        ]
         names = [f"({arg.text})" if arg.text.startswith("-") else arg.text for arg in args]
         if atom.kind in ("floordiv", "mod"):
             text = _division(atom, *names)
         elif atom.kind == "negative":
-            text = f"({names[0]} < 0).to({self.index_type})"
+            text = f"({names[0]} < 0).to({'tl.int64' if wide else 'tl.int32'})"
         else:
             text = _folded("minimum" if atom.kind == "min" else "maximum", names)
             if atom.kind == "broadcast":

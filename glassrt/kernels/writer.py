@@ -293,9 +293,8 @@ class KernelWriter(SourceWriter):
             return self.literal(dim, dtypes.INT64)
         if all(s.source not in (Source.INDEX, Source.DEVICE) for s in dim.symbols):
             return Element(self.host_dim(dim, wide=True).text, dtypes.INT64)
-        self.extents.update(
-            (dim, -dim) if all(s.source is not Source.INDEX for s in dim.symbols) else ()
-        )
+        if all(s.source is not Source.INDEX for s in dim.symbols):
+            return Element(self.assign("i", self.format(dim, wide=True)).text, dtypes.INT64)
         code = self.as_tensor(dim)
         code = self.assign("i", code._replace(text=f"{code.text}.to(tl.int64)"))
         return Element(code.text, dtypes.INT64, code.axes)

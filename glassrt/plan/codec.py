@@ -70,6 +70,8 @@ class Encoder:
 
     def _atom(self, atom: Atom) -> int:
         if atom not in self._atom_numbers:
+            for part in atom.parts_in_order(self._atom_numbers.__contains__):
+                self._atom(part)
             if isinstance(atom, Symbol):
                 parts = [atom.name, atom.source.value, atom.low, atom.high, atom.hint]
             else:
@@ -89,7 +91,8 @@ class Decoder:
         for number, (kind, *encoded) in enumerate(atoms):
             before = self._characters
             atom = self._atoms[number] = _atom_from(kind, self.decode(encoded))
-            self._lengths[number] = max(len(atom.key), self._characters - before)
+            written = self._characters - before
+            self._lengths[number] = max(len(atom.key), 0 if atom.is_abridged else written)
 
     def decode(self, item: Any) -> Any:
         if isinstance(item, list):
@@ -137,6 +140,8 @@ def _atom_from(kind: str, parts: list[Any]) -> Atom:
     elif kind not in OPERATIONS:
         raise ValueError(f"unknown operation {kind!r}")
     elif all(isinstance(part, int | Expr) for part in parts):
+        if kind in ("wrap", "round") and parts[-1] not in (24, 32, 53, 64):
+            raise ValueError(f"a dim's {kind} has an unknown width")
         OPERATIONS[kind](*[1] * len(parts))  # raises if it takes more or fewer
         return Atom(kind, tuple(parts))
     raise ValueError(f"a dim's {kind} has operands of the wrong type")

@@ -52,9 +52,9 @@ def _bounds(dim: Dim, known: dict[Atom, Interval], sizes: Mapping[str, int]) -> 
 
 
 def _atom_bounds(atom: Atom, known: dict[Atom, Interval], sizes: Mapping[str, int]) -> Interval:
+    if all(s.source not in (Source.INDEX, Source.DEVICE) for s in atom.symbols):
+        return (atom.evaluate(sizes),) * 2
     if isinstance(atom, Symbol):
-        if atom.source not in (Source.INDEX, Source.DEVICE):
-            return sizes[atom.key], sizes[atom.key]
         assert atom.high is not None
         return atom.low or 0, _bounds(atom.high, known, sizes)[1]
     lows, highs = zip(*(_bounds(argument, known, sizes) for argument in atom.args))

@@ -13,9 +13,12 @@ from glassrt.symbolic.algebra import (
     minimum,
     modulo,
     provably_le,
+    round_to_bits,
     select,
     substitute,
+    unwrapped,
     upper_bound,
+    wrap,
 )
 from glassrt.symbolic.expr import (
     Atom,
@@ -58,10 +61,13 @@ __all__ = [
     "modulo",
     "product",
     "provably_le",
+    "round_to_bits",
     "select",
     "span",
     "substitute",
     "symbol",
     "symbols_in",
+    "unwrapped",
     "upper_bound",
+    "wrap",
 ]

@@ -5,10 +5,12 @@ Divisors are taken to be positive: a zero divisor only ever indexes an empty ten
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Mapping
 
 from glassrt.symbolic.expr import (
+    OPERATIONS,
     Atom,
     Dim,
     Expr,
@@ -22,6 +24,8 @@ from glassrt.symbolic.expr import (
     symbols_in,
     terms_of,
 )
+
+_LARGEST_MERGED_DIVISOR = 1 << 31  # a chain of halvings must not outgrow a kernel's integers
 
 
 def divide(x: Dim, divisor: Dim) -> tuple[Dim, Dim]:
@@ -50,7 +54,7 @@ def divide(x: Dim, divisor: Dim) -> tuple[Dim, Dim]:
     remainder = Atom("mod", (rest, divisor)).expr
     offset = terms_of(rest).get((), 0)
     inner = _atom_of(rest - offset)
-    if inner and inner.kind == "floordiv":
+    if inner and inner.kind == "floordiv" and span(inner.args[1])[0] < _LARGEST_MERGED_DIVISOR:
         numerator, first = inner.args
         quotient = floordiv(numerator + first * offset, first * divisor)
     elif inner and inner.kind == "mod" and exact_quotient(inner.args[1], divisor) is not None:
@@ -79,7 +83,9 @@ def exact_quotient(x: Dim, divisor: Dim) -> Dim | None:
 
 
 def minimum(*dims: Dim) -> Dim:
-    return _extremum("min", dims, provably_le)
+    flat = _flatten("min", dims)
+    cap = min((dim for dim in flat if isinstance(dim, int)), default=0)
+    return _extremum("min", tuple(_saturated(dim, cap) for dim in flat), provably_le)
 
 
 def maximum(*dims: Dim) -> Dim:
@@ -112,6 +118,31 @@ def select(condition: Dim, if_true: Dim, if_false: Dim) -> Dim:
     return if_false + condition * (if_true - if_false)
 
 
+def wrap(x: Dim, bits: int) -> Dim:
+    """As a signed integer of that width holds it."""
+    low, high = span(x)
+    if -(1 << bits - 1) <= low and high < 1 << bits - 1:
+        return x
+    return OPERATIONS["wrap"](x, bits) if isinstance(x, int) else Atom("wrap", (x, bits)).expr
+
+
+def unwrapped(x: Dim, bits: int) -> Dim:
+    """A dim with the same lowest bits. Sums need to wrap only once, so (a + 1) - a is 1."""
+    for monomial, c in terms_of(x).items():
+        if len(monomial) == 1 and monomial[0].kind == "wrap" and monomial[0].args[1] == bits:
+            x += (monomial[0].args[0] - monomial[0].expr) * c
+    return from_terms({m: OPERATIONS["wrap"](c, bits) for m, c in terms_of(x).items()})
+
+
+def round_to_bits(x: Dim, bits: int) -> Dim:
+    """As a floating-point number with that many significant bits holds it."""
+    if isinstance(x, int):
+        return OPERATIONS["round"](x, bits)
+    if x.atom and (x.atom.kind, x.atom.args[1:]) == ("round", (bits,)):
+        return x
+    return Atom("round", (x, bits)).expr
+
+
 def provably_le(a: Dim, b: Dim) -> bool:
     return _nonnegative(b - a, depth=3)
 
@@ -126,15 +157,25 @@ def lower_bound(dim: Dim, source: Source = Source.DEVICE) -> Dim:
 
 
 def substitute(dim: Dim, replacements: Mapping[Symbol, Dim]) -> Dim:
-    if not isinstance(dim, Expr) or dim.symbols.isdisjoint(replacements):
-        return dim
+    done: dict[Atom, Dim] = {}
+
+    def is_settled(atom: Atom) -> bool:
+        return atom in done or atom.symbols.isdisjoint(replacements)
 
     def rebuilt(atom: Atom) -> Dim:
         if isinstance(atom, Symbol):
             return replacements.get(atom, atom.expr)
-        return _CONSTRUCTORS[atom.kind](*(substitute(arg, replacements) for arg in atom.args))
+        if not is_settled(atom):
+            for part in (*atom.parts_in_order(is_settled), atom):
+                done[part] = _CONSTRUCTORS[part.kind](*map(visit, part.args))
+        return done.get(atom, atom.expr)
 
-    return sum((product(map(rebuilt, monomial)) * c for monomial, c in dim.terms.items()), 0)
+    def visit(dim: Dim) -> Dim:
+        if not isinstance(dim, Expr) or dim.symbols.isdisjoint(replacements):
+            return dim
+        return sum((product(map(rebuilt, monomial)) * c for monomial, c in dim.terms.items()), 0)
+
+    return visit(dim)
 
 
 def recombine(dim: Dim) -> Dim:
@@ -167,6 +208,8 @@ _CONSTRUCTORS: dict[str, Callable[..., Dim]] = {
     "max": maximum,
     "negative": lambda x: less(x, 0),
     "broadcast": broadcast,
+    "wrap": wrap,
+    "round": round_to_bits,
 }
 
 
@@ -222,6 +265,25 @@ def _flatten(kind: str, dims: tuple[Dim, ...]) -> list[Dim]:
     return sorted(found, key=str)
 
 
+def _saturated(dim: Dim, cap: int) -> Dim:
+    """A dim that agrees wherever either is below the cap: under 1, n + min(n, 1) is n."""
+    if cap <= 0 or not isinstance(dim, Expr) or any(atom.span[0] < 0 for atom in dim.atoms):
+        return dim
+    if min(dim.terms.values()) < 0 or all(atom.kind != "min" for atom in dim.atoms):
+        return dim
+    total: Dim = 0
+    for monomial, c in dim.terms.items():
+        factors = [atom.expr for atom in monomial]
+        if len(monomial) == 1 and monomial[0].kind == "min":
+            below = [x for x in monomial[0].args if isinstance(x, Expr) or x < cap]
+            factors = below if len(below) == 1 else factors
+        total += product(factors) * c
+    terms = terms_of(total)
+    if all(c > 0 and all(atom.span[0] >= 0 for atom in monomial) for monomial, c in terms.items()):
+        return from_terms({monomial: min(c, cap) for monomial, c in terms.items()})
+    return total
+
+
 def _extremum(kind: str, dims: tuple[Dim, ...], beats: Callable[[Dim, Dim], bool]) -> Dim:
     kept: list[Dim] = []
     for dim in _flatten(kind, dims):
@@ -234,6 +296,8 @@ def _nonnegative(dim: Dim, depth: int) -> bool:
     low, high = span(dim)
     if low >= 0 or high < 0 or depth == 0 or not isinstance(dim, Expr):
         return low >= 0
+    if any(atom.is_abridged or atom.parts for atom in dim.atoms):
+        return False  # a proof about a long chain seldom succeeds, and takes longer with each link
     for source in (Source.INDEX, Source.DEVICE):
         if any(s.source is source for s in dim.symbols):
             try:
@@ -278,6 +342,23 @@ def _bound(dim: Dim, source: Source, upper: bool) -> Dim:
 
 
 def _atom_bound(atom: Atom, source: Source, upper: bool) -> Dim:
+    def is_settled(part: Atom) -> bool:
+        known = (source, True) in part.bounds and (source, False) in part.bounds
+        return known or all(s.source is not source for s in part.symbols)
+
+    if (source, upper) not in atom.bounds:
+        inner = itertools.product(atom.parts_in_order(is_settled), (False, True))
+        for part, side in (*inner, (atom, upper)):
+            try:
+                part.bounds[source, side] = _new_bound(part, source, side)
+            except OverflowError:
+                part.bounds[source, side] = None
+    if (bound := atom.bounds[source, upper]) is None:
+        raise OverflowError(f"{atom} has no bound")
+    return bound
+
+
+def _new_bound(atom: Atom, source: Source, upper: bool) -> Dim:
     if isinstance(atom, Symbol):
         end = atom.high if upper else atom.low
         if end is None:
@@ -285,6 +366,8 @@ def _atom_bound(atom: Atom, source: Source, upper: bool) -> Dim:
         return _bound(end, source, upper)
     if atom.kind == "negative":
         return int(upper)
+    if atom.kind in ("wrap", "round"):
+        raise OverflowError(f"{atom} has no bound")
     if atom.kind == "mod":
         return _bound(atom.args[1], source, True) - 1 if upper else 0
     if atom.kind == "floordiv":

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import hashlib
 import math
 from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
@@ -21,6 +22,13 @@ class Source(enum.StrEnum):
     INDEX = "index"  # a position inside a kernel
 
 
+def _rounded(x: int, bits: int) -> int:
+    """To that many significant bits, with ties to even."""
+    unit = 1 << max(0, x.bit_length() - bits)
+    steps, rest = divmod(x, unit)
+    return (steps + (2 * rest + steps % 2 > unit)) * unit
+
+
 OPERATIONS: dict[str, Callable[..., int]] = {
     # A zero divisor belongs to an empty tensor, whose other dims must still evaluate.
     "floordiv": lambda x, d: x // d if d else 0,
@@ -29,18 +37,60 @@ OPERATIONS: dict[str, Callable[..., int]] = {
     "max": max,
     "negative": lambda x: int(x < 0),
     "broadcast": lambda *sizes: max(sizes) if all(sizes) else 0,
+    # Only the host computes these two.
+    "wrap": lambda x, bits: (x + (1 << bits - 1)) % (1 << bits) - (1 << bits - 1),
+    "round": _rounded,
 }
+_LONGEST_KEY = 400
+# Beyond this, a chain may be squaring its numbers, and its length is all that limits them.
+_HIGHEST_ABRIDGED_DEGREE = 32
+_MOST_REMEMBERED = 8
 
 
 class Atom:
-    """A factor that polynomials cannot break up: one of OPERATIONS, or a Symbol."""
+    """A factor that polynomials cannot break up: one of OPERATIONS, or a Symbol.
 
+    A formula can name the one before it twice, and so double in length with each node of a model.
+    So a long atom is abridged: its key is a digest, and walks through it remember their results.
+    """
+
+    is_abridged = False
+    degree = 1  # its value grows at most as this power of its symbols
+    depth = 0
+    parts: tuple[Atom, ...] = ()  # the outermost abridged atoms inside it
     quotient: Dim | None = None  # of the division that left this remainder, once it was needed
 
     def __init__(self, kind: str, args: tuple[Dim, ...]) -> None:
         self.kind = kind
         self.args = args
         self.key = f"{kind}({', '.join(map(str, args))})"
+        monomials = [monomial for arg in args for monomial in terms_of(arg)]
+        atoms = [atom for monomial in monomials for atom in monomial]
+        degrees = (sum(atom.degree for atom in monomial) for monomial in monomials)
+        self.degree = 0 if kind in ("negative", "wrap") else max(degrees, default=0)
+        self.depth = 1 + max((atom.depth for atom in atoms), default=0)
+        parts = (part for a in atoms for part in ((a,) if a.is_abridged else a.parts))
+        self.parts = tuple({id(part): part for part in parts}.values())
+        if len(self.key) > _LONGEST_KEY and self.degree <= _HIGHEST_ABRIDGED_DEGREE:
+            self._abridge()
+
+    def _abridge(self) -> None:
+        if all(s.source is not Source.INDEX for s in self.symbols):
+            digest = hashlib.blake2b(self.key.encode(), digest_size=20).hexdigest()
+            self.key, self.is_abridged = f"{self.kind}(#{digest})", True
+            self._results: dict[tuple[int, ...], int] = {}
+            _ = self.span  # now, while that takes no deep recursion
+
+    def parts_in_order(self, is_done: Callable[[Atom], bool]) -> list[Atom]:
+        """The abridged atoms inside it, innermost first. Long chains are too deep to recurse."""
+        found: dict[int, Atom] = {}
+        pending = list(self.parts)
+        while pending:
+            atom = pending.pop()
+            if id(atom) not in found and not is_done(atom):
+                found[id(atom)] = atom
+                pending += atom.parts
+        return sorted(found.values(), key=lambda atom: atom.depth)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Atom) and self.key == other.key
@@ -59,6 +109,11 @@ class Atom:
         return Expr({(self,): 1})
 
     @cached_property
+    def bounds(self) -> dict[tuple[Source, bool], Dim | None]:
+        """Those worked out so far, by the source that they are free of and by being upper."""
+        return {}
+
+    @cached_property
     def symbols(self) -> frozenset[Symbol]:
         return symbols_in(*self.args)
 
@@ -73,6 +128,11 @@ class Atom:
             return (max(lows) if min(lows) > 0 else 0), max(highs)
         if self.kind == "negative":
             return 0, 1
+        if self.kind == "wrap":
+            return -(1 << lows[1] - 1), (1 << lows[1] - 1) - 1
+        if self.kind == "round":
+            ends = [_rounded(x, lows[1]) if isinstance(x, int) else x for x in (lows[0], highs[0])]
+            return ends[0], ends[1]
         if self.kind == "mod":
             return 0, min(highs[1] - 1, highs[0] if lows[0] >= 0 else math.inf)
         divisors = max(lows[1], 1), max(highs[1], 1)
@@ -82,7 +142,26 @@ class Atom:
         )
 
     def evaluate(self, values: Mapping[str, int]) -> int:
+        if not self.is_abridged:
+            return self._computed(values)
+        result = self._results.get(self._point(values))
+        if result is None:
+            for part in self.parts_in_order(lambda atom: atom._point(values) in atom._results):
+                part._remember(values)
+            result = self._remember(values)
+        return result
+
+    def _computed(self, values: Mapping[str, int]) -> int:
         return OPERATIONS[self.kind](*[evaluate(arg, values) for arg in self.args])
+
+    def _point(self, values: Mapping[str, int]) -> tuple[int, ...]:
+        return tuple(values[symbol.key] for symbol in self.symbols)
+
+    def _remember(self, values: Mapping[str, int]) -> int:
+        if len(self._results) >= _MOST_REMEMBERED:
+            self._results = {}
+        result = self._results[self._point(values)] = self._computed(values)
+        return result
 
 
 class Symbol(Atom):

@@ -65,6 +65,10 @@ Sizes and positions may be inputs or computed values: a Reshape's shape, a Slice
 pads, repeats. An input that decides a rank or an axis, such as the `axes` of a reduction,
 specializes the engine by value at first use, with a notice.
 
+A Squeeze without `axes` may meet a count that only the GPU knows, such as that of the boxes found.
+A count of 1 is fine if the result goes through elementwise operators, Unsqueeze or a Gather's
+indices to a Reshape or a full reduction. Elsewhere it would change a rank, and the run is an error.
+
 ## Where readings differ
 
 | Case | GlassRT | Differs from |
@@ -90,12 +94,8 @@ ONNX Runtime, which ignores it |
 | FusedMatMul with `transA` and a vector B | Transposes A | ONNX Runtime |
 | Clip with a bound left out | Keeps an infinity on that side | ONNX Runtime, which gives the \
 largest float |
-| Pow with a constant exponent of 0.5 or -0.5 | Takes a square root, so -∞ gives NaN | \
-ONNX Runtime |
 | A 0 in a Reshape's shape that comes from a dynamic dim | Is a size of 0 | Both, where it copies \
 the input's dim |
-| Arithmetic on sizes, after a cast to int32 or float32 | Stays exact | Both, where it wraps past \
-2³¹ or rounds past 2²⁴ |
 
 ## ONNX's node tests
 

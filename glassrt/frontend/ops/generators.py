@@ -10,6 +10,7 @@ from glassrt.errors import ModelError, ShapeError, UnsupportedError
 from glassrt.frontend.model_file import numpy_dtype
 from glassrt.frontend.registry import Site, onnx_op, sizes_of
 from glassrt.ir import Value, ops
+from glassrt.ir.number_limits import is_data
 
 
 @onnx_op("Constant")
@@ -97,6 +98,7 @@ def _range_length(start: Value, limit: Value, delta: Value) -> sym.Dim:
         count = ops.cast(ops.pointwise("ceil", steps), dtypes.INT64)
         return ops.as_dim(ops.maximum(count, 0))
     start, limit, delta = (ops.cast(value, dtypes.INT64) for value in (start, limit, delta))
+    limit = _without_int32_wrap(start, limit)
     if delta.symbolic is None:
         ops.check(~ops.equal(delta, 0), "delta is 0")
     else:
@@ -106,3 +108,15 @@ def _range_length(start: Value, limit: Value, delta: Value) -> sym.Dim:
     if stride.array is not None or stride.symbolic is None:  # rounding up must not overflow
         stride = ops.minimum(stride, 1 << 62)
     return ops.as_dim((ops.maximum(distance, 0) + (stride - 1)) / stride)
+
+
+def _without_int32_wrap(start: Value, limit: Value) -> Value:
+    """Positions from past to past + n, in int32, keep a length that does not depend on data."""
+    if start.symbolic is None or limit.symbolic is None:
+        return limit
+    first, end = start.symbolic.item(), limit.symbolic.item()
+    length = sym.unwrapped(end - first, 32)
+    if is_data(length) or not is_data(end - first) or end != sym.wrap(sym.unwrapped(end, 32), 32):
+        return limit
+    ops.require_equal(end - first, length, "its limit overflows int32")
+    return start + length

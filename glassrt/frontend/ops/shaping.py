@@ -20,6 +20,7 @@ from glassrt.frontend.registry import (
     static_size,
 )
 from glassrt.ir import Value, ops
+from glassrt.ir.graph import on_device
 from glassrt.symbolic import Dim, Source
 
 Ints = Value | Sequence[int]
@@ -80,7 +81,7 @@ def squeeze(x: Value, axes: Ints | None = None, *, site: Site) -> Value:
     # Which dynamic dims are 1 decides the rank. Other inputs than the guessed ones specialize.
     ones = [axis for axis, size in enumerate(x.shape) if site.guess_is_one(size)]
     for axis, size in enumerate(x.shape):
-        if axis not in ones:
+        if axis not in ones and not on_device(size):  # loose_axes.py follows those
             ops.require_equal(sym.equal(size, 1), 0, f"axis {axis} of {x} was assumed not to be 1")
     return ops.squeeze(x, *ones)
 
@@ -169,6 +170,11 @@ def _stretch(first: Value, last: Value, size: Dim, forward: bool) -> tuple[Dim, 
     if forward:
         start = _position(first, size, 0, 0)
         begin, end = first.scalar, last.scalar
+        if end is not None and isinstance(size, sym.Expr) and -_INT32_MAX < (begin or 0) < 0:
+            # In this form the length has a small bound, and repeated appends simplify.
+            tail = sym.minimum(size, -int(begin))
+            if end < 0 or _is_endless(int(end)):
+                return size - tail, tail + max(min(int(end), 0), int(begin))
         if begin is None or end is None or _is_endless(int(begin)) or begin < 0:
             return start, _position(last, size, 0, 0) - start
         # Unclamped, the size occurs once, so that its formula does not double with each slice.

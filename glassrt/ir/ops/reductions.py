@@ -14,8 +14,10 @@ import numpy as np
 from glassrt import dtypes
 from glassrt import symbolic as sym
 from glassrt.dtypes import DType
+from glassrt.ir import small_tensors
 from glassrt.ir.apply import apply
 from glassrt.ir.graph import Node, Op, Role, TensorType, Value
+from glassrt.ir.number_limits import wrapped
 from glassrt.ir.ops import views
 from glassrt.ir.reader import Element, Reader
 from glassrt.symbolic import Dim
@@ -74,7 +76,8 @@ class Reduce(RowOp):
     def symbolic(self, x: Value) -> np.ndarray | None:
         if self.kind not in ("sum", "prod") or x.dtype != dtypes.INT64:
             return None
-        return _UFUNCS[COMBINERS[self.kind]].reduce(x.symbolic, self.axes, keepdims=True)
+        totals = _UFUNCS[COMBINERS[self.kind]].reduce(x.symbolic, self.axes, keepdims=True)
+        return small_tensors.map_elements(lambda total: wrapped(total, x.dtype), totals)
 
     def simplify(self, x: Value) -> Value | None:
         length = self.row_length(x)
