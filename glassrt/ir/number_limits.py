@@ -22,7 +22,7 @@ from glassrt.symbolic.expr import Span
 
 _ORDINARY_SIZE = 1 << 20  # a formula that overflows below this is meant to
 _LARGEST_SIZE = 1 << 36  # no GPU holds a longer axis
-_ASSUMED = "arithmetic on sizes was assumed to fit its type"
+_ASSUMED = "unlike what the engine assumed"
 
 
 class NotSymbolicError(Exception):
@@ -66,14 +66,22 @@ def require_inside(dim: Dim, limits: tuple[int, int]) -> None:
             return
         raise NotSymbolicError
     outside = sym.less(low, limits[0]) + sym.less(limits[1], high)
-    if sym.hint(outside):
+    if not assume_not(outside, "arithmetic on sizes does not fit its type"):
         raise NotSymbolicError
-    scope = current_scope()
-    if outside != 0:
-        scope.root.requirements.append(Requirement(outside, 0, f"{scope.label}: {_ASSUMED}"))
 
 
-def is_limit_of_a_type(requirement: Requirement) -> bool:
+def assume_not(condition: Dim, what: str) -> bool:
+    """Sends inputs that meet it to an exact import. False if they are typical, or data decides."""
+    if any(s.source is not Source.SHAPE for s in sym.symbols_in(condition)) or sym.hint(condition):
+        return False
+    if condition != 0:
+        scope = current_scope()
+        problem = f"{scope.label}: {what}, {_ASSUMED}"
+        scope.root.requirements.append(Requirement(condition, 0, problem))
+    return True
+
+
+def is_assumption(requirement: Requirement) -> bool:
     return requirement.message.endswith(_ASSUMED)
 
 

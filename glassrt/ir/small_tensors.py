@@ -90,8 +90,11 @@ def _settled(ratio: Ratio) -> Ratio:
 
 def _rounded(ratio: Ratio, dtype: DType) -> Ratio:
     if not _is_binary(ratio):
-        if not number_limits.is_data(ratio.top, ratio.bottom):
-            return ratio
+        of_sizes = not number_limits.is_data(ratio.top, ratio.bottom)
+        if of_sizes and number_limits.rounded(ratio.top, dtype) is None:
+            # Such a quotient never rounds to a whole number.
+            exact = ratio.top, number_limits.exact_limits(dtype)
+            return replace(ratio, unrounded=ratio.unrounded | {exact})
         scaled = sym.floordiv(ratio.top * _QUOTIENT_SCALE, ratio.bottom)
         ratio = replace(ratio, top=scaled, bottom=_QUOTIENT_SCALE)
     if sym.span(ratio.bottom)[1] > _QUOTIENT_SCALE << 64:

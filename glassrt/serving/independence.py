@@ -11,7 +11,7 @@ from glassrt.engine import Engine
 from glassrt.errors import GlassError
 from glassrt.frontend.importer import ImportedModel, import_model
 from glassrt.frontend.registry import SpecializationNeeded
-from glassrt.ir.number_limits import is_limit_of_a_type
+from glassrt.ir.number_limits import is_assumption
 from glassrt.options import Profile
 from glassrt.serving.batching import BatchRule
 from glassrt.serving.rows import Mixed, RowFlow, Rows, Unproven
@@ -62,7 +62,7 @@ def prove_independent(engine: Engine, most_rows: int | None = None) -> BatchRule
             raise Unproven(f'output "{spec.name}" interleaves the rows of the batch')
         axes[spec.name] = state.axis if state else None
     for rule in model.signature.requirements:
-        if is_limit_of_a_type(rule):  # no request is refused for that
+        if is_assumption(rule):  # no request is refused for that
             continue
         # What holds for each request must hold for their sum.
         difference = rule.left - rule.right

@@ -94,8 +94,6 @@ ONNX Runtime, which ignores it |
 | FusedMatMul with `transA` and a vector B | Transposes A | ONNX Runtime |
 | Clip with a bound left out | Keeps an infinity on that side | ONNX Runtime, which gives the \
 largest float |
-| A 0 in a Reshape's shape that comes from a dynamic dim | Is a size of 0 | Both, where it copies \
-the input's dim |
 
 ## ONNX's node tests
 

@@ -15,9 +15,12 @@ from glassrt.errors import ShapeError
 from glassrt.frontend.ops.interpolation import as_index, column, measured_dim, real
 from glassrt.frontend.registry import require_known
 from glassrt.ir import Value, ops
+from glassrt.ir.graph import on_device
+from glassrt.ir.number_limits import assume_not
 from glassrt.symbolic import Dim
 
 _MANTISSA_BITS = 24
+_ONE = 1 << 80  # of a scale in fixed point: fine enough that rounding twice does not show
 
 
 @dataclass(frozen=True)
@@ -67,9 +70,18 @@ def _ratio(top: Dim, bottom: Dim) -> Value:
 
 
 def _rounded(size: Dim, top: Dim, bottom: Dim) -> Dim:
-    if isinstance(size, int) and isinstance(top, int) and isinstance(bottom, int) and bottom:
-        return math.floor(float(np.float32(top / bottom) * np.float32(size)) + 0.5)
-    return sym.maximum(sym.floordiv(2 * top * size + bottom, 2 * bottom), 0)
+    """round(float32(top / bottom) * size). A tie in exact arithmetic may go either way."""
+    if size == bottom:
+        return top
+    if on_device(size, top, bottom):
+        product = real(top) / real(sym.maximum(bottom, 1)) * real(size)
+        return ops.as_dim(as_index(product + 0.5), sym.floordiv(top * size, bottom) + 2)
+    scale = _as_float(sym.floordiv(_as_float(top) * _ONE, _as_float(bottom)))
+    return sym.maximum(sym.floordiv(_as_float(scale * _as_float(size)) + _ONE // 2, _ONE), 0)
+
+
+def _as_float(dim: Dim) -> Dim:
+    return sym.round_to_bits(dim, _MANTISSA_BITS)
 
 
 def _scaled(size: Dim, scale: Value) -> Stretch:
@@ -98,12 +110,26 @@ def _floored_product(size: Dim, scale: float) -> Dim:
         return int(np.float32(scale) * np.float32(size))
     exact = Fraction(scale)
     simple = exact.limit_denominator(16)
+    plain = sym.floordiv(size * simple.numerator, simple.denominator)
+    if simple == exact:
+        odd = exact.numerator // (exact.numerator & -exact.numerator)
+        if on_device(size) or _stays_below(size, (1 << _MANTISSA_BITS) // odd):
+            return plain
     # So near a simple fraction, rounding never shows in results below half a million.
-    if -(2.0**-24) <= (simple - exact) / exact <= 2.0**-25:
-        return sym.floordiv(size * simple.numerator, simple.denominator)
+    elif -(2.0**-24) <= (simple - exact) / exact <= 2.0**-25 and _stays_below(plain, 500_000):
+        return plain
+    if not on_device(size):
+        return sym.floordiv(_as_float(_as_float(size) * exact.numerator), exact.denominator)
     # Rounding adds up to half a unit in the last place, which doubles with each bit of the product.
     half_unit: Dim = 0
     for extra_bits in range(exact.denominator.bit_length() - 1):
         threshold = -(-(1 << (_MANTISSA_BITS + extra_bits)) // exact.numerator)
         half_unit += sym.less(threshold - 1, size) * (1 << max(extra_bits - 1, 0))
     return sym.floordiv(size * exact.numerator + half_unit, exact.denominator)
+
+
+def _stays_below(size: Dim, limit: int) -> bool:
+    high = sym.span(size)[1]
+    if high < math.inf:
+        return high <= limit
+    return assume_not(sym.less(limit, size), "a size is so large that float32 rounds it")

@@ -21,6 +21,7 @@ from glassrt.frontend.registry import (
 )
 from glassrt.ir import Value, ops
 from glassrt.ir.graph import on_device
+from glassrt.ir.number_limits import assume_not
 from glassrt.symbolic import Dim, Source
 
 Ints = Value | Sequence[int]
@@ -39,10 +40,9 @@ def reshape(x: Value, shape: Ints, *, allowzero: int = 0) -> Value:
     if only_on_device(shape):
         return ops.reshape(x, dims_of(_without_markers(x, shape, allowzero)))
     sizes = dims_of(shape, low=-1)
+    copying = [] if allowzero else [a for a in range(len(sizes)) if _may_copy(x, sizes, a)]
     for axis, size in enumerate(sizes):
-        if not allowzero and (size == 0 or (_from_data(size) and axis < x.rank)):
-            if axis >= x.rank:
-                raise ShapeError(f"the shape {sizes} copies axis {axis}, which {x} lacks")
+        if axis in copying:
             sizes[axis] = sym.select(sym.equal(size, 0), x.shape[axis], size)
         ops.require_le(-1, size, "a size is negative")
     if any(isinstance(size, sym.Expr) and not sym.provably_le(0, size) for size in sizes):
@@ -63,9 +63,31 @@ def _without_markers(x: Value, shape: Value, allowzero: int) -> Value:
     return ops.where(shape < 0, rest, shape)
 
 
-def _from_data(size: Dim) -> bool:
-    """Whether a size may be the marker 0. One computed from shapes means itself."""
-    return any(s.source is Source.VALUE or s.span[0] < 0 for s in sym.symbols_in(size))
+def _may_copy(x: Value, sizes: list[Dim], axis: int) -> bool:
+    """Whether a size has to allow for being the marker 0, which copies the input's dim."""
+    size = sizes[axis]
+    if axis >= x.rank:
+        if size == 0:
+            raise ShapeError(f"the shape {sizes} copies axis {axis}, which {x} lacks")
+        return False
+    copied = x.shape[axis]
+    if size == copied or sym.provably_le(sym.minimum(copied, 1), size):
+        return False
+    if size == 0 or any(s.source is Source.VALUE or s.span[0] < 0 for s in sym.symbols_in(size)):
+        return True
+    # Where the sizes multiply to x's, a 0 means that x is empty. A copy is then valid only if
+    # another size is 0 too.
+    others = sym.product(sizes[:axis] + sizes[axis + 1 :])
+    positive = [size, others] if size * others == x.size else [size]
+    total = sum(dim for dim in positive if _from_shapes(dim))
+    copy_is_positive = sym.minimum(copied, 1) if _from_shapes(copied) else 1
+    if total == 0:
+        return True
+    return not assume_not(sym.less(total, copy_is_positive), "a size is 0 and copies an axis")
+
+
+def _from_shapes(dim: Dim) -> bool:
+    return all(s.source is Source.SHAPE for s in sym.symbols_in(dim))
 
 
 @onnx_op("Flatten")
