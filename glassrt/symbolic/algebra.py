@@ -273,7 +273,7 @@ def _saturated(dim: Dim, cap: int) -> Dim:
         return dim
     total: Dim = 0
     for monomial, c in dim.terms.items():
-        factors = [atom.expr for atom in monomial]
+        factors: list[Dim] = [atom.expr for atom in monomial]
         if len(monomial) == 1 and monomial[0].kind == "min":
             below = [x for x in monomial[0].args if isinstance(x, Expr) or x < cap]
             factors = below if len(below) == 1 else factors
