@@ -16,7 +16,7 @@ from onnxruntime import quantization
 import glassrt
 from benchmarks import pretrained
 from examples.embed_sentences import pool
-from tests.support import SampleReader, oracle, relative_error
+from tests.support.models import SampleReader, oracle, relative_error
 
 SCHEMES = [
     ("fp8", "max"),

@@ -12,7 +12,7 @@ import torch
 import glassrt
 from benchmarks import floor, timing
 from benchmarks.rows import feed_for, is_heavy, model_name
-from tests.support import oracle, relative_error
+from tests.support.models import oracle, relative_error
 from zoo import reference, zoo
 
 RANGE = (1, 8, 32)

@@ -1,11 +1,11 @@
 """The least work that a model needs, for the time that no engine could beat."""
 
-from glassrt.frontend.importer import import_model
-from glassrt.frontend.model_file import read_model
+from glassrt.compiler.frontend.importer import import_model
+from glassrt.compiler.frontend.model_file import read_model
+from glassrt.compiler.passes.attention import recover_attention
 from glassrt.ir.ops.indexing import Gather
 from glassrt.ir.ops.linear import Attention, Contraction
-from glassrt.options import BuildOptions
-from glassrt.passes.attention import recover_attention
+from glassrt.plan.options import BuildOptions
 
 
 def least_work(proto, shapes):

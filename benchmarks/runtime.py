@@ -14,7 +14,7 @@ import torch
 
 import glassrt
 from benchmarks import timing
-from tests.support import TOLERANCE, assert_matches, model, oracle
+from tests.support.models import TOLERANCE, assert_matches, model, oracle
 from zoo import zoo
 
 REQUESTS, THREADS, CHECKED = 10_000, 8, 24

@@ -15,7 +15,8 @@ from torch.nn import functional as F
 import glassrt
 from benchmarks import timing
 from benchmarks.peer_deformable import deformable_attention
-from tests.sampling_models import (
+from tests.support.models import normal, relative_error
+from tests.support.sampling_models import (
     REPORTED_LEVELS,
     attention_feed,
     plugin_node,
@@ -23,7 +24,6 @@ from tests.sampling_models import (
     spelled_attention,
     spelled_feed,
 )
-from tests.support import normal, relative_error
 
 ROUNDS = 3
 TOLERANCE = 2e-3

@@ -20,7 +20,7 @@ from torch.nn import functional
 import glassrt
 from benchmarks import peer_unet, timing
 from benchmarks.peer import Peer
-from tests.support import model, normal
+from tests.support.models import model, normal
 from zoo import zoo
 
 SIDE = 512

@@ -3,10 +3,11 @@
 import importlib
 from typing import Any
 
-from glassrt.context import Binding, Context
-from glassrt.debugging.findings import DebugError
-from glassrt.engine import Engine, build, load
-from glassrt.errors import (
+from glassrt.api.context import Binding, Context
+from glassrt.api.engine import Engine, build, load
+from glassrt.container.timing_cache import TimingCache
+from glassrt.plugins import Plugin, PluginError
+from glassrt.support.errors import (
     BuildError,
     DeviceError,
     EngineFileError,
@@ -17,8 +18,7 @@ from glassrt.errors import (
     OutOfMemoryError,
     UnsupportedError,
 )
-from glassrt.plugins import Plugin, PluginError
-from glassrt.timing_cache import TimingCache
+from glassrt.tools.debugging.findings import DebugError
 from glassrt.version import __version__
 
 __all__ = [
@@ -49,5 +49,5 @@ def __getattr__(name: str) -> Any:
     if name == "backend":  # imports onnx, which running an engine must not
         return importlib.import_module("glassrt.backend")
     if name == "compare":
-        return importlib.import_module("glassrt.accuracy.comparison").compare
+        return importlib.import_module("glassrt.tools.compare.comparison").compare
     raise AttributeError(f"module 'glassrt' has no attribute {name!r}")

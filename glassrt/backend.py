@@ -17,10 +17,10 @@ import numpy as np
 import onnx
 from onnx.backend.base import Backend, BackendRep, namedtupledict
 
-from glassrt.engine import Engine, build
-from glassrt.errors import BuildError, GlassError, InputError
+from glassrt.api.engine import Engine, build
 from glassrt.runtime.host_arrays import in_native_order
 from glassrt.runtime.target import Target
+from glassrt.support.errors import BuildError, GlassError, InputError
 
 # ONNX's test runner passes its own settings, such as tolerances, along with the caller's.
 _BUILD_KEYWORDS = frozenset(inspect.signature(build).parameters)

@@ -3,10 +3,10 @@ import functools
 
 import pytest
 
-from glassrt.errors import DeviceError
-from glassrt.kernels.convolution import ConvolutionTemplate
-from glassrt.lowering import variants
+from glassrt.compiler.lowering import variants
+from glassrt.compiler.templates.convolution import ConvolutionTemplate
 from glassrt.runtime.target import gpu_architecture
+from glassrt.support.errors import DeviceError
 
 
 @functools.cache

@@ -3,8 +3,8 @@ import re
 import numpy as np
 import pytest
 
-from tests.command_line import ROOT, python
 from tests.conftest import CUDA
+from tests.support.command_line import ROOT, python
 
 
 def embed(*arguments):

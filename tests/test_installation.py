@@ -11,10 +11,10 @@ import onnx
 import pytest
 
 from glassrt.demo import MODEL, held_out_digits
-from tests import installing
-from tests.command_line import ROOT
 from tests.conftest import why_no_gpu
-from tests.support import assert_matches, oracle
+from tests.support import installing
+from tests.support.command_line import ROOT
+from tests.support.models import assert_matches, oracle
 
 pytestmark = pytest.mark.skipif(not shutil.which("git"), reason="there is no git")
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.command_line import ROOT, python
 from tests.public_api import broken_promises
+from tests.support.command_line import ROOT, python
 
 
 def test_everything_that_was_released_is_still_there():

@@ -10,8 +10,8 @@ import onnx
 import pytest
 
 import glassrt
-from tests.marks import thorough
-from tests.support import TOLERANCE, assert_matches, oracle
+from tests.support.marks import thorough
+from tests.support.models import TOLERANCE, assert_matches, oracle
 from zoo import zoo
 
 SIZES = {

@@ -23,7 +23,7 @@ from glassrt.cli import (
     tensorrt,
 )
 from glassrt.cli.build_flags import with_build_flags
-from glassrt.errors import GlassError
+from glassrt.support.errors import GlassError
 from glassrt.version import __version__
 
 app = typer.Typer(

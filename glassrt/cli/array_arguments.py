@@ -8,10 +8,10 @@ from pathlib import Path
 
 import numpy as np
 
-from glassrt.array_files import Given, is_standard, read_arrays, write_npz
 from glassrt.cli.flags import usage_error
-from glassrt.errors import InputError, notice
-from glassrt.files import explaining, replacing
+from glassrt.support.array_files import Given, is_standard, read_arrays, write_npz
+from glassrt.support.errors import InputError, notice
+from glassrt.support.files import explaining, replacing
 
 
 def read_inputs(arguments: Sequence[str] | None) -> Given:

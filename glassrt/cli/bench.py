@@ -8,13 +8,13 @@ from typing import Annotated, Any
 import numpy as np
 import typer
 
+from glassrt.api.context import Context
+from glassrt.api.engine import Engine
 from glassrt.cli import output, summaries
 from glassrt.cli.array_arguments import input_files
 from glassrt.cli.build_flags import BuildFlags
 from glassrt.cli.flags import Inputs, Json, Rebuild, Seed, Subject
 from glassrt.cli.opening import check_files, open_with_inputs
-from glassrt.context import Context
-from glassrt.engine import Engine
 
 _DEFAULT_SECONDS = 1.0
 _FEWEST_RUNS, _MOST_RUNS = 5, 1000

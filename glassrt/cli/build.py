@@ -11,7 +11,7 @@ from glassrt.cli import output, summaries
 from glassrt.cli.build_flags import BuildFlags
 from glassrt.cli.flags import Json
 from glassrt.cli.opening import check_files
-from glassrt.units import in_units
+from glassrt.support.units import in_units
 
 
 def build(

@@ -19,10 +19,10 @@ from glassrt.cli.flags import (
     usage_error,
     values_by_name,
 )
-from glassrt.errors import GlassError
-from glassrt.files import explaining, write_bytes
-from glassrt.options import DEFAULT_OPT_LEVEL, BuildOptions, Profile, parse_memory_limit
-from glassrt.timing_cache import TimingCache, was_a_timing_cache
+from glassrt.container.timing_cache import TimingCache, was_a_timing_cache
+from glassrt.plan.options import DEFAULT_OPT_LEVEL, BuildOptions, Profile, parse_memory_limit
+from glassrt.support.errors import GlassError
+from glassrt.support.files import explaining, write_bytes
 
 
 def _memory_limit(text: str | None) -> str | None:

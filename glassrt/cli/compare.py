@@ -8,17 +8,17 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import glassrt
-from glassrt.array_files import read_arrays, restore_dtype
+from glassrt.api.engine import Engine
 from glassrt.cli import output
 from glassrt.cli.array_arguments import input_files
 from glassrt.cli.build_flags import BuildFlags
 from glassrt.cli.flags import Inputs, Json, Rebuild, Seed, Subject
 from glassrt.cli.opening import check_files, open_with_inputs
-from glassrt.engine import Engine
-from glassrt.errors import InputError
+from glassrt.support.array_files import read_arrays, restore_dtype
+from glassrt.support.errors import InputError
 
 if TYPE_CHECKING:
-    from glassrt.accuracy.comparison import Comparison
+    from glassrt.tools.compare.comparison import Comparison
 
 _NODES_SHOWN = 12
 

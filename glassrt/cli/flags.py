@@ -7,10 +7,10 @@ from typing import Annotated
 
 import typer
 
-from glassrt.errors import BuildError
-from glassrt.escaping import plain
-from glassrt.options import DEFAULT_OPT_LEVEL, BuildOptions
+from glassrt.plan.options import DEFAULT_OPT_LEVEL, BuildOptions
 from glassrt.runtime.target import Target
+from glassrt.support.errors import BuildError
+from glassrt.support.escaping import plain
 
 
 def usage_error(flag: str, message: str) -> typer.BadParameter:

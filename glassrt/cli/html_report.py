@@ -7,14 +7,14 @@ from pathlib import Path
 
 import numpy as np
 
-from glassrt.array_files import restore_dtype
+from glassrt.api.engine import Engine
 from glassrt.cli.array_arguments import name_inputs, read_inputs
 from glassrt.cli.random_inputs import complete_shapes, random_array
-from glassrt.engine import Engine
-from glassrt.errors import GlassError, InputError, notice
-from glassrt.files import write_bytes
-from glassrt.report import page_for
 from glassrt.runtime.target import gpu_architecture
+from glassrt.support.array_files import restore_dtype
+from glassrt.support.errors import GlassError, InputError, notice
+from glassrt.support.files import write_bytes
+from glassrt.tools.report import page_for
 
 _RUNS = {"cuda": 7, "cpu": 3}
 

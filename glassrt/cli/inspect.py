@@ -6,15 +6,15 @@ from typing import Annotated, Any
 import typer
 
 import glassrt
-from glassrt.abridging import abridged
 from glassrt.cli import output, summaries
 from glassrt.cli.array_arguments import input_files
 from glassrt.cli.build_flags import BuildFlags
 from glassrt.cli.flags import Inputs, Json, Subject, usage_error
 from glassrt.cli.html_report import runs_here, write_report
 from glassrt.cli.opening import check_files, is_engine
-from glassrt.errors import GlassError
-from glassrt.units import in_units
+from glassrt.support.abridging import abridged
+from glassrt.support.errors import GlassError
+from glassrt.support.units import in_units
 
 Step = dict[str, Any]
 _LONGEST_GUARD = 200

@@ -68,7 +68,7 @@ def _ray() -> Library:
 
 
 def _sanitizer() -> Library:
-    from glassrt.debugging.sanitizer import find_sanitizer
+    from glassrt.tools.debugging.sanitizer import find_sanitizer
 
     version, install = ("found", None) if find_sanitizer() else (None, "the CUDA toolkit")
     return Library("compute-sanitizer", version, "a bad access's line", install)

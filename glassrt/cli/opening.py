@@ -8,19 +8,19 @@ from pathlib import Path
 
 import numpy as np
 
-from glassrt.array_files import Given, restore_dtype
+from glassrt.api.engine import Engine, build, load
 from glassrt.cli.array_arguments import name_inputs, read_inputs
 from glassrt.cli.build_flags import BuildFlags
 from glassrt.cli.random_inputs import complete_shapes, random_array
-from glassrt.destinations import Sources, check_writable
-from glassrt.engine import Engine, build, load
-from glassrt.errors import InputError, notice
-from glassrt.files import explaining
-from glassrt.plan.engine_file import ZIP_MAGIC, first_bytes
-from glassrt.plan.foreign_files import is_tensorrt_engine
+from glassrt.container.engine_file import ZIP_MAGIC, first_bytes
+from glassrt.container.foreign_files import is_tensorrt_engine
+from glassrt.plan.precisions import EIGHT_BIT, WITH_FP8
 from glassrt.plan.signature import check_names
-from glassrt.precisions import EIGHT_BIT, WITH_FP8
 from glassrt.runtime.host_arrays import as_host_array
+from glassrt.support.array_files import Given, restore_dtype
+from glassrt.support.destinations import Sources, check_writable
+from glassrt.support.errors import InputError, notice
+from glassrt.support.files import explaining
 
 
 def is_engine(path: Path) -> bool:
@@ -90,8 +90,8 @@ def open_with_inputs(
 
 def _build_for(path: Path, flags: BuildFlags, given: Given, complete: bool, debug: bool) -> Engine:
     """Builds for the shapes of the given arrays, once they are known to fit the model."""
-    from glassrt.frontend.inputs import declared_inputs, io_dtype
-    from glassrt.frontend.model_file import graph_of, read_model
+    from glassrt.compiler.frontend.inputs import declared_inputs, io_dtype
+    from glassrt.compiler.frontend.model_file import graph_of, read_model
 
     keywords = flags.build_keywords()
     source = read_model(path)

@@ -18,9 +18,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from glassrt.abridging import abridged
-from glassrt.errors import GlassWarning
-from glassrt.escaping import plain, plain_lines
+from glassrt.support.abridging import abridged
+from glassrt.support.errors import GlassWarning
+from glassrt.support.escaping import plain, plain_lines
 
 _UNLIMITED_WIDTH = 1 << 16
 

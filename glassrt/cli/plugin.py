@@ -7,13 +7,13 @@ from typing import Annotated, Any
 
 import typer
 
-from glassrt.array_files import read_arrays
 from glassrt.cli import output
 from glassrt.cli.flags import Device, Json, Plugins, TargetName, usage_error, values_by_name
-from glassrt.errors import GlassError
-from glassrt.files import explaining, sync
 from glassrt.plugins import INCLUDE_DIR
 from glassrt.plugins.loading import PluginSet
+from glassrt.support.array_files import read_arrays
+from glassrt.support.errors import GlassError
+from glassrt.support.files import explaining, sync
 
 app = typer.Typer(help="Write and check plugins.", no_args_is_help=True, rich_markup_mode=None)
 
@@ -41,7 +41,7 @@ def new(
     as_json: Json = False,
 ) -> None:
     """Write a working skeleton of a plugin, and its test."""
-    from glassrt.plugins.skeleton.writing import LANGUAGES, files_for
+    from glassrt.tools.skeleton.writing import LANGUAGES, files_for
 
     if kind.lower() not in LANGUAGES:
         raise usage_error("--kind", f"choose from {', '.join(LANGUAGES)}")
@@ -71,9 +71,9 @@ def new(
 
 
 def _outlines(source: str, op_types: list[str], plugins: PluginSet) -> list[Any]:
-    from glassrt.plugins.skeleton.from_model import outlines_for_model
-    from glassrt.plugins.skeleton.from_yaml import outlines_in_yaml
-    from glassrt.plugins.skeleton.outline import bare_outline
+    from glassrt.tools.skeleton.from_model import outlines_for_model
+    from glassrt.tools.skeleton.from_yaml import outlines_in_yaml
+    from glassrt.tools.skeleton.outline import bare_outline
 
     if source.isidentifier() and not os.path.isfile(source):
         return [bare_outline(source)]
@@ -122,7 +122,7 @@ def check(
     as_json: Json = False,
 ) -> None:
     """Run every format of a plugin at awkward sizes, between guards, against its reference."""
-    from glassrt.plugins.checking import check as check_plugin
+    from glassrt.tools.plugin_check.checking import check as check_plugin
 
     sizes = {
         name: text.split(",") for name, text in values_by_name("--size", "NAME=8,16", size).items()

@@ -7,9 +7,9 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from glassrt import symbolic as sym
-from glassrt.errors import InputError
 from glassrt.plan.signature import TensorSpec
 from glassrt.runtime.program import Shapes
+from glassrt.support.errors import InputError
 
 
 def complete_shapes(specs: Sequence[TensorSpec], known: Mapping[str, tuple[int, ...]]) -> Shapes:

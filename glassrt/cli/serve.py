@@ -13,9 +13,9 @@ from glassrt.cli import output
 from glassrt.cli.build_flags import BuildFlags
 from glassrt.cli.flags import Json, Rebuild, usage_error
 from glassrt.cli.opening import check_files, is_engine
-from glassrt.files import read_bytes
 from glassrt.serving.cluster import require_ray
 from glassrt.serving.settings import Settings
+from glassrt.support.files import read_bytes
 
 if TYPE_CHECKING:
     from glassrt.serving.models import Model, ModelFile
@@ -152,7 +152,7 @@ def _check(settings: Settings, flags: BuildFlags, files: list[Path]) -> None:
 
 def _read(paths: list[Path], flags: BuildFlags, rebuild: bool) -> list["ModelFile"]:
     """Build options go to the models, and those that name a tensor to the models that have it."""
-    from glassrt.frontend.model_file import graph_of, read_model
+    from glassrt.compiler.frontend.model_file import graph_of, read_model
     from glassrt.serving.models import ModelFile
 
     engines = [path for path in paths if is_engine(path)]

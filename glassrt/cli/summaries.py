@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from glassrt.cli import output
-from glassrt.units import in_units
+from glassrt.support.units import in_units
 
 _CELL_WIDTH = 40
 

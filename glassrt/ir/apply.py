@@ -9,14 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from glassrt import dtypes
-from glassrt.dtypes import DType
 from glassrt.ir import small_tensors
 from glassrt.ir.allowance import Stored, current_allowance
 from glassrt.ir.graph import Node, Op, Role, TensorType, Value
 from glassrt.ir.number_limits import is_data
 from glassrt.ir.reader import Element, Reader
 from glassrt.plan import recipes
+from glassrt.support import dtypes
+from glassrt.support.dtypes import DType
 from glassrt.symbolic import Dim, Expr, Shape, fixed, symbols_in
 from glassrt.symbolic.indexing import Index, Within, ravel
 

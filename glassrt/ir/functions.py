@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from glassrt import dtypes
-from glassrt.dtypes import DType
+from glassrt.support import dtypes
+from glassrt.support.dtypes import DType
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
-from glassrt.dtypes import DType
 from glassrt.ir.operators import Operators
+from glassrt.support.dtypes import DType
 from glassrt.symbolic import Dim, Expr, Shape, Source, Symbol, product, symbols_in
 
 if TYPE_CHECKING:

@@ -13,10 +13,10 @@ from functools import partial
 import numpy as np
 
 from glassrt import symbolic as sym
-from glassrt.dtypes import DType
 from glassrt.ir.graph import on_device
 from glassrt.ir.scope import current_scope
 from glassrt.plan.signature import Requirement
+from glassrt.support.dtypes import DType
 from glassrt.symbolic import Dim, Source
 from glassrt.symbolic.expr import Span
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
-from glassrt.dtypes import DType
+from glassrt.support.dtypes import DType
 from glassrt.symbolic import Dim
 from glassrt.symbolic.indexing import Index, Within
 

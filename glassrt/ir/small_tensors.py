@@ -12,11 +12,11 @@ from typing import Any
 
 import numpy as np
 
-from glassrt import dtypes
 from glassrt import symbolic as sym
-from glassrt.dtypes import DType
 from glassrt.ir import number_limits
 from glassrt.ir.number_limits import NotSymbolicError
+from glassrt.support import dtypes
+from glassrt.support.dtypes import DType
 from glassrt.symbolic import Dim, Shape
 from glassrt.symbolic.expr import terms_of
 

@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from glassrt import dtypes
-from glassrt.dtypes import DType
 from glassrt.ir.functions import FUNCTIONS
 from glassrt.ir.reader import Element, Reader
+from glassrt.support import dtypes
+from glassrt.support.dtypes import DType
 
 _NAMES: dict[Any, str] = {function.numpy: name for name, function in FUNCTIONS.items()}
 _MIRRORED = {np.greater: np.less, np.greater_equal: np.less_equal}

@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from glassrt import symbolic as sym
-from glassrt.dtypes import DType
+from glassrt.plan.precisions import Narrowing
 from glassrt.plan.recipes import Recipe
 from glassrt.plan.signature import Signature
 from glassrt.plan.work import Work
-from glassrt.precisions import Narrowing
+from glassrt.support.dtypes import DType
 from glassrt.symbolic import Dim, Expr, Shape
 
 ALIGNMENT = 256

@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from glassrt import dtypes
-from glassrt.dtypes import DType
+from glassrt.support import dtypes
+from glassrt.support.dtypes import DType
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,9 +10,9 @@ from typing import TypeVar
 import numpy as np
 
 from glassrt import symbolic as sym
-from glassrt.abridging import abridged
-from glassrt.dtypes import DType
-from glassrt.errors import InputError
+from glassrt.support.abridging import abridged
+from glassrt.support.dtypes import DType
+from glassrt.support.errors import InputError
 from glassrt.symbolic import Dim, Expr, Shape, Symbol
 
 T = TypeVar("T")

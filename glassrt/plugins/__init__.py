@@ -33,5 +33,5 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     if name == "check":  # imports the compiler, which running an engine must not
-        return importlib.import_module("glassrt.plugins.checking").check
+        return importlib.import_module("glassrt.tools.plugin_check.checking").check
     raise AttributeError(f"module 'glassrt.plugins' has no attribute {name!r}")

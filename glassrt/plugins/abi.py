@@ -12,10 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from glassrt.files import explaining
 from glassrt.plan.plan import PluginStep, Runs, TensorAttribute
 from glassrt.plugins.errors import LibraryError, PluginError
 from glassrt.runtime.placed import HostCode, Placed
+from glassrt.support.files import explaining
 
 ABI = 1
 DESCRIBE = "glassrt_plugin_describe"

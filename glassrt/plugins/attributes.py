@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from glassrt.errors import ModelError
 from glassrt.plugins.errors import PluginError
+from glassrt.support.errors import ModelError
 
 KINDS: dict[str, Any] = {
     "int": int,

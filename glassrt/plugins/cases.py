@@ -8,12 +8,12 @@ from pathlib import Path
 
 import numpy as np
 
-from glassrt import dtypes
-from glassrt.debugging.case import Case, Store
 from glassrt.plan.plan import Plan
 from glassrt.plan.signature import Sizes
 from glassrt.plugins.on_host import from_memory, operands_of, to_memory
 from glassrt.plugins.use import Use, step_of
+from glassrt.support import dtypes
+from glassrt.tools.debugging.case import Case, Store
 
 
 def case_for(

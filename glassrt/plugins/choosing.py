@@ -8,12 +8,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from glassrt.errors import notice
-from glassrt.fusion import Schedule
+from glassrt.compiler.autotune.cache import default_folder, toolchain
+from glassrt.compiler.autotune.tuner import Card
+from glassrt.compiler.codegen.hardware import Hardware
+from glassrt.compiler.fusion import Schedule
 from glassrt.ir import Graph, Node
 from glassrt.ir.ops.plugin import PluginCall
-from glassrt.kernels.hardware import Hardware
-from glassrt.options import BuildOptions
+from glassrt.plan.options import BuildOptions
 from glassrt.plan.plan import Plan, PluginStep, Runs, Trial, walk
 from glassrt.plan.signature import Signature
 from glassrt.plugins import on_host, workloads
@@ -23,8 +24,7 @@ from glassrt.plugins.conversions import estimated_microseconds, moving_microseco
 from glassrt.plugins.use import Use, step_of
 from glassrt.plugins.vetting import Verdict, Workload
 from glassrt.runtime.target import Target
-from glassrt.tuning.cache import default_folder, toolchain
-from glassrt.tuning.tuner import Card
+from glassrt.support.errors import notice
 
 Entries = dict[Use, list[Entry]]
 

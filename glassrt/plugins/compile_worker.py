@@ -9,8 +9,8 @@ import tempfile
 import types
 from typing import Any
 
+from glassrt.compiler.autotune.process import serve
 from glassrt.plugins.triton_source import constant_from
-from glassrt.tuning.process import serve
 
 # What line tables and compilers' messages call the source. Its lines lead back to the author's.
 SOURCE_NAME = "glassrt_plugin_source"

@@ -8,14 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from glassrt import symbolic as sym
-from glassrt.kernels.hardware import Hardware
+from glassrt.compiler.autotune.cache import Cache, key_of, toolchain
+from glassrt.compiler.autotune.process import Worker, WorkerFailure
+from glassrt.compiler.codegen.hardware import Hardware
 from glassrt.plan.lines import source_line
 from glassrt.plan.plan import BufferArgument, Plan, PluginKernel, PluginLaunch
 from glassrt.plugins import nvrtc
 from glassrt.plugins.compile_worker import SOURCE_NAME
 from glassrt.plugins.use import step_of
-from glassrt.tuning.cache import Cache, key_of, toolchain
-from glassrt.tuning.process import Worker, WorkerFailure
 
 _DEADLINE = 120.0
 

@@ -8,9 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from glassrt import symbolic as sym
-from glassrt.debugging.examiner import chosen_deadline
-from glassrt.debugging.findings import Kind
-from glassrt.errors import notice
+from glassrt.compiler.autotune.cache import Cache, key_of
 from glassrt.plan.plan import Plan, Runs
 from glassrt.plugins.errors import PluginError
 from glassrt.plugins.formats import Format
@@ -18,7 +16,9 @@ from glassrt.plugins.plugin import Plugin
 from glassrt.plugins.use import Use, step_of
 from glassrt.plugins.vetting import Verdict, Vetter, Workload, digest_of
 from glassrt.plugins.workloads import round_for
-from glassrt.tuning.cache import Cache, key_of
+from glassrt.support.errors import notice
+from glassrt.tools.debugging.examiner import chosen_deadline
+from glassrt.tools.debugging.findings import Kind
 
 # Once a plugin has hung, its other formats get this share of the deadline, if one already works.
 _SECOND_HANG = 0.2

@@ -4,19 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 
-from glassrt import dtypes
 from glassrt import symbolic as sym
-from glassrt.fusion import Schedule
+from glassrt.compiler.codegen.hardware import Hardware
+from glassrt.compiler.fusion import Schedule
 from glassrt.ir import Graph, Node, Value, ops
 from glassrt.ir.apply import apply_many
 from glassrt.ir.graph import TensorType, ancestors
 from glassrt.ir.ops.plugin import PluginCall
 from glassrt.ir.ops.views import Input, inverse
 from glassrt.ir.scope import new_scope
-from glassrt.kernels.hardware import Hardware
 from glassrt.plan.plan import Plan, memory_order
 from glassrt.plugins.on_host import operands_of
 from glassrt.plugins.use import Use, step_of
+from glassrt.support import dtypes
 
 _BYTES_PER_MICROSECOND = 16_000  # for each multiprocessor
 _LAUNCH_MICROSECONDS = 1.5

@@ -6,7 +6,7 @@ import contextlib
 import traceback
 from collections.abc import Iterator
 
-from glassrt.errors import BuildError, DeviceError, GlassError
+from glassrt.support.errors import BuildError, DeviceError, GlassError
 
 
 class PluginError(BuildError):

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from glassrt import dtypes
 from glassrt import symbolic as sym
-from glassrt.dtypes import DType
 from glassrt.plan.plan import strides_of
 from glassrt.plugins.dims import SizeLike, as_dim, as_size
+from glassrt.support import dtypes
+from glassrt.support.dtypes import DType
 from glassrt.symbolic import Shape
 
 _C_TYPES = {

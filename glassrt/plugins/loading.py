@@ -8,11 +8,11 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from glassrt.arguments import PATH, is_collection, require
-from glassrt.errors import notice
 from glassrt.plan.plan import PluginStep, Runs
 from glassrt.plugins.errors import PluginError, running_code_of
 from glassrt.plugins.plugin import Plugin
+from glassrt.support.arguments import PATH, is_collection, require
+from glassrt.support.errors import notice
 
 if TYPE_CHECKING:
     from glassrt.runtime.placed import HostCode

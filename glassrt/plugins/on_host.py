@@ -7,15 +7,15 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from glassrt import dtypes
 from glassrt import symbolic as sym
-from glassrt.errors import InputError, notice
 from glassrt.plan.plan import Operand, Plan, PluginStep, Runs, memory_order
 from glassrt.plugins.errors import PluginError
 from glassrt.plugins.use import Use, step_of
 from glassrt.runtime.commands import Region, commands_for
 from glassrt.runtime.device import bytes_at
 from glassrt.runtime.placed import HostCode, Placed
+from glassrt.support import dtypes
+from glassrt.support.errors import InputError, notice
 
 
 def host_way(use: Use, precision: str) -> Runs:

@@ -8,8 +8,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from glassrt import symbolic as sym
-from glassrt.errors import ShapeError
 from glassrt.plugins.errors import PluginError
+from glassrt.support.errors import ShapeError
 from glassrt.symbolic import Dim, Shape
 
 REST = "..."  # stands for any number of axes, which are the same wherever it appears

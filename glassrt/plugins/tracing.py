@@ -9,16 +9,16 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from glassrt import dtypes
 from glassrt import symbolic as sym
-from glassrt.files import read_bytes
-from glassrt.kernels.triton_types import memory_type
+from glassrt.compiler.codegen.triton.types import memory_type
 from glassrt.plan.plan import BufferArgument, PluginKernel, PluginLaunch
 from glassrt.plugins import triton_source
 from glassrt.plugins.dims import Size, as_dim
 from glassrt.plugins.errors import PluginError
 from glassrt.plugins.launches import Cuda, Tensor, Triton
-from glassrt.text_files import as_text
+from glassrt.support import dtypes
+from glassrt.support.files import read_bytes
+from glassrt.support.text_files import as_text
 
 BufferOf = Callable[[Tensor], int]
 Traced = tuple[PluginKernel, PluginLaunch]

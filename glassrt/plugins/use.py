@@ -9,10 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from glassrt import dtypes
 from glassrt import symbolic as sym
-from glassrt.dtypes import DType
-from glassrt.errors import GlassError, ModelError, ShapeError, UnsupportedError
 from glassrt.ir import ops
 from glassrt.ir.scope import new_scope
 from glassrt.plan.plan import (
@@ -25,6 +22,7 @@ from glassrt.plan.plan import (
     TensorAttribute,
     memory_order,
 )
+from glassrt.plan.precisions import HALF_TYPES
 from glassrt.plan.signature import Signature
 from glassrt.plugins import abi, patterns
 from glassrt.plugins.attributes import REQUIRED
@@ -34,7 +32,9 @@ from glassrt.plugins.formats import Format
 from glassrt.plugins.launches import Tensor, Workspace
 from glassrt.plugins.plugin import Plugin
 from glassrt.plugins.tracing import trace
-from glassrt.precisions import HALF_TYPES
+from glassrt.support import dtypes
+from glassrt.support.dtypes import DType
+from glassrt.support.errors import GlassError, ModelError, ShapeError, UnsupportedError
 from glassrt.symbolic import Shape
 
 

@@ -11,13 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from glassrt import dtypes
 from glassrt import symbolic as sym
-from glassrt.debugging.case import Case
-from glassrt.debugging.comparing import differing, first_index
-from glassrt.debugging.examiner import Examiner, chosen_deadline
-from glassrt.debugging.findings import Finding, Kind, report
-from glassrt.files import scratch_folder
 from glassrt.plan.plan import Plan, Runs
 from glassrt.plan.signature import Sizes
 from glassrt.plugins.cases import case_for, results_of, stored_results
@@ -25,6 +19,12 @@ from glassrt.plugins.errors import PluginError
 from glassrt.plugins.formats import Format
 from glassrt.plugins.on_host import by_reference
 from glassrt.plugins.use import Use, step_of
+from glassrt.support import dtypes
+from glassrt.support.files import scratch_folder
+from glassrt.tools.debugging.case import Case
+from glassrt.tools.debugging.comparing import differing, first_index
+from glassrt.tools.debugging.examiner import Examiner, chosen_deadline
+from glassrt.tools.debugging.findings import Finding, Kind, report
 
 _TOLERANCE = {dtypes.FLOAT16: 2e-2, dtypes.BFLOAT16: 1e-1}
 _FULL_PRECISION_TOLERANCE = 1e-3

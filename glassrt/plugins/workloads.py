@@ -9,16 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from glassrt import dtypes
 from glassrt import symbolic as sym
-from glassrt.accuracy.simulation import with_room
-from glassrt.errors import BuildError, InputError, ShapeError, notice
-from glassrt.fusion import Group, schedule_graph
+from glassrt.compiler.calibration.simulation import with_room
+from glassrt.compiler.fusion import Group, schedule_graph
+from glassrt.compiler.passes import optimize
 from glassrt.ir import Graph, Node, Value
 from glassrt.ir.graph import ancestors, on_device
 from glassrt.ir.ops.plugin import PluginCall
 from glassrt.ir.ops.views import Input
-from glassrt.passes import optimize
 from glassrt.plan.plan import Runs
 from glassrt.plan.signature import Signature, Sizes, TensorSpec, check_names
 from glassrt.plugins.errors import PluginError
@@ -26,6 +24,8 @@ from glassrt.plugins.formats import Format
 from glassrt.plugins.use import Use
 from glassrt.plugins.vetting import Vetter, Workload
 from glassrt.runtime.host_arrays import as_host_array
+from glassrt.support import dtypes
+from glassrt.support.errors import BuildError, InputError, ShapeError, notice
 from glassrt.targets.cpu import CpuExecutor, CpuProgram
 
 _MOST_SAMPLES = 4

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import ctypes
 
-from glassrt.errors import InputError
 from glassrt.plan.plan import FIRST_FAULT, Fault, Plan
 from glassrt.runtime.device import HostMemory
 from glassrt.runtime.program import Overflow
+from glassrt.support.errors import InputError
 
 
 def error_for(fault: Fault) -> InputError:

@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
 from glassrt import symbolic as sym
-from glassrt.errors import InputError
 from glassrt.plan.plan import (
     BufferArgument,
     CopyStep,
@@ -20,6 +19,7 @@ from glassrt.plan.plan import (
     Step,
 )
 from glassrt.runtime.placed import HostCode, placed_operands
+from glassrt.support.errors import InputError
 
 _LARGEST_GRID = (1 << 31) - 1
 _LARGEST_GRID_SIDE = 65535  # along y and z

@@ -10,11 +10,11 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from glassrt import dtypes
-from glassrt.dtypes import DType
-from glassrt.errors import DeviceError
 from glassrt.plan.plan import Kernel
 from glassrt.runtime.commands import Branch, Command, Loop, Region
+from glassrt.support import dtypes
+from glassrt.support.dtypes import DType
+from glassrt.support.errors import DeviceError
 
 
 class KernelFault(DeviceError):

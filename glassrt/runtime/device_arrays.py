@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from glassrt.dtypes import DType
-from glassrt.errors import InputError
 from glassrt.runtime.dlpack import ON_GPU, dtype_of, tensor_in
+from glassrt.support.dtypes import DType
+from glassrt.support.errors import InputError
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from glassrt import dtypes
-from glassrt.dtypes import DType
+from glassrt.support import dtypes
+from glassrt.support.dtypes import DType
 
 ON_CPU, ON_CUDA = 1, 2
 ON_HOST = (ON_CPU, 3)  # 3 is pinned memory

@@ -11,9 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from glassrt import dtypes
 from glassrt import symbolic as sym
-from glassrt.errors import DeviceError, InputError
 from glassrt.plan.plan import COUNTER_SLOTS, EARLY_STATUS, FIRST_FAULT, Place, Plan, aligned
 from glassrt.plan.signature import Sizes, TensorSpec
 from glassrt.runtime.alarm import Alarm, error_for
@@ -22,6 +20,8 @@ from glassrt.runtime.device import Arena, Device
 from glassrt.runtime.program import LoadedPlan, OutOfRoom, RunSettings
 from glassrt.runtime.streaming.layout import Layout
 from glassrt.runtime.streaming.streamer import Streamer
+from glassrt.support import dtypes
+from glassrt.support.errors import DeviceError, InputError
 
 
 def room_for(spec: TensorSpec, sizes: Sizes) -> int:

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from glassrt import dtypes
-from glassrt.array_files import restore_dtype
-from glassrt.dtypes import DType
-from glassrt.errors import InputError
 from glassrt.runtime.device_arrays import view_in
 from glassrt.runtime.dlpack import ON_HOST, as_bits
+from glassrt.support import dtypes
+from glassrt.support.array_files import restore_dtype
+from glassrt.support.dtypes import DType
+from glassrt.support.errors import InputError
 
 
 def as_host_array(given: Any, name: str, dtype: DType, role: str = "input") -> np.ndarray:

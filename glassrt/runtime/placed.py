@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 from glassrt import symbolic as sym
-from glassrt.dtypes import DType
 from glassrt.plan.plan import Plan, PluginStep, strides_of
+from glassrt.support.dtypes import DType
 
 
 class Placed(NamedTuple):

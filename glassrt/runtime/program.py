@@ -13,18 +13,18 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from glassrt.errors import DeviceError, InputError, notice
 from glassrt.plan import recipes
 from glassrt.plan.describe import describe_plan
 from glassrt.plan.plan import Plan, PluginStep, aligned, walk
+from glassrt.plan.precisions import Narrowing
 from glassrt.plan.signature import Signature, Sizes
 from glassrt.plan.source import SourceModel
-from glassrt.precisions import Narrowing
 from glassrt.runtime.device import Arena, Device
 from glassrt.runtime.placed import HostCode
 from glassrt.runtime.streaming.budget import Budget, place_within
 from glassrt.runtime.streaming.placement import Placement, Placer
 from glassrt.runtime.target import Target, gpu_architecture
+from glassrt.support.errors import DeviceError, InputError, notice
 
 Shapes = dict[str, tuple[int, ...]]
 

@@ -6,9 +6,9 @@ import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from glassrt.errors import BuildError, DeviceError, notice
+from glassrt.container.timing_cache import TimingCache
 from glassrt.plugins.loading import PluginSet
-from glassrt.timing_cache import TimingCache
+from glassrt.support.errors import BuildError, DeviceError, notice
 
 _OLDEST_ARCHITECTURE = 70
 _OLDEST_DRIVER = 12000  # for cubins from CUDA 12's assembler

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from glassrt.errors import InputError
-from glassrt.plan.codec import Decoder, Encoder
+from glassrt.container.codec import Decoder, Encoder
 from glassrt.plan.signature import Signature
+from glassrt.support.errors import InputError
 
 Arrays = Mapping[str, np.ndarray]
 

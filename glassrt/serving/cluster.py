@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from glassrt.errors import GlassError
 from glassrt.serving.isolation import LOOPBACK_ONLY, environment, private_home
+from glassrt.support.errors import GlassError
 
 _NEEDED = ("ray", "uvicorn", "starlette", "prometheus_client", "psutil")
 _QUIET: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}

@@ -17,12 +17,12 @@ from ray.exceptions import RayActorError, RayError, RayTaskError
 from ray.serve.config import AutoscalingConfig
 from ray.serve.exceptions import BackPressureError, RayServeException
 
-from glassrt.errors import GlassError, notice
 from glassrt.serving.models import Model, ModelFile, prepare
 from glassrt.serving.protocol import Body
 from glassrt.serving.replica import Replica, Reply, requests_per_batch
 from glassrt.serving.router import OneAtATimeRouter
 from glassrt.serving.settings import Settings
+from glassrt.support.errors import GlassError, notice
 
 _LOGGING: Any = {"log_level": "WARNING", "enable_access_log": False}
 # By default, Ray looks again for a replica with room after as much as half a second.

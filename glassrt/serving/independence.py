@@ -7,14 +7,14 @@ import uuid
 
 import onnx
 
-from glassrt.engine import Engine
-from glassrt.errors import GlassError
-from glassrt.frontend.importer import ImportedModel, import_model
-from glassrt.frontend.registry import SpecializationNeeded
+from glassrt.api.engine import Engine
+from glassrt.compiler.frontend.importer import ImportedModel, import_model
+from glassrt.compiler.frontend.registry import SpecializationNeeded
 from glassrt.ir.number_limits import is_assumption
-from glassrt.options import Profile
+from glassrt.plan.options import Profile
 from glassrt.serving.batching import BatchRule
 from glassrt.serving.rows import Mixed, RowFlow, Rows, Unproven
+from glassrt.support.errors import GlassError
 from glassrt.symbolic import Expr, symbols_in
 
 DEFAULT_MOST_ROWS = 32

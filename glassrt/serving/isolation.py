@@ -15,7 +15,7 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from glassrt.files import scratch_folder
+from glassrt.support.files import scratch_folder
 
 # Ray then takes 127.0.0.1 as the node's address, instead of the one that routes to 8.8.8.8.
 LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}

@@ -10,12 +10,12 @@ import warnings
 from dataclasses import dataclass
 from typing import Any
 
-from glassrt.engine import Engine, build, load
-from glassrt.errors import GlassError, GlassWarning, UnsupportedError
+from glassrt.api.engine import Engine, build, load
 from glassrt.plan.source import SourceModel
 from glassrt.serving.batching import BatchRule
 from glassrt.serving.protocol import VERSION, tensor_metadata
 from glassrt.serving.tensors import DATATYPES
+from glassrt.support.errors import GlassError, GlassWarning, UnsupportedError
 
 _ALSO_FOR_LOADING = ("cache_dir", "rebuild", "plugins")
 

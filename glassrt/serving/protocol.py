@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from glassrt.errors import InputError
 from glassrt.plan.signature import TensorSpec, check_names
 from glassrt.serving import tensors
 from glassrt.serving.tensors import DATATYPES, quoted
+from glassrt.support.errors import InputError
 
 JSON_LENGTH_HEADER = "Inference-Header-Content-Length"
 VERSION = "1"  # each model's only one

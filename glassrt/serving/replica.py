@@ -12,8 +12,7 @@ from typing import Any
 import ray
 from ray import serve
 
-from glassrt.engine import load
-from glassrt.errors import InputError
+from glassrt.api.engine import load
 from glassrt.serving import protocol
 from glassrt.serving.batching import Arrays
 from glassrt.serving.isolation import keep_replica_on_loopback
@@ -21,6 +20,7 @@ from glassrt.serving.models import Model
 from glassrt.serving.protocol import Body
 from glassrt.serving.runner import Answer, Failure, Run, Runner
 from glassrt.serving.settings import Settings
+from glassrt.support.errors import InputError
 
 _LAST_REPLIES_SECONDS = 0.5
 # A run may include compiling, for an engine that is specialized at first use.

@@ -6,8 +6,8 @@ import math
 import os
 from typing import Any
 
-from glassrt.errors import GlassError
 from glassrt.serving.settings import Settings
+from glassrt.support.errors import GlassError
 
 
 def replica_resources(settings: Settings, target: str, models: int, gpus: float) -> dict[str, Any]:

@@ -6,12 +6,12 @@ import itertools
 import operator
 from collections.abc import Callable
 
-from glassrt import dtypes
 from glassrt import symbolic as sym
 from glassrt.ir import Value
 from glassrt.ir.apply import Dims
 from glassrt.ir.ops import views
 from glassrt.ir.ops.elementwise import Cast, Copy, Elementwise
+from glassrt.support import dtypes
 from glassrt.symbolic import Dim, Expr, Source, Symbol
 from glassrt.symbolic.indexing import Index, project
 

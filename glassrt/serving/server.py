@@ -9,12 +9,12 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from glassrt.errors import GlassError, notice
 from glassrt.runtime.target import Target
 from glassrt.serving import cluster, resources
 from glassrt.serving.isolation import environment
 from glassrt.serving.models import Model, ModelFile, Prepared, prepare_in_subprocess
 from glassrt.serving.settings import Settings
+from glassrt.support.errors import GlassError, notice
 
 Announce = Callable[[str, str, list[Model]], None]  # the URL, the target and the models
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from glassrt import dtypes
-from glassrt.dtypes import DType
-from glassrt.errors import InputError
+from glassrt.support import dtypes
+from glassrt.support.dtypes import DType
+from glassrt.support.errors import InputError
 
 DATATYPES: dict[DType, str] = {
     dtypes.BOOL: "BOOL",

@@ -11,23 +11,23 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from glassrt import dtypes
 from glassrt import symbolic as sym
-from glassrt.dtypes import DType
-from glassrt.errors import InputError
-from glassrt.fusion import Group, Schedule
-from glassrt.fusion.narrowing import Narrowings, narrowings_of
-from glassrt.fusion.precision import matrix_operands
+from glassrt.compiler.fusion import Group, Schedule
+from glassrt.compiler.fusion.narrowing import Narrowings, narrowings_of
+from glassrt.compiler.fusion.precision import matrix_operands
 from glassrt.ir import Node, Role, Value
 from glassrt.ir.apply import evaluate_op
 from glassrt.ir.ops.control import If, While
 from glassrt.ir.ops.effects import DefineDim
 from glassrt.ir.ops.plugin import PluginCall
+from glassrt.plan.precisions import Narrowing, overflows_fp16
 from glassrt.plan.signature import Signature, Sizes
-from glassrt.precisions import Narrowing, overflows_fp16
 from glassrt.runtime.device import wall_times
 from glassrt.runtime.executor import copy_results
 from glassrt.runtime.program import OutOfRoom, Overflow, RunSettings
+from glassrt.support import dtypes
+from glassrt.support.dtypes import DType
+from glassrt.support.errors import InputError
 from glassrt.targets.cpu_description import with_tensors
 
 if TYPE_CHECKING:

@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from glassrt import dtypes
 from glassrt import symbolic as sym
-from glassrt.fusion import Group, Schedule
-from glassrt.fusion.ranges import subgraph_operands
-from glassrt.fusion.work import work_of
+from glassrt.compiler.fusion import Group, Schedule
+from glassrt.compiler.fusion.ranges import subgraph_operands
+from glassrt.compiler.fusion.work import work_of
 from glassrt.ir import Value
 from glassrt.plan.signature import Signature
 from glassrt.plan.tensors import Entry, linked
 from glassrt.plan.work import Work, describe_work
+from glassrt.support import dtypes
 
 
 def with_tensors(

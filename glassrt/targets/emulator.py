@@ -9,8 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from glassrt.dtypes import DType
-from glassrt.errors import DeviceError
 from glassrt.plan.plan import ALIGNMENT, Kernel
 from glassrt.runtime.commands import (
     Branch,
@@ -26,6 +24,8 @@ from glassrt.runtime.commands import (
     Window,
 )
 from glassrt.runtime.device import Device, bytes_at, drive_from_host
+from glassrt.support.dtypes import DType
+from glassrt.support.errors import DeviceError
 
 _POISON = 0xFF  # NaN in every float type, and -1 in every integer type
 

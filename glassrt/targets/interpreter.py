@@ -24,7 +24,7 @@ from triton.runtime.jit import JITFunction
 
 from glassrt.plan.lines import source_line
 from glassrt.plan.plan import Kernel, PluginKernel
-from glassrt.precisions import overflows_fp16
+from glassrt.plan.precisions import overflows_fp16
 from glassrt.runtime.device import KernelFault
 from glassrt.targets.interpreter_math import (
     CORRECTIONS,

@@ -13,8 +13,8 @@ from triton.language.extra import libdevice
 from triton.language.extra.cuda import libdevice as cuda_libdevice
 from triton.runtime import interpreter
 
-from glassrt import dtypes
 from glassrt.ir.functions import FUNCTIONS
+from glassrt.support import dtypes
 
 Handle = interpreter.TensorHandle
 _KEPT_AS_BITS = {"bf16": dtypes.BFLOAT16, "fp8e4nv": dtypes.FLOAT8}

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from glassrt.errors import UnsupportedError
 from glassrt.runtime.host_arrays import in_native_order
+from glassrt.support.errors import UnsupportedError
 from glassrt.trt.enums import DATA_TYPES, NUMPY_TYPES, DataType
 
 

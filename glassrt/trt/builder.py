@@ -9,8 +9,8 @@ from collections.abc import Callable
 from typing import Any
 
 import glassrt
-from glassrt.errors import BuildError, GlassError
-from glassrt.files import scratch_folder
+from glassrt.support.errors import BuildError, GlassError
+from glassrt.support.files import scratch_folder
 from glassrt.trt import precision, settings
 from glassrt.trt.basics import IHostMemory, PointsToRelease8, Scoped
 from glassrt.trt.config import IBuilderConfig

@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from glassrt import dtypes
-from glassrt.accuracy import measurements
-from glassrt.errors import BuildError
+from glassrt.compiler.calibration import measurements
 from glassrt.plan.source import SourceModel
-from glassrt.text_files import as_text
+from glassrt.support import dtypes
+from glassrt.support.errors import BuildError
+from glassrt.support.text_files import as_text
 from glassrt.trt.config import IBuilderConfig
 from glassrt.trt.devices import read_anywhere
 from glassrt.trt.enums import NUMPY_TYPES

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import glassrt
-from glassrt.options import DEFAULT_OPT_LEVEL
+from glassrt.plan.options import DEFAULT_OPT_LEVEL
 from glassrt.trt import enums
 from glassrt.trt.basics import Flagged, IHostMemory, PointsToRelease8, Scoped
 from glassrt.trt.enums import BuilderFlag, MemoryPoolType, mask_of

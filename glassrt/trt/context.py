@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from glassrt.context import Context
-from glassrt.errors import GlassError, InputError
+from glassrt.api.context import Context
 from glassrt.runtime.alarm import Alarm
 from glassrt.runtime.program import RunSettings, Shapes
+from glassrt.support.errors import GlassError, InputError
 from glassrt.trt.basics import Dims, PointsToRelease8, Scoped
 from glassrt.trt.devices import device_of
 from glassrt.trt.interfaces import IOutputAllocator, IProfiler

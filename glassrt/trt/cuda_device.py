@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 from cuda.bindings import driver as cu
 
-from glassrt import dtypes
-from glassrt.dtypes import DType
-from glassrt.errors import DeviceError
 from glassrt.runtime.cuda.arrays import DeviceArray
 from glassrt.runtime.cuda.contexts import CudaContext, current
 from glassrt.runtime.cuda.driver import check, gpu_properties, milliseconds_between
 from glassrt.runtime.cuda.pinned import PinnedMemory
 from glassrt.runtime.cuda.streams import download, is_capturing, new_stream
+from glassrt.support import dtypes
+from glassrt.support.dtypes import DType
+from glassrt.support.errors import DeviceError
 from glassrt.trt.devices import HostDevice
 
 _MEMORY_TYPE = cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE

@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 
 import glassrt
-from glassrt.dtypes import DType
-from glassrt.errors import InputError
+from glassrt.support.dtypes import DType
+from glassrt.support.errors import InputError
 
 TARGET_VARIABLE = "GLASSRT_TRT_TARGET"
 

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 import glassrt
 from glassrt import symbolic as sym
-from glassrt.errors import GlassError, UnsupportedError
 from glassrt.plan.signature import TensorSpec
+from glassrt.support.errors import GlassError, UnsupportedError
 from glassrt.trt import enums
 from glassrt.trt.basics import Dims, IHostMemory, PointsToRelease8, Scoped
 from glassrt.trt.enums import DATA_TYPES, DataType, TensorFormat, TensorIOMode, TensorLocation

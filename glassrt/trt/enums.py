@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from glassrt import dtypes
+from glassrt.support import dtypes
 
 
 @functools.total_ordering

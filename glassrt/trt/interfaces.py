@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from glassrt.escaping import plain_lines
+from glassrt.support.escaping import plain_lines
 from glassrt.trt.basics import Dims
 from glassrt.trt.enums import CalibrationAlgoType
 

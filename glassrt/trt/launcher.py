@@ -13,9 +13,9 @@ from typing import NoReturn
 
 import glassrt
 from glassrt import trt, trt8
-from glassrt.errors import GlassError
-from glassrt.files import replacing
-from glassrt.tuning.cache import default_folder, key_of
+from glassrt.compiler.autotune.cache import default_folder, key_of
+from glassrt.support.errors import GlassError
+from glassrt.support.files import replacing
 
 _RELEASES = {8: trt8, 10: trt}
 _MODULE = """\

@@ -7,8 +7,8 @@ import time
 from contextlib import AbstractContextManager
 from typing import Any
 
-from glassrt.errors import notices_to
-from glassrt.escaping import plain_lines
+from glassrt.support.errors import notices_to
+from glassrt.support.escaping import plain_lines
 from glassrt.trt.basics import Scoped
 from glassrt.trt.enums import Severity
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from glassrt.errors import BuildError
+from glassrt.support.errors import BuildError
 from glassrt.trt.basics import Dims, OutOfScopeError, Scoped
 from glassrt.trt.enums import DATA_TYPES, DataType, TensorFormat, TensorLocation, mask_of
 from glassrt.trt.layer_types import layer_type
@@ -224,7 +224,7 @@ class INetworkDefinition(Scoped):
         return False
 
     def _adopt(self, model: OnnxModel) -> None:
-        from glassrt.frontend.nodes import node_name
+        from glassrt.compiler.frontend.nodes import node_name
 
         def tensor(name: str) -> ITensor:
             if name not in self._tensors:

@@ -10,24 +10,24 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import onnx
 
-from glassrt.dtypes import FLOAT32, DType
-from glassrt.errors import BuildError
-from glassrt.frontend import function_bodies
-from glassrt.frontend.importer import import_model
-from glassrt.frontend.inputs import Declared, declared_inputs
-from glassrt.frontend.model_file import named_tensors, numpy_dtype, read_model
-from glassrt.frontend.nodes import node_name
-from glassrt.frontend.order import all_graphs
-from glassrt.frontend.registry import (
+from glassrt.compiler.frontend import function_bodies
+from glassrt.compiler.frontend.importer import import_model
+from glassrt.compiler.frontend.inputs import Declared, declared_inputs
+from glassrt.compiler.frontend.model_file import named_tensors, numpy_dtype, read_model
+from glassrt.compiler.frontend.nodes import node_name
+from glassrt.compiler.frontend.order import all_graphs
+from glassrt.compiler.frontend.registry import (
     NEWEST_KNOWN_OPSET,
     SpecializationNeeded,
     find_converter,
     why_refused,
 )
-from glassrt.frontend.weights import all_nodes
-from glassrt.options import BuildOptions
+from glassrt.compiler.frontend.weights import all_nodes
+from glassrt.plan.options import BuildOptions
 from glassrt.plan.source import SourceModel
 from glassrt.plugins.loading import PluginSet
+from glassrt.support.dtypes import FLOAT32, DType
+from glassrt.support.errors import BuildError
 from glassrt.trt.enums import NUMPY_TYPES
 
 if TYPE_CHECKING:

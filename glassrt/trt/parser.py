@@ -7,7 +7,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from glassrt.errors import GlassError, ModelError, UnsupportedError
+from glassrt.support.errors import GlassError, ModelError, UnsupportedError
 from glassrt.trt.basics import Flagged, Scoped
 from glassrt.trt.enums import ErrorCode, OnnxParserFlag, Severity, mask_of
 from glassrt.trt.logs import ILogger, fail, notices_logged
@@ -17,7 +17,7 @@ from glassrt.trt.registry import get_plugin_registry
 
 class ParserError:
     def __init__(self, code: Any, description: str, nodes: Sequence[Any] = ()) -> None:
-        from glassrt.frontend.nodes import node_name
+        from glassrt.compiler.frontend.nodes import node_name
 
         self._code, self._description = code, description
         positions = {node_name(node): position for position, node in enumerate(nodes)}
@@ -108,7 +108,7 @@ class OnnxParser(Flagged, ErrorList):
         return []
 
     def _parse(self, model: bytes | str, path: str | None) -> bool:
-        from glassrt.frontend.model_file import graph_of
+        from glassrt.compiler.frontend.model_file import graph_of
         from glassrt.trt import onnx_model
 
         if self._network._model is not None:

@@ -8,9 +8,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from glassrt.errors import BuildError
-from glassrt.precisions import EIGHT_BIT, WITH_FP8
+from glassrt.plan.precisions import EIGHT_BIT, WITH_FP8
 from glassrt.runtime.target import Target
+from glassrt.support.errors import BuildError
 from glassrt.trt.config import IBuilderConfig
 from glassrt.trt.enums import (
     BuilderFlag,

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 import glassrt
-from glassrt.errors import InputError
 from glassrt.plan.signature import TensorSpec
 from glassrt.runtime.program import Shapes
+from glassrt.support.errors import InputError
 from glassrt.trt.devices import device_of
 
 if TYPE_CHECKING:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from glassrt.errors import BuildError
+from glassrt.support.errors import BuildError
 from glassrt.trt.basics import Dims
 from glassrt.trt.logs import ILogger, fail
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from glassrt.errors import GlassError, InputError
+from glassrt.support.errors import GlassError, InputError
 from glassrt.trt.basics import Scoped, Weights
 from glassrt.trt.engine import ICudaEngine
 from glassrt.trt.enums import DATA_TYPES, ErrorCode, TensorLocation, WeightsRole
@@ -133,7 +133,7 @@ class OnnxParserRefitter(ErrorList):
         return self._take(os.fspath(model), None)
 
     def _take(self, model: bytes | str, path: str | None) -> bool:
-        from glassrt.frontend.weights import weights_of
+        from glassrt.compiler.frontend.weights import weights_of
         from glassrt.trt import onnx_model
 
         # By name, since the engine's graph has the script's edits to inputs and outputs.

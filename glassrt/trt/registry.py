@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from glassrt.errors import GlassError
 from glassrt.plugins import abi
 from glassrt.plugins.loading import PluginSet
+from glassrt.support.errors import GlassError
 from glassrt.trt.logs import Logger, fail
 
 
@@ -44,7 +44,7 @@ class IPluginRegistry:
 
     @property
     def all_creators(self) -> list[PluginCreator]:
-        from glassrt.frontend.ops.tensorrt import built_in_op_types
+        from glassrt.compiler.frontend.ops.tensorrt import built_in_op_types
 
         own = [
             PluginCreator(plugin.op_type, plugin.version or "1", plugin.namespace or "")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import glassrt
-from glassrt.errors import GlassError
+from glassrt.support.errors import GlassError
 from glassrt.trt.basics import Scoped
 from glassrt.trt.devices import placement
 from glassrt.trt.engine import ICudaEngine

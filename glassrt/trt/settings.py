@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from glassrt.errors import BuildError
+from glassrt.support.errors import BuildError
 from glassrt.trt import enums, precision
 from glassrt.trt.config import IBuilderConfig
 from glassrt.trt.enums import BuilderFlag, DataType, TensorFormat

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from glassrt import dtypes, trt
+from glassrt import trt
+from glassrt.support import dtypes
 from glassrt.trt.logs import fail
 
 

@@ -11,7 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 import glassrt
-from glassrt import backend, dtypes
+from glassrt import backend
+from glassrt.support import dtypes
 from tests.conformance import cases
 
 

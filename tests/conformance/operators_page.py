@@ -6,10 +6,10 @@ from pathlib import Path
 
 import onnx
 
-import glassrt.frontend.ops  # noqa: F401 (fills the registry)
-from glassrt.frontend.function_bodies import standard_schema
-from glassrt.frontend.ops.packed import FORMATS
-from glassrt.frontend.registry import (
+import glassrt.compiler.frontend.ops  # noqa: F401 (fills the registry)
+from glassrt.compiler.frontend.function_bodies import standard_schema
+from glassrt.compiler.frontend.ops.packed import FORMATS
+from glassrt.compiler.frontend.registry import (
     ANY_DOMAIN,
     CONVERTERS,
     NEWEST_KNOWN_OPSET,
@@ -127,7 +127,7 @@ def implemented(domain):
     modules = {}
     for (own_domain, name), versions in sorted(CONVERTERS.items()):
         if own_domain == domain:
-            module = versions[0].function.__module__.removeprefix("glassrt.frontend.ops.")
+            module = versions[0].function.__module__.removeprefix("glassrt.compiler.frontend.ops.")
             modules.setdefault(module, []).append(name)
     rows = [
         (f"[{module}](../glassrt/frontend/ops/{module.replace('.', '/')}.py)", ", ".join(names))

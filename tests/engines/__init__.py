@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tests.support import model
+from tests.support.models import model
 
 FOLDER = Path(__file__).parent
 

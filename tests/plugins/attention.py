@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from tests import support
 from tests.plugins.support import EXAMPLES, changed, compile_library, model, plugin_file
+from tests.support import models as support
 
 LEVELS = np.array([[3, 4], [2, 2]])
 HEADS, CHANNELS, POINTS, QUERIES = 2, 6, 2, 3

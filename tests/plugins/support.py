@@ -8,11 +8,11 @@ import textwrap
 import onnx
 import pytest
 
-from glassrt.errors import notices_to
 from glassrt.plugins import INCLUDE_DIR
 from glassrt.runtime.target import gpu_architecture
-from tests import support
-from tests.command_line import ROOT
+from glassrt.support.errors import notices_to
+from tests.support import models as support
+from tests.support.command_line import ROOT
 
 EXAMPLES = ROOT / "examples" / "plugins"
 HEADER = """\

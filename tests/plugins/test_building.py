@@ -5,7 +5,7 @@ import pytest
 
 import glassrt
 from glassrt import PluginError
-from glassrt.debugging.examiner import Examiner
+from glassrt.tools.debugging.examiner import Examiner
 from tests.plugins.attention import attention_inputs, attention_model, attention_plugin
 from tests.plugins.support import (
     changed,
@@ -16,7 +16,7 @@ from tests.plugins.support import (
     plugin_file,
     plugin_steps,
 )
-from tests.support import TOLERANCE, assert_matches, normal
+from tests.support.models import TOLERANCE, assert_matches, normal
 
 HALVE = """
 plugin = Plugin("Halve", inputs={{"x": "..."}}, outputs={{"y": "..."}}, formats=["fp32", "fp16"])
@@ -135,7 +135,7 @@ def test_a_form_that_does_not_compile_is_dropped_with_its_line(tmp_path):
     plugin = plugin_file(tmp_path, HALVE.format(in_half="value = tl.arange(0, 3)"))
     proto = model("(float16[8] x) => (y) { y = my.Halve(x) }")
     with notices() as heard, pytest.MonkeyPatch.context() as patch:
-        patch.setattr("glassrt.compiler.finish_plan", lambda builder, *_: builder.plan)
+        patch.setattr("glassrt.compiler.pipeline.finish_plan", lambda builder, *_: builder.plan)
         glassrt.build(proto, target="sm_90", plugins=[plugin])
     assert f"does not compile: {plugin}:{line_of(plugin, 'tl.arange(0, 3)')}: arange" in heard[-1]
 

@@ -9,11 +9,11 @@ import onnx
 import pytest
 
 import glassrt
-from glassrt.plugins.check_cases import awkward_sizes
-from tests.command_line import glassrt_command as cli
+from glassrt.tools.plugin_check.cases import awkward_sizes
 from tests.plugins.attention import attention_inputs, attention_model, attention_plugin
 from tests.plugins.support import line_of, model, needs_nvrtc, notices, plugin_file, plugin_steps
-from tests.support import normal
+from tests.support.command_line import glassrt_command as cli
+from tests.support.models import normal
 
 GENERATOR_YAML = """
 MSDeformAttentionPlugin:

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import glassrt
-from tests.command_line import ROOT, glassrt_command
-from tests.support import assert_matches, model, normal, oracle
+from tests.support.command_line import ROOT, glassrt_command
+from tests.support.models import assert_matches, model, normal, oracle
 from tests.test_cases import tensors
 
 CASES = ["nonzero-select-then-compute", "while-loop-outer-captures", "if-branches-differ-in-shape"]
@@ -59,7 +59,7 @@ def test_layers_give_the_same_bits_and_bad_data_the_same_error(kernel_target):
 
 @pytest.mark.gpu
 def test_gpu_arrays_go_in_and_come_out():
-    from glassrt.debugging.gpu_arrays import upload
+    from glassrt.tools.debugging.gpu_arrays import upload
 
     engine = glassrt.build(layers(), target="cuda", opt_level=0)
     inputs = dict(zip(FEED, upload(list(FEED.values()), 0)))

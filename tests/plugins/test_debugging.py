@@ -9,10 +9,9 @@ import pytest
 
 import glassrt
 from glassrt import DebugError
-from glassrt.debugging.case import Case, Store
-from glassrt.debugging.findings import Finding
-from glassrt.debugging.sanitizer import find_sanitizer, refine
-from tests.command_line import glassrt_command, python
+from glassrt.tools.debugging.case import Case, Store
+from glassrt.tools.debugging.findings import Finding
+from glassrt.tools.debugging.sanitizer import find_sanitizer, refine
 from tests.plugins.attention import (
     MISTAKES,
     attention_by_onnx_runtime,
@@ -21,7 +20,8 @@ from tests.plugins.attention import (
     attention_plugin,
 )
 from tests.plugins.support import line_of, model, notices, plugin_file
-from tests.support import assert_matches, normal
+from tests.support.command_line import glassrt_command, python
+from tests.support.models import assert_matches, normal
 
 GPU = pytest.mark.gpu
 READ, WRITE, UNWRITTEN = MISTAKES

@@ -10,7 +10,7 @@ import glassrt
 from glassrt import Plugin, PluginError
 from glassrt.plugins import Attribute, Cuda, Triton, Workspace, ceildiv, require_equal
 from tests.plugins.support import line_of, model, needs_nvrtc, notices, plugin_file, plugin_steps
-from tests.support import assert_matches, normal
+from tests.support.models import assert_matches, normal
 
 SCALE = tl.constexpr(2.0)
 

@@ -7,7 +7,6 @@ import pytest
 
 import glassrt
 from glassrt.plugins import check
-from tests.command_line import PRINT_HEAVY_IMPORTS, ROOT, glassrt_command, python
 from tests.plugins.attention import (
     attention_by_onnx_runtime,
     attention_inputs,
@@ -15,7 +14,8 @@ from tests.plugins.attention import (
     attention_plugin,
 )
 from tests.plugins.support import EXAMPLES, model, needs_nvrtc, notices, plugin_steps
-from tests.support import TOLERANCE, assert_matches, normal, oracle, step_titles
+from tests.support.command_line import PRINT_HEAVY_IMPORTS, ROOT, glassrt_command, python
+from tests.support.models import TOLERANCE, assert_matches, normal, oracle, step_titles
 
 WEIGHTS = {
     "w1": normal(8, 8, 3, scale=0.2),

@@ -9,10 +9,10 @@ import pytest
 
 import glassrt
 from glassrt import Plugin, PluginError
-from tests.command_line import PRINT_HEAVY_IMPORTS, glassrt_command, python
 from tests.plugins.attention import attention_by_onnx_runtime, attention_inputs, attention_model
 from tests.plugins.support import compile_library, model, notices
-from tests.support import assert_matches
+from tests.support.command_line import PRINT_HEAVY_IMPORTS, glassrt_command, python
+from tests.support.models import assert_matches
 
 NEGATE = """from glassrt.plugins import Plugin
 plugin = Plugin("Negate", inputs={"x": "..."}, outputs={"y": "..."})

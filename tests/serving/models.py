@@ -1,4 +1,4 @@
-from tests.support import model, normal
+from tests.support.models import model, normal
 
 TABLE, ALPHA = normal(1000, 4), normal(2)
 LOOKUP = model("(int64[n,m] ids) => (vectors) { vectors = Gather(table, ids) }", table=TABLE)

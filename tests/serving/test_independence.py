@@ -10,10 +10,10 @@ import pytest
 import glassrt
 from glassrt.serving.independence import prove_independent
 from glassrt.serving.rows import Unproven
-from tests.graph_builder import Dynamic
-from tests.marks import thorough
-from tests.random_graphs import RandomGraph
-from tests.support import assert_matches, model, normal, oracle
+from tests.support.graph_builder import Dynamic
+from tests.support.marks import thorough
+from tests.support.models import assert_matches, model, normal, oracle
+from tests.support.random_graphs import RandomGraph
 from zoo import zoo
 
 WEIGHTS = {"w": normal(4, 4), "table": normal(16, 4), "filters": normal(2, 3, 2), "half": 0.5}

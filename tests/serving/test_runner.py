@@ -5,18 +5,18 @@ import onnx
 import pytest
 
 import glassrt
-from glassrt.frontend.model_file import read_model
+from glassrt.compiler.frontend.model_file import read_model
 from glassrt.plugins import Plugin
 from glassrt.serving.independence import prove_independent
 from glassrt.serving.models import ModelFile, prepare_in_subprocess
 from glassrt.serving.resources import replica_resources
 from glassrt.serving.runner import Failure, Runner
 from glassrt.serving.settings import Settings
-from tests.command_line import ROOT, glassrt_command, python
 from tests.conftest import CUDA
 from tests.plugins import support as plugins
 from tests.serving.models import ALPHA, LOOKUP, SNAKE, TABLE
-from tests.support import model, normal
+from tests.support.command_line import ROOT, glassrt_command, python
+from tests.support.models import model, normal
 
 
 def lookups(*rows):

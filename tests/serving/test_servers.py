@@ -9,7 +9,7 @@ import sys
 
 import pytest
 
-from tests.command_line import ROOT
+from tests.support.command_line import ROOT
 from tests.test_examples import downloaded  # noqa: F401 (a fixture)
 
 pytestmark = pytest.mark.skipif(

@@ -5,7 +5,7 @@ import json
 import numpy as np
 
 from glassrt import trt
-from tests.support import model, normal
+from tests.support.models import model, normal
 
 BATCHES = {"x": [(1, 8, 6, 6), (2, 8, 6, 6), (4, 8, 6, 6)]}
 

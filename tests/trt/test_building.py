@@ -9,7 +9,7 @@ import pytest
 import glassrt
 from glassrt import trt
 from tests.plugins import attention
-from tests.support import TOLERANCE, assert_matches, model, normal, oracle
+from tests.support.models import TOLERANCE, assert_matches, model, normal, oracle
 from tests.trt.conftest import HostMemory
 from tests.trt.support import BATCHES, built, convolution, embedding, infer, parsed
 

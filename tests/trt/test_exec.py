@@ -10,10 +10,10 @@ import pytest
 import glassrt
 from glassrt.trt.trtexec import values
 from glassrt.trt.trtexec.flags import IDLE, Options
-from tests.command_line import glassrt_command
 from tests.conftest import CUDA
 from tests.plugins import attention
-from tests.support import TOLERANCE, assert_matches, model, normal, oracle
+from tests.support.command_line import glassrt_command
+from tests.support.models import TOLERANCE, assert_matches, model, normal, oracle
 from tests.trt.support import convolution, embedding, nonzero, reshape, with_ultralytics_prefix
 
 BRIEF = ("--duration=0", "--warmUp=0")

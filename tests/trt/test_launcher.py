@@ -2,7 +2,7 @@
 
 import importlib.util
 
-from tests.command_line import glassrt_command, python
+from tests.support.command_line import glassrt_command, python
 
 SCRIPT = """
 import importlib.metadata, subprocess, sys

@@ -9,8 +9,8 @@ from pathlib import Path
 import onnx
 import pytest
 
-from tests.command_line import python
-from tests.support import model, normal
+from tests.support.command_line import python
+from tests.support.models import model, normal
 
 pytest.importorskip("polygraphy")
 MAIN = "import sys; from polygraphy.tools._main import main; sys.exit(main())"

@@ -10,8 +10,8 @@ import pytest
 
 import glassrt
 from glassrt import trt
-from tests.command_line import glassrt_command
-from tests.support import model, normal, oracle, relative_error
+from tests.support.command_line import glassrt_command
+from tests.support.models import model, normal, oracle, relative_error
 from tests.trt.conftest import HostMemory
 from tests.trt.support import infer, parsed
 

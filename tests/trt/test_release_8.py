@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from glassrt import trt, trt8
-from tests.support import assert_matches, model, normal, oracle
+from tests.support.models import assert_matches, model, normal, oracle
 from tests.trt.support import BATCHES, built, convolution, embedding, parsed, reshape
 
 pytestmark = pytest.mark.usefixtures("on_cpu")

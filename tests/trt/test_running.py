@@ -8,7 +8,7 @@ import pytest
 
 import glassrt
 from glassrt import trt, trt8
-from tests.support import assert_matches, model, normal, oracle
+from tests.support.models import assert_matches, model, normal, oracle
 from tests.trt.support import (
     BATCHES,
     built,

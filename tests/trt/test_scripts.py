@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from glassrt import trt, trt8
-from tests.command_line import PRINT_HEAVY_IMPORTS, python
 from tests.conftest import CUDA
-from tests.support import TOLERANCE, assert_matches, normal, oracle
+from tests.support.command_line import PRINT_HEAVY_IMPORTS, python
+from tests.support.models import TOLERANCE, assert_matches, normal, oracle
 from tests.trt.support import BATCHES, built, convolution
 
 everywhere = pytest.mark.parametrize("where", ["cpu", "emulator", CUDA], indirect=True)

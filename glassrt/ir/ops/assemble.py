@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 
 from glassrt import symbolic as sym
-from glassrt.errors import ShapeError
 from glassrt.ir.apply import apply
 from glassrt.ir.graph import Node, Op, Role, TensorType, Value
 from glassrt.ir.ops.requirements import require_equal
 from glassrt.ir.ops.views import Slice, full, positive_axis, relabel, unpermute, unsqueeze, with_dim
 from glassrt.ir.reader import Element, Reader
+from glassrt.support.errors import ShapeError
 from glassrt.symbolic import Dim, Shape
 from glassrt.symbolic.indexing import Index, Within
 

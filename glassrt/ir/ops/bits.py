@@ -6,13 +6,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from glassrt import dtypes
-from glassrt.dtypes import DType
-from glassrt.errors import ShapeError
 from glassrt.ir.apply import apply
 from glassrt.ir.graph import Node, TensorType, Value
 from glassrt.ir.ops.elementwise import Pointwise, cast
 from glassrt.ir.reader import Element, Reader
+from glassrt.support import dtypes
+from glassrt.support.dtypes import DType
+from glassrt.support.errors import ShapeError
 from glassrt.symbolic.indexing import Index
 
 

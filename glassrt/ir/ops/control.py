@@ -5,9 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from glassrt import dtypes
 from glassrt import symbolic as sym
-from glassrt.errors import InputError, ModelError, ShapeError, UnsupportedError
 from glassrt.ir.apply import apply_many, constant, dims_tensor
 from glassrt.ir.graph import (
     Graph,
@@ -22,6 +20,8 @@ from glassrt.ir.graph import (
 from glassrt.ir.ops import views
 from glassrt.ir.ops.effects import check, define_dim, new_device_dim
 from glassrt.ir.scope import Scope, current_scope, new_scope
+from glassrt.support import dtypes
+from glassrt.support.errors import InputError, ModelError, ShapeError, UnsupportedError
 from glassrt.symbolic import Dim, Expr, Shape
 
 

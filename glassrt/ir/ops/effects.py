@@ -6,15 +6,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from glassrt import dtypes
 from glassrt import symbolic as sym
-from glassrt.errors import InputError, ShapeError
 from glassrt.ir.apply import apply, dims_tensor
 from glassrt.ir.graph import Node, Op, Role, TensorType, Value
 from glassrt.ir.ops import views
 from glassrt.ir.ops.elementwise import cast
 from glassrt.ir.reader import Element, Reader
 from glassrt.ir.scope import current_scope
+from glassrt.support import dtypes
+from glassrt.support.errors import InputError, ShapeError
 from glassrt.symbolic import Dim, Expr, Source, Symbol
 from glassrt.symbolic.indexing import Index
 

@@ -9,16 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from glassrt import dtypes
 from glassrt import symbolic as sym
-from glassrt.dtypes import DType
-from glassrt.errors import ShapeError
 from glassrt.ir import small_tensors
 from glassrt.ir.apply import Constant, apply, constant, dims_tensor
 from glassrt.ir.functions import FUNCTIONS
 from glassrt.ir.graph import Node, Op, Role, TensorType, Value
 from glassrt.ir.ops.views import Broadcast, Iota, Reshape, align, broadcast_to
 from glassrt.ir.reader import Element, Reader
+from glassrt.support import dtypes
+from glassrt.support.dtypes import DType
+from glassrt.support.errors import ShapeError
 from glassrt.symbolic import Shape
 from glassrt.symbolic.indexing import Index, project
 

@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from glassrt import dtypes
-from glassrt.errors import InputError, ShapeError
 from glassrt.ir.apply import apply
 from glassrt.ir.graph import Node, Op, Role, TensorType, Value
 from glassrt.ir.ops import views
 from glassrt.ir.ops.requirements import require_le
 from glassrt.ir.reader import Element, Reader
+from glassrt.support import dtypes
+from glassrt.support.errors import InputError, ShapeError
 from glassrt.symbolic import Dim
 from glassrt.symbolic.indexing import Index, Within
 

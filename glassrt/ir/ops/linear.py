@@ -11,9 +11,7 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from glassrt import dtypes
 from glassrt import symbolic as sym
-from glassrt.errors import ShapeError
 from glassrt.ir.apply import apply
 from glassrt.ir.filler import Rearrangement, limits_of_real_weights
 from glassrt.ir.graph import Op, Role, TensorType, Value
@@ -23,6 +21,8 @@ from glassrt.ir.ops.elementwise import where
 from glassrt.ir.ops.reductions import Normalize, reduce
 from glassrt.ir.ops.requirements import require_equal, require_le
 from glassrt.ir.reader import Element, Reader
+from glassrt.support import dtypes
+from glassrt.support.errors import ShapeError
 from glassrt.symbolic import Dim, Shape
 from glassrt.symbolic.indexing import Index, Within, unravel
 

@@ -8,9 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from glassrt import dtypes
 from glassrt import symbolic as sym
-from glassrt.errors import ShapeError
 from glassrt.ir.apply import apply, apply_many, constant, dims_tensor
 from glassrt.ir.graph import TensorType, Value, on_device
 from glassrt.ir.ops import views
@@ -18,6 +16,8 @@ from glassrt.ir.ops.control import NeedsKnownPath, Region, While, captures_of, c
 from glassrt.ir.ops.effects import DefineDim, Effect, as_dim, check, define_dim, new_device_dim
 from glassrt.ir.ops.elementwise import copy, equal
 from glassrt.ir.scope import current_scope
+from glassrt.support import dtypes
+from glassrt.support.errors import ShapeError
 from glassrt.symbolic import Dim, Expr, Shape, Source, Symbol
 
 _FIRST_ROOM = 64  # for trips, and for a dim that changes between them

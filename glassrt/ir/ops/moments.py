@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from glassrt import dtypes
 from glassrt import symbolic as sym
 from glassrt.ir.graph import Op, Role, TensorType, Value
+from glassrt.support import dtypes
 
 PIXELS_PER_SLOT = 128
 

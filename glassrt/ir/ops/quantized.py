@@ -7,9 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from glassrt import dtypes
 from glassrt import symbolic as sym
-from glassrt.dtypes import DType
 from glassrt.ir.apply import apply, constant
 from glassrt.ir.graph import Node, TensorType, Value
 from glassrt.ir.ops import views
@@ -19,6 +17,8 @@ from glassrt.ir.ops.elementwise import Pointwise, cast, where
 from glassrt.ir.ops.linear import Conv, matmul
 from glassrt.ir.ops.reductions import reduce
 from glassrt.ir.reader import Element, Reader
+from glassrt.support import dtypes
+from glassrt.support.dtypes import DType
 from glassrt.symbolic import Shape
 from glassrt.symbolic.indexing import Index, project
 

@@ -11,15 +11,15 @@ from typing import Any
 
 import numpy as np
 
-from glassrt import dtypes
 from glassrt import symbolic as sym
-from glassrt.dtypes import DType
 from glassrt.ir import small_tensors
 from glassrt.ir.apply import apply
 from glassrt.ir.graph import Node, Op, Role, TensorType, Value
 from glassrt.ir.number_limits import wrapped
 from glassrt.ir.ops import views
 from glassrt.ir.reader import Element, Reader
+from glassrt.support import dtypes
+from glassrt.support.dtypes import DType
 from glassrt.symbolic import Dim
 from glassrt.symbolic.indexing import Index
 

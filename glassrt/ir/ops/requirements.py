@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from glassrt import dtypes
 from glassrt import symbolic as sym
-from glassrt.errors import ShapeError
 from glassrt.ir.apply import dims_tensor
 from glassrt.ir.graph import on_device
 from glassrt.ir.scope import current_scope
 from glassrt.plan.signature import Requirement
+from glassrt.support import dtypes
+from glassrt.support.errors import ShapeError
 from glassrt.symbolic import Dim
 
 

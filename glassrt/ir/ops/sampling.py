@@ -11,15 +11,15 @@ from typing import Any
 
 import numpy as np
 
-from glassrt import dtypes
 from glassrt import symbolic as sym
-from glassrt.dtypes import DType
-from glassrt.errors import InputError
 from glassrt.ir.graph import Node, Op, Role, TensorType, Value
 from glassrt.ir.ops.elementwise import unwidened
 from glassrt.ir.ops.views import View
 from glassrt.ir.reader import Element, Reader
 from glassrt.ir.taps import Interpolation, Traced
+from glassrt.support import dtypes
+from glassrt.support.dtypes import DType
+from glassrt.support.errors import InputError
 from glassrt.symbolic import Dim, Shape
 from glassrt.symbolic.indexing import Index, ravel
 

@@ -7,9 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from glassrt import dtypes
 from glassrt import symbolic as sym
-from glassrt.errors import ShapeError
 from glassrt.ir.apply import apply
 from glassrt.ir.functions import FUNCTIONS
 from glassrt.ir.graph import Op, Role, TensorType, Value
@@ -18,6 +16,8 @@ from glassrt.ir.ops.effects import check
 from glassrt.ir.ops.elementwise import cast, equal, pointwise, where
 from glassrt.ir.ops.indexing import OUT_OF_RANGE, gather, valid_positions
 from glassrt.ir.ops.sorting import sort
+from glassrt.support import dtypes
+from glassrt.support.errors import ShapeError
 from glassrt.symbolic import Dim
 
 

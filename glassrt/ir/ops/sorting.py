@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from glassrt import dtypes
 from glassrt import symbolic as sym
 from glassrt.ir.apply import apply_many
 from glassrt.ir.graph import Op, Role, TensorType, Value
 from glassrt.ir.ops import views
 from glassrt.ir.ops.elementwise import cast, copy
+from glassrt.support import dtypes
 from glassrt.symbolic import Dim
 
 _FIRST_SPAN = 256  # each key is compared with this many others

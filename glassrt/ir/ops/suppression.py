@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from glassrt import dtypes
 from glassrt.ir.graph import Op, Role, TensorType, Value
+from glassrt.support import dtypes
 from glassrt.symbolic import Dim
 
 

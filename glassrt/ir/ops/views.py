@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from glassrt import dtypes
 from glassrt import symbolic as sym
-from glassrt.dtypes import DType
-from glassrt.errors import ShapeError
 from glassrt.ir.apply import apply, constant
 from glassrt.ir.graph import Node, Op, Role, TensorType, Value
 from glassrt.ir.ops.requirements import require_equal
 from glassrt.ir.reader import Element, Reader
+from glassrt.support import dtypes
+from glassrt.support.dtypes import DType
+from glassrt.support.errors import ShapeError
 from glassrt.symbolic import Dim, Shape
 from glassrt.symbolic.indexing import Index, Within, reindex
 

@@ -7,10 +7,10 @@ import weakref
 
 from cuda.bindings import driver as cu
 
-from glassrt.errors import DeviceError
 from glassrt.runtime.cuda.contexts import CudaContext, allowed_during_capture, current
 from glassrt.runtime.cuda.driver import check, gpu_properties
 from glassrt.runtime.cuda.memory import require_capacity
+from glassrt.support.errors import DeviceError
 
 
 class GrowingArena:

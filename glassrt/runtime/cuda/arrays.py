@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 from cuda.bindings import driver as cu
 
-from glassrt.dtypes import DType
 from glassrt.runtime.commands import Region, StridedCopy
 from glassrt.runtime.cuda.contexts import current
 from glassrt.runtime.cuda.driver import check
@@ -19,6 +18,7 @@ from glassrt.runtime.cuda.memory import require_capacity
 from glassrt.runtime.cuda.streams import LEGACY_STREAM, StreamSink, download
 from glassrt.runtime.device_arrays import DeviceView, dense_strides
 from glassrt.runtime.dlpack import ON_CPU, ON_CUDA, as_bits, capsule_of
+from glassrt.support.dtypes import DType
 
 
 class DeviceArray:

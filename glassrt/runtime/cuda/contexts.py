@@ -10,8 +10,8 @@ from typing import Any
 
 from cuda.bindings import driver as cu
 
-from glassrt.errors import DeviceError
 from glassrt.runtime.cuda.driver import KERNEL_FAULTS, check, gpu_properties
+from glassrt.support.errors import DeviceError
 
 _BUFFER_ID = cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_BUFFER_ID
 THREAD_LOCAL = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL

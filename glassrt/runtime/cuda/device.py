@@ -7,7 +7,6 @@ from collections.abc import Sequence
 import numpy as np
 from cuda.bindings import driver as cu
 
-from glassrt.dtypes import DType
 from glassrt.plan.plan import Kernel
 from glassrt.runtime.commands import Command, Region
 from glassrt.runtime.cuda.arena import GrowingArena
@@ -21,6 +20,7 @@ from glassrt.runtime.cuda.memory import free_memory
 from glassrt.runtime.cuda.slabs import StreamingMemory
 from glassrt.runtime.cuda.streams import StreamSink, download, new_stream
 from glassrt.runtime.device import Device
+from glassrt.support.dtypes import DType
 
 _TIMED_IN_ONE_GO = 64
 

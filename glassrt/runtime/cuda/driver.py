@@ -8,8 +8,8 @@ from typing import Any
 
 from cuda.bindings import driver as cu
 
-from glassrt.errors import DeviceError, OutOfMemoryError
 from glassrt.runtime.device import KernelFault
+from glassrt.support.errors import DeviceError, OutOfMemoryError
 
 # An illegal address, a timeout, an assertion, and the other ways in which a kernel dies.
 KERNEL_FAULTS = frozenset([700, 702, 710, *range(714, 720), 721])

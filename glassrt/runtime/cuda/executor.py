@@ -11,8 +11,6 @@ from typing import Any
 import numpy as np
 from cuda.bindings import driver as cu
 
-from glassrt import dtypes
-from glassrt.errors import DeviceError, OutOfMemoryError
 from glassrt.plan.plan import Plan, walk
 from glassrt.plan.signature import Sizes, TensorSpec
 from glassrt.runtime.commands import Command
@@ -30,6 +28,8 @@ from glassrt.runtime.device_arrays import DeviceView
 from glassrt.runtime.executor import PlanExecutor, room_for
 from glassrt.runtime.program import LoadedPlan, RunSettings
 from glassrt.runtime.streaming.layout import Layout
+from glassrt.support import dtypes
+from glassrt.support.errors import DeviceError, OutOfMemoryError
 
 MOST_GRAPHS = 64
 _KERNEL_ALIGNMENT = 16  # what kernels are compiled to assume

@@ -13,11 +13,11 @@ from typing import Any
 import numpy as np
 from cuda.bindings import driver as cu
 
-from glassrt.errors import DeviceError, InputError
 from glassrt.plan.plan import Kernel, PluginKernel
 from glassrt.runtime.commands import Launch, PluginKernelLaunch, Region, StridedCopy
 from glassrt.runtime.cuda.contexts import CudaContext
 from glassrt.runtime.cuda.driver import check, has_conditional_nodes
+from glassrt.support.errors import DeviceError, InputError
 
 _TRITON_SCRATCH_POINTERS = (0, 0)  # every Triton kernel ends with two, which ours never use
 _MOST_AXES = 16

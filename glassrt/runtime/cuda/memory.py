@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from cuda.bindings import driver as cu
 
-from glassrt.errors import OutOfMemoryError
 from glassrt.runtime.cuda.contexts import allowed_during_capture, current
 from glassrt.runtime.cuda.driver import check, gpu_properties, what_is_free
+from glassrt.support.errors import OutOfMemoryError
 
 
 def require_capacity(number: int, nbytes: int) -> None:

@@ -9,12 +9,12 @@ from collections.abc import Sequence
 import numpy as np
 from cuda.bindings import driver as cu
 
-from glassrt.dtypes import DType
-from glassrt.errors import OutOfMemoryError
 from glassrt.runtime.commands import Region
 from glassrt.runtime.cuda.contexts import current
 from glassrt.runtime.cuda.driver import check
 from glassrt.runtime.device import bytes_at
+from glassrt.support.dtypes import DType
+from glassrt.support.errors import OutOfMemoryError
 
 
 class PinnedMemory:

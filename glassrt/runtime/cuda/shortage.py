@@ -6,8 +6,8 @@ import functools
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-from glassrt.errors import OutOfMemoryError
 from glassrt.runtime.cuda.contexts import allowed_during_capture
+from glassrt.support.errors import OutOfMemoryError
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 

@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 from cuda.bindings import driver as cu
 
-from glassrt.dtypes import DType
-from glassrt.errors import DeviceError
 from glassrt.runtime.commands import Branch, Loop, Region, RunPlugin
 from glassrt.runtime.cuda.contexts import THREAD_LOCAL, CudaContext
 from glassrt.runtime.cuda.driver import check, has_conditional_nodes
 from glassrt.runtime.cuda.emit import Sink, emit
 from glassrt.runtime.cuda.functions import KernelCall
 from glassrt.runtime.device import drive_from_host
+from glassrt.support.dtypes import DType
+from glassrt.support.errors import DeviceError
 
 LEGACY_STREAM = 1
 

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from glassrt import symbolic as sym
-from glassrt.errors import OutOfMemoryError
 from glassrt.plan.plan import KernelStep, Place, Plan, walk
 from glassrt.runtime.streaming.placement import Placement, Placer
-from glassrt.units import in_units
+from glassrt.support.errors import OutOfMemoryError
+from glassrt.support.units import in_units
 
 # An eighth of a limit, up to this, is left for CUDA's context, code and graphs, and for staging.
 _MOST_SPARE = 1280 << 20

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable
 
-from glassrt.errors import notice
 from glassrt.plan.plan import Plan
 from glassrt.plan.signature import Sizes
 from glassrt.runtime.device import Arena, Device, HostMemory
@@ -16,7 +15,8 @@ from glassrt.runtime.streaming.budget import (
 )
 from glassrt.runtime.streaming.layout import Layout
 from glassrt.runtime.streaming.placement import Placement
-from glassrt.units import in_units
+from glassrt.support.errors import notice
+from glassrt.support.units import in_units
 
 _LEFT_FREE = 128 << 20  # for graphs, and for what the driver allocates at a launch
 _MOST_REMEMBERED = 256

@@ -8,8 +8,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from glassrt import trt
-from glassrt.errors import GlassError
-from glassrt.files import read_bytes
+from glassrt.support.errors import GlassError
+from glassrt.support.files import read_bytes
 from glassrt.trt import precision, settings
 from glassrt.trt.devices import TARGET_VARIABLE
 from glassrt.trt.logs import notices_logged

@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from glassrt.errors import GlassError
-from glassrt.options import DEFAULT_OPT_LEVEL
+from glassrt.plan.options import DEFAULT_OPT_LEVEL
+from glassrt.support.errors import GlassError
 from glassrt.trt import precision
 from glassrt.trt.settings import IDLE_FLAGS, NO_DLA, NO_SAFETY
 from glassrt.trt.trtexec import values as v

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from glassrt import trt
-from glassrt.axis_order import as_in_model
-from glassrt.errors import InputError
-from glassrt.files import read_bytes
+from glassrt.plan.axis_order import as_in_model
 from glassrt.plan.signature import TensorSpec
+from glassrt.support.errors import InputError
+from glassrt.support.files import read_bytes
 from glassrt.trt.profiles import is_within
 from glassrt.trt.trtexec.building import check_names, default_shape
 from glassrt.trt.trtexec.flags import Options, UsageError

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from glassrt.escaping import plain, plain_lines
+from glassrt.support.escaping import plain, plain_lines
 from glassrt.trt.enums import Severity
 from glassrt.trt.logs import ILogger, letter, timestamp
 from glassrt.version import __version__

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from glassrt import trt
-from glassrt.errors import GlassError
+from glassrt.support.errors import GlassError
 from glassrt.trt.logs import notices_logged
 from glassrt.trt.trtexec import building, report, timing
 from glassrt.trt.trtexec.flags import IDLE, Options, UsageError, help_text

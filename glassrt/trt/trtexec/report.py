@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 
 from glassrt import trt
-from glassrt.axis_order import as_stored
-from glassrt.files import read_bytes
+from glassrt.plan.axis_order import as_stored
+from glassrt.support.files import read_bytes
 from glassrt.trt.trtexec.flags import Options
 from glassrt.trt.trtexec.log import Log
 from glassrt.trt.trtexec.saving import check_files, write_file

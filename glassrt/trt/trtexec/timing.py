@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from glassrt import trt
-from glassrt.errors import InputError
 from glassrt.plan.signature import TensorSpec
+from glassrt.support.errors import InputError
 from glassrt.trt.devices import device_of, host_array
 from glassrt.trt.prepared import element_strides
 from glassrt.trt.trtexec.flags import Options

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from glassrt.options import shape_parts
+from glassrt.plan.options import shape_parts
 from glassrt.trt.enums import DataType, MemoryPoolType, TensorFormat, mask_of
 
 T = TypeVar("T")

@@ -15,8 +15,8 @@ import numpy as np
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.command_line import ROOT
 from tests.serving.models import TABLE
+from tests.support.command_line import ROOT
 
 PATIENCE = 240
 

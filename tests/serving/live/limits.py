@@ -16,7 +16,7 @@ import glassrt
 from tests.serving.live import harness
 from tests.serving.live.harness import eventually, lookup_request
 from tests.serving.models import CENTERED, LOOKUP
-from tests.support import normal
+from tests.support.models import normal
 
 INFER = "/v2/models/lookup/infer"
 HELD, QUEUE, LARGEST = 8, 8, 1 << 20  # a replica holds two batches of 4

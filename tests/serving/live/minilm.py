@@ -15,7 +15,7 @@ from tritonclient.utils import InferenceServerException
 import glassrt
 from examples.embed_sentences import SENTENCES, model_files, tokenize
 from tests.serving.live import harness
-from tests.support import assert_matches, oracle
+from tests.support.models import assert_matches, oracle
 
 MODEL, VOCABULARY = model_files(None)
 INPUTS, OUTPUT = ["input_ids", "attention_mask", "token_type_ids"], "last_hidden_state"

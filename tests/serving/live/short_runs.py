@@ -7,10 +7,10 @@ import socket
 import onnx
 import pytest
 
-from tests.command_line import ROOT, glassrt_command, python
 from tests.serving.live import harness
 from tests.serving.models import LOOKUP
-from tests.support import model
+from tests.support.command_line import ROOT, glassrt_command, python
+from tests.support.models import model
 
 
 @pytest.fixture

@@ -12,10 +12,10 @@ import onnx
 import pytest
 
 from glassrt.serving.isolation import environment, private_home
-from tests.command_line import ROOT
 from tests.serving.live import harness
 from tests.serving.live.harness import eventually
 from tests.serving.models import LOOKUP
+from tests.support.command_line import ROOT
 
 CLIENTS = 8
 

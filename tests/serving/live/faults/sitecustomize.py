@@ -8,7 +8,7 @@ from pathlib import Path
 if any(word.endswith("default_worker.py") for word in sys.orig_argv):
     import glassrt
 
-    run, load, gate = glassrt.Context.run, glassrt.engine.load, Path(os.environ["GATE_FILE"])
+    run, load, gate = glassrt.Context.run, glassrt.api.engine.load, Path(os.environ["GATE_FILE"])
 
     def wait_at_the_gate():
         while gate.exists():
@@ -27,4 +27,4 @@ if any(word.endswith("default_worker.py") for word in sys.orig_argv):
             wait_at_the_gate()
         return run(context, inputs)
 
-    glassrt.Context.run, glassrt.engine.load = faulty, slow_load
+    glassrt.Context.run, glassrt.api.engine.load = faulty, slow_load

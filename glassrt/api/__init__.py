@@ -1,0 +1,1 @@
+"""The Python interface: `build`, `load`, engines and contexts."""

@@ -1,0 +1,1 @@
+"""Writes kernel source: indices, loads, stores and the ops' scalar expressions."""

@@ -1,0 +1,114 @@
+"""Finds the accesses that Hopper's copy engine (TMA) can do: whole tiles of a plain matrix."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from glassrt import symbolic as sym
+from glassrt.compiler.fusion import Group
+from glassrt.ir import Value
+from glassrt.ir.graph import on_device
+from glassrt.ir.ops.elementwise import Cast
+from glassrt.ir.ops.views import View
+from glassrt.ir.reader import Element
+from glassrt.support import dtypes
+from glassrt.support.dtypes import DType
+from glassrt.symbolic import Dim, Source
+from glassrt.symbolic.indexing import Index, Within, ravel
+
+_ALIGNMENT = 16
+_MOST_ELEMENTS = (1 << 31) - 1  # from one row to the next
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """Rows of consecutive elements inside a stored value."""
+
+    value: Value
+    offset: Dim
+    rows: Dim
+    columns: Dim
+    stride: Dim
+
+    @property
+    def limits(self) -> list[Dim]:
+        """The driver describes the matrix only if each is at least 0. Rows may not overlap."""
+        return [self.stride - self.columns, _MOST_ELEMENTS - self.stride]
+
+
+@dataclass(frozen=True)
+class Descriptor:
+    matrix: Matrix
+    tile: tuple[int, int]
+    element: str  # as a kernel's signature spells it
+
+
+class _NotPlain(Exception):
+    pass
+
+
+class _Locator:
+    """A Reader that follows views to the one load behind them, and accepts nothing else."""
+
+    def __init__(self, group: Group) -> None:
+        self.group = group
+        self.found: tuple[Value, Index]
+
+    def read(self, value: Value, index: Index, *conditions: Within) -> Element:
+        while value not in self.group.reads and (isinstance(value.op, View) or _widens(value)):
+            if isinstance(value.op, View):
+                index = value.op.source_index(value.inputs[0], index)
+            value = value.inputs[0]
+        if conditions or value not in self.group.reads:
+            raise _NotPlain
+        self.found = value, index
+        return Element("", value.dtype, zero_outside=True)
+
+
+def _widens(value: Value) -> bool:
+    from_half = isinstance(value.op, Cast) and value.inputs[0].dtype in dtypes.HALVES
+    return from_half and value.dtype == dtypes.FLOAT32
+
+
+def matrix_read(
+    group: Group, read: Callable[[Any, Dim, Dim], object], rows: Dim, columns: Dim
+) -> Matrix | None:
+    """`read` takes a Reader, a row and a column."""
+
+    def locate(row: Dim, column: Dim) -> tuple[Value, Index]:
+        locator = _Locator(group)
+        read(locator, row, column)
+        return locator.found
+
+    try:
+        return matrix_at(locate, rows, columns)
+    except _NotPlain:
+        return None
+
+
+def matrix_at(
+    locate: Callable[[Dim, Dim], tuple[Value, Index]], rows: Dim, columns: Dim
+) -> Matrix | None:
+    row, column = (
+        sym.Symbol(name, Source.INDEX, 0, size - 1, 0)
+        for name, size in (("row", rows), ("column", columns))
+    )
+    value, index = locate(row.expr, column.expr)
+    offset = ravel(index, value.shape)
+    start = sym.substitute(offset, {row: 0, column: 0})
+    stride = sym.exact_quotient(offset - start - column.expr, row.expr)
+    if stride is None or any(s.source is Source.INDEX for s in sym.symbols_in(stride)):
+        return None
+    return Matrix(value, start, rows, columns, stride)
+
+
+def can_describe(matrix: Matrix, dtype: DType) -> bool:
+    """Limits that only the shapes of a run can settle are left to the kernel's guard."""
+    sizes = (matrix.offset, matrix.stride, matrix.columns)
+    if on_device(matrix.rows, *sizes) or 0 in (matrix.rows, matrix.columns):
+        return False
+    if not sym.provably_le(0, matrix.stride) or any(sym.span(x)[1] < 0 for x in matrix.limits):
+        return False
+    return all(sym.modulo(size * dtype.itemsize, _ALIGNMENT) == 0 for size in sizes)

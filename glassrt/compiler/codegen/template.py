@@ -1,0 +1,67 @@
+"""What every kernel template provides."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from glassrt import symbolic as sym
+from glassrt.compiler.codegen.hardware import Hardware
+from glassrt.compiler.codegen.writer import KernelWriter
+from glassrt.compiler.fusion import Group
+from glassrt.compiler.fusion.precision import Precision
+from glassrt.symbolic import Dim
+
+Sizes = Mapping[str, int]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tactic:
+    """A template's free choices."""
+
+    warps: int = 4
+    stages: int = 1
+
+    @property
+    def family(self) -> Hashable:
+        """If one of a family needs a guard, the others are taken to need one too."""
+        return self
+
+
+class Template:
+    name: str
+    # Whether all its accesses go through the writer, which can then tell what a turn touches.
+    can_be_sliced = False
+
+    def __init__(self, group: Group, precision: Precision, hardware: Hardware) -> None:
+        self.group = group
+        self.precision = precision
+        self.hardware = hardware
+
+    def tactics(self, sizes: Sizes) -> list[Any]:
+        """Candidates for these sizes, the most promising first. Each is right at any size."""
+        raise NotImplementedError
+
+    def sample_of(self, tactics: list[Any]) -> Any:
+        """One whose source tells this group from others. It is written for every step."""
+        return tactics[0]
+
+    def write(self, kernel: KernelWriter, tactic: Any) -> None:
+        raise NotImplementedError
+
+    def work(self) -> Dim:
+        """Grows with the kernel's running time. Guards choose between variants by it."""
+        return sym.upper_bound(sym.product(self.group.shape))
+
+
+def size_at(dim: Dim, sizes: Sizes) -> int:
+    return max(1, sym.evaluate(sym.upper_bound(dim), sizes))
+
+
+def power_of_two_above(number: int) -> int:
+    return 1 << (max(1, number) - 1).bit_length()
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)

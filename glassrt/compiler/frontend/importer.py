@@ -1,0 +1,158 @@
+"""Imports a whole model."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import ChainMap
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import onnx
+
+from glassrt import symbolic as sym
+from glassrt.compiler.frontend import limits
+from glassrt.compiler.frontend.extra_outputs import add_outputs
+from glassrt.compiler.frontend.inputs import (
+    ElementSymbol,
+    check_shape_names,
+    declared_inputs,
+    io_dtype,
+    symbolic_inputs,
+)
+from glassrt.compiler.frontend.model_file import proto_of
+from glassrt.compiler.frontend.nodes import NodeImporter, name_new_nodes
+from glassrt.ir import Graph, Value, ops, small_tensors
+from glassrt.ir.allowance import new_allowance
+from glassrt.ir.scope import new_scope
+from glassrt.plan.options import BuildOptions
+from glassrt.plan.signature import HostValue, Requirement, Signature, TensorSpec
+from glassrt.plan.source import SourceModel
+from glassrt.plugins.loading import PluginSet
+from glassrt.support import dtypes
+from glassrt.support.errors import BuildError, ModelError, UnsupportedError
+from glassrt.symbolic import Dim, Expr, Source, Symbol
+
+
+@dataclass
+class ImportedModel:
+    graph: Graph
+    signature: Signature
+
+
+def import_model(
+    source: SourceModel,
+    options: BuildOptions,
+    fixed: Mapping[str, np.ndarray] | None = None,
+    plugins: PluginSet | None = None,
+) -> ImportedModel:
+    """`fixed` gives inputs whose values the graph is specialized for."""
+    model = proto_of(source)
+    add_outputs(model.graph, options.extra_outputs)
+    importer = NodeImporter(model, source, plugins)
+    importer.plugins.require(options.plugins, "compiling it again needs that")
+    importer.refuse_unsupported(model.graph)
+    limits.check_calls(model.graph, importer.functions, importer.function_called_by)
+    inputs = declared_inputs(model.graph)
+    check_shape_names(inputs, options.shapes)
+    known = [x.name for x in inputs] + [info.name for info in model.graph.output]
+    for name in options.io_dtypes:
+        if name not in known:
+            raise BuildError(f'io_dtypes names "{name}", but the inputs and outputs are {known}')
+
+    specs = symbolic_inputs(inputs, options.shapes)
+    try:
+        imported = _import_graph(importer, model.graph, specs, options, fixed or {})
+    except ModelError:
+        if not importer.guessed_ones:
+            raise
+        importer.may_guess_ones = False
+        imported = _import_graph(importer, model.graph, specs, options, fixed or {})
+    same = _same_symbols(imported.signature.requirements)
+    if not same:
+        return imported
+    # The graph has shown which dims are one and the same. Starting from that gives simpler shapes.
+    specs = [
+        dataclasses.replace(spec, shape=tuple(sym.substitute(dim, same) for dim in spec.shape))
+        for spec in specs
+    ]
+    return _import_graph(importer, model.graph, specs, options, fixed or {})
+
+
+def _import_graph(
+    importer: NodeImporter,
+    proto: onnx.GraphProto,
+    specs: list[TensorSpec],
+    options: BuildOptions,
+    fixed: Mapping[str, np.ndarray],
+) -> ImportedModel:
+    importer.subgraph_imports.clear()
+    with new_scope() as scope, new_allowance():
+        inputs, names = [], {}
+        for number, spec in enumerate(specs):
+            dtype = io_dtype(spec.name, spec.dtype, options.io_dtypes)
+            value = _input(number, dataclasses.replace(spec, dtype=dtype))
+            inputs.append(value)
+            given = ops.constant(fixed[spec.name]) if spec.name in fixed else value
+            names[spec.name] = ops.cast(given, spec.dtype)
+        name_new_nodes(names.values(), ())
+        results = importer.run_graph(proto, ChainMap(names), importer.opsets)
+
+        outputs: dict[str, Value] = {}
+        for info, result in zip(proto.output, results):
+            if result is None or isinstance(result, list):
+                raise UnsupportedError(f'output "{info.name}" is not a tensor')
+            if not isinstance(result, Value):
+                raise ModelError(f'output "{info.name}" has no value')
+            outputs[info.name] = ops.cast(
+                result, io_dtype(info.name, result.dtype, options.io_dtypes)
+            )
+        name_new_nodes(outputs.values(), ())
+
+    graph = Graph(inputs, list(outputs.values()), scope.effects)
+    requirements = list({(r.left, r.right): r for r in scope.requirements[::-1]}.values())[::-1]
+    used = _symbols_used(graph, requirements)
+    signature = Signature(
+        [dataclasses.replace(spec, dtype=x.dtype) for spec, x in zip(specs, inputs)],
+        [TensorSpec(name, value.dtype, value.shape) for name, value in outputs.items()],
+        requirements,
+        [HostValue(s.expr, s.input, s.position) for s in used if isinstance(s, ElementSymbol)],
+        [s.expr for s in used if s.source is Source.CAPACITY],
+    )
+    return ImportedModel(graph, signature)
+
+
+def _input(number: int, spec: TensorSpec) -> Value:
+    limits.check_shape(spec.name, spec.shape)
+    value = ops.placeholder(spec.dtype, spec.shape, spec.name)
+    small = small_tensors.is_small(spec.shape) and value.rank <= 1
+    if small and spec.dtype in (dtypes.INT32, dtypes.INT64):
+        elements = (
+            ElementSymbol(f"input#{number}[{i}]", spec.name, i).expr
+            for i in range(sym.hint(value.size))
+        )
+        value.symbolic = small_tensors.object_array(elements, spec.shape)
+    return value
+
+
+def _symbols_used(graph: Graph, requirements: list[Requirement]) -> list[Symbol]:
+    used = set(sym.symbols_in(*(dim for r in requirements for dim in (r.left, r.right))))
+    for node in graph.all_nodes():
+        used |= node.symbols
+        used.update(node.op.attributes_of(Symbol))
+    used |= sym.symbols_in(*(s.high for s in used if s.high is not None))
+    return sorted(used)
+
+
+def _same_symbols(requirements: list[Requirement]) -> dict[Symbol, Dim]:
+    same: dict[Symbol, Dim] = {}
+    for requirement in requirements:
+        sides = (sym.substitute(dim, same) for dim in (requirement.left, requirement.right))
+        atoms = [dim.atom if isinstance(dim, Expr) else None for dim in sides]
+        kept, dropped = (a if isinstance(a, Symbol) else None for a in atoms)
+        if kept is None or dropped is None or kept == dropped or kept.span != dropped.span:
+            continue
+        if kept.source is dropped.source is Source.SHAPE:
+            same = {s: sym.substitute(dim, {dropped: kept.expr}) for s, dim in same.items()}
+            same[dropped] = kept.expr
+    return same

@@ -1,0 +1,245 @@
+"""If, Loop and Scan.
+
+They run on the device. Where the path taken decides a rank or the length of a sequence, it has to
+be known at build time instead: the If is then replaced by one branch, and the Loop is unrolled.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import onnx
+
+from glassrt import symbolic as sym
+from glassrt.compiler.frontend.inputs import Declared
+from glassrt.compiler.frontend.order import names_read
+from glassrt.compiler.frontend.registry import (
+    Site,
+    SpecializationNeeded,
+    onnx_op,
+    static_array,
+)
+from glassrt.ir import Value, ops
+from glassrt.ir.ops.control import NeedsKnownPath
+from glassrt.ir.ops.loops import Trip, is_modest
+from glassrt.ir.scope import current_scope
+from glassrt.support import dtypes
+from glassrt.support.errors import ModelError, UnsupportedError
+from glassrt.symbolic import Dim, Source
+
+_MOST_UNROLLED_TRIPS = 1024
+_NO_LIMIT = (1 << 31) - 1  # exporters write a while loop's limit as INT64_MAX or INT32_MAX
+
+
+@onnx_op("If")
+def if_(
+    condition: Value, *, then_branch: onnx.GraphProto, else_branch: onnx.GraphProto, site: Site
+) -> tuple[Any, ...]:
+    layouts: list[list[int | str]] = []
+
+    def tensors_of(graph: onnx.GraphProto) -> list[Value]:
+        results = site.call(graph, [])
+        layouts.append([_layout(result) for result in results])
+        if layouts[0] != layouts[-1]:
+            raise NeedsKnownPath("the branches give different sequences or optionals")
+        groups = (x if isinstance(x, list) else [x] for x in results if x is not None)
+        return [value for group in groups for value in group]
+
+    try:
+        tensors = iter(
+            ops.branch(condition, lambda: tensors_of(then_branch), lambda: tensors_of(else_branch))
+        )
+    except NeedsKnownPath:
+        return tuple(site.call(then_branch if _known_truth(condition) else else_branch, []))
+
+    def rebuilt(layout: int | str) -> Any:
+        if isinstance(layout, int):
+            return [next(tensors) for _ in range(layout)]
+        return next(tensors) if layout == "tensor" else None
+
+    return tuple(map(rebuilt, layouts[0]))
+
+
+def _layout(result: Any) -> int | str:
+    return len(result) if isinstance(result, list) else "absent" if result is None else "tensor"
+
+
+def _known_truth(condition: Value) -> bool:
+    """If shapes decide, the answer for the typical ones. The engine specializes for others."""
+    if condition.symbolic is not None and current_scope().parent is None:
+        truth = condition.symbolic.item()
+        if all(symbol.source is Source.SHAPE for symbol in sym.symbols_in(truth)):
+            ops.require_equal(truth, sym.hint(truth), "it was built for the other branch")
+            return bool(sym.hint(truth))
+    return bool(static_array(condition).item())
+
+
+@onnx_op("Loop")
+def loop(
+    trip_count: Value | None = None,
+    condition: Value | None = None,
+    *given: Any,
+    body: onnx.GraphProto,
+    site: Site,
+) -> tuple[Any, ...]:
+    absent = len(site.node.input) - 2 - len(given)  # empty optionals at the end
+    initial: list[Any] = [*given, *[None] * absent]
+    if len(body.input) != 2 + len(initial) or len(body.output) < 1 + len(initial):
+        raise ModelError(f"its body does not fit {len(initial)} carried values")
+    if all(isinstance(x, Value) for x in initial):
+        try:
+            return _device_loop(trip_count, condition, initial, body, site)
+        except NeedsKnownPath:
+            pass
+        except SpecializationNeeded as needed:
+            # With no input to blame, the body may need its own trip's values at build time.
+            if needed.inputs - {""} or trip_count is None:
+                raise
+    return _unrolled_loop(trip_count, condition, initial, body, site)
+
+
+def _device_loop(
+    trip_count: Value | None,
+    condition: Value | None,
+    initial: list[Value],
+    body: onnx.GraphProto,
+    site: Site,
+) -> tuple[Value, ...]:
+    limit: Value | Dim | None = None
+    if trip_count is not None:
+        limit = ops.cast(ops.reshape(trip_count, ()), dtypes.INT64)
+        limit = limit if limit.symbolic is None else limit.symbolic.item()
+    if isinstance(limit, int) and limit >= _NO_LIMIT:
+        limit = None
+    counts = any(body.input[0].name in names_read(node) for node in body.node)
+
+    def trip(number: Value, carried: list[Value]) -> Trip:
+        if counts and isinstance(limit, int | sym.Expr) and is_modest(limit):
+            # As a dim with a known range, it keeps the shape of x[i : i + 1] simple.
+            high = max(limit - 1, 0) if isinstance(limit, int) else limit - 1
+            number = ops.dims_tensor([ops.as_dim(number, high)], ())
+        flags = [
+            _as_declared(number, body.input[0]),
+            _as_declared(ops.constant(True), body.input[1]),
+        ]
+        go_on, *results = site.call(body, [*flags, *carried])
+        if not all(isinstance(x, Value) for x in results):
+            raise NeedsKnownPath("the body gives a sequence or an optional")
+        return Trip(results[: len(carried)], results[len(carried) :], go_on)
+
+    finals, stacks = ops.loop(trip, initial, limit, condition)
+    return (*finals, *stacks)
+
+
+def _as_declared(scalar: Value, info: onnx.ValueInfoProto) -> Value:
+    """Some files give a loop's number and condition the shape [1]."""
+    return ops.reshape(scalar, [1] * len(info.type.tensor_type.shape.dim))
+
+
+def _unrolled_loop(
+    trip_count: Value | None,
+    condition: Value | None,
+    carried: list[Any],
+    body: onnx.GraphProto,
+    site: Site,
+) -> tuple[Any, ...]:
+    limit = _NO_LIMIT if trip_count is None else int(static_array(trip_count).item())
+    trips: list[list[Value]] = []
+    while len(trips) < limit and (condition is None or static_array(condition).item()):
+        if len(trips) == _MOST_UNROLLED_TRIPS:
+            raise UnsupportedError(
+                f"it has to be unrolled, and takes more than {_MOST_UNROLLED_TRIPS} trips"
+            )
+        flags = ops.constant(len(trips), dtypes.INT64), ops.constant(True)
+        condition, *results = site.call(body, [*map(_as_declared, flags, body.input), *carried])
+        carried, rows = results[: len(carried)], results[len(carried) :]
+        trips.append(rows)
+    if trips:
+        return (*carried, *(ops.stack(rows, 0) for rows in zip(*trips)))
+    return (*carried, *(_no_rows(Declared.of(info)) for info in body.output[1 + len(carried) :]))
+
+
+def _no_rows(declared: Declared) -> Value:
+    sizes = [size if isinstance(size, int) else 0 for size in declared.dims or ()]
+    return ops.full([0, *sizes], 0, declared.dtype)
+
+
+@onnx_op("Scan", since=9)
+def scan(
+    *inputs: Value,
+    body: onnx.GraphProto,
+    num_scan_inputs: int,
+    scan_input_axes: Sequence[int] | None = None,
+    scan_input_directions: Sequence[int] | None = None,
+    scan_output_axes: Sequence[int] | None = None,
+    scan_output_directions: Sequence[int] | None = None,
+    site: Site,
+) -> tuple[Value, ...]:
+    if not 0 < num_scan_inputs <= len(inputs):
+        raise ModelError(f"it cannot scan {num_scan_inputs} of {len(inputs)} inputs")
+    initial, scanned = inputs[:-num_scan_inputs], inputs[-num_scan_inputs:]
+    sources = [
+        _directed(ops.move_axis(x, axis, 0), backwards)
+        for x, axis, backwards in _with_settings(scanned, scan_input_axes, scan_input_directions)
+    ]
+    length = sources[0].shape[0]
+    for source in sources:
+        length = ops.require_equal(length, source.shape[0], "the scanned axes differ in length")
+
+    def trip(number: Value, carried: list[Value]) -> Trip:
+        results = site.call(body, carried + [ops.gather(x, number, strict=False) for x in sources])
+        return Trip(results[: len(carried)], results[len(carried) :])
+
+    finals, stacks = ops.loop(trip, initial, length)
+    settings = _with_settings(stacks, scan_output_axes, scan_output_directions)
+    return (*finals, *(ops.move_axis(_directed(x, back), 0, axis) for x, axis, back in settings))
+
+
+@onnx_op("Scan", since=8)
+def batched_scan(
+    lengths: Value | None,
+    *inputs: Value,
+    body: onnx.GraphProto,
+    num_scan_inputs: int,
+    directions: Sequence[int] | None = None,
+    site: Site,
+) -> tuple[Value, ...]:
+    """In opset 8, axis 0 of everything is a batch of scans, each with a length of its own."""
+    batch, longest = inputs[-1].shape[:2]
+    states = len(inputs) - num_scan_inputs
+    for x in inputs:
+        ops.require_equal(x.shape[0], batch, "the inputs differ in batch size")
+    if lengths is not None:
+        ops.check((lengths >= 0) & (lengths <= longest), "a sequence length is out of range")
+
+    def trip(number: Value, carried: list[Value]) -> Trip:
+        own = [ops.gather(x, number, strict=False) for x in inputs]
+        if lengths is not None:
+            length = ops.as_dim(ops.gather(lengths, number), high=longest)
+            own[states:] = [ops.slice_axis(x, 0, 0, length) for x in own[states:]]
+        results = scan(
+            *own,
+            body=body,
+            num_scan_inputs=num_scan_inputs,
+            scan_input_directions=directions,
+            site=site,
+        )
+        padded = [
+            ops.pad(x, [0] * x.rank, ops.with_dim([0] * x.rank, 0, longest - x.shape[0]))
+            for x in results[states:]
+        ]
+        return Trip([], [*results[:states], *padded])
+
+    return tuple(ops.loop(trip, [], batch)[1])
+
+
+def _with_settings(
+    values: Sequence[Value], axes: Sequence[int] | None, directions: Sequence[int] | None
+) -> list[tuple[Value, int, int]]:
+    zeros = [0] * len(values)
+    return list(zip(values, axes or zeros, directions or zeros, strict=True))
+
+
+def _directed(x: Value, backwards: int) -> Value:
+    return ops.slice_axis(x, 0, x.shape[0] - 1, x.shape[0], -1) if backwards else x

@@ -1,0 +1,140 @@
+"""Imports the nodes that plugins take."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+
+from glassrt import symbolic as sym
+from glassrt.compiler.frontend.registry import find_converter
+from glassrt.ir import Value
+from glassrt.ir.apply import apply_many
+from glassrt.ir.graph import TensorType, on_device
+from glassrt.ir.ops.plugin import PluginCall
+from glassrt.plugins.launches import Tensor
+from glassrt.plugins.loading import PluginSet
+from glassrt.plugins.plugin import Plugin
+from glassrt.support import dtypes
+from glassrt.support.dtypes import DType
+from glassrt.support.errors import ModelError, UnsupportedError, notice
+
+FORMAT_ATTRIBUTE = "plugin_format"  # on a node, it names the one format to use
+PORTING_GUIDE = '"Porting from TensorRT" in docs/plugins.md'
+_MATCHING = {"plugin_version": "1", "plugin_namespace": ""}
+
+
+def plugin_for(plugins: PluginSet, node: onnx.NodeProto) -> Plugin | None:
+    if not plugins.plugins:
+        return None
+    texts = {a.name: a.s.decode(errors="replace") for a in node.attribute if a.name in _MATCHING}
+    return plugins.find(node.op_type, *(_MATCHING | texts).values())
+
+
+def is_custom(node: onnx.NodeProto) -> bool:
+    """Whether it is neither ONNX's nor ONNX Runtime's."""
+    domain = "" if node.domain == "ai.onnx" else node.domain
+    return domain != "com.microsoft" and not onnx.defs.has(node.op_type, domain)
+
+
+def explain_tensorrt_libraries(
+    plugins: PluginSet, custom: Iterable[onnx.NodeProto], unsupported: bool
+) -> list[str]:
+    """Lines for the error if there are `unsupported` operators. Else there is a notice."""
+    if not plugins.tensorrt_libraries:
+        return []
+    files = ", ".join(map(str, plugins.tensorrt_libraries))
+    start = f"{files}: built for TensorRT's C++ ABI, which GlassRT cannot load"
+    if unsupported:
+        return [f"{start}. To carry its kernels over, see {PORTING_GUIDE}."]
+    ours = [
+        n.op_type
+        for n in custom
+        if not plugin_for(plugins, n) and find_converter(n.domain, n.op_type, 1 << 30)
+    ]
+    names = ", ".join(dict.fromkeys(ours))
+    notice(
+        f"{start}. "
+        + (
+            f"GlassRT has {names} built in, and uses its own"
+            if ours
+            else "The model does not need it"
+        )
+    )
+    return []
+
+
+def import_plugin_node(
+    plugin: Plugin,
+    node: onnx.NodeProto,
+    name: str,
+    inputs: Sequence[Any],
+    attributes: Mapping[str, Any],
+    declared: Mapping[str, DType],
+) -> tuple[Value, ...]:
+    from glassrt.plugins.formats import Format
+    from glassrt.plugins.use import Use, node_attributes
+
+    given = {key: _plain(value) for key, value in attributes.items()}
+    pinned = given.pop(FORMAT_ATTRIBUTE, None)
+    given = {key: x for key, x in given.items() if key not in _MATCHING or key in plugin.attributes}
+    use = Use(
+        plugin,
+        name,
+        node_attributes(plugin, given),
+        _tensors(plugin, node, inputs),
+        domain=node.domain,
+    )
+    if pinned is not None:
+        use.pinned = Format.parse(pinned, len(plugin.inputs) + len(plugin.outputs))
+        if use.pinned not in plugin.formats:
+            raise ModelError(
+                f"its {FORMAT_ATTRIBUTE}, {pinned}, is not one of the plugin's formats"
+            )
+    names = [*node.output, *[""] * len(plugin.outputs)]
+    use.infer([output or own for output, own in zip(names, plugin.outputs)], declared)
+    dims = [dim for tensor in [*use.given, *use.outputs] for dim in tensor.dims]
+    if on_device(*dims):
+        raise UnsupportedError("a plugin cannot take a tensor whose size the data decides")
+    # An input's elements are read on the host only if a shape needs them.
+    use.inputs = [x and _without_unread_elements(x, sym.symbols_in(*dims)) for x in use.inputs]
+    types = tuple(TensorType(tensor.dtype, tensor.dims) for tensor in use.outputs)
+    return apply_many(PluginCall(use, types), *(x for x in inputs if x is not None))
+
+
+def _tensors(plugin: Plugin, node: onnx.NodeProto, inputs: Sequence[Any]) -> list[Tensor | None]:
+    names = list(plugin.inputs)
+    if any(x is not None for x in inputs[len(names) :]):
+        raise ModelError(f"it has {len(inputs)} inputs, and the plugin takes {names}")
+    tensors: list[Tensor | None] = []
+    for position, name in enumerate(names):
+        x = inputs[position] if position < len(inputs) else None
+        if x is None and name not in plugin.optional:
+            raise ModelError(f'it lacks the input "{name}"; the plugin takes {names}')
+        if x is not None and not isinstance(x, Value):
+            raise UnsupportedError(f'its input "{name}" is not a tensor')
+        tensors.append(
+            None
+            if x is None
+            else Tensor(node.input[position], x.dtype, x.shape, known=_elements(x))
+        )
+    return tensors
+
+
+def _elements(x: Value) -> sym.Shape | None:
+    if x.symbolic is None or not dtypes.is_integer(x.dtype):
+        return None
+    return tuple(dim if isinstance(dim, sym.Expr) else int(dim) for dim in x.symbolic.flat)
+
+
+def _without_unread_elements(tensor: Tensor, read: frozenset[sym.Symbol]) -> Tensor:
+    symbols = sym.symbols_in(*(tensor.known or ()))
+    unread = any(s.source is not sym.Source.SHAPE for s in symbols - read)
+    return dataclasses.replace(tensor, known=None) if unread else tensor
+
+
+def _plain(attribute: Any) -> Any:
+    return np.asarray(attribute.array) if isinstance(attribute, Value) else attribute

@@ -1,0 +1,6 @@
+"""Decides which ops share a kernel, which values reach memory, and in what type."""
+
+from glassrt.compiler.fusion.group import Group, Kind, Schedule
+from glassrt.compiler.fusion.grouping import schedule_graph
+
+__all__ = ["Group", "Kind", "Schedule", "schedule_graph"]

@@ -1,0 +1,284 @@
+"""Gives each stored value a buffer and each group a step. Kernels are chosen afterwards."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+from glassrt import symbolic as sym
+from glassrt.compiler.codegen.generate import Candidate
+from glassrt.compiler.codegen.hardware import Hardware
+from glassrt.compiler.codegen.template import Template
+from glassrt.compiler.codegen.writer import Duty, FaultStatus, Scratch
+from glassrt.compiler.fusion import Group, Schedule
+from glassrt.compiler.fusion.work import work_of
+from glassrt.compiler.templates import template_for
+from glassrt.ir import Node, Value
+from glassrt.ir.apply import Constant
+from glassrt.ir.ops.control import If, While
+from glassrt.ir.ops.effects import DefineDim
+from glassrt.ir.ops.loops import WriteRow
+from glassrt.ir.ops.plugin import PluginCall
+from glassrt.plan import recipes
+from glassrt.plan.plan import (
+    COUNTER_SLOTS,
+    Buffer,
+    BufferArgument,
+    CopyStep,
+    Fault,
+    IfStep,
+    KernelStep,
+    LoopStep,
+    Place,
+    Plan,
+    PluginStep,
+    Step,
+    Variant,
+)
+from glassrt.plan.precisions import Narrowing
+from glassrt.plan.signature import Signature
+from glassrt.support import dtypes
+from glassrt.support.dtypes import DType
+from glassrt.symbolic import Dim, Symbol
+
+
+@dataclass(eq=False)
+class OpenStep:
+    """A step that still needs its variants."""
+
+    step: KernelStep
+    template: Template
+
+
+class PlanBuilder:
+    def __init__(self, schedule: Schedule, signature: Signature, hardware: Hardware) -> None:
+        self.hardware = hardware
+        self.plan = Plan(hardware.architecture, signature)
+        self.open_steps: list[OpenStep] = []
+        self._buffers: dict[Value, int] = {}
+        self._weights: dict[tuple[Value, DType], int] = {}
+        self._faults: dict[tuple[Node, str], int] = {}
+        self._leading_groups: list[Group] = []
+        self._kernels: dict[tuple[Any, ...], int] = {}
+        self._names: Counter[str] = Counter()
+        self._state = self._new_buffer(Buffer(Place.STATE, dtypes.INT64, 1))
+        self._shared = {
+            "state": self._state,
+            "counters": self._new_buffer(Buffer(Place.COUNTERS, dtypes.INT32, COUNTER_SLOTS)),
+            "alarm": self._new_buffer(Buffer(Place.ALARM, dtypes.INT32, 1)),
+        }
+
+        graph = schedule.graph
+        for place, values in ((Place.INPUT, graph.inputs), (Place.OUTPUT, graph.outputs)):
+            for position, value in enumerate(values):
+                buffer = Buffer(
+                    place,
+                    schedule.storage(value),
+                    sym.upper_bound(value.size),
+                    position,
+                    shape=value.shape,
+                )
+                self._buffers[value] = self._new_buffer(buffer)
+        self.plan.steps = self._steps(schedule)
+
+    def word_of(self, symbol: Symbol) -> int:
+        if symbol.expr not in self.plan.device_dims:
+            self.plan.device_dims.append(symbol.expr)
+            self.plan.buffers[self._state].count = self.plan.state_words
+        return 1 + self.plan.device_dims.index(symbol.expr)
+
+    def fault_number(self, node: Node, message: str) -> int:
+        if (node, message) not in self._faults:
+            self._faults[node, message] = len(self.plan.faults)
+            fault = Fault(f'node "{next(iter(node.origins or ()), "")}": {message}')
+            if isinstance(node.op, DefineDim) and node.op.capacity:
+                fault = Fault(fault.message, node.op.capacity.expr, node.op.symbol.expr)
+            self.plan.faults.append(fault)
+        return self._faults[node, message]
+
+    def overflow_number(self, value: Value, narrowing: Narrowing) -> int:
+        key = value.node, str(narrowing)
+        if key not in self._faults:
+            self._faults[key] = len(self.plan.faults)
+            self.plan.faults.append(Fault(str(narrowing), narrowing=narrowing))
+        return self._faults[key]
+
+    def let_steps_reset_status(self) -> list[OpenStep]:
+        """Where that spares each run a node that does. Gives the steps whose kernels it changes."""
+        plan, leading = self.plan, self.open_steps[:2]
+        are_first = [id(x.step) for x in leading] == list(map(id, plan.steps[:2]))
+        if not plan.faults or plan.stops_at_fault or len(leading) < 2 or not are_first:
+            return []
+        plan.resets_status = True
+        plan.buffers[self._state].count = plan.state_words
+        self._leading_groups = [step.template.group for step in leading]
+        return leading
+
+    def duty_of(self, group: Group) -> Duty | None:
+        return dict(zip(self._leading_groups, Duty)).get(group)
+
+    def add_variant(self, open_step: OpenStep, candidate: Candidate, guard: list[Dim]) -> None:
+        step, kernel = open_step.step, candidate.kernel
+        identity = (kernel.source, *kernel.parameters, kernel.warps, kernel.stages)
+        if identity not in self._kernels:
+            self._kernels[identity] = len(self.plan.kernels)
+            self.plan.kernels.append(kernel)
+        arguments: list[BufferArgument | Dim] = []
+        for argument in candidate.arguments:
+            if isinstance(argument, Scratch):
+                arguments.append(BufferArgument(self._scratch(argument, step)))
+            elif isinstance(argument, Value):
+                dtype = open_step.template.precision.storage(argument)
+                arguments.append(BufferArgument(self._buffer(argument, dtype)))
+            else:
+                arguments.append(int(argument) if isinstance(argument, FaultStatus) else argument)
+        number = self._kernels[identity]
+        storage = open_step.template.precision.storage
+        turns = candidate.turns
+        slicing = turns.slicing(lambda x: self._buffer(x, storage(x))) if turns else None
+        step.variants.append(
+            Variant(guard, number, candidate.grid, arguments, candidate.label, slicing)
+        )
+
+    def _new_buffer(self, buffer: Buffer) -> int:
+        self.plan.buffers.append(buffer)
+        return len(self.plan.buffers) - 1
+
+    def _scratch(self, scratch: Scratch, step: KernelStep) -> int:
+        if scratch.kind != "workspace":
+            return self._shared[scratch.kind]
+        step.writes.append(self._new_buffer(Buffer(Place.ARENA, scratch.dtype, scratch.count)))
+        return step.writes[-1]
+
+    def _buffer(self, value: Value, dtype: DType) -> int:
+        if isinstance(value.op, Constant):
+            return self._weight(value, value.op, dtype)
+        if value not in self._buffers:
+            buffer = Buffer(Place.ARENA, dtype, sym.upper_bound(value.size), shape=value.shape)
+            if isinstance(value.op, DefineDim):
+                buffer = Buffer(Place.STATE, dtype, 1, self.word_of(value.op.symbol))
+            self._buffers[value] = self._new_buffer(buffer)
+        return self._buffers[value]
+
+    def _weight(self, value: Value, constant: Constant, dtype: DType) -> int:
+        if (value, dtype) not in self._weights:
+            recipe = constant.recipe or recipes.literal(constant.array)
+            if dtype != value.dtype:
+                recipe = recipes.Recipe("cast", dtype, {}, (recipe,))
+            buffer = Buffer(
+                Place.WEIGHT, dtype, value.size, len(self.plan.weights), shape=value.shape
+            )
+            self.plan.weights.append(recipe)
+            self._weights[value, dtype] = self._new_buffer(buffer)
+        return self._weights[value, dtype]
+
+    def _steps(self, schedule: Schedule) -> list[Step]:
+        steps = [self._step(group, schedule) for group in schedule.groups]
+        for step, work in zip(steps, work_of(schedule).values()):
+            step.work = work
+        return steps
+
+    def _step(self, group: Group, schedule: Schedule) -> Step:
+        def buffers(values: Any) -> list[int]:
+            return [self._buffer(value, schedule.storage(value)) for value in values]
+
+        node = group.root
+        # These results take over their operands' buffers, which are copies made for them.
+        owned = len(node.outputs) if isinstance(node.op, While) else int(node.op.in_place)
+        self._buffers.update(zip(node.outputs, buffers(node.inputs[:owned])))
+        reads = buffers(value for value in group.reads if value.scalar is None)
+        common: dict[str, Any] = {
+            "name": self._name(group.title),
+            "nodes": group.origins,
+            "reads": reads,
+            "writes": buffers(group.stores),
+        }
+        if isinstance(node.op, PluginCall):
+            assert node.op.plan is not None
+            return self._plugin_step(
+                node.op.plan, buffers(node.inputs + node.outputs), common["name"]
+            )
+        if isinstance(node.op, WriteRow):
+            common["writes"] += buffers(node.inputs[:1])
+        if isinstance(node.op, If):
+            condition, *captured = buffers(node.inputs)
+            results = buffers(node.outputs)
+            then_steps, else_steps = (
+                self._inline(s, captured, results) for s in group.subschedules
+            )
+            return IfStep(
+                **common, condition=condition, then_steps=then_steps, else_steps=else_steps
+            )
+        if isinstance(node.op, While):
+            body = self._loop_body(group.subschedules[0], buffers(node.inputs))
+            return LoopStep(**common, condition=self._buffers[node.output], body=body)
+        step = KernelStep(**common, stopped=list(dict.fromkeys(group.stopped)))
+        self.open_steps.append(
+            OpenStep(step, template_for(group, schedule.precision, self.hardware))
+        )
+        return step
+
+    def _plugin_step(self, own: Plan, operands: list[int], name: str) -> PluginStep:
+        """Moves the step of a plugin's own plan into this one. Its other buffers are workspace."""
+        (step,) = own.steps
+        assert isinstance(step, PluginStep)
+        if any(self.plan.buffers[n].dtype != b.dtype for n, b in zip(operands, own.buffers)):
+            raise AssertionError(f"an operand of {name} is not stored in the type of its format")
+        moved = operands + [
+            self._new_buffer(dataclasses.replace(buffer, shape=None))
+            for buffer in own.buffers[len(operands) :]
+        ]
+        self.plan.kernels += [
+            k for i, k in enumerate(own.kernels) if k not in self.plan.kernels + own.kernels[:i]
+        ]
+        launches = [
+            dataclasses.replace(
+                launch,
+                kernel=self.plan.kernels.index(own.kernels[launch.kernel]),
+                arguments=[
+                    BufferArgument(moved[a.buffer]) if isinstance(a, BufferArgument) else a
+                    for a in launch.arguments
+                ],
+            )
+            for launch in step.launches
+        ]
+        return dataclasses.replace(
+            step,
+            name=name,
+            reads=[moved[number] for number in step.reads],
+            writes=[moved[number] for number in step.writes],
+            frees=[],
+            operands=[
+                x if x.buffer is None else dataclasses.replace(x, buffer=moved[x.buffer])
+                for x in step.operands
+            ],
+            launches=launches,
+        )
+
+    def _inline(self, schedule: Schedule, inputs: list[int], outputs: list[int]) -> list[Step]:
+        self._buffers.update(zip(schedule.graph.inputs, inputs))
+        self._buffers.update(zip(schedule.graph.outputs, outputs))
+        return self._steps(schedule)
+
+    def _loop_body(self, schedule: Schedule, inputs: list[int]) -> list[Step]:
+        """A next value is written aside and copied if the body still needs the current one."""
+        graph, groups = schedule.graph, list(enumerate(schedule.groups))
+        last_read = {value: moment for moment, group in groups for value in group.reads}
+        written = {value: moment for moment, group in groups for value in group.stores}
+        aside = []
+        for current, following, buffer in zip(graph.inputs, graph.outputs, inputs):
+            if last_read.get(current, -1) < written[following]:
+                self._buffers[following] = buffer
+            else:
+                aside.append((following, buffer))
+        steps = self._inline(schedule, inputs, [])
+        for value, buffer in aside:
+            name = self._name("carry")
+            steps.append(CopyStep(name=name, reads=[self._buffers[value]], writes=[buffer]))
+        return steps
+
+    def _name(self, title: str) -> str:
+        self._names[title] += 1
+        return f"{title} #{self._names[title]}"

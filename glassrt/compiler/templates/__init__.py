@@ -1,0 +1,55 @@
+"""Turns a group and a tactic into Triton source."""
+
+from glassrt.compiler.codegen.hardware import Hardware
+from glassrt.compiler.codegen.template import Template
+from glassrt.compiler.fusion import Group, Kind
+from glassrt.compiler.fusion.precision import Precision
+from glassrt.compiler.templates.attention import AttentionTemplate
+from glassrt.compiler.templates.contraction import ContractionTemplate
+from glassrt.compiler.templates.convolution import ConvolutionTemplate
+from glassrt.compiler.templates.moments import MomentsTemplate
+from glassrt.compiler.templates.pointwise import PointwiseTemplate
+from glassrt.compiler.templates.rows import RowTemplate
+from glassrt.compiler.templates.sampling import SampleTemplate
+from glassrt.compiler.templates.scatter import (
+    ScatterFoldTemplate,
+    ScatterTemplate,
+    WriteRowTemplate,
+)
+from glassrt.compiler.templates.sorting import SortTemplate
+from glassrt.compiler.templates.suppression import SuppressTemplate
+from glassrt.compiler.templates.windows import WindowTemplate, slides_windows
+from glassrt.ir.ops.effects import Effect
+from glassrt.ir.ops.linear import Attention, Contraction, Conv
+from glassrt.ir.ops.loops import WriteRow
+from glassrt.ir.ops.moments import PartialMoments
+from glassrt.ir.ops.sampling import Sample
+from glassrt.ir.ops.scatter import Scatter, ScatterFold
+from glassrt.ir.ops.sorting import MergeRuns
+from glassrt.ir.ops.suppression import Suppress
+
+# For the ops that own their kernel.
+TEMPLATES: dict[type, type[Template]] = {
+    Contraction: ContractionTemplate,
+    Conv: ConvolutionTemplate,
+    PartialMoments: MomentsTemplate,
+    Attention: AttentionTemplate,
+    Scatter: ScatterTemplate,
+    ScatterFold: ScatterFoldTemplate,
+    MergeRuns: SortTemplate,
+    Suppress: SuppressTemplate,
+    WriteRow: WriteRowTemplate,
+    Effect: PointwiseTemplate,
+}
+
+
+def template_for(group: Group, precision: Precision, hardware: Hardware) -> Template:
+    if group.kind is Kind.POINTWISE and isinstance(group.root.op, Sample):
+        return SampleTemplate(group, precision, hardware)
+    if group.kind is Kind.POINTWISE and slides_windows(group):
+        return WindowTemplate(group, precision, hardware)
+    if group.kind in (Kind.POINTWISE, Kind.ROWS):
+        kind = RowTemplate if group.kind is Kind.ROWS else PointwiseTemplate
+        return kind(group, precision, hardware)
+    owner = next(base for base in type(group.root.op).__mro__ if base in TEMPLATES)
+    return TEMPLATES[owner](group, precision, hardware)

@@ -1,0 +1,147 @@
+"""A plan to and from JSON. Decoding makes only the listed classes, and runs nothing."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import re
+from typing import Any
+
+import numpy as np
+
+from glassrt.container.field_types import check_fields
+from glassrt.plan import plan as plans
+from glassrt.plan import signature
+from glassrt.plan.recipes import Recipe
+from glassrt.support import dtypes
+from glassrt.symbolic import Atom, Expr, Source, Symbol
+from glassrt.symbolic.expr import OPERATIONS
+
+_CLASSES = {
+    cls.__name__: cls
+    for module in (plans, signature)
+    for cls in (*vars(module).values(), Recipe)
+    if isinstance(cls, type) and dataclasses.is_dataclass(cls)
+}
+# In characters, written out. An atom can name the one before it twice, and so double each time.
+_LONGEST_DIM = 1 << 20
+_LONGEST_DIMS_TOGETHER = 1 << 26
+
+
+def stored_dtype(name: str) -> dtypes.DType:
+    if not re.fullmatch(r"bool|(u?int|b?float)\d\w*", name):
+        raise ValueError(f"unknown element type {name!r}")
+    return dtypes.by_name(name)
+
+
+class Encoder:
+    """Arrays and cubins are kept aside, and atoms are listed once."""
+
+    def __init__(self) -> None:
+        self.arrays: list[np.ndarray] = []
+        self.atoms: list[Any] = []
+        self._atom_numbers: dict[Atom, int] = {}
+
+    def encode(self, item: Any) -> Any:
+        if isinstance(item, plans.Place):
+            return {"place": item.value}
+        if isinstance(item, float) and not math.isfinite(item):
+            return {"float": str(item)}
+        if item is None or isinstance(item, bool | int | float | str):
+            return item
+        if isinstance(item, list):
+            return [self.encode(part) for part in item]
+        if isinstance(item, tuple):
+            return {"tuple": self.encode(list(item))}
+        if isinstance(item, dict):
+            return {"dict": {key: self.encode(part) for key, part in item.items()}}
+        if isinstance(item, Expr):
+            return {"dim": [[c, *map(self._atom, monomial)] for monomial, c in item.terms.items()]}
+        if isinstance(item, np.dtype):
+            return {"dtype": item.name}
+        if isinstance(item, bytes | np.ndarray):
+            is_bytes = isinstance(item, bytes)
+            self.arrays.append(np.frombuffer(item, np.uint8) if isinstance(item, bytes) else item)
+            return {"bytes" if is_bytes else "array": len(self.arrays) - 1}
+        if isinstance(item, np.generic):
+            return self.encode(item.item())
+        fields = {f.name: self.encode(getattr(item, f.name)) for f in dataclasses.fields(item)}
+        return {type(item).__name__: fields}
+
+    def _atom(self, atom: Atom) -> int:
+        if atom not in self._atom_numbers:
+            for part in atom.parts_in_order(self._atom_numbers.__contains__):
+                self._atom(part)
+            if isinstance(atom, Symbol):
+                parts = [atom.name, atom.source.value, atom.low, atom.high, atom.hint]
+            else:
+                parts = list(atom.args)
+            entry = [atom.kind, *self.encode(parts)]
+            self._atom_numbers[atom] = len(self.atoms)
+            self.atoms.append(entry)
+        return self._atom_numbers[atom]
+
+
+class Decoder:
+    def __init__(self, atoms: list[Any], arrays: list[np.ndarray]) -> None:
+        self._arrays = dict(enumerate(arrays))  # each is taken out, so that none is copied twice
+        self._atoms: dict[int, Atom] = {}
+        self._lengths: dict[int, int] = {}  # of atoms, with the bounds of their symbols
+        self._characters = 0
+        for number, (kind, *encoded) in enumerate(atoms):
+            before = self._characters
+            atom = self._atoms[number] = _atom_from(kind, self.decode(encoded))
+            written = self._characters - before
+            self._lengths[number] = max(len(atom.key), 0 if atom.is_abridged else written)
+
+    def decode(self, item: Any) -> Any:
+        if isinstance(item, list):
+            return [self.decode(part) for part in item]
+        if not isinstance(item, dict):
+            return item
+        ((tag, body),) = item.items()
+        match tag:
+            case "place":
+                return plans.Place(body)
+            case "float":
+                return float(body)
+            case "tuple":
+                return tuple(self.decode(body))
+            case "dict":
+                return {key: self.decode(part) for key, part in body.items()}
+            case "dim":
+                return self._dim(body)
+            case "dtype":
+                return stored_dtype(body)
+            case "bytes":
+                return self._arrays.pop(body).tobytes()
+            case "array":
+                return self._arrays.pop(body)
+        made = _CLASSES[tag](**{name: self.decode(part) for name, part in body.items()})
+        check_fields(made)
+        return made
+
+    def _dim(self, terms: list[Any]) -> Expr:
+        length = sum(1 + self._lengths[n] for _, *atoms in terms for n in atoms)
+        self._characters += length
+        if length > _LONGEST_DIM or self._characters > _LONGEST_DIMS_TOGETHER:
+            raise ValueError("the formulas of its dims are too long")
+        if not length or not all(isinstance(coefficient, int) for coefficient, *_ in terms):
+            raise ValueError("a dim is not a polynomial")
+        return Expr({tuple(self._atoms[n] for n in atoms): c for c, *atoms in terms})
+
+
+def _atom_from(kind: str, parts: list[Any]) -> Atom:
+    if kind == "symbol":
+        name, source, low, high, hint = parts
+        kinds = (str, str, int | None, int | Expr | None, int)
+        if all(map(isinstance, parts, kinds)):
+            return Symbol(name, Source(source), low, high, hint)
+    elif kind not in OPERATIONS:
+        raise ValueError(f"unknown operation {kind!r}")
+    elif all(isinstance(part, int | Expr) for part in parts):
+        if kind in ("wrap", "round") and parts[-1] not in (24, 32, 53, 64):
+            raise ValueError(f"a dim's {kind} has an unknown width")
+        OPERATIONS[kind](*[1] * len(parts))  # raises if it takes more or fewer
+        return Atom(kind, tuple(parts))
+    raise ValueError(f"a dim's {kind} has operands of the wrong type")

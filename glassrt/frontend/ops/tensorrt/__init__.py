@@ -1,8 +1,0 @@
-"""TensorRT's well-known plugins, as ordinary operators. They match by op type, in any domain."""
-
-from glassrt.frontend.ops.tensorrt import detection, renamed, retired, sampling  # noqa: F401
-from glassrt.frontend.registry import ANY_DOMAIN, CONVERTERS
-
-
-def built_in_op_types() -> list[str]:
-    return sorted(name for domain, name in CONVERTERS if domain == ANY_DOMAIN)

@@ -1,6 +1,0 @@
-"""Decides which ops share a kernel, which values reach memory, and in what type."""
-
-from glassrt.fusion.group import Group, Kind, Schedule
-from glassrt.fusion.grouping import schedule_graph
-
-__all__ = ["Group", "Kind", "Schedule", "schedule_graph"]

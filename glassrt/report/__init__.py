@@ -1,5 +1,0 @@
-"""One self-contained web page about an engine."""
-
-from glassrt.report.page import page_for
-
-__all__ = ["page_for"]

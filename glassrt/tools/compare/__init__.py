@@ -1,0 +1,1 @@
+"""Finds where an engine differs from its model."""

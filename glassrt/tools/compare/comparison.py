@@ -1,0 +1,184 @@
+"""Holds an engine against its model, unoptimized and in FP32, or against saved outputs."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import dataclasses
+import functools
+import os
+import shlex
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+
+from glassrt.api.engine import Engine
+from glassrt.compiler import pipeline as compiler
+from glassrt.compiler.calibration import simulation
+from glassrt.compiler.calibration.samples import Feed, read_samples
+from glassrt.compiler.calibration.simulation import relative_error
+from glassrt.compiler.passes import simplify
+from glassrt.plan.axis_order import as_in_model
+from glassrt.plan.options import BuildOptions
+from glassrt.plan.signature import Sizes, check_names
+from glassrt.runtime.host_arrays import as_numpy
+from glassrt.runtime.program import PlanProgram
+from glassrt.support.arguments import BY_NAME, NUMBER, PATH, Kind, optional, require
+from glassrt.support.array_files import restore_dtype
+from glassrt.support.errors import GlassError, InputError
+from glassrt.support.files import explaining
+from glassrt.targets.cpu import CpuProgram
+from glassrt.tools.compare import stepping
+from glassrt.tools.compare.blame import Culprit, Investigator
+
+# Relative L2 error of an output.
+MAX_ERRORS = {"fp32": 1e-4, "tf32": 5e-3, "fp16": 1e-2, "bf16": 5e-2, "int8": 0.2, "fp8": 0.2}
+
+
+@dataclass
+class Comparison:
+    max_error: float
+    errors: dict[str, float]  # by output; infinite where shapes, NaNs or infinities differ
+    culprit: Culprit | None = None
+    note: str | None = None  # why a mismatch has no culprit
+    _run: tuple[Engine, Feed] | None = field(default=None, repr=False)
+
+    @property
+    def passed(self) -> bool:
+        return all(error <= self.max_error for error in self.errors.values())
+
+    def extract(self, folder: str | os.PathLike[str]) -> Path:
+        """Write the culprit's nodes as a model, with their FP32 inputs, into a new subfolder."""
+        from glassrt.tools.debugging import isolating, reproducer
+
+        require(PATH, InputError, folder=folder)
+        if self.culprit is None or self._run is None:
+            raise GlassError("no step went wrong, so there is nothing to extract")
+        engine, feed = self._run
+        programs = copy.copy(engine._programs)
+        programs.options = BuildOptions()
+        small, _ = isolating.isolate(programs, feed, self.culprit.nodes)
+        options = engine._programs.options
+        precision = options.precision_as_given
+        again = ["glassrt", "compare", "model.onnx", "--input", "inputs.npz"]
+        again += small.precision_flags(precision, "inputs.npz")
+        if self.max_error != MAX_ERRORS[options.precision]:
+            again += ["--max-error", str(self.max_error)]
+        for info in small.model.graph.output if self.culprit.cause == "overflow" else ():
+            if info.type.tensor_type.elem_type == onnx.TensorProto.FLOAT:
+                again += ["--io-dtype", f"{info.name}=fp16"]  # as the whole engine stored it
+        if small.plugin_files:  # a build's checks would drop the format that goes wrong
+            again += [*small.plugin_flags, "--no-check-plugins"]
+        report = [f'step "{self.culprit.step}": {self.culprit.explanation}', shlex.join(again)]
+        with explaining(f"cannot write into {folder}"):
+            return reproducer.write(small, report, engine.target, precision, Path(folder))[0]
+
+
+def compare(
+    engine: Engine,
+    inputs: Mapping[str, Any],
+    expected: Mapping[str, Any] | None = None,
+    max_error: float | None = None,
+) -> Comparison:
+    """`expected` has some or all of the outputs. `max_error` defaults by the engine's precision."""
+    require(Kind(Engine, "an Engine"), InputError, engine=engine)
+    require(Kind(Mapping | np.ndarray | PATH.types, BY_NAME.description), InputError, inputs=inputs)
+    require(optional(BY_NAME), InputError, expected=expected)
+    require(optional(NUMBER), InputError, max_error=max_error)
+    programs = engine._programs
+    limit = MAX_ERRORS[programs.options.precision] if max_error is None else max_error
+    if not limit >= 0:
+        raise InputError(f"max_error must be a number from 0 up, not {max_error!r}")
+    (feed,) = read_samples([inputs], engine.inputs)
+    got = engine.run(feed)
+    if expected is not None:
+        check_names(engine.outputs, dict.fromkeys(got) | dict(expected), "output")
+        if not expected:
+            raise InputError("there are no expected outputs to compare with")
+        answers = {name: _numbers(name, x, got[name].dtype) for name, x in expected.items()}
+    else:
+        answers = _reference_outputs(engine, feed)
+    errors = {name: _error(got[name], answers[name]) for name in answers}
+    result = Comparison(limit, errors, _run=(engine, feed))
+    if result.passed:
+        return result
+    answers = answers if expected is None else _reference_outputs(engine, feed)
+    if all(_error(got[name], answers[name]) <= limit for name in errors):
+        result.note = "the engine matches its model in FP32, so the expected outputs do not"
+    else:
+        result.culprit, result.note = _investigate(engine, feed, answers, limit)
+    return result
+
+
+def _numbers(name: str, given: Any, dtype: np.dtype) -> np.ndarray:
+    """An expected output, in its own type."""
+    with contextlib.suppress(BufferError, TypeError, ValueError, RuntimeError):
+        array = restore_dtype(as_numpy(given), dtype)
+        if np.can_cast(array.dtype, np.float64, "same_kind"):
+            return array
+    raise InputError(f'the expected output "{name}" is not an array of real numbers')
+
+
+def _error(got: np.ndarray, expected: np.ndarray) -> float:
+    """Integers count the share of their elements that differ."""
+    if got.dtype.kind in "biu" and got.shape == expected.shape:
+        return float(np.mean(got != expected)) if got.size else 0.0
+    return relative_error(got, expected)
+
+
+def _reference_outputs(engine: Engine, feed: Feed) -> dict[str, np.ndarray]:
+    programs = engine._programs
+    options = _with_wide_outputs(programs.options, feed)
+    model = simulation.import_for([feed], programs.source, options, programs.target)
+    return _outputs_of(simulation.program_in_fp32(model.graph, model.signature), feed)
+
+
+def _with_wide_outputs(options: BuildOptions, feed: Feed) -> BuildOptions:
+    """A reference must not overflow in a 16-bit output, as the engine may."""
+    kept = {name: dtype for name, dtype in options.io_dtypes.items() if name in feed}
+    return dataclasses.replace(options, io_dtypes=kept)
+
+
+def _outputs_of(program: CpuProgram, feed: Feed) -> dict[str, np.ndarray]:
+    return {
+        spec.name: as_in_model(spec, x)
+        for spec, x in zip(program.signature.outputs, simulation.run(program, feed))
+    }
+
+
+def _investigate(
+    engine: Engine, feed: Feed, answers: Mapping[str, Any], limit: float
+) -> tuple[Culprit | None, str | None]:
+    programs = engine._programs
+    program, _ = programs.select({name: x.shape for name, x in feed.items()}, feed.__getitem__)
+    if program is not programs.general:
+        return None, "an engine that is specialized for its inputs cannot be followed step by step"
+    options = programs.options
+    model = compiler.import_for(programs.source, _with_wide_outputs(options, feed), programs.target)
+    simplified = simplify(model.graph, dataclasses.replace(options.precisions, default="fp32"))
+    reference = simulation.program_in_fp32(simplified, model.signature)
+    if any(_error(x, answers[name]) > limit for name, x in _outputs_of(reference, feed).items()):
+        return None, "the graph's rewrites change the result even in FP32, before any kernel"
+
+    if isinstance(program, CpuProgram):
+        schedule, steps_for = program.schedule, functools.partial(stepping.cpu_steps, program)
+    else:
+        assert isinstance(program, PlanProgram)
+        graph = compiler.import_for(programs.source, options, programs.target).graph
+        schedule = compiler.plan_schedule(graph, options)
+        titles = [step.name.rpartition(" #")[0] for step in program.plan.steps]
+        if titles != [group.title for group in schedule.groups]:
+            return None, "its steps are not those of a fresh build; build it again, or use the cpu"
+        steps_for = functools.partial(stepping.plan_steps, program, schedule)
+    investigator = Investigator(schedule, reference, feed, limit)
+
+    def search(inputs: list[np.ndarray], sizes: Sizes) -> Culprit | None:
+        with contextlib.closing(steps_for(inputs, sizes)) as steps:
+            return investigator.first_culprit(steps)
+
+    culprit = simulation.with_room(search, program.signature, feed)
+    return culprit, None if culprit else "each step is right when the steps run one at a time"

@@ -1,0 +1,176 @@
+"""What debug runs on every target share: host arrays in and out, and the reporting."""
+
+from __future__ import annotations
+
+import dataclasses
+import tempfile
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import numpy as np
+
+from glassrt.plan.axis_order import as_in_model
+from glassrt.plan.plan import PluginStep
+from glassrt.plan.signature import Signature, Sizes
+from glassrt.runtime.executor import copy_results
+from glassrt.runtime.program import RunSettings
+from glassrt.support.errors import GlassError, InputError, notice
+from glassrt.tools.debugging.case import Case
+from glassrt.tools.debugging.comparing import nans_in
+from glassrt.tools.debugging.examiner import Examiner
+from glassrt.tools.debugging.findings import DebugError, Finding, StepTensor, report
+
+if TYPE_CHECKING:
+    from glassrt.api.program_cache import Programs
+
+
+@dataclass
+class Suspect:
+    """A step with a finding."""
+
+    finding: Finding
+    subject: str
+    nodes: list[str]
+    tensors: Sequence[StepTensor]
+    case: Case | None = None  # of a plugin's step
+
+    @classmethod
+    def of(cls, finding: Finding, case: Case) -> Suspect:
+        step = case.step
+        if isinstance(step, PluginStep):
+            subject = f'{step.op_type} "{step.nodes[0]}", as {step.format}'
+            return cls(finding, subject, step.nodes, case.tensors, case)
+        nodes = ", ".join(f'"{node}"' for node in step.nodes)
+        subject = f'step "{step.name}"' + f" (nodes {nodes})" * bool(nodes)
+        return cls(finding, subject, step.nodes, case.tensors)
+
+
+class DebugExecutor:
+    def __init__(
+        self, signature: Signature, programs: Programs, settings: RunSettings, gpu: int | None
+    ) -> None:
+        self.signature, self.programs, self.settings = signature, programs, settings
+        self.examiner = Examiner(gpu)
+        weakref.finalize(self, self.examiner.close)
+        self.sizes: Sizes | None = None
+        self._inputs: list[np.ndarray] = []
+        self._first_nan: Suspect | None = None
+        self._given_nan = False
+
+    def close(self) -> None:
+        self.examiner.close()
+
+    def run_steps(
+        self, inputs: Sequence[np.ndarray], sizes: Sizes, folder: Path
+    ) -> list[np.ndarray]:
+        """Sets `sizes` too. Calls `fail` or `saw_nan` with what it finds."""
+        raise NotImplementedError
+
+    def run(self, inputs: Sequence[Any], sizes: Sizes) -> list[Any]:
+        if all(isinstance(array, np.ndarray) for array in inputs):
+            return self._run_on_host_arrays(inputs, sizes)
+        from glassrt.tools.debugging import gpu_arrays
+
+        gpu = self.programs.target.device
+        results = self._run_on_host_arrays(gpu_arrays.download(inputs, gpu), sizes)
+        return gpu_arrays.upload(results, gpu)
+
+    def bind(
+        self, inputs: Sequence[Any], outputs: Sequence[Any], sizes: Sizes
+    ) -> Callable[[int], None]:
+        if self.examiner.gpu is None:
+            return lambda stream: copy_results(self.run(inputs, sizes), outputs)
+        from glassrt.tools.debugging import gpu_arrays
+
+        gpu = self.programs.target.device
+
+        def launch(stream: int) -> None:
+            gpu_arrays.refuse_capture(stream, gpu)
+            results = self._run_on_host_arrays(gpu_arrays.download(inputs, gpu), sizes)
+            gpu_arrays.upload_into(outputs, results, gpu)
+
+        return launch
+
+    def result_sizes(self) -> Sizes:
+        if self.sizes is None:
+            raise InputError("nothing has been run yet")
+        return self.sizes
+
+    def time(self, *arguments: Any) -> Any:
+        raise GlassError("a debug context cannot be timed")
+
+    time_steps = time
+
+    def saw_nan(self, suspect: Suspect) -> None:
+        """Models may make NaN and mask it later, so a run goes on unless a plugin made it."""
+        if self._given_nan or self._first_nan:
+            return
+        if suspect.case:
+            self.fail(suspect)
+        self._first_nan = suspect
+
+    def fail(self, suspect: Suspect) -> NoReturn:
+        from glassrt.tools.debugging import reproducer
+
+        closing = []
+        if suspect.case:
+            suspect.finding = self.examiner.locate(suspect.case, suspect.finding)
+        if self._first_nan not in (None, suspect):
+            assert self._first_nan is not None
+            closing.append(f"Before that, the first NaN was made in {self._first_nan.subject}.")
+        try:
+            if suspect.case:
+                small = reproducer.of_plugin(suspect.case)
+            else:
+                small, suspect = self._isolated(suspect)
+            lines = report(suspect.finding, suspect.subject, suspect.tensors)
+            target, precision = self.programs.target, self.programs.options.precision_as_given
+            name = "cuda" if target.architecture else target.name
+            folder, told = reproducer.write(
+                small, lines, name, precision, self.settings.reproducer_dir
+            )
+            closing += told
+        except (OSError, ImportError) as error:
+            folder = None
+            closing.append(f"No reproducer could be written: {error}")
+        node = next(iter(suspect.nodes), "")
+        raise DebugError.of(
+            suspect.finding, node, suspect.subject, suspect.tensors, folder, closing
+        )
+
+    def _isolated(self, suspect: Suspect) -> tuple[Any, Suspect]:
+        from glassrt.tools.debugging.isolating import isolate
+
+        inputs = {
+            spec.name: as_in_model(spec, x) for spec, x in zip(self.signature.inputs, self._inputs)
+        }
+        small, culprit = isolate(self.programs, inputs, suspect.nodes, suspect.finding)
+        if culprit is None:
+            return small, suspect
+        fused = f" (in {suspect.subject})" * (len(suspect.nodes) > 1)
+        return small, dataclasses.replace(culprit, subject=culprit.subject + fused)
+
+    def _run_on_host_arrays(self, inputs: Sequence[np.ndarray], sizes: Sizes) -> list[np.ndarray]:
+        self._inputs, self._first_nan = list(inputs), None
+        given = [spec.name for spec, x in zip(self.signature.inputs, inputs) if nans_in(x).any()]
+        self._given_nan = bool(given)
+        if given:
+            notice(f'the first NaN is in the input "{given[0]}", so no step is blamed for one')
+        try:
+            with tempfile.TemporaryDirectory(prefix="glassrt-debug-") as folder:
+                results = self.run_steps(inputs, sizes, Path(folder))
+        except OSError as error:
+            raise GlassError(
+                f"a debug run keeps tensors in {tempfile.gettempdir()}: {error}"
+            ) from None
+        if (first := self._first_nan) is not None:
+            if any(nans_in(result).any() for result in results):
+                self.fail(first)
+            notice(
+                f"{first.subject} made the first NaN, which reaches no output: "
+                f"{first.finding.detail}"
+            )
+        return results

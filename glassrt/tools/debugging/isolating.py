@@ -1,0 +1,150 @@
+"""Cuts the nodes of a fused step out of the model, and computes their inputs on the CPU.
+
+Fusion leaves no tensor between a step's nodes, so this is also how a NaN is pinned on one of them.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+import onnx
+from onnx import numpy_helper
+
+from glassrt.api.engine import Engine
+from glassrt.api.program_cache import Programs
+from glassrt.compiler.frontend.model_file import tensor_data
+from glassrt.compiler.frontend.nodes import node_name
+from glassrt.compiler.frontend.order import names_read, runnable_order, subgraphs
+from glassrt.plan.options import BuildOptions, Profile
+from glassrt.plan.source import SourceModel
+from glassrt.support import dtypes
+from glassrt.support.errors import GlassError, GlassWarning
+from glassrt.tools.debugging.comparing import first_index, nans_in
+from glassrt.tools.debugging.executor import Suspect
+from glassrt.tools.debugging.findings import Finding, Kind, StepTensor
+from glassrt.tools.debugging.reproducer import SmallModel, typed
+
+Arrays = Mapping[str, np.ndarray]
+
+
+def isolate(
+    programs: Programs, inputs: Arrays, names: Sequence[str], finding: Finding | None = None
+) -> tuple[SmallModel, Suspect | None]:
+    """With a suspect if one node can be blamed. If the CPU fails, the model is left whole."""
+    model = onnx.load_model_from_string(programs.source.graph)
+    wanted = [x for node in model.graph.node if _holds_any(node, names) for x in node.output if x]
+    nodes = [n for n in runnable_order(model.graph.node, wanted) if _holds_any(n, names)]
+    try:
+        values = _values(programs, model, inputs, sorted({*wanted}.union(*map(names_read, nodes))))
+    except GlassError:
+        nodes = []
+    if not nodes:
+        return _finished("The model", model, _as_declared(model, inputs), programs), None
+    suspect = None
+    if finding and finding.kind == Kind.NAN:
+        makers = (n for n in nodes if any(nans_in(values[x]).any() for x in n.output if x))
+        if maker := next(makers, None):
+            if programs.options.precisions.half == dtypes.FLOAT16:
+                values = {**values, **_overflowed(model, maker, values)}
+            nodes, suspect = [maker], None if any(subgraphs(maker)) else _blame(maker, values)
+    return _cut(programs, model, nodes, values), suspect
+
+
+def _holds_any(node: onnx.NodeProto, names: Sequence[str]) -> bool:
+    inner = (child for graph in subgraphs(node) for child in graph.node)
+    return node_name(node) in names or any(_holds_any(child, names) for child in inner)
+
+
+def _values(programs: Programs, model: onnx.ModelProto, inputs: Arrays, names: list[str]) -> Arrays:
+    if not names:
+        return {}
+    trimmed = onnx.ModelProto()
+    trimmed.CopyFrom(model)
+    del trimmed.graph.output[:]
+    trimmed.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
+    source = SourceModel(trimmed.SerializeToString(), programs.source.weights)
+    shapes = {name: Profile(x.shape, x.shape, x.shape) for name, x in inputs.items()}
+    target = dataclasses.replace(programs.target, name="cpu", architecture=0)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", GlassWarning)
+        options = BuildOptions(programs.options.precision, shapes)
+        return Engine(Programs(source, options, target, None)).run(inputs)
+
+
+def _overflowed(model: onnx.ModelProto, node: onnx.NodeProto, values: Arrays) -> Arrays:
+    """The node's computed operands, with FP16's range. They were fetched with FP32's."""
+    computed = {
+        x for other in model.graph.node if other.op_type != "Constant" for x in other.output
+    }
+    names = [x for x in names_read(node) if x in computed and values[x].dtype == dtypes.FLOAT32]
+    with np.errstate(over="ignore"):
+        narrow = {name: values[name].astype(np.float16) for name in names}
+    return {name: np.where(np.isinf(x), x, values[name]) for name, x in narrow.items()}
+
+
+def _blame(node: onnx.NodeProto, values: Arrays) -> Suspect:
+    entries = [("input", x) for x in node.input if x] + [("output", x) for x in node.output if x]
+    tensors = [
+        StepTensor(number, name, role, values[name].dtype, values[name].shape)
+        for number, (role, name) in enumerate(entries)
+    ]
+    spoiled = next(t for t in tensors if t.role == "output" and nans_in(values[t.name]).any())
+    nans = nans_in(values[spoiled.name])
+    detail = (
+        f'it put NaN in {int(nans.sum())} of the {nans.size} elements of "{spoiled.name}", '
+        f"first at {first_index(nans, nans.shape)}"
+    )
+    floats = [t.name for t in tensors if t.role == "input" and dtypes.is_float(t.dtype)]
+    odd = [name for name in floats if not np.isfinite(values[name]).all()]
+    advice = f'Its input "{odd[0]}" already has elements that are not finite.' if odd else ""
+    finding = Finding(Kind.NAN, detail, spoiled.buffer, advice=advice)
+    return Suspect(finding, f'{node.op_type} "{node_name(node)}"', [node_name(node)], tensors)
+
+
+def _cut(
+    programs: Programs, model: onnx.ModelProto, nodes: list[onnx.NodeProto], values: Arrays
+) -> SmallModel:
+    made = {name for node in nodes for name in node.output if name}
+    read = set().union(*map(names_read, nodes))
+    fixed = {tensor.name for tensor in model.graph.initializer}
+    fixed.update(node.output[0] for node in model.graph.node if node.op_type == "Constant")
+    inputs = {name: values[name] for name in sorted(read - made - fixed)}
+    graph = onnx.helper.make_graph(
+        nodes,
+        "reproducer",
+        [typed(name, array) for name, array in inputs.items()],
+        [typed(name, values[name]) for name in sorted(made - read)],
+        [numpy_helper.from_array(values[name], name) for name in sorted((read - made) & fixed)],
+    )
+    model.graph.CopyFrom(graph)
+    return _finished("The node" if len(nodes) == 1 else "The step", model, inputs, programs)
+
+
+def _as_declared(model: onnx.ModelProto, inputs: Arrays) -> dict[str, np.ndarray]:
+    codes = {info.name: info.type.tensor_type.elem_type for info in model.graph.input}
+    return {n: x.astype(onnx.helper.tensor_dtype_to_np_dtype(codes[n])) for n, x in inputs.items()}
+
+
+def _finished(
+    what: str, model: onnx.ModelProto, inputs: dict[str, np.ndarray], programs: Programs
+) -> SmallModel:
+    """Puts the weights back into the model."""
+    in_functions = (node for function in model.functions for node in function.node)
+    for tensor in (*model.graph.initializer, *_tensors([*model.graph.node, *in_functions])):
+        if tensor.external_data:
+            tensor.CopyFrom(
+                numpy_helper.from_array(tensor_data(tensor, programs.source)[0], tensor.name)
+            )
+    files = [plugin.file for plugin in programs.target.plugins.plugins]
+    return SmallModel(what, model, inputs, files)
+
+
+def _tensors(nodes: Sequence[onnx.NodeProto]) -> Iterator[onnx.TensorProto]:
+    for node in nodes:
+        yield from (attribute.t for attribute in node.attribute if attribute.HasField("t"))
+        for graph in subgraphs(node):
+            yield from graph.initializer
+            yield from _tensors(graph.node)

@@ -1,0 +1,125 @@
+"""Writes a small model that shows a finding again, with its inputs and the command to run."""
+
+from __future__ import annotations
+
+import shlex
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from glassrt.compiler.frontend.plugin_nodes import FORMAT_ATTRIBUTE
+from glassrt.plan.plan import PluginStep, TensorAttribute
+from glassrt.plan.precisions import EIGHT_BIT, WITH_FP8
+from glassrt.plugins.on_host import from_memory, operands_of
+from glassrt.support.array_files import write_npz
+from glassrt.support.files import sync
+from glassrt.tools.debugging.case import Case
+
+_LARGEST_INLINE_MODEL = 1 << 30
+
+
+@dataclass
+class SmallModel:
+    what: str
+    model: onnx.ModelProto
+    inputs: dict[str, np.ndarray]
+    plugin_files: list[str] = field(default_factory=list)
+
+    @property
+    def plugin_flags(self) -> list[str]:
+        return [word for file in dict.fromkeys(self.plugin_files) for word in ("--plugin", file)]
+
+    def precision_flags(self, precision: str, inputs_file: str) -> list[str]:
+        flags = ["--precision", precision]
+        if precision.removesuffix(WITH_FP8) not in EIGHT_BIT:
+            return flags
+        if self.inputs and not self.plugin_files:  # samples would need a plugin's reference
+            return [*flags, "--samples", inputs_file]
+        return [*flags, "--calibration", "per-token"]
+
+
+def typed(name: str, array: np.ndarray) -> onnx.ValueInfoProto:
+    return helper.make_tensor_value_info(
+        name, helper.np_dtype_to_tensor_dtype(array.dtype), array.shape
+    )
+
+
+def of_plugin(case: Case) -> SmallModel:
+    """The node in the format that failed, on the very bytes that it was given."""
+    step = case.step
+    assert isinstance(step, PluginStep)
+    inputs, constants = {}, []
+    for number, operand in operands_of(step, "input"):
+        tensor = case.tensor(number)
+        shape = tensor.shown(tensor.shape) if operand.layout != "linear" else tensor.shape
+        array = np.array(from_memory(case.store.get(number), shape, operand.layout), order="C")
+        if operand.known:
+            constants.append(numpy_helper.from_array(array, operand.name))
+        else:
+            inputs[operand.name] = array
+    names = {
+        role: [x.name * (x.buffer is not None) for x in step.operands if x.role == role]
+        for role in ("input", "output")
+    }
+    node = helper.make_node(
+        step.op_type, names["input"], names["output"], step.nodes[0], domain=step.domain
+    )
+    attributes = step.attributes | {FORMAT_ATTRIBUTE: step.format}
+    node.attribute.extend(_attribute(n, x) for n, x in attributes.items() if x is not None)
+    outputs = [
+        helper.make_tensor_value_info(
+            x.name, helper.np_dtype_to_tensor_dtype(case.tensor(n).dtype), None
+        )
+        for n, x in operands_of(step, "output")
+    ]
+    graph = helper.make_graph(
+        [node], "reproducer", [typed(*x) for x in inputs.items()], outputs, constants
+    )
+    opsets = [helper.make_opsetid(*entry) for entry in ({step.domain: 1} | {"": 18}).items()]
+    return SmallModel(
+        "The node", helper.make_model(graph, opset_imports=opsets), inputs, [step.file]
+    )
+
+
+def write(
+    small: SmallModel, report: Sequence[str], target: str, precision: str, parent: Path | None
+) -> tuple[Path, list[str]]:
+    """Into a new folder. Returns that, and the lines that tell of it."""
+    if parent is not None:
+        parent.mkdir(parents=True, exist_ok=True)
+    folder = Path(tempfile.mkdtemp(prefix="glassrt-reproducer-", dir=parent)).absolute()
+    large = sum(len(t.raw_data) for t in small.model.graph.initializer) > _LARGEST_INLINE_MODEL
+    onnx.save(
+        small.model, folder / "model.onnx", save_as_external_data=large, location="weights.bin"
+    )
+    write_npz(folder / "inputs.npz", {name: _savable(x) for name, x in small.inputs.items()})
+    words = ["glassrt", "run", str(folder / "model.onnx"), "--debug", "--target", target]
+    words += small.precision_flags(precision, str(folder / "inputs.npz"))
+    words += ["--input", str(folder / "inputs.npz")] * bool(small.inputs)
+    words += small.plugin_flags
+    command = shlex.join(words)
+    (folder / "report.txt").write_text(
+        "\n".join([*report, "", command, ""]), errors="backslashreplace"
+    )
+    sync(*folder.iterdir(), folder, folder.parent)
+    return folder, [f"{small.what} and its inputs are in {folder}. To run it:", f"  {command}"]
+
+
+def _savable(array: np.ndarray) -> np.ndarray:
+    """A type that NumPy's files cannot name is kept as its bytes."""
+    named = array.dtype.kind in "biuf" and array.dtype.isbuiltin == 1
+    return array if named else array.view(f"V{array.dtype.itemsize}")
+
+
+def _attribute(name: str, value: Any) -> onnx.AttributeProto:
+    if isinstance(value, TensorAttribute):
+        value = numpy_helper.from_array(np.frombuffer(value.data, value.dtype).reshape(value.shape))
+    if isinstance(value, list) and not value:
+        return helper.make_attribute(name, value, attr_type=onnx.AttributeProto.INTS)
+    return helper.make_attribute(name, value)

@@ -1,0 +1,1 @@
+"""`glassrt plugin check`: tries a plugin at awkward sizes."""

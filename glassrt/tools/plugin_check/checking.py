@@ -1,0 +1,233 @@
+"""`glassrt plugin check`: every format, at awkward sizes, with all of a debug run's guards."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from glassrt.compiler.autotune.cache import default_folder
+from glassrt.compiler.codegen.hardware import Hardware
+from glassrt.compiler.frontend.importer import ImportedModel, import_model
+from glassrt.compiler.frontend.model_file import ModelLike, read_model
+from glassrt.compiler.frontend.registry import SpecializationNeeded
+from glassrt.plan.options import BuildOptions
+from glassrt.plan.plan import Plan, Runs
+from glassrt.plugins import workloads
+from glassrt.plugins.choosing import plugin_nodes
+from glassrt.plugins.compiling import PluginCompiler
+from glassrt.plugins.errors import PluginError
+from glassrt.plugins.formats import Format
+from glassrt.plugins.loading import PluginSet
+from glassrt.plugins.plugin import Plugin
+from glassrt.plugins.use import step_of
+from glassrt.plugins.vetting import Vetter, Workload
+from glassrt.runtime.target import Target
+from glassrt.support.errors import notice
+from glassrt.tools.debugging import reproducer
+from glassrt.tools.debugging.case import Case
+from glassrt.tools.plugin_check.cases import (
+    CheckCase,
+    Choices,
+    cases_from_model,
+    cases_from_patterns,
+)
+
+_USUAL_ARCHITECTURE = 90
+
+
+@dataclass
+class FormatResult:
+    op_type: str
+    format: str
+    ran_on: str | None = None  # cuda, emulator, or cpu for a library's host function
+    # Of the inputs, for each run that passed.
+    shapes: list[list[list[int]]] = field(default_factory=list)
+    compared_with: str | None = None
+    captured: bool | None = None  # None with no GPU
+    failure: str | None = None
+
+    @property
+    def summary(self) -> str:
+        if self.failure:
+            return "failed"
+        if not self.ran_on:
+            return "not run: that needs a GPU"
+        facts = [f"passed at {len(self.shapes)} sizes on {self.ran_on}"]
+        facts += [f"agrees with {self.compared_with}" if self.compared_with else "has no reference"]
+        return ", ".join(
+            facts + {True: ["can be captured"], False: ["is not captured"], None: []}[self.captured]
+        )
+
+
+@dataclass
+class Report:
+    results: list[FormatResult]
+
+    @property
+    def passed(self) -> bool:
+        """Nothing that could be tried here went wrong."""
+        return not any(result.failure for result in self.results)
+
+    def as_json(self) -> dict[str, Any]:
+        return {"passed": self.passed, "formats": list(map(dataclasses.asdict, self.results))}
+
+    def __str__(self) -> str:
+        lines = [f"{r.op_type} {r.format}: {r.summary}" for r in self.results]
+        return "\n".join(lines + [r.failure for r in self.results if r.failure])
+
+    __repr__ = __str__
+
+
+def check(
+    plugin: Any,
+    model: ModelLike | None = None,
+    *,
+    target: str = "auto",
+    device: int = 0,
+    sizes: Choices | None = None,
+    attributes: Mapping[str, Any] | None = None,
+    samples: Iterable[Mapping[str, Any]] = (),
+    cache_dir: str | Path | None = None,
+    reproducer_dir: str | Path | None = None,
+) -> Report:
+    """Runs every format of a plugin, or of all those in a file. No verdict comes from the cache.
+
+    model: take nodes, shapes and attributes from this model, not from the plugin's declaration.
+    target: cuda; or emulator, cpu or sm_NN, which compile the kernels and interpret Triton.
+    sizes: for names in the shapes, the sizes to try.
+    samples: real inputs for the model.
+    """
+    plugins = PluginSet([plugin])
+    if not plugins.plugins:
+        raise PluginError(
+            f"{plugin} was built for TensorRT's C++ ABI; see docs/plugins.md to port it"
+        )
+    samples = [samples] if isinstance(samples, Mapping) else list(samples)
+    if (model is None and samples) or (model is not None and attributes):
+        raise PluginError("samples go with a model, and attributes with none")
+    checker = _Checker(Target.resolve(target, device, cache_dir), reproducer_dir)
+    with contextlib.closing(checker):
+        if model is None:
+            for each in plugins.plugins:
+                checker.run_all(each, cases_from_patterns(each, sizes or {}, attributes or {}))
+            return Report(list(checker.results.values()))
+        imported = _imported(model, plugins)
+        for sample in samples:
+            workloads.carry(imported.graph, imported.signature, sample, checker.visit)
+        cases = list(cases_from_model(imported, sizes or {}))
+        with_nodes = {use.plugin for use in plugin_nodes(imported.graph)}
+        used = [each for each in plugins.plugins if each in with_nodes]
+        if not used:
+            raise PluginError(f"the model has no node for {[p.op_type for p in plugins.plugins]}")
+        for each in used:
+            checker.run_all(each, (case for case in cases if case.use.plugin is each))
+    return Report(list(checker.results.values()))
+
+
+def _imported(model: ModelLike, plugins: PluginSet) -> ImportedModel:
+    try:
+        return import_model(read_model(model), BuildOptions(), None, plugins)
+    except SpecializationNeeded as needed:
+        raise PluginError(
+            f"the model is compiled at first use, so its nodes have no shapes yet: {needed.reason}."
+            " Check the plugin without it, or use `glassrt run --debug`"
+        ) from None
+
+
+class _Checker:
+    def __init__(self, target: Target, reproducer_dir: str | Path | None) -> None:
+        self._on_gpu = target.name == "cuda"
+        self._reproducer_dir = Path(reproducer_dir) if reproducer_dir else None
+        if self._on_gpu:
+            from glassrt.compiler.pipeline import describe_gpu
+
+            hardware = describe_gpu(target)[0]
+        else:
+            hardware = Hardware.typical(target.architecture or _USUAL_ARCHITECTURE)
+        self._compiler = PluginCompiler(hardware, target.cache_folder or default_folder())
+        self._vetter = Vetter(target.device if self._on_gpu else None)
+        self.results: dict[tuple[Plugin, Format], FormatResult] = {}
+
+    def close(self) -> None:
+        self._compiler.close()
+        self._vetter.close()
+
+    def run_all(self, plugin: Plugin, cases: Iterable[CheckCase | str]) -> None:
+        obstacle = "no size fits it"
+        for seed, case in enumerate(cases):
+            if isinstance(case, str):
+                obstacle = case
+                continue
+            try:
+                workload = workloads.generate(
+                    case.use, case.operands, case.sizes, self._vetter, seed
+                )
+            except workloads.NoValidInputs as reason:
+                obstacle = str(reason)
+                continue
+            self._run(workload, case.formats)
+        untried = [format for format in plugin.formats if (plugin, format) not in self.results]
+        if len(untried) == len(plugin.formats):
+            raise PluginError(f"the plugin {plugin.op_type} could not be checked: {obstacle}")
+        for format in untried:
+            notice(
+                f"the format {format} of {plugin.op_type} fits none of the nodes that were tried"
+            )
+
+    def visit(self, workload: Workload) -> list[np.ndarray] | None:
+        self._run(workload, workload.use.formats_at_any_precision())
+        self._vetter.work_out_expected(workload)
+        return workload.expected
+
+    def _run(self, workload: Workload, formats: list[Format]) -> None:
+        use = workload.use
+        unfit = workloads.round_for(workload, formats)
+        for format in (format for format in formats if format not in unfit):
+            new = FormatResult(use.plugin.op_type, str(format))
+            result = self.results.setdefault((use.plugin, format), new)
+            if result.failure:
+                continue
+            on_host = (
+                not self._on_gpu
+                and format == use.plugin.formats[0]
+                and use.library_has(Runs.LIBRARY_HOST)
+            )
+            plan = use.plan(format, Runs.LIBRARY_HOST if on_host else None)
+            if problem := self._compiler.compile(plan):
+                result.failure = f"{use.label}, as {format}: {problem}"
+            elif self._on_gpu or on_host or step_of(plan).runs == Runs.TRITON:
+                result.ran_on = "cuda" if self._on_gpu else "cpu" if on_host else "emulator"
+                self._vet(workload, format, plan, result)
+            else:
+                self._vetter.work_out_expected(workload)  # the reference, at least, has to run
+
+    def _vet(self, workload: Workload, format: Format, plan: Plan, result: FormatResult) -> None:
+        def reproduce(case: Case, report: list[str]) -> list[str]:
+            small = reproducer.of_plugin(case)
+            return reproducer.write(
+                small, report, str(result.ran_on), "fp32", self._reproducer_dir
+            )[1]
+
+        plugin = workload.use.plugin
+        verdict = self._vetter.vet(workload, format, plan, locate=True, on_failure=reproduce)
+        if verdict.failure:
+            result.failure = "\n".join(verdict.details)
+            return
+        result.shapes.append([list(array.shape) for array in workload.arrays])
+        itself = workload.oracle == str(format) or (
+            result.ran_on == "cpu" and "reference" not in plugin.functions
+        )
+        result.compared_with = None if itself else workload.oracle
+        if self._on_gpu:
+            result.captured = verdict.uncapturable is None and result.captured is not False
+        if verdict.uncapturable and plugin.capturable:
+            result.failure = (
+                f"{workload.use.label}, as {format}, cannot be part of a CUDA graph: "
+                f"{verdict.uncapturable}. Fix that, or declare capturable=False."
+            )

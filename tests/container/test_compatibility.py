@@ -1,0 +1,124 @@
+"""What earlier releases wrote still opens, and an engine moves between GPUs."""
+
+import json
+import zipfile
+
+import numpy as np
+import pytest
+
+import glassrt
+from glassrt.compiler.autotune import cache
+from glassrt.container import engine_file
+from glassrt.plan.plan import Trial
+from glassrt.support.errors import notices_to
+from tests.engines import ALPHA, CONV, DENSE, FOLDER, IMAGES, STEPS, TALL, ramp
+from tests.support.models import TOLERANCE, assert_matches, oracle
+
+pytestmark = pytest.mark.filterwarnings("error::glassrt.GlassWarning")
+
+SNAKE_PLUGIN = FOLDER.parents[1] / "examples" / "plugins" / "snake.py"
+# Both operands are rounded to 127 steps, each with an error of up to 1/254 of its range.
+INT8_TOLERANCE = 2e-2
+
+
+def check_dense(engine):
+    feed = {"x": ramp(3, 20)}
+    assert_matches(engine.run(feed), oracle(DENSE)(feed))
+
+
+def check_steps(engine):
+    assert engine.metadata == {"labels": ["café", 2]}
+    for count, trips in ((5, 2), (1, 0)):
+        feed = {"ids": np.arange(count) % 3, "trips": np.array(trips)}
+        assert_matches(engine.run(feed), oracle(STEPS)(feed), TOLERANCE["fp16"])
+    with pytest.raises(glassrt.InputError, match="out of range"):
+        engine.run({"ids": [10], "trips": 0})
+
+
+def check_plugin(engine):
+    x, alpha = ramp(2, 3, 5), ALPHA[:, None]
+    assert_matches(engine.run({"x": x}), {"y": x + np.sin(alpha * x) ** 2 / alpha})
+
+
+def check_conv(engine):
+    assert any(step["operand_type"] == "int8" for step in engine.describe()["steps"])
+    assert_matches(engine.run({"x": IMAGES}), oracle(CONV)({"x": IMAGES}), INT8_TOLERANCE)
+
+
+def check_tall(engine):
+    feed, notices = {"x": ramp(1, 16, 96, 32)}, []
+    with notices_to(notices.append):
+        assert_matches(engine.run(feed), oracle(TALL)(feed), TOLERANCE["fp16"])
+    assert any("in slabs" in text for text in notices) == (engine.target != "cpu")
+
+
+FOR_SM_90 = {
+    "format-1-plan-2.engine": check_tall,
+    "format-1.engine": check_dense,
+    "format-1-steps.engine": check_steps,
+    "format-1-plugin.engine": check_plugin,
+}
+KEPT = FOR_SM_90 | {"format-1-sm_80.engine": check_conv}
+
+
+def test_every_format_version_has_a_kept_file():
+    assert {path.name for path in FOLDER.glob("*.engine")} == set(KEPT)
+    manifests = [
+        json.loads(zipfile.Path(FOLDER / name, "manifest.json").read_text()) for name in KEPT
+    ]
+    assert {m["format"] for m in manifests} == set(range(1, engine_file.FILE_FORMAT + 1))
+    assert {m["plan_format"] for m in manifests} >= set(range(1, engine_file.PLAN_FORMAT))
+    assert (FOLDER / "cache" / f"v{cache.FORMAT}").is_dir()
+
+
+@pytest.mark.parametrize("name", FOR_SM_90)
+def test_a_kept_engine_runs_on_its_own_cubins(name, any_gpu):
+    if any_gpu != 90:
+        pytest.skip("the cubins are for sm_90")
+    KEPT[name](glassrt.load(FOLDER / name, "cuda", rebuild=False))
+
+
+@pytest.mark.parametrize("name", KEPT)
+def test_a_kept_engine_rebuilds_itself_for_the_cpu(name):
+    plugins = [SNAKE_PLUGIN] if "plugin" in name else None
+    with pytest.warns(glassrt.GlassWarning) as notices:
+        engine = glassrt.load(FOLDER / name, "cpu", plugins=plugins)
+    assert "rebuilding it for cpu" in str(notices[0].message)
+    KEPT[name](engine)
+
+
+def test_an_sm_80_engine_runs_as_it_is_on_sm_80(mock_gpu):
+    mock_gpu(80)
+    check_conv(glassrt.load(FOLDER / "format-1-sm_80.engine", rebuild=False))
+
+
+def test_an_sm_80_engine_rebuilds_itself_for_another_gpu(any_gpu):
+    if any_gpu == 80:
+        pytest.skip("this GPU is sm_80")
+    with pytest.warns(glassrt.GlassWarning, match=f"sm_80; rebuilding it for sm_{any_gpu}"):
+        engine = glassrt.load(FOLDER / "format-1-sm_80.engine")
+    check_conv(engine)
+    check_conv(glassrt.load(engine.serialize(), rebuild=False))
+
+
+def test_a_kept_timing_cache_opens_whole():
+    data = (FOLDER / "timings-1.cache").read_bytes()
+    timings = glassrt.TimingCache(data)
+    assert (len(timings), timings.serialize()) == (2, data)
+
+
+def test_a_kept_cache_folder_opens_whole():
+    def only_entry(kind):
+        (path,) = (FOLDER / "cache" / "v1" / kind).iterdir()
+        return cache.Cache(FOLDER / "cache", kind).get(path.stem)
+
+    assert [Trial(**trial).microseconds for trial in only_entry("timings")] == [5490.21, 5591.5]
+    assert set(only_entry("cubins")) == {"cubin", "shared_bytes", "warps", "descriptors"}
+
+
+def test_a_kept_calibration_cache_stands_in_for_its_samples():
+    kept = FOLDER / "calibration-1.json"
+    engine = glassrt.build(CONV, "int8", target="cpu", calibration_cache=kept)
+    check_conv(engine)
+    calibrated = glassrt.build(CONV, "int8", target="cpu", samples=[{"x": IMAGES}])
+    assert_matches(engine.run({"x": IMAGES}), calibrated.run({"x": IMAGES}), 0)
