@@ -11,7 +11,7 @@ IS_OLDEST := import triton; assert triton.__version__.startswith("$(OLDEST_TRITO
 # Every template in the interpreter, one of each kind through the compiler, and a plugin in both.
 TRITON_TESTS := tests/compiler/templates/test_templates.py tests/compiler/test_triton_versions.py tests/plugins/test_examples.py \
 	-m 'not thorough and not gpu' -k 'test_triton_versions \
-	or (emulator and (fp16-False or bf16 or copy_engine and False or snake)) \
+	or (emulator and (fp16-False or bf16 or tma and False or snake)) \
 	or (no_gpu and snake) \
 	or (sm_90 and (matmul-deep or conv-strided or filled-mask or norm or scan or gather))'
 

@@ -64,7 +64,7 @@ def convolving_with(monkeypatch):
 
         def tactics(self, sizes):
             first = choice(self) if callable(choice) else choice
-            return [first] * (first is not None) + original(self, sizes)
+            return ([first] if first is not None else []) + original(self, sizes)
 
         monkeypatch.setattr(ConvolutionTemplate, "tactics", tactics)
 

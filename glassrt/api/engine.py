@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from glassrt.api.context import Context
-from glassrt.api.program_cache import Programs
+from glassrt.api.program_cache import ProgramCache
 from glassrt.container import engine_file
 from glassrt.container.timing_cache import TimingCache
 from glassrt.plan.describe import describe_tensor
@@ -36,7 +36,7 @@ _FILE_OR_BYTES = Kind(PATH.types | bytes | bytearray | memoryview, "a path or an
 class Engine:
     """A compiled model. Make one with `build` or `load`. Any number of threads may use it."""
 
-    def __init__(self, programs: Programs, metadata: dict[str, Any] | None = None) -> None:
+    def __init__(self, programs: ProgramCache, metadata: dict[str, Any] | None = None) -> None:
         self.metadata = metadata or {}  # the caller's own JSON-ready data, saved with the engine
         self._programs = programs
         self._contexts: weakref.WeakSet[Context] = weakref.WeakSet()
@@ -290,7 +290,9 @@ def build(
         given.samples = [*read_samples(samples, input_specs(source, options))]
     request.samples = given.samples
     chosen = choose_precisions(source, options, here, request)
-    engine = Engine(Programs(source, dataclasses.replace(options, precisions=chosen), here, None))
+    engine = Engine(
+        ProgramCache(source, dataclasses.replace(options, precisions=chosen), here, None)
+    )
     given.samples = []  # they would not fit what the engine may compile later
     return engine
 
@@ -341,7 +343,7 @@ def load(
     ready = PlanProgram(plan, stored.source, here, limit) if plan else None
     for library in here.plugins.tensorrt_libraries if ready else ():
         notice(f"{library}: built for TensorRT's C++ ABI, and the engine does not need it")
-    programs = Programs(stored.source, options, here, ready)
+    programs = ProgramCache(stored.source, options, here, ready)
     programs.may_rebuild = bool(rebuild)
     return Engine(programs, stored.metadata)
 

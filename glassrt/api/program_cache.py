@@ -26,7 +26,7 @@ _LARGEST_FIXED_INPUT = 256
 _MOST_WIDENINGS = 16
 
 
-class Programs:
+class ProgramCache:
     def __init__(
         self, source: SourceModel, options: BuildOptions, target: Target, ready: Program | None
     ) -> None:
@@ -180,9 +180,11 @@ class Programs:
                 if program is not None:
                     self._keep(key, program)
                     what = [f'"{name}" = {x.tolist()}' for name, x in fixed.items()]
-                    what += [f"shapes {list(map(list, shapes.values()))}"] * by_shape
+                    if by_shape:
+                        what.append(f"shapes {list(map(list, shapes.values()))}")
                     notice(
-                        f"specialized the engine for {', '.join(what)}" + f": {cause}" * bool(cause)
+                        f"specialized the engine for {', '.join(what)}"
+                        + (f": {cause}" if cause else "")
                     )
                     return program
 

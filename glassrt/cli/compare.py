@@ -92,7 +92,9 @@ def _show(result: "Comparison", folder: Path | None) -> None:
         output.say(f"Cause: {culprit.explanation}.")
         more = len(culprit.nodes) - _NODES_SHOWN
         output.say(
-            "Nodes: " + ", ".join(culprit.nodes[:_NODES_SHOWN]) + f" and {more} more" * (more > 0)
+            "Nodes: "
+            + ", ".join(culprit.nodes[:_NODES_SHOWN])
+            + (f" and {more} more" if more > 0 else "")
         )
         columns = ["", "type", "shape", ">min", ">max", ">NaN or infinite"]
         output.table(columns, map(_tensor_row, culprit.tensors))

@@ -99,7 +99,7 @@ def shape(dims: Iterable[object]) -> str:
 
 
 def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}" + "s" * (number != 1)
+    return f"{number:,} {noun}" + ("s" if number != 1 else "")
 
 
 def _console() -> Console:

@@ -72,7 +72,7 @@ def run(
         saved = str(destination) if destination else None
         output.print_json({"target": engine.target, "outputs": summaries, "saved": saved})
         return
-    output.say(f"Ran on {engine.target}" + f", and wrote {destination}" * bool(destination))
+    output.say(f"Ran on {engine.target}" + (f", and wrote {destination}" if destination else ""))
     if debug:
         output.say("The debug run found nothing wrong.")
     output.table(
@@ -99,7 +99,8 @@ def _summary(name: str, array: np.ndarray) -> dict[str, Any]:
 
 def _row(summary: dict[str, Any], array: np.ndarray) -> list[str]:
     first = [_number(value.item()) for value in array.flat[:_VALUES_SHOWN]]
-    first += ["..."] * (array.size > _VALUES_SHOWN)
+    if array.size > _VALUES_SHOWN:
+        first.append("...")
     if summary["not_finite"]:
         first.append(f"({summary['not_finite']:,} NaN or infinite)")
     statistics = [_number(summary[key]) for key in ("min", "mean", "max")]

@@ -200,7 +200,9 @@ def _report(
     if as_json:
         output.print_json({"url": url, "target": target, "models": rows})
         return
-    count = str(settings.replicas) + f" to {settings.max_replicas}" * bool(settings.max_replicas)
+    count = str(settings.replicas) + (
+        f" to {settings.max_replicas}" if settings.max_replicas else ""
+    )
     output.table(
         ["model", "target", "replicas", "batching"],
         ([model.name, target, count, model.batching_in_words] for model in models),

@@ -97,7 +97,7 @@ def _stand_in(recipe: Recipe, weights: Mapping[str, np.ndarray], most: int) -> n
     if recipe.data is not None or recipe.action == "weight":
         if recipe.data is None and recipe.settings["name"] not in weights:
             raise ValueError(f'the weight "{recipe.settings["name"]}" is missing')
-        return recipes.cook(recipe, weights)
+        return recipes.pack(recipe, weights)
     action, takes = recipes.ACTIONS[recipe.action]
     if recipe.settings.keys() != set(takes):
         raise ValueError(f"a weight's {recipe.action} has the settings {list(recipe.settings)}")

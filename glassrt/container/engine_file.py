@@ -145,7 +145,11 @@ def _read_file(file: BinaryIO, label: str) -> Contents:
     if start != ZIP_MAGIC:
         file.seek(0)
         what = what_else_it_is(start) or what_else_it_is(file.read(64))
-        hint = ": it looks like an ONNX model, which has to be built first" * (start[:1] == b"\x08")
+        hint = (
+            ": it looks like an ONNX model, which has to be built first"
+            if start[:1] == b"\x08"
+            else ""
+        )
         raise EngineFileError(
             f"{label} is not a GlassRT engine{f': it is {what}' if what else hint}"
         )

@@ -1,4 +1,4 @@
-"""Bounds the elements that ranges of a kernel's turns touch, by interval arithmetic."""
+"""Bounds the elements that ranges of a kernel's tiles touch, by interval arithmetic."""
 
 from __future__ import annotations
 
@@ -17,18 +17,18 @@ Interval: TypeAlias = tuple[Any, Any]  # both ends included; numbers, or an arra
 _MOST_SLICES = 4096
 
 
-def thin_slices(turns: int) -> np.ndarray:
-    """Cuts from the first turn to the end."""
-    count = max(1, min(turns, _MOST_SLICES))
-    return np.arange(count + 1, dtype=np.int64) * turns // count
+def thin_slices(tiles: int) -> np.ndarray:
+    """Cuts from the first tile to the end."""
+    count = max(1, min(tiles, _MOST_SLICES))
+    return np.arange(count + 1, dtype=np.int64) * tiles // count
 
 
 def footprint(
     slicing: Slicing, access: Access, cuts: np.ndarray, sizes: Mapping[str, int], count: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    """For the turns between each two cuts: the first element and the end, of `count` in all."""
+    """For the tiles between each two cuts: the first element and the end, of `count` in all."""
     known: dict[Atom, Interval] = dict.fromkeys(
-        sym.symbols_in(slicing.turn), (cuts[:-1], cuts[1:] - 1)
+        sym.symbols_in(slicing.tile), (cuts[:-1], cuts[1:] - 1)
     )
     low, high = _hull(*(end for x in access.offsets for end in _bounds(x, known, sizes)))
     nothing = np.zeros(len(cuts) - 1, np.int64)

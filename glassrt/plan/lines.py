@@ -13,7 +13,7 @@ class SourceLine(NamedTuple):
     text: str
 
     def __str__(self) -> str:
-        return f"{self.file}:{self.line}" + f": {self.text}" * bool(self.text)
+        return f"{self.file}:{self.line}" + (f": {self.text}" if self.text else "")
 
 
 def source_line(kernel: Kernel, line: int) -> SourceLine:

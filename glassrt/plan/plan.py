@@ -84,7 +84,7 @@ class BufferArgument:
 
 @dataclass(frozen=True)
 class Access:
-    """The elements of a buffer that a kernel may touch, in terms of its turn and its lanes."""
+    """The elements of a buffer that a kernel may touch, in terms of its tile and its lanes."""
 
     buffer: int
     offsets: tuple[Dim, ...]
@@ -93,11 +93,11 @@ class Access:
 
 @dataclass(frozen=True)
 class Slicing:
-    """A kernel's work is a row of turns, and a launch can take any range of them."""
+    """A kernel's work is a row of tiles, and a launch can take any range of them."""
 
-    turn: Dim
-    turns: Dim
-    argument: int  # the position of the first turn; the end follows it
+    tile: Dim
+    tiles: Dim
+    argument: int  # the position of the first tile; the end follows it
     accesses: tuple[Access, ...]
 
 

@@ -70,12 +70,12 @@ def derive(
     return Recipe(action, dtype, settings, tuple(r or literal(array) for r, array in operands))
 
 
-def cook(recipe: Recipe, weights: Mapping[str, np.ndarray]) -> np.ndarray:
+def pack(recipe: Recipe, weights: Mapping[str, np.ndarray]) -> np.ndarray:
     if recipe.data is not None:
         return recipe.data
     if recipe.action == "weight":
         return weights[recipe.settings["name"]]
-    operands = [cook(operand, weights) for operand in recipe.operands]
+    operands = [pack(operand, weights) for operand in recipe.operands]
     with np.errstate(all="ignore"):
         result = ACTIONS[recipe.action][0](*operands, **recipe.settings)
         return np.asarray(result).astype(recipe.dtype, copy=False)

@@ -198,6 +198,8 @@ def _trials(entries: Sequence[Entry], conversions: dict[Entry, float]) -> list[T
     trials = []
     for entry in entries:
         extra, own = conversions.get(entry, 0.0), entry.verdict.microseconds
-        tactic = f"{entry.format}" + f", with {extra:.1f} us of conversions" * (extra >= 0.05)
+        tactic = f"{entry.format}" + (
+            f", with {extra:.1f} us of conversions" if extra >= 0.05 else ""
+        )
         trials.append(Trial("opt", tactic, own and round(own + extra, 2), entry.verdict.failure))
     return trials

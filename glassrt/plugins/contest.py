@@ -124,7 +124,7 @@ def warn_of_dropped(entries: dict[Use, list[Entry]]) -> None:
                 key = (use.plugin.op_type, entry.format, entry.verdict.failure)
                 nodes.setdefault(key, []).append(use.node)
     for (op_type, format, failure), names in nodes.items():
-        more = f" and {len(names) - 1} more" * (len(names) > 1)
+        more = f" and {len(names) - 1} more" if len(names) > 1 else ""
         notice(
             f'the plugin {op_type}, at the node "{names[0]}"{more}: '
             f"dropped the format {format}. {failure}"

@@ -44,7 +44,7 @@ class Format:
 
     def __str__(self) -> str:
         return "+".join(
-            _SHORT.get(dtype.name, dtype.name) + f":{layout}" * (layout != "linear")
+            _SHORT.get(dtype.name, dtype.name) + (f":{layout}" if layout != "linear" else "")
             for dtype, layout in zip(self.types, self.layouts)
         )
 

@@ -120,8 +120,8 @@ class Plugin:
         given.update(*(pattern.defined_names for pattern in self.inputs.values() if pattern))
         results = [*filter(None, self.outputs.values()), self.workspace]
         for pattern in [*filter(None, self.inputs.values()), *results]:
-            unknown = sorted(pattern.names - given) + ["_"] * (
-                pattern.has_any and pattern in results
+            unknown = sorted(pattern.names - given) + (
+                ["_"] if pattern.has_any and pattern in results else []
             )
             if unknown:
                 raise PluginError(

@@ -105,7 +105,7 @@ class _Module:
         inner = getattr(item, "fn", item)
         if isinstance(item, types.ModuleType):
             parent, _, leaf = item.__name__.rpartition(".")
-            self.header.append(f"from {parent} " * bool(parent) + f"import {leaf} as {name}")
+            self.header.append((f"from {parent} " if parent else "") + f"import {leaf} as {name}")
         elif isinstance(item, tl.constexpr):
             self.header.append(f"{name} = tl.constexpr({_literal(plain_constant(item))})")
         elif callable(inner) and _is_standard(getattr(inner, "__module__", "")):

@@ -132,7 +132,7 @@ class LoadedPlan:
 
     def upload(self, plan: Plan, weights: Mapping[str, np.ndarray]) -> None:
         def pack(recipe: recipes.Recipe) -> np.ndarray:
-            return np.asarray(recipes.cook(recipe, weights), order="C")
+            return np.asarray(recipes.pack(recipe, weights), order="C")
 
         with ThreadPoolExecutor() as pool:  # NumPy lets go of the interpreter while it copies
             for address, array in zip(self.weights, pool.map(pack, plan.weights)):

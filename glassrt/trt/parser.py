@@ -27,7 +27,7 @@ class ParserError:
         self._operator = nodes[self._position].op_type if self._position >= 0 else ""
 
     def __repr__(self) -> str:
-        where = f"In node {self._position}: " * (self._position >= 0)
+        where = f"In node {self._position}: " if self._position >= 0 else ""
         return f"{where}{self._code.name}: {self._description}"
 
     def code(self) -> Any:

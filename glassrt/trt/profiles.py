@@ -53,7 +53,7 @@ def _problem(name: str, points: Range, are_sizes: bool) -> str | None:
     if one_rank and is_within(points[1], points) and not (are_sizes and min([0, *points[0]])):
         return None
     return (
-        f'the profile for "{name}" must have one rank{", no negative size," * are_sizes} '
+        f'the profile for "{name}" must have one rank{(", no negative size," if are_sizes else "")} '
         f"and grow from min to opt to max: {', '.join(map(str, points))}"
     )
 

@@ -122,11 +122,11 @@ def test_other_builds_widen_too(options, target):
     assert run_and_match(build(proto, target, **options), proto, {"x": LARGE}, 3e-2)
 
 
-@pytest.mark.parametrize("copy_engine", [0, 2])
+@pytest.mark.parametrize("tma", [0, 2])
 @pytest.mark.parametrize("rows", [1, 70])
-def test_the_limit_is_exact(rows, copy_engine, target, tactic_order):
+def test_the_limit_is_exact(rows, tma, target, tactic_order):
     """Only finite values that round to an infinity count, in any lane of a tile."""
-    tile = ContractionTactic(64, 32, 32, stages=2, copy_engine=copy_engine)
+    tile = ContractionTactic(64, 32, 32, stages=2, tma=tma)
     tactic_order(lambda tactics: [tile] if rows > 1 else [])
     proto = model(
         f"(float[{rows},32] x, float[{rows},32] z) => (y) "

@@ -5,8 +5,8 @@ from glassrt.compiler.templates.contraction_tactics import ContractionTactic
 from tests.support.models import model, normal
 
 
-def test_a_kernel_that_uses_the_copy_engine_compiles_with_its_descriptors(tactic_order):
-    choice = {"copy_engine": 2, "m": 64, "n": 64, "k": 64, "warps": 4, "stages": 3}
+def test_a_kernel_that_uses_the_tma_compiles_with_its_descriptors(tactic_order):
+    choice = {"tma": 2, "m": 64, "n": 64, "k": 64, "warps": 4, "stages": 3}
     tactic_order(lambda tactics: [ContractionTactic(**choice)])
     proto = model("(float[256, 128] x) => (y) { y = MatMul(x, w) }", w=normal(128, 192))
     halves = {"x": "fp16", "y": "fp16"}

@@ -149,7 +149,8 @@ def rest_of_the_standard():
             (defined if has_body else missing).append(f"{domain}.{name}".lstrip("."))
     text = f"In onnx {ONNX_VERSION}, these are imported through ONNX's own function bodies: "
     text += f"{code_list(defined)}. So is any operator that a newer onnx defines by a function."
-    text += f" These are not implemented: {code_list(missing)}." * bool(missing)
+    if missing:
+        text += f" These are not implemented: {code_list(missing)}."
     refused |= {f"{domain}.*": reason for domain, reason in REFUSED_DOMAINS.items()}
     return f"{textwrap.fill(text, 100)}\n\n{table(('Refused', 'Reason'), grouped(refused))}"
 

@@ -25,7 +25,7 @@ DENSE = model(
     b=np.float32([-1, 0, 1, 2]),
 )
 
-# format-1-steps.engine: FP16, sm_90, with the copy engine and each kind of step but a plugin's.
+# format-1-steps.engine: FP16, sm_90, with TMA and each kind of step but a plugin's.
 STEPS = model(
     """(int64[n] ids, int64 trips) => (y, at) {
         e = Gather(table, ids)

@@ -109,7 +109,7 @@ def check_bad_indices(case, target, dtype="int64", static=False, precision="fp32
     engine = glassrt.build(proto, precision, shapes, target, opt_level=0)
     limits = np.iinfo(dtype)
     # The last is in range once it is cut to 32 bits.
-    for bad in [SIZE, -SIZE - 1, limits.max, limits.min] + [1 << 32] * (dtype == "int64"):
+    for bad in [SIZE, -SIZE - 1, limits.max, limits.min] + ([1 << 32] if dtype == "int64" else []):
         at = feed["at"].copy()
         at.flat[-1] = bad
         with pytest.raises(glassrt.InputError, match="out of range") as raised:

@@ -97,7 +97,7 @@ def test_one_engine_streams_only_the_shapes_that_need_it(kernel_target):
     "tactic",
     [
         PlaneTactic(64, 16, 16, planes=2, stages=2),
-        ContractionTactic(64, 16, 16, copy_engine=2, stages=2),
+        ContractionTactic(64, 16, 16, tma=2, stages=2),
     ],
     ids=str,
 )
@@ -137,7 +137,7 @@ def test_the_command_line_takes_a_limit(tmp_path):
 
 
 def test_persistent_programs_take_slabs(kernel_target, tactic_order):
-    tactic_order(lambda _: [ContractionTactic(64, 64, 64, copy_engine=2, resident=1, stages=3)])
+    tactic_order(lambda _: [ContractionTactic(64, 64, 64, tma=2, resident=1, stages=3)])
     proto = model(
         "(float[n,64] x) => (y) { r = Relu(x)  h = MatMul(r, w)  y = Softmax(h) }",
         w=normal(64, 64, scale=0.2),

@@ -95,9 +95,10 @@ def reduce(g, x):
         return None
     axes = some_axes(g, x)
     length = product(x.shape[axis] for axis in axes)
-    names = ["Sum"] + ["Max", "Min"] * (least(length) > 0)
-    names += ["Mean", "Mean"] * (least(length) > 0 and x.dtype == FLOAT)
-    op = g.pick(names + ["Prod"] * (most(length) < 4 and x.dtype == FLOAT))
+    names = ["Sum"] + (["Max", "Min"] if least(length) > 0 else [])
+    if least(length) > 0 and x.dtype == FLOAT:
+        names += ["Mean", "Mean"]
+    op = g.pick(names + (["Prod"] if most(length) < 4 and x.dtype == FLOAT else []))
     result = reduced(g, f"Reduce{op}", x, axes, keep=g.chance(0.7))
     if op == "Sum" and x.dtype == FLOAT:
         result = g.node("Mul", result, 1 / max(most(length), 1))
@@ -234,7 +235,7 @@ def conv(g, x):
     if space is None:
         return None
     channels = x.shape[1]
-    groups = g.pick([1, 1, 1, channels] + [2] * (channels % 2 == 0))
+    groups = g.pick([1, 1, 1, channels] + ([2] if channels % 2 == 0 else []))
     filters = groups * g.pick([1, 2] if groups > 2 else [2, 3, 4, 8])
     fan_in = [channels // groups, *attributes["kernel_shape"]]
     weights = [g.weight(filters, *fan_in, scale=math.prod(fan_in) ** -0.5), g.weight(filters)]

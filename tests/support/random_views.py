@@ -103,7 +103,9 @@ def concat(g, x):
 def pad(g, x):
     if x.rank == 0 or x.dtype == BOOL or x.may_be_empty:
         return None
-    amounts = [[g.pick([0, 0, 0, 1, 2] + [-1] * (least(d) > 2)) for d in x.shape] for _ in "ab"]
+    amounts = [
+        [g.pick([0, 0, 0, 1, 2] + ([-1] if least(d) > 2 else [])) for d in x.shape] for _ in "ab"
+    ]
     shape = [each_run(lambda *sizes: sum(sizes), *parts) for parts in zip(x.shape, *amounts)]
     fill = g.constant(g.pick([0, 0, 2]), x.dtype)
     return g.view("Pad", x, amounts[0] + amounts[1], fill, shape=shape)

@@ -195,8 +195,8 @@ def regrouped(rng, factors):
         if shape and rng.random() < 0.4:
             shape[-1] = shape[-1] * factor
         else:
-            shape += [1] * (rng.random() < 0.2) + [factor]
-    return shape + [1] * (rng.random() < 0.2)
+            shape += ([1] if rng.random() < 0.2 else []) + [factor]
+    return shape + ([1] if rng.random() < 0.2 else [])
 
 
 @pytest.mark.parametrize("seed", SEEDS)

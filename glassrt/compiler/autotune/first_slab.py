@@ -14,9 +14,9 @@ from glassrt.plan.footprints import footprint, thin_slices
 
 
 class FirstSlab(NamedTuple):
-    turns: int
-    share: float  # of all the turns
-    # For each tensor, the elements that it may touch, and those that no later turn does.
+    tiles: int
+    share: float  # of all the tiles
+    # For each tensor, the elements that it may touch, and those that no later tile does.
     used: dict[Value, tuple[int, int]]
 
 
@@ -24,10 +24,10 @@ def first_slab(
     candidate: Candidate, outputs: Sequence[Value], sizes: Mapping[str, int], share: float
 ) -> FirstSlab:
     """At least that share, and enough to finish a part of the first output, which is checked."""
-    assert candidate.turns is not None
+    assert candidate.tiles is not None
     values = [argument for argument in candidate.arguments if isinstance(argument, Value)]
-    slicing = candidate.turns.slicing(values.index)
-    cuts = thin_slices(sym.evaluate(slicing.turns, sizes))
+    slicing = candidate.tiles.slicing(values.index)
+    cuts = thin_slices(sym.evaluate(slicing.tiles, sizes))
     touched, finished = {}, {}
     for access in slicing.accesses:
         value = values[access.buffer]

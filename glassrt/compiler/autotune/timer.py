@@ -30,7 +30,7 @@ _START_DEADLINE = 120.0
 class Workload:
     """The buffers that a contest's candidates need, and each one's launch.
 
-    With a `share` below 1, they run only their first turns, on the start of each tensor.
+    With a `share` below 1, they run only their first tiles, on the start of each tensor.
     """
 
     def __init__(self, contest: Contest, plan: Plan, share: float = 1) -> None:
@@ -71,9 +71,9 @@ class Workload:
             self._buffer(a, used.get(a)) if isinstance(a, Value | Scratch) else self._size(a)
             for a in given
         ]
-        if slab and candidate.turns:
-            arguments[candidate.turns.argument + 1] = slab.turns
-            grid = min(grid, slab.turns)
+        if slab and candidate.tiles:
+            arguments[candidate.tiles.argument + 1] = slab.tiles
+            grid = min(grid, slab.tiles)
         return {"grid": grid, "arguments": arguments}
 
     def whole_time(self, candidate: Candidate, microseconds: float) -> float:
@@ -107,7 +107,8 @@ class Workload:
             count = COUNTER_SLOTS if target.kind == "counters" else self._size(target.count)
             if target.kind == "state":
                 entry["words"] = [0, *map(self._size, self._plan.device_dims)]
-                entry["words"] += [0] * self._plan.resets_status
+                if self._plan.resets_status:
+                    entry["words"].append(0)
                 count = len(entry["words"])
         entry.update(dtype=dtype.name, count=max(count, entry["count"]))
         return {"buffer": list(self._buffers).index(target)}

@@ -90,7 +90,7 @@ class Tuner:
         workload = Workload(contest, self._plan)
         launches = [workload.launch_of(candidate) for candidate in candidates]
         slab = min(_SLAB_BYTES, self._card.room // 2)
-        if workload.nbytes > 2 * slab and all(candidate.turns for candidate in candidates):
+        if workload.nbytes > 2 * slab and all(candidate.tiles for candidate in candidates):
             workload = Workload(contest, self._plan, slab / workload.nbytes)
             launches = [workload.launch_of(candidate) for candidate in candidates]
         if workload.nbytes > self._card.room or min(launch["grid"] for launch in launches) <= 0:

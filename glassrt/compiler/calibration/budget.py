@@ -50,7 +50,7 @@ class Budget:
         if error > tolerance:
             raise BuildError(
                 f"the error is {error:.1e} even in FP32, over the tolerance of {tolerance:.1e}"
-                + ", with the precisions that were set for nodes" * bool(start.overrides)
+                + (", with the precisions that were set for nodes" if start.overrides else "")
             )
         return current, error
 

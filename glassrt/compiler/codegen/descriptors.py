@@ -1,4 +1,4 @@
-"""Finds the accesses that Hopper's copy engine (TMA) can do: whole tiles of a plain matrix."""
+"""Finds the accesses that TMA can do: whole tiles of a plain matrix."""
 
 from __future__ import annotations
 

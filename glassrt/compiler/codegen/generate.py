@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from glassrt import symbolic as sym
 from glassrt.compiler.codegen.source import AFTER_WAIT, BEFORE_WAIT, BODY
 from glassrt.compiler.codegen.template import Tactic, Template
-from glassrt.compiler.codegen.tile_accesses import Turns
+from glassrt.compiler.codegen.tile_accesses import TileAccesses
 from glassrt.compiler.codegen.triton.helpers import helpers_for
 from glassrt.compiler.codegen.triton.overflow import overflow_helpers
 from glassrt.compiler.codegen.writer import STATE, Duty, KernelWriter, Scratch, State
@@ -34,7 +34,7 @@ class Candidate:
     arguments: list[Value | Scratch | Dim]
     guard: list[Dim]  # each must be at least 0
     wide: bool
-    turns: Turns | None = None
+    tiles: TileAccesses | None = None
 
     @property
     def label(self) -> str:
@@ -44,7 +44,7 @@ class Candidate:
 def generate(
     template: Template, tactic: Tactic, state: State, wide: bool, sliced: bool = False
 ) -> Candidate:
-    """A `sliced` kernel can be launched for any range of its turns."""
+    """A `sliced` kernel can be launched for any range of its tiles."""
     writer = KernelWriter(template.group, template.precision, state, wide, sliced)
     template.write(writer, tactic)
     _write_duty(writer)
@@ -62,7 +62,7 @@ def generate(
     if any("note_overflow(" in line for line in body):
         early = ["declare_overflow_flag()", *early]
     names = [*writer.pointers.values(), *writer.host_dims.values(), *writer.faults.values()]
-    names += [*["first_turn", "end_turn"] * sliced, *writer.descriptors.values()]
+    names += [*(["first_tile", "end_tile"] if sliced else []), *writer.descriptors.values()]
     lines = [f"def {template.name}({', '.join(names)}):"]
     lines += [f"    {line}" for line in (*early, *waited, *body)]
     main = "\n".join(lines)
@@ -78,10 +78,10 @@ def generate(
     arguments: list[Value | Scratch | Dim] = [*writer.pointers, *(d for d, _ in writer.host_dims)]
     parameters += ["i32"] * len(writer.faults)
     arguments += writer.faults
-    if writer.turns:
-        writer.turns.argument = len(arguments)
+    if writer.tiles:
+        writer.tiles.argument = len(arguments)
         parameters += ["i64" if wide else "i32"] * 2
-        arguments += [0, writer.turns.count]
+        arguments += [0, writer.tiles.count]
     for descriptor in writer.descriptors:
         matrix, (rows, columns) = descriptor.matrix, descriptor.tile
         parameters.append(f"tensordesc<{descriptor.element}[{rows},{columns}]>")
@@ -93,7 +93,7 @@ def generate(
     guard = [sym.lower_bound(dim) for dim in writer.guard]  # the host cannot see device dims
     guard += [] if wide else _fits_32_bits(writer)
     guard = [dim for dim in dict.fromkeys(guard) if not sym.provably_le(0, dim)]
-    return Candidate(tactic, kernel, writer.grid, arguments, guard, wide, writer.turns)
+    return Candidate(tactic, kernel, writer.grid, arguments, guard, wide, writer.tiles)
 
 
 def _write_duty(writer: KernelWriter) -> None:

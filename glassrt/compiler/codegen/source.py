@@ -95,7 +95,7 @@ class SourceWriter:
     def lanes(self, name: str, size: int, axis: int, rank: int = 2) -> Dim:
         """0..size-1 along one axis of the tile."""
         spread = "" if rank == 1 else ("[:, None]", "[None, :]")[axis]
-        text = f"tl.arange(0, {size}){spread}" + ".to(tl.int64)" * self.wide
+        text = f"tl.arange(0, {size}){spread}" + (".to(tl.int64)" if self.wide else "")
         return self.declare(name, Code(text, 1 << axis), size)
 
     def bounded(self, name: str, position: Dim, extent: Dim, only_where: Dim | None = None) -> Dim:

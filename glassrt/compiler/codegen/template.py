@@ -31,7 +31,7 @@ class Tactic:
 
 class Template:
     name: str
-    # Whether all its accesses go through the writer, which can then tell what a turn touches.
+    # Whether all its accesses go through the writer, which can then tell what a tile touches.
     can_be_sliced = False
 
     def __init__(self, group: Group, precision: Precision, hardware: Hardware) -> None:

@@ -1,4 +1,4 @@
-"""Notes which elements each turn of a kernel touches, so that it can run on a slab at a time."""
+"""Notes which elements each tile of a kernel touches, so that it can run on a slab at a time."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ from glassrt.symbolic import Dim, Source, Symbol
 from glassrt.symbolic.expr import terms_of
 
 
-class Turns:
-    """A turn is one program, or one tile of a persistent program."""
+class TileAccesses:
+    """A program computes one tile, or several if it is persistent."""
 
     def __init__(self) -> None:
         self.index: Dim = 0

@@ -12,7 +12,7 @@ from typing import Protocol
 from glassrt import symbolic as sym
 from glassrt.compiler.codegen.descriptors import Descriptor, Matrix
 from glassrt.compiler.codegen.source import AFTER_WAIT, BEFORE_WAIT, Code, SourceWriter
-from glassrt.compiler.codegen.tile_accesses import Turns
+from glassrt.compiler.codegen.tile_accesses import TileAccesses
 from glassrt.compiler.codegen.triton.types import memory_type, register_type
 from glassrt.compiler.fusion import Group
 from glassrt.compiler.fusion.narrowing import narrowings_of
@@ -76,7 +76,7 @@ class KernelWriter(SourceWriter):
         self.pointers: dict[Value | Scratch, str] = {}
         self.descriptors: dict[Descriptor, str] = {}
         self.grid: Dim = 1
-        self.turns = Turns() if sliced else None
+        self.tiles = TileAccesses() if sliced else None
         self.guard: list[Dim] = []  # each must be at least 0 for this kernel to be right
         self.extents: set[Dim] = set()  # each must fit the index type
         self.helpers: dict[str, None] = {}  # source of device functions
@@ -104,34 +104,34 @@ class KernelWriter(SourceWriter):
         """Launch a grid of this shape. The last axis varies fastest."""
         limits = [sym.upper_bound(count) for count in counts]
         self.grid = sym.product(limits)
-        code = "tl.program_id(0)" + ".to(tl.int64)" * self.wide
+        code = "tl.program_id(0)" + (".to(tl.int64)" if self.wide else "")
         program = self.declare(
-            "program", Code(code + " + first_turn" * bool(self.turns)), self.grid
+            "program", Code(code + (" + first_tile" if self.tiles else "")), self.grid
         )
-        self._count_turns(program, self.grid)
+        self._count_tiles(program, self.grid)
         return unravel(program, limits)
 
     @contextmanager
     def persistent_programs(self, resident: int, *counts: Dim) -> Iterator[Index]:
         """Like `programs`, but at most `resident` are launched, and each loops over its share."""
         limits = [sym.upper_bound(count) for count in counts]
-        turns = sym.product(limits)
-        self.programs(sym.minimum(turns, resident))
-        end = "end_turn" if self.turns else self.format(turns).text
-        with self.block(f"for turn_trip in tl.range(program, {end}, {resident}, flatten=True):"):
-            counter = Code(f"tl.cast(turn_trip, {self.index_type})", 0, self.depth)
-            turn = self.declare("turn", counter, turns)
-            self._count_turns(turn, turns)
-            yield unravel(turn, limits)
+        tiles = sym.product(limits)
+        self.programs(sym.minimum(tiles, resident))
+        end = "end_tile" if self.tiles else self.format(tiles).text
+        with self.block(f"for tile_trip in tl.range(program, {end}, {resident}, flatten=True):"):
+            counter = Code(f"tl.cast(tile_trip, {self.index_type})", 0, self.depth)
+            tile = self.declare("work_tile", counter, tiles)
+            self._count_tiles(tile, tiles)
+            yield unravel(tile, limits)
 
-    def _count_turns(self, turn: Dim, count: Dim) -> None:
-        if self.turns:
-            self.turns.index, self.turns.count = turn, count
+    def _count_tiles(self, tile: Dim, count: Dim) -> None:
+        if self.tiles:
+            self.tiles.index, self.tiles.count = tile, count
             self.extents.add(count)
 
     def _touch(self, value: Value, offset: Dim) -> None:
-        if self.turns and value.array is None:
-            self.turns.record(value, offset, self.definitions, repeated=self._for_tensor_cores)
+        if self.tiles and value.array is None:
+            self.tiles.record(value, offset, self.definitions, repeated=self._for_tensor_cores)
 
     @contextmanager
     def loading_operands(self) -> Iterator[None]:
@@ -143,7 +143,7 @@ class KernelWriter(SourceWriter):
     def descriptor(
         self, matrix: Matrix, corner: tuple[Dim, Dim], rows: int, columns: int
     ) -> tuple[str, str]:
-        """Its name, and a tile's coordinates. The copy engine counts those in 32 bits."""
+        """Its name, and a tile's coordinates. TMA counts those in 32 bits."""
         native = self._is_native_float8(matrix.value)
         element = "fp8e4nv" if native else self.pointer_type(matrix.value)[1:]
         key = Descriptor(matrix, (rows, columns), element)
@@ -205,7 +205,9 @@ class KernelWriter(SourceWriter):
         self._touch(value, offset)
         mask = self.all_of(self.bounds_of(offset, *lanes))
         address = self._address(self.pointer(value), offset, mask, *lanes)
-        data = self.call("convert", dtype, element).code + ".to(tl.uint8)" * (dtype == dtypes.BOOL)
+        data = self.call("convert", dtype, element).code + (
+            ".to(tl.uint8)" if dtype == dtypes.BOOL else ""
+        )
         with self._watching(value, self._narrowings.stores, element, mask):
             self.line(f"tl.store({address.text}, {data}{_mask_argument(mask)})")
 
@@ -273,7 +275,8 @@ class KernelWriter(SourceWriter):
             return replace(x, dtype=dtype)
         source = x.code
         if x.dtype != dtypes.FLOAT32 and not {x.dtype, dtype}.isdisjoint(dtypes.HALVES):
-            source += ".to(tl.float32)" * (dtype != dtypes.FLOAT32)
+            if dtype != dtypes.FLOAT32:
+                source += ".to(tl.float32)"
         code = f"{source} != 0" if dtype == dtypes.BOOL else f"{source}.to({register_type(dtype)})"
         return replace(self._value(code, dtype, [x]), zero_outside=x.zero_outside)
 
@@ -386,10 +389,11 @@ class KernelWriter(SourceWriter):
             return Element(self.assign("v", Code(copied, 0b11, self.depth)).text, dtype, 0b11)
         self._touch(value, offset)
         mask = self.all_of(self._active_tests(offset))
-        pointer, other = self.pointer(value), ", other=0" * (mask is not None)
+        pointer, other = self.pointer(value), (", other=0" if mask is not None else "")
         if self._is_native_float8(value):
             pointer = self.assign("p", Code(f"{pointer}.to(tl.pointer_type(tl.float8e4nv))")).text
-            other += ".0" * bool(other)
+            if other:
+                other += ".0"
         address = self._address(pointer, offset, mask)
         text = f"tl.load({address.text}{_mask_argument(mask)}{other})"
         constant = value.array is not None
@@ -398,7 +402,9 @@ class KernelWriter(SourceWriter):
             depth = max(address.depth, BEFORE_WAIT if constant else AFTER_WAIT)
         else:
             depth = self.depth
-        code = self.assign("v", Code(text + " != 0" * (dtype == dtypes.BOOL), address.axes, depth))
+        code = self.assign(
+            "v", Code(text + (" != 0" if dtype == dtypes.BOOL else ""), address.axes, depth)
+        )
         return Element(code.text, dtype, code.axes, zero_outside=True)
 
     def _is_native_float8(self, value: Value) -> bool:

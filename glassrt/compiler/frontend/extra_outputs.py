@@ -38,4 +38,4 @@ def _why_no_tensor(graph: onnx.GraphProto, name: str, tensors: list[str]) -> str
         if makes_inside(node):
             return f'which exists only inside the {node.op_type} "{node.name}"'
     close = difflib.get_close_matches(name, tensors)
-    return "which is no tensor of the model" + f"; the nearest names are {close}" * bool(close)
+    return "which is no tensor of the model" + (f"; the nearest names are {close}" if close else "")

@@ -75,7 +75,9 @@ class NodeImporter:
             reason = why_refused(domain, node.op_type)
             missing.setdefault((name, f" ({reason})" if reason else ""), []).append(node_name(node))
         lines = [
-            f'  {name}: "{nodes[0]}"' + (f" and {len(nodes) - 1} more" * (len(nodes) > 1)) + why
+            f'  {name}: "{nodes[0]}"'
+            + (f" and {len(nodes) - 1} more" if len(nodes) > 1 else "")
+            + why
             for (name, why), nodes in sorted(missing.items())
         ]
         custom = (node for node, _ in self.all_nodes(graph) if plugin_nodes.is_custom(node))

@@ -67,7 +67,7 @@ class Group:
         """Its ops, for people: conv+add+maximum."""
         names = [n.op.name for n in self.nodes if n.op.role not in (Role.VIEW, Role.LEAF)]
         distinct = [name for name in dict.fromkeys(names) if name != "copy"] or ["copy"]
-        return "+".join(distinct[:6]) + "+..." * (len(distinct) > 6)
+        return "+".join(distinct[:6]) + ("+..." if len(distinct) > 6 else "")
 
 
 @dataclass

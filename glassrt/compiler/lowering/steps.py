@@ -136,8 +136,8 @@ class PlanBuilder:
                 arguments.append(int(argument) if isinstance(argument, FaultStatus) else argument)
         number = self._kernels[identity]
         storage = open_step.template.precision.storage
-        turns = candidate.turns
-        slicing = turns.slicing(lambda x: self._buffer(x, storage(x))) if turns else None
+        tiles = candidate.tiles
+        slicing = tiles.slicing(lambda x: self._buffer(x, storage(x))) if tiles else None
         step.variants.append(
             Variant(guard, number, candidate.grid, arguments, candidate.label, slicing)
         )

@@ -38,7 +38,7 @@ class AttentionTactic(Tactic):
 
     def __str__(self) -> str:
         tile = f"tile {self.queries}x{self.keys}, {self.warps} warps, {self.stages} stages"
-        return tile + f", split {self.splits}" * (self.splits > 1)
+        return tile + (f", split {self.splits}" if self.splits > 1 else "")
 
 
 class AttentionTemplate(Template):

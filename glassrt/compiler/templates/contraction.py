@@ -89,7 +89,7 @@ class ContractionTemplate(Template):
 
     @cached_property
     def matrices(self) -> tuple[Matrix | None, Matrix | None]:
-        """Each operand, if the copy engine can load it."""
+        """Each operand, if TMA can load it."""
         p = self.sizes
         if self.hardware.architecture != 90 or p.batch != 1 or self.dtype.itemsize > 2:
             return None, None
@@ -201,7 +201,7 @@ class ContractionTemplate(Template):
     ) -> Iterator[list[Accumulator]]:
         """The block is where the sums are whole."""
         p = self.sizes
-        if tactic.copy_engine:
+        if tactic.tma:
             kernel.guard.append((1 << 31) - 1 - tactic.m - sym.maximum(p.m, p.n))
         first_column = column_block * tactic.n
         strips = []
@@ -269,10 +269,10 @@ class ContractionTemplate(Template):
             source, place = kernel.descriptor(matrix, corner, tactic.m, strip.width)
             return f"{source}.load({place})"
 
-        if tactic.copy_engine > 2:
+        if tactic.tma > 2:
             kernel.copy_tile = copy_tile
         for value in stores:
-            matrix = self._result_matrix(value) if tactic.copy_engine > 1 else None
+            matrix = self._result_matrix(value) if tactic.tma > 1 else None
             if matrix is None:
                 kernel.store_members([value], *at)
                 continue
@@ -308,13 +308,13 @@ class ContractionTemplate(Template):
             (self.op.left, p.m, strip.first_row, tactic.m),
             (self.op.right, p.n, strip.first_column, strip.width),
         )[side]
-        matrix = self.matrices[side] if tactic.copy_engine else None
+        matrix = self.matrices[side] if tactic.tma else None
         whole_tiles = sym.modulo(segment.run, tactic.k) == 0
         whole_tiles &= sym.modulo(segment.length, tactic.k * tactic.splits) == 0
         if matrix is not None and (whole_tiles or len(self.segments) == 1):
             corner = first, segment.place(block * tactic.k)
             source, place = kernel.descriptor(matrix, corner, width, tactic.k)
-            load = f"{source}.load({place}){'.T' * side}"
+            load = f"{source}.load({place}){('.T' if side else '')}"
             return kernel.assign("v", Code(load, 0b11, kernel.depth)).text
         k, inside = self.positions_along_k(kernel, block, tactic, segment.length, 1 - side)
         at = batch, free, segment.place(k)

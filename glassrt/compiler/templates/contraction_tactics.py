@@ -21,14 +21,14 @@ class ContractionTactic(Tactic):
     n: int  # a power of two, or three times one
     k: int
     splits: int = 1  # programs that share the sum along k
-    copy_engine: int = 0  # TMA 1: loads the operands; 2: also stores; 3: also loads a residual
+    tma: int = 0  # TMA 1: loads the operands; 2: also stores; 3: also loads a residual
     resident: int = 0  # if set, only this many programs per multiprocessor, which loop over tiles
     halves: bool = False  # stores a tile in two parts, which leaves shared memory for more stages
 
     @property
     def family(self) -> Hashable:
-        plain = not self.copy_engine and self.splits == 1
-        return self if plain else (self.copy_engine > 0, self.splits > 1)
+        plain = not self.tma and self.splits == 1
+        return self if plain else (self.tma > 0, self.splits > 1)
 
     @property
     def widths(self) -> tuple[int, ...]:
@@ -37,11 +37,15 @@ class ContractionTactic(Tactic):
 
     def __str__(self) -> str:
         parts = [f"tile {self.m}x{self.n}x{self.k}", f"{self.warps} warps", f"{self.stages} stages"]
-        parts += [f"split {self.splits}"] * (self.splits > 1)
+        if self.splits > 1:
+            parts.append(f"split {self.splits}")
         uses = ("TMA loads", "TMA", "TMA with residual")
-        parts += [uses[self.copy_engine - 1]] * bool(self.copy_engine)
-        parts += [f"persistent x{self.resident}"] * bool(self.resident)
-        parts += ["stored in halves"] * self.halves
+        if self.tma:
+            parts.append(uses[self.tma - 1])
+        if self.resident:
+            parts.append(f"persistent x{self.resident}")
+        if self.halves:
+            parts.append("stored in halves")
         return ", ".join(parts)
 
 
@@ -55,7 +59,7 @@ class Problem:
     itemsize: int
     passes: int  # tensor-core products for each product
     can_split: bool
-    plain_operands: int  # how many the copy engine can load
+    plain_operands: int  # how many TMA can load
     reads_tile: bool = False  # the epilogue does, as for a residual
     gathers_moments: bool = False
     two_stages: bool = False  # a short sum has an accumulator of its own, as in FP8
@@ -93,7 +97,7 @@ def ranked_tactics(problem: Problem, hardware: Hardware) -> list[ContractionTact
     spread = []
     for cost, label, tactic in ranked:
         tile = tactic.m, tactic.n, tactic.splits
-        kind = *tile, tactic.warps, min(tactic.copy_engine, 1), tactic.resident
+        kind = *tile, tactic.warps, min(tactic.tma, 1), tactic.resident
         spread.append((cost * 1.03 ** seen[tile] * 1.04 ** seen[kind], label, tactic))
         seen.update([tile, kind])
     return [tactic for _, _, tactic in sorted(spread)]
@@ -109,8 +113,8 @@ def _tactics(problem: Problem, hardware: Hardware) -> Iterator[ContractionTactic
     if problem.two_stages and hardware.architecture != 90:  # there, a short sum is a whole tile
         depths = {min(depth, SHORT_SUM) for depth in depths}
     long = problem.k >= _LONG_SUM
-    tiles = _TILES + ((256, 32, 4),) * (most_n == 32 and problem.k > 512)
-    all_splits = (1, 2, 3, 4, 6, 8) + (9,) * long
+    tiles = _TILES + (((256, 32, 4),) if most_n == 32 and problem.k > 512 else ())
+    all_splits = (1, 2, 3, 4, 6, 8) + ((9,) if long else ())
     for (m, n, warps), k, splits in itertools.product(tiles, depths, all_splits):
         bare = ContractionTactic(m, n, k, splits, warps=warps)
         registers = m * n * (2 if problem.passes > 1 else 1) // (32 * warps)
@@ -131,12 +135,12 @@ def _tactics(problem: Problem, hardware: Hardware) -> Iterator[ContractionTactic
             tactic = replace(bare, stages=min(stages, ceil_div(problem.k, k * splits) + 1))
             options = [
                 tactic,
-                *_with_copy_engine(replace(tactic, stages=stages), problem, hardware),
+                *_with_tma(replace(tactic, stages=stages), problem, hardware),
             ]
             if problem.reads_tile and problem.mostly_epilogue and not problem.gathers_moments:
                 # A plain load would move the sums through shared memory, four bytes for each.
                 whole = (t for t in options[1:] if t.splits == 1 and t.n >= 64)
-                options += [replace(t, copy_engine=3) for t in whole]
+                options += [replace(t, tma=3) for t in whole]
             yield from (t for t in options if _fits(t, problem, hardware))
 
 
@@ -147,7 +151,7 @@ def _fits(tactic: ContractionTactic, problem: Problem, hardware: Hardware) -> bo
 
 def _registers(tactic: ContractionTactic, problem: Problem, hardware: Hardware) -> float:
     """A thread's accumulators and addresses in an FP8 kernel, as fitted to compiled ones."""
-    copied = problem.plain_operands if tactic.copy_engine else 0
+    copied = problem.plain_operands if tactic.tma else 0
     vectors = (tactic.m + tactic.n, tactic.m, 0)[copied] * tactic.k / 16
     others = 16 if problem.reads_tile or tactic.k > SHORT_SUM else 0
     return (_sums(tactic, problem, hardware) + 5 * vectors) / (32 * tactic.warps) + others
@@ -162,18 +166,18 @@ def _sums(tactic: ContractionTactic, problem: Problem, hardware: Hardware) -> in
     return tactic.m * tactic.n + rows * tactic.widths[0]
 
 
-def _with_copy_engine(
+def _with_tma(
     tactic: ContractionTactic, problem: Problem, hardware: Hardware
 ) -> Iterator[ContractionTactic]:
     if not problem.plain_operands or tactic.m < _WARP_GROUP_ROWS:
         return
     large = tactic.splits == 1 and tactic.m * tactic.n > 64 * 64 and not problem.gathers_moments
     stages = min(tactic.stages, ceil_div(problem.k, tactic.k * tactic.splits) + 1)
-    yield replace(tactic, copy_engine=1 + large, stages=stages)
+    yield replace(tactic, tma=1 + large, stages=stages)
     # With two accumulators in the flattened loop, the assembler waits after every instruction.
     if large and problem.plain_operands == 2 and len(tactic.widths) == 1:
         # A persistent program's loads run ahead into its next tile, so it uses all its stages.
-        looping = replace(tactic, copy_engine=2, resident=1)
+        looping = replace(tactic, tma=2, resident=1)
         fitting = 0
         for option in (looping, replace(looping, halves=True)):
             resident = min(2, _together(option, problem, hardware))
@@ -203,10 +207,10 @@ def _microseconds(tactic: ContractionTactic, problem: Problem, hardware: Hardwar
     together = tactic.resident or max(1, min(each, _together(tactic, problem, hardware)))
     trips = ceil_div(problem.k, k * tactic.splits)
 
-    left_rate = 208e3 if tactic.copy_engine and problem.plain_operands == 2 else 143e3
+    left_rate = 208e3 if tactic.tma and problem.plain_operands == 2 else 143e3
     if problem.run % k and problem.run != problem.k:  # a tile that spans several taps
         left_rate /= 4
-    loading = k * problem.itemsize * (m / left_rate + n / (208e3 if tactic.copy_engine else 143e3))
+    loading = k * problem.itemsize * (m / left_rate + n / (208e3 if tactic.tma else 143e3))
     if m >= 16 * tactic.warps >= _WARP_GROUP_ROWS or hardware.architecture != 90:
         columns = sum(max(width, 32 + width / 2) for width in tactic.widths) / 7.8e6
     else:  # too few rows for Hopper's warp-group instructions
@@ -218,8 +222,8 @@ def _microseconds(tactic: ContractionTactic, problem: Problem, hardware: Hardwar
         ending += 1.07 + m * n * tactic.splits * 1.1e-4
     trip = math.hypot(busy, 0.54 / (tactic.stages - 1)) + 0.063 + k * 1.4e-4
     alone = trips * trip + (0.12 + ending) * (0.83 if tactic.resident else 1)
-    turns = each / together
-    total = turns * alone + 0.63 * (each - turns) * (trips * busy + ending)
+    waves = each / together
+    total = waves * alone + 0.63 * (each - waves) * (trips * busy + ending)
     return 1.35 + total * _handicap(tactic, problem)
 
 
@@ -233,5 +237,5 @@ def _handicap(tactic: ContractionTactic, problem: Problem) -> float:
         * 1.15**short_trips
         * 1.08**ends_alone
         * 1.25 ** (problem.mostly_epilogue and tactic.warps == 8)
-        * 0.9 ** (tactic.copy_engine == 3)
+        * 0.9 ** (tactic.tma == 3)
     )

@@ -97,7 +97,7 @@ class ConvolutionTemplate(ContractionTemplate):
             self._require_slots(kernel, share)
         m = kernel.bounded("m", image * pixels + pixel, self.sizes.m, only_where=pixel)
         first_row = image * pixels + block * tactic.m
-        loads_only = dataclasses.replace(tactic, copy_engine=min(tactic.copy_engine, 1))
+        loads_only = dataclasses.replace(tactic, tma=min(tactic.tma, 1))
         with self.product_tile(kernel, loads_only, 0, m, first_row, column_block, split) as strips:
             for strip in strips:
                 self._finish(kernel, loads_only, strip, Within(pixel, 0, pixels), share)

@@ -79,7 +79,9 @@ def write_matrix_vector(
         kernel.line(f"products = tl.zeros([{tactic.n}, {tactic.k}], tl.float32)")
         with kernel.loop("step", sym.ceildiv(p.k, tactic.k)) as step:
             kernel.line(f"products += {products(step)}")
-    kernel.line(f"total = tl.sum(products, 1)[:, None]{' * gain' * isinstance(op, NormedMatMul)}")
+    kernel.line(
+        f"total = tl.sum(products, 1)[:, None]{(' * gain' if isinstance(op, NormedMatMul) else '')}"
+    )
 
     kernel.move_to(op.result_index(a, b, (batch, m, n)))
     kernel.providers[group.root.output] = lambda: Element("total", dtypes.FLOAT32, 0b01)

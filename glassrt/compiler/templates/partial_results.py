@@ -40,7 +40,7 @@ class PartialResults:
         kernel.line(f"tile = program // {count}")
         start = 0
         for name, shape in self._shapes.items():
-            first = f"tile * {count * area}" + f" + {start}" * bool(start)
+            first = f"tile * {count * area}" + (f" + {start}" if start else "")
             kernel.line(f"{name}_slots = {workspace} + ({first} + {_lanes(*shape)})")
             kernel.line(f"tl.store({name}_slots + program % {count} * {area}, {name})")
             start += math.prod(shape)

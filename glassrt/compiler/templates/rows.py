@@ -179,7 +179,7 @@ class _RowWriter:
                 folded = kernel.call(COMBINERS[kind], dtype, tile, self._tile_of(kind, produce()))
                 kernel.line(f"{tile.code} = {folded.code}")
 
-        source = tile.code + ".to(tl.int32)" * (dtype.itemsize < 4)
+        source = tile.code + (".to(tl.int32)" if dtype.itemsize < 4 else "")
         if kind == "prod":
             kernel.helpers[_MULTIPLY] = None
             code = f"tl.reduce({source}, 1, multiply)[:, None]"

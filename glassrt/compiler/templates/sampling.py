@@ -41,7 +41,9 @@ class SampleTactic(Tactic):
     planar: bool = False  # a thread takes one query, and its channels one after another
 
     def __str__(self) -> str:
-        details = " in planes" * self.planar + f", {self.points} points at once" * (self.points > 1)
+        details = (" in planes" if self.planar else "") + (
+            f", {self.points} points at once" if self.points > 1 else ""
+        )
         return f"tile {self.queries}x{self.channels}{details}, {self.warps} warps"
 
 

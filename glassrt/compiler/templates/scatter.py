@@ -77,11 +77,11 @@ class ScatterFoldTemplate(ScatterTemplate):
         dtype = dtypes.compute_type(x.dtype)
         old = kernel.call("convert", dtype, kernel.read(x, (target.position, column), target))
         start = kernel.call("where", dtypes.INT64, leads, kernel.integer(first), nowhere)
-        total, turn = Element("total", dtype, 1), Element("turn", dtypes.INT64, 1)
+        total, cursor = Element("total", dtype, 1), Element("cursor", dtypes.INT64, 1)
         kernel.line(f"total = tl.broadcast_to({old.code}, {lanes})")
-        kernel.line(f"turn = tl.broadcast_to({start.code}, {lanes})")
-        with kernel.block("while tl.max(turn, 0) >= 0:"):
-            at = kernel.as_index(turn, count)
+        kernel.line(f"cursor = tl.broadcast_to({start.code}, {lanes})")
+        with kernel.block("while tl.max(cursor, 0) >= 0:"):
+            at = kernel.as_index(cursor, count)
             same = kernel.call("equal", dtypes.BOOL, kernel.read(rows, (at.position,), at), row)
             if real := kernel.holds(at):
                 same = kernel.call("and", dtypes.BOOL, same, real)
@@ -89,7 +89,7 @@ class ScatterFoldTemplate(ScatterTemplate):
             update = kernel.read(updates, (source.position, column), source, at)
             folded = kernel.call(node.op.function, x.dtype, total, update)
             kernel.line(f"total = tl.where({same.code}, {folded.code}, total)")
-            kernel.line(f"turn = tl.where({same.code}, turn + 1, -1)")
+            kernel.line(f"cursor = tl.where({same.code}, cursor + 1, -1)")
         kernel.store(node.output, (target.position, column), total, item, target.position)
 
 

@@ -31,9 +31,10 @@ class Bitcast(Pointwise):
 
     def element(self, reader: Reader, node: Node, index: Index) -> Element:
         # Half types arrive, and must leave, as float32.
-        code = "{0}" + f".to({_register(self.source)})" * (self.source in dtypes.HALVES)
+        code = "{0}" + (f".to({_register(self.source)})" if self.source in dtypes.HALVES else "")
         code += f".to({_register(self.dtype)}, bitcast=True)"
-        code += ".to(tl.float32)" * (self.dtype in dtypes.HALVES)
+        if self.dtype in dtypes.HALVES:
+            code += ".to(tl.float32)"
         return reader.compute(code, self.dtype, reader.read(node.inputs[0], index))
 
     def simplify(self, x: Value) -> Value | None:

@@ -167,7 +167,7 @@ def _tensor_map(
         cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
         cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )
-    return check(encoded, "describing a matrix to the copy engine")
+    return check(encoded, "describing a matrix to TMA")
 
 
 def support_functions(context: CudaContext) -> dict[str, Function]:

@@ -75,7 +75,7 @@ def place_within(
         f"but {problem}. The largest tensors:",
         *(
             f"  {_tensor(plan, number, sizes)}"
-            + ", cannot be streamed" * (number not in placer.movable)
+            + (", cannot be streamed" if number not in placer.movable else "")
             for number in largest
         ),
     ]

@@ -75,10 +75,10 @@ class Layout:
 def _launch(variant: Variant, whole: Launch, slab: Slab, regions: Mapping[int, Region]) -> Launch:
     assert variant.slicing is not None
     arguments, first = list(whole.arguments), variant.slicing.argument
-    arguments[first : first + 2] = slab.first_turn, slab.end_turn
+    arguments[first : first + 2] = slab.first_tile, slab.end_tile
     for position, argument in enumerate(variant.arguments):
         if isinstance(argument, BufferArgument) and (region := regions.get(argument.buffer)):
             start = slab.windows[argument.buffer].start
             arguments[position] = Window(region.address - start, region)
-    grid = min(whole.grid, slab.end_turn - slab.first_turn)
+    grid = min(whole.grid, slab.end_tile - slab.first_tile)
     return Launch(whole.name, whole.function, grid, arguments)

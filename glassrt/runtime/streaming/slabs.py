@@ -28,8 +28,8 @@ class Span(NamedTuple):
 
 
 class Slab(NamedTuple):
-    first_turn: int
-    end_turn: int
+    first_tile: int
+    end_tile: int
     windows: dict[int, Span]  # by buffer; the kernel goes to the host itself for the others
 
 
@@ -72,7 +72,7 @@ class StepSlices:
     def __init__(self, plan: Plan, step: KernelStep, sizes: Mapping[str, int]) -> None:
         slicing = step.variant_for(sizes).slicing
         assert slicing is not None
-        self._cuts = thin_slices(max(0, sym.evaluate(slicing.turns, sizes)))
+        self._cuts = thin_slices(max(0, sym.evaluate(slicing.tiles, sizes)))
         self._reaches: dict[int, _Reach] = {}
         self._thickness: dict[int, int] = {}  # of the buffers that can have windows
         self.may_leave: set[int] = set()  # the GPU, as far as this step goes

@@ -23,11 +23,11 @@ from glassrt.tools.debugging.executor import DebugExecutor, Suspect
 from glassrt.tools.debugging.findings import Finding, Kind, StepTensor
 
 if TYPE_CHECKING:
-    from glassrt.api.program_cache import Programs
+    from glassrt.api.program_cache import ProgramCache
 
 
 class CpuDebugger(DebugExecutor):
-    def __init__(self, program: CpuProgram, programs: Programs, settings: RunSettings) -> None:
+    def __init__(self, program: CpuProgram, programs: ProgramCache, settings: RunSettings) -> None:
         super().__init__(program.signature, programs, settings, None)
         self._program = program
 

@@ -24,7 +24,7 @@ from glassrt.tools.debugging.examiner import Examiner
 from glassrt.tools.debugging.findings import DebugError, Finding, StepTensor, report
 
 if TYPE_CHECKING:
-    from glassrt.api.program_cache import Programs
+    from glassrt.api.program_cache import ProgramCache
 
 
 @dataclass
@@ -44,13 +44,13 @@ class Suspect:
             subject = f'{step.op_type} "{step.nodes[0]}", as {step.format}'
             return cls(finding, subject, step.nodes, case.tensors, case)
         nodes = ", ".join(f'"{node}"' for node in step.nodes)
-        subject = f'step "{step.name}"' + f" (nodes {nodes})" * bool(nodes)
+        subject = f'step "{step.name}"' + (f" (nodes {nodes})" if nodes else "")
         return cls(finding, subject, step.nodes, case.tensors)
 
 
 class DebugExecutor:
     def __init__(
-        self, signature: Signature, programs: Programs, settings: RunSettings, gpu: int | None
+        self, signature: Signature, programs: ProgramCache, settings: RunSettings, gpu: int | None
     ) -> None:
         self.signature, self.programs, self.settings = signature, programs, settings
         self.examiner = Examiner(gpu)
@@ -150,7 +150,7 @@ class DebugExecutor:
         small, culprit = isolate(self.programs, inputs, suspect.nodes, suspect.finding)
         if culprit is None:
             return small, suspect
-        fused = f" (in {suspect.subject})" * (len(suspect.nodes) > 1)
+        fused = f" (in {suspect.subject})" if len(suspect.nodes) > 1 else ""
         return small, dataclasses.replace(culprit, subject=culprit.subject + fused)
 
     def _run_on_host_arrays(self, inputs: Sequence[np.ndarray], sizes: Sizes) -> list[np.ndarray]:

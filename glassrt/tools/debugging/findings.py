@@ -44,7 +44,7 @@ class StepTensor:
         return [int(items[axis]) for axis in self.axes or range(len(items))]
 
     def __str__(self) -> str:
-        return f"{self.dtype}{self.shown(self.shape)}" + " channels_last" * bool(self.axes)
+        return f"{self.dtype}{self.shown(self.shape)}" + (" channels_last" if self.axes else "")
 
 
 @dataclass
@@ -64,7 +64,7 @@ class Finding:
         return cls(**fields, line=SourceLine(*line) if line else None)
 
     def __str__(self) -> str:
-        return f"{self.kind}: {self.detail}" + f", at {self.line}" * bool(self.line)
+        return f"{self.kind}: {self.detail}" + (f", at {self.line}" if self.line else "")
 
 
 class DebugError(GlassError):
@@ -103,10 +103,13 @@ class DebugError(GlassError):
 
 def report(finding: Finding, subject: str, tensors: Sequence[StepTensor]) -> list[str]:
     lines = [f"{finding.kind} in {subject}: {finding.detail}"]
-    lines += [f"  at {finding.line}"] * bool(finding.line)
+    if finding.line:
+        lines.append(f"  at {finding.line}")
     shown = [tensor for tensor in tensors if tensor.role != "state"]
-    names = [t.name + f' ("{t.model_name}")' * (t.model_name not in ("", t.name)) for t in shown]
+    names = [
+        t.name + (f' ("{t.model_name}")' if t.model_name not in ("", t.name) else "") for t in shown
+    ]
     for tensor, name in zip(shown, names):
-        mark = "  <--" * (tensor.buffer == finding.buffer)
+        mark = "  <--" if tensor.buffer == finding.buffer else ""
         lines.append(f"  {tensor.role:<9} {name:<{max(map(len, names))}}  {tensor}{mark}")
-    return lines + [finding.advice] * bool(finding.advice)
+    return lines + ([finding.advice] if finding.advice else [])

@@ -14,7 +14,7 @@ import onnx
 from onnx import numpy_helper
 
 from glassrt.api.engine import Engine
-from glassrt.api.program_cache import Programs
+from glassrt.api.program_cache import ProgramCache
 from glassrt.compiler.frontend.model_file import tensor_data
 from glassrt.compiler.frontend.nodes import node_name
 from glassrt.compiler.frontend.order import names_read, runnable_order, subgraphs
@@ -31,7 +31,7 @@ Arrays = Mapping[str, np.ndarray]
 
 
 def isolate(
-    programs: Programs, inputs: Arrays, names: Sequence[str], finding: Finding | None = None
+    programs: ProgramCache, inputs: Arrays, names: Sequence[str], finding: Finding | None = None
 ) -> tuple[SmallModel, Suspect | None]:
     """With a suspect if one node can be blamed. If the CPU fails, the model is left whole."""
     model = onnx.load_model_from_string(programs.source.graph)
@@ -58,7 +58,9 @@ def _holds_any(node: onnx.NodeProto, names: Sequence[str]) -> bool:
     return node_name(node) in names or any(_holds_any(child, names) for child in inner)
 
 
-def _values(programs: Programs, model: onnx.ModelProto, inputs: Arrays, names: list[str]) -> Arrays:
+def _values(
+    programs: ProgramCache, model: onnx.ModelProto, inputs: Arrays, names: list[str]
+) -> Arrays:
     if not names:
         return {}
     trimmed = onnx.ModelProto()
@@ -71,7 +73,7 @@ def _values(programs: Programs, model: onnx.ModelProto, inputs: Arrays, names: l
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", GlassWarning)
         options = BuildOptions(programs.options.precision, shapes)
-        return Engine(Programs(source, options, target, None)).run(inputs)
+        return Engine(ProgramCache(source, options, target, None)).run(inputs)
 
 
 def _overflowed(model: onnx.ModelProto, node: onnx.NodeProto, values: Arrays) -> Arrays:
@@ -105,7 +107,7 @@ def _blame(node: onnx.NodeProto, values: Arrays) -> Suspect:
 
 
 def _cut(
-    programs: Programs, model: onnx.ModelProto, nodes: list[onnx.NodeProto], values: Arrays
+    programs: ProgramCache, model: onnx.ModelProto, nodes: list[onnx.NodeProto], values: Arrays
 ) -> SmallModel:
     made = {name for node in nodes for name in node.output if name}
     read = set().union(*map(names_read, nodes))
@@ -129,7 +131,7 @@ def _as_declared(model: onnx.ModelProto, inputs: Arrays) -> dict[str, np.ndarray
 
 
 def _finished(
-    what: str, model: onnx.ModelProto, inputs: dict[str, np.ndarray], programs: Programs
+    what: str, model: onnx.ModelProto, inputs: dict[str, np.ndarray], programs: ProgramCache
 ) -> SmallModel:
     """Puts the weights back into the model."""
     in_functions = (node for function in model.functions for node in function.node)

@@ -22,11 +22,11 @@ from glassrt.tools.debugging.findings import Finding, Kind
 from glassrt.tools.debugging.probe import Probe
 
 if TYPE_CHECKING:
-    from glassrt.api.program_cache import Programs
+    from glassrt.api.program_cache import ProgramCache
 
 
 class PlanDebugger(DebugExecutor):
-    def __init__(self, program: PlanProgram, programs: Programs, settings: RunSettings) -> None:
+    def __init__(self, program: PlanProgram, programs: ProgramCache, settings: RunSettings) -> None:
         super().__init__(program.signature, programs, settings, program.gpu_number())
         self._plan = program.plan
 
@@ -75,7 +75,7 @@ class PlanDebugger(DebugExecutor):
         ]
         for number in weights:
             recipe = self._plan.weights[self._plan.buffers[number].position]
-            self._store.put(number, recipes.cook(recipe, self.programs.source.weights))
+            self._store.put(number, recipes.pack(recipe, self.programs.source.weights))
         for tensor in case.tensors:  # a loop's log is handed on before anything has written it
             if tensor.role in ("input", "updated") and not self._store.path(tensor.buffer).exists():
                 self._store.put(tensor.buffer, np.zeros(case.nbytes(tensor), np.uint8))

@@ -101,7 +101,8 @@ def write(
     write_npz(folder / "inputs.npz", {name: _savable(x) for name, x in small.inputs.items()})
     words = ["glassrt", "run", str(folder / "model.onnx"), "--debug", "--target", target]
     words += small.precision_flags(precision, str(folder / "inputs.npz"))
-    words += ["--input", str(folder / "inputs.npz")] * bool(small.inputs)
+    if small.inputs:
+        words += ["--input", str(folder / "inputs.npz")]
     words += small.plugin_flags
     command = shlex.join(words)
     (folder / "report.txt").write_text(

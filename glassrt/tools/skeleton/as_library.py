@@ -65,5 +65,5 @@ def library_source(outline: Outline) -> str:
         "formats": list(map(str, outline.formats)),
     }
     description = json.dumps(fields, indent=2).replace("\n", "\n  ").replace(")json", "\\u0029json")
-    guess = f"// {GUESS}\n" * outline.guessed
+    guess = f"// {GUESS}\n" if outline.guessed else ""
     return _LIBRARY.format(about=ABOUT, stem=outline.stem, description=description, guess=guess)

@@ -126,7 +126,7 @@ def _attribute(name: str, entry: Any) -> tuple[str, Any]:
     found = re.fullmatch(r"(float|int|char)\d*(\[\d*\])?", entry["datatype"].strip().lower())
     if found is None:
         raise ValueError(f'the attribute "{name}" has the unknown datatype {entry["datatype"]}')
-    kind = "str" if found[1] == "char" else found[1] + "s" * bool(found[2])
+    kind = "str" if found[1] == "char" else found[1] + ("s" if found[2] else "")
     if "default_value" not in entry:
         return kind, REQUIRED
     default = entry["default_value"]

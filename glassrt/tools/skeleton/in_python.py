@@ -32,19 +32,26 @@ def _declaration(outline: Outline, language: str) -> str:
         text = _KIND_TEXT.get(kind, kind)
         text = text if default is REQUIRED else f"Attribute({text}, {literal(default)})"
         attributes.append(f"{literal(name)}: {text}")
-    names = ["Attribute"] * any("Attribute(" in text for text in attributes)
-    names += ["Plugin", language.title(), "ceildiv", *["maximum"] * (len(outline.outputs) > 1)]
+    names = ["Attribute"] if any("Attribute(" in text for text in attributes) else []
+    names += [
+        "Plugin",
+        language.title(),
+        "ceildiv",
+        *(["maximum"] if len(outline.outputs) > 1 else []),
+    ]
     lines = ['"""A GlassRT plugin.', "", ABOUT, '"""', ""]
     lines += [
         "import numpy as np",
-        *["import triton", "import triton.language as tl"] * (language == "triton"),
+        *(["import triton", "import triton.language as tl"] if language == "triton" else []),
     ]
     lines += ["", f"from glassrt.plugins import {', '.join(sorted(names))}", "", "plugin = Plugin("]
     lines += [f"    {literal(outline.op_type)},"]
-    lines += [f"    # {GUESS}"] * outline.guessed
+    if outline.guessed:
+        lines.append(f"    # {GUESS}")
     lines += [listed("inputs={", entries(input_entries(outline)), "},", 4)]
     lines += [listed("outputs={", entries(outline.outputs), "},", 4)]
-    lines += [listed("attributes={", attributes, "},", 4)] * bool(attributes)
+    if attributes:
+        lines.append(listed("attributes={", attributes, "},", 4))
     lines += [listed("formats=[", (f'"{format}"' for format in outline.formats), "],", 4), ")"]
     return "\n".join(lines)
 
@@ -89,7 +96,8 @@ def _cuda(outline: Outline) -> str:
     tensors = [*outline.inputs, *outline.outputs]
     types = [f"T{number}" for number in range(len(tensors))]
     pointers = [
-        f"{'const ' * (name in outline.inputs)}{kind}* {name}" for name, kind in zip(tensors, types)
+        f"{('const ' if name in outline.inputs else '')}{kind}* {name}"
+        for name, kind in zip(tensors, types)
     ]
     parameters = ",\n    ".join(
         [*pointers, *(f"long long {name}_size" for name in outline.outputs)]

@@ -32,4 +32,6 @@ def listed(start: str, items: Iterable[str], end: str, indent: int = 0) -> str:
 
 
 def input_entries(outline: Outline) -> dict[str, str | None]:
-    return {name + "?" * (name in outline.optional): x for name, x in outline.inputs.items()}
+    return {
+        name + ("?" if name in outline.optional else ""): x for name, x in outline.inputs.items()
+    }

@@ -37,12 +37,17 @@ _COMPILE = """\
 def _test(outline: Outline, find_plugin: str) -> str:
     compiles = "subprocess" in find_plugin
     examples = [f"{literal(name)}: {literal(value)}" for name, value in outline.examples.items()]
-    lines = [*["import shutil", "import subprocess"] * compiles, "from pathlib import Path", ""]
-    lines += [f"from glassrt.plugins import {'INCLUDE_DIR, ' * compiles}check", "", ""]
+    lines = [
+        *(["import shutil", "import subprocess"] if compiles else []),
+        "from pathlib import Path",
+        "",
+    ]
+    lines += [f"from glassrt.plugins import {('INCLUDE_DIR, ' if compiles else '')}check", "", ""]
     lines += [
-        f"def test_every_format_passes_at_awkward_sizes({'tmp_path' * compiles}):",
+        f"def test_every_format_passes_at_awkward_sizes({('tmp_path' if compiles else '')}):",
         find_plugin,
     ]
-    lines += [listed("attributes = {", examples, "}", 4)] * bool(examples)
-    lines += [f"    report = check(plugin{', attributes=attributes' * bool(examples)})"]
+    if examples:
+        lines.append(listed("attributes = {", examples, "}", 4))
+    lines += [f"    report = check(plugin{(', attributes=attributes' if examples else '')})"]
     return "\n".join([*lines, "    assert report.passed, str(report)", ""])

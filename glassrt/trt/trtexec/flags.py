@@ -228,13 +228,13 @@ def help_text() -> str:
         return textwrap.fill(text, 100, initial_indent=f"  {name:<29}", subsequent_indent=" " * 31)
 
     def spelled(name: str, flag: Flag) -> str:
-        return f"--{name}" + "=..." * bool(flag.read)
+        return f"--{name}" + ("=..." if flag.read else "")
 
     def described(name: str, flag: Flag) -> str:
         others = "".join(f". Also --{alias}" for alias, same in ALIASES.items() if same == name)
         numbers = flag.default if isinstance(flag.default, list) else [flag.default]
         default = ",".join(f"{n:g}" for n in numbers if isinstance(n, int | float))
-        return flag.text + f" (default {default})" * bool(default) + others
+        return flag.text + (f" (default {default})" if default else "") + others
 
     def paragraph(names: Any) -> str:
         text = " ".join(f"--{name}" for name in names)

@@ -42,7 +42,7 @@ def number(kind: type, low: float, high: float = math.inf) -> Callable[[str], An
         except ValueError:
             raise ValueError(f"it must be {'an integer' if kind is int else 'a number'}") from None
         if not low <= value <= high or value == math.inf:
-            raise ValueError(f"it must be from {low}" + f" to {high}" * (high != math.inf))
+            raise ValueError(f"it must be from {low}" + (f" to {high}" if high != math.inf else ""))
         return value
 
     return read

@@ -118,9 +118,7 @@ def test_rounding_is_to_even_before_the_zero_point(dtype, target):
 
 
 @pytest.mark.parametrize("precision", ["int8", "fp8"])
-@pytest.mark.parametrize(
-    "choice", [{}, {"splits": 2}, {"copy_engine": 2}, {"copy_engine": 2, "resident": 1}]
-)
+@pytest.mark.parametrize("choice", [{}, {"splits": 2}, {"tma": 2}, {"tma": 2, "resident": 1}])
 def test_tactics_agree_with_plain_arithmetic(precision, choice, kernel_target, tactic_order):
     tactic_order(lambda tactics: [ContractionTactic(64, 64, 32, stages=3, **choice)])
     w0, w1, x = normal(128, 192), normal(192, 80), normal(150, 128)
@@ -139,8 +137,8 @@ def test_tactics_agree_with_plain_arithmetic(precision, choice, kernel_target, t
 
 
 @pytest.mark.parametrize(("channels", "resident"), [(32, 0), (32, 1), (96, 1)])
-def test_the_copy_engine_loads_a_residual(channels, resident, kernel_target, tactic_order):
-    choice = ContractionTactic(64, 64, 32, copy_engine=3, resident=resident, stages=3)
+def test_the_tma_loads_a_residual(channels, resident, kernel_target, tactic_order):
+    choice = ContractionTactic(64, 64, 32, tma=3, resident=resident, stages=3)
     tactic_order(lambda tactics: [choice])
     proto = model(
         """(float[2,16,13,11] x) => (y) {
@@ -272,11 +270,11 @@ def long_fp8_sum(op):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("op", ["MatMul", "Conv"])
-@pytest.mark.parametrize(("depth", "copy_engine"), [(32, 0), (64, 0), (128, 1), (256, 0), (256, 1)])
-def test_long_fp8_sums_are_kept_in_fp32(op, depth, copy_engine, tactic_order):
+@pytest.mark.parametrize(("depth", "tma"), [(32, 0), (64, 0), (128, 1), (256, 0), (256, 1)])
+def test_long_fp8_sums_are_kept_in_fp32(op, depth, tma, tactic_order):
     if depth > 128 and gpu_architecture(0) != 90:
         pytest.skip("only Hopper is given such deep tiles")
-    tactic_order(lambda _: [ContractionTactic(64, 64, depth, stages=3, copy_engine=copy_engine)])
+    tactic_order(lambda _: [ContractionTactic(64, 64, depth, stages=3, tma=tma)])
     proto, feed, expected = long_fp8_sum(op)
     engine = build(proto, "fp8", "cuda")
     assert any(name.endswith("_fp8") for name in kernel_names(engine))

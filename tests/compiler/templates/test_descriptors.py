@@ -1,4 +1,4 @@
-"""The copy engine is given only matrices that the driver can describe."""
+"""TMA is given only matrices that the driver can describe."""
 
 import numpy as np
 import pytest
@@ -20,8 +20,8 @@ SLICES = {
 
 
 @pytest.fixture(autouse=True)
-def with_the_copy_engine(tactic_order):
-    tactic_order(lambda _: [ContractionTactic(64, 64, 32, stages=3, copy_engine=2)])
+def with_the_tma(tactic_order):
+    tactic_order(lambda _: [ContractionTactic(64, 64, 32, stages=3, tma=2)])
 
 
 def gram_matrix(inputs, nodes="a = Slice(x, start, end, axis, step)", **weights):
@@ -79,7 +79,7 @@ def test_no_rows(kernel_target):
 
 
 def test_a_residual_whose_rows_are_counted_on_the_device(kernel_target, tactic_order):
-    tactic_order(lambda _: [ContractionTactic(64, 64, 32, stages=3, copy_engine=3)])
+    tactic_order(lambda _: [ContractionTactic(64, 64, 32, stages=3, tma=3)])
     w, x = normal(64, 64, dtype=np.float16), normal(100, 64, dtype=np.float16)
     proto = model(
         """(float16[100,64] x, bool[100] keep) => (float16[?,64] y) {

@@ -106,9 +106,9 @@ def test_pool(torch):
     assert_pieces_match(*run(torch, proto, x=x), torch.nn.MaxPool2d(2), x, (1, 1), tolerance=0)
 
 
-@pytest.mark.parametrize("copy_engine", [0, 2])
-def test_matmul(torch, copy_engine, tactic_order):
-    tactic_order(lambda _: [ContractionTactic(128, 128, 64, copy_engine=copy_engine, stages=3)])
+@pytest.mark.parametrize("tma", [0, 2])
+def test_matmul(torch, tma, tactic_order):
+    tactic_order(lambda _: [ContractionTactic(128, 128, 64, tma=tma, stages=3)])
     x, w = noise(torch, ROWS, COLUMNS), normal(COLUMNS, COLUMNS, scale=0.03, dtype=np.float16)
     proto = model(f"({TABLE} x) => (y) {{ y = MatMul(x, w) }}", w=w)
     weights = torch.from_numpy(w).cuda().float()

@@ -73,12 +73,12 @@ def test_matrix_vector_serves_few_rows_and_tiles_the_rest(
 
 
 @pytest.mark.parametrize(
-    ("copy_engine", "resident", "splits", "n"),
+    ("tma", "resident", "splits", "n"),
     [(1, 0, 2, 64), (2, 0, 1, 64), (2, 1, 1, 64), (2, 1, 1, 96), (1, 0, 1, 48), (2, 2, 1, 128)],
 )
 @pytest.mark.parametrize("wide", [False, True])
-def test_copy_engine_tactics(copy_engine, resident, splits, n, wide, kernel_target, tactic_order):
-    choice = {"copy_engine": copy_engine, "resident": resident, "splits": splits}
+def test_tma_tactics(tma, resident, splits, n, wide, kernel_target, tactic_order):
+    choice = {"tma": tma, "resident": resident, "splits": splits}
     choice |= {"m": 64, "n": n, "k": 64, "warps": 4, "stages": 3, "halves": n == 128}
     tactic_order(lambda tactics: [ContractionTactic(**choice)])
     proto = model(
@@ -95,9 +95,9 @@ def test_copy_engine_tactics(copy_engine, resident, splits, n, wide, kernel_targ
         assert any(".load([" in kernel["source"] for kernel in engine.describe()["kernels"])
 
 
-@pytest.mark.parametrize("copy_engine", [1, 2])
-def test_copy_engine_with_rows_that_the_data_counts(copy_engine, kernel_target, tactic_order):
-    tactic_order(lambda tactics: [ContractionTactic(64, 64, 64, copy_engine=copy_engine, stages=2)])
+@pytest.mark.parametrize("tma", [1, 2])
+def test_tma_with_rows_that_the_data_counts(tma, kernel_target, tactic_order):
+    tactic_order(lambda tactics: [ContractionTactic(64, 64, 64, tma=tma, stages=2)])
     proto = model(
         """(float[n,64] x, bool[n] keep) => (y) {
             kept = Compress<axis=0>(x, keep)  h = MatMul(kept, w)

@@ -61,7 +61,7 @@ def _tactic_at(engine, shape):
     [
         ContractionTactic(256, 32, 16, warps=8, stages=3),
         ContractionTactic(128, 16, 16, 3, stages=3),
-        ContractionTactic(128, 48, 32, copy_engine=1, stages=3),
+        ContractionTactic(128, 48, 32, tma=1, stages=3),
     ],
     ids=str,
 )
@@ -76,8 +76,8 @@ def test_moments_in_flat_tiles(tactic, kernel_target, convolving_with):
     "tactic",
     [
         ContractionTactic(64, 32, 32, stages=3),
-        ContractionTactic(64, 32, 16, 3, copy_engine=1, stages=3),
-        ContractionTactic(64, 32, 16, 2, copy_engine=1, stages=3),
+        ContractionTactic(64, 32, 16, 3, tma=1, stages=3),
+        ContractionTactic(64, 32, 16, 2, tma=1, stages=3),
         PlaneTactic(64, 32, 32, planes=2, stages=2),
     ],
     ids=str,
@@ -150,10 +150,10 @@ def test_offsets_past_32_bits_on_the_emulator(planes, where, convolving_with):
     options = {"io_layouts": dict.fromkeys("xy", "channels_last"), "shapes": {"x": shape}}
     program = glassrt.build(proto, "fp16", target="emulator", **options)._programs.general
     (variant,), executor = program.plan.steps[0].variants, program.executor(RunSettings())
-    turn = min(int(variant.slicing.turns * where), variant.slicing.turns - 1)
+    tile = min(int(variant.slicing.tiles * where), variant.slicing.tiles - 1)
 
     plane = side * side * 32
-    first = turn // 32 * (4 if planes else 1) - 1
+    first = tile // 32 * (4 if planes else 1) - 1
     x = normal(6, side, side, 32)[: shape[2] - first]
     y = np.full_like(x, np.nan)
     (launch,) = executor.commands({}, [1 << 50, 1 << 51])
@@ -161,7 +161,7 @@ def test_offsets_past_32_bits_on_the_emulator(planes, where, convolving_with):
         if array := {1 << 50: [x], 1 << 51: [y]}.get(getattr(argument, "address", None)):
             part = Region(array[0].ctypes.data, array[0].nbytes)
             launch.arguments[position] = Window(part.address - 4 * first * plane, part)
-    launch.grid, launch.arguments[variant.slicing.argument] = 1, turn
+    launch.grid, launch.arguments[variant.slicing.argument] = 1, tile
     executor.device.execute([launch])
 
     expected = oracle(proto)({"x": np.moveaxis(x, -1, 0)[None]})["y"][0].transpose(1, 2, 3, 0)

@@ -84,7 +84,7 @@ def loop(
     site: Site,
 ) -> tuple[Any, ...]:
     absent = len(site.node.input) - 2 - len(given)  # empty optionals at the end
-    initial: list[Any] = [*given, *[None] * absent]
+    initial: list[Any] = [*given, *([None] if absent else [])]
     if len(body.input) != 2 + len(initial) or len(body.output) < 1 + len(initial):
         raise ModelError(f"its body does not fit {len(initial)} carried values")
     if all(isinstance(x, Value) for x in initial):
