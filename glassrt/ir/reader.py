@@ -27,11 +27,14 @@ class Reader(Protocol):
     def read(self, value: Value, index: Index, *conditions: Within) -> Element:
         """An operand's element. Where conditions fail, nothing is loaded and it is junk."""
 
-    def compute(self, code: str, dtype: DType, *operands: Element) -> Element:
-        """Assign Triton code, in which {0}, {1}... stand for the operands."""
-
     def call(self, function: str, dtype: DType, *operands: Element) -> Element:
-        """Apply an elementwise function, by name."""
+        """Apply a function, by name, for a result of type `dtype`. Besides FUNCTIONS there are:
+
+        cast: ONNX's. convert: changes only the register's type. bitcast: keeps the bits.
+        is_index(i, size): whether 0 <= i < size. count_from_end(i, size): i + size if i < 0.
+        round_clamped(x, low, high): to the nearest integer. round_clamped_plus adds a fourth.
+        round_to_int8, to_float8: round and saturate. from_float8: gives float32.
+        """
 
     def literal(self, number: float, dtype: DType) -> Element: ...
 

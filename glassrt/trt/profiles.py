@@ -52,8 +52,9 @@ def _problem(name: str, points: Range, are_sizes: bool) -> str | None:
     one_rank = len(set(map(len, points))) == 1
     if one_rank and is_within(points[1], points) and not (are_sizes and min([0, *points[0]])):
         return None
+    sizes = ", no negative size," if are_sizes else ""
     return (
-        f'the profile for "{name}" must have one rank{(", no negative size," if are_sizes else "")} '
+        f'the profile for "{name}" must have one rank{sizes} '
         f"and grow from min to opt to max: {', '.join(map(str, points))}"
     )
 

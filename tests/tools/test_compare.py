@@ -9,7 +9,8 @@ import onnx
 import pytest
 
 import glassrt
-from glassrt.ir.functions import FUNCTIONS, Function
+from glassrt.compiler.codegen.renderer import Spelling
+from glassrt.compiler.codegen.triton.renderer import TritonRenderer
 from tests.compiler.calibration.test_precision_choices import FEEDS, chain, outgrowing
 from tests.plugins import support as plugins
 from tests.support.command_line import glassrt_command as cli
@@ -42,7 +43,7 @@ def test_a_right_engine_passes(precision, target):
 @pytest.mark.parametrize("options", [{}, {"io_layouts": {"x": "nhwc", "y": "nhwc"}}])
 def test_a_planted_kernel_is_named(options, kernel_target, monkeypatch, tmp_path):
     with monkeypatch.context() as patch:
-        patch.setitem(FUNCTIONS, "sinh", Function(np.sinh, "{0} * 1.5"))
+        patch.setitem(TritonRenderer.spellings, "sinh", Spelling("{0} * 1.5"))
         built = glassrt.build(layered(), "fp16", target=kernel_target, opt_level=0, **options)
     engine = glassrt.load(built.serialize()) if kernel_target == "cuda" else built
     result = glassrt.compare(engine, FEED)

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from glassrt.compiler.codegen.triton.renderer import FROM_FLOAT8
 from glassrt.compiler.codegen.triton.types import memory_type
-from glassrt.ir.ops.quantized import FROM_FLOAT8
 from glassrt.plan.plan import Kernel
 from glassrt.support import dtypes
 from glassrt.support.dtypes import DType

@@ -10,7 +10,8 @@ from glassrt.compiler.codegen.template import Tactic, Template
 from glassrt.compiler.codegen.tile_accesses import TileAccesses
 from glassrt.compiler.codegen.triton.helpers import helpers_for
 from glassrt.compiler.codegen.triton.overflow import overflow_helpers
-from glassrt.compiler.codegen.writer import STATE, Duty, KernelWriter, Scratch, State
+from glassrt.compiler.codegen.triton.writer import TritonWriter
+from glassrt.compiler.codegen.writer import STATE, Duty, Scratch, State
 from glassrt.ir import Value
 from glassrt.ir.ops.effects import DefineDim
 from glassrt.ir.ops.loops import WriteRow
@@ -45,7 +46,7 @@ def generate(
     template: Template, tactic: Tactic, state: State, wide: bool, sliced: bool = False
 ) -> Candidate:
     """A `sliced` kernel can be launched for any range of its tiles."""
-    writer = KernelWriter(template.group, template.precision, state, wide, sliced)
+    writer = TritonWriter(template.group, template.precision, state, wide, sliced)
     template.write(writer, tactic)
     _write_duty(writer)
 
@@ -96,7 +97,7 @@ def generate(
     return Candidate(tactic, kernel, writer.grid, arguments, guard, wide, writer.tiles)
 
 
-def _write_duty(writer: KernelWriter) -> None:
+def _write_duty(writer: TritonWriter) -> None:
     if writer.duty is None:
         return
     state, first = writer.pointer(STATE), "(tl.program_id(0) == 0)"
@@ -109,7 +110,7 @@ def _write_duty(writer: KernelWriter) -> None:
     writer.line(f"tl.store({state} + {EARLY_STATUS}, 0, mask=relays)")
 
 
-def _fits_32_bits(writer: KernelWriter) -> list[Dim]:
+def _fits_32_bits(writer: TritonWriter) -> list[Dim]:
     narrow = [dim for dim, is_wide in writer.host_dims if not is_wide]
     extents = {*writer.extents, *narrow, *(-dim for dim in narrow)}
     return sorted((MAX_32BIT_EXTENT - sym.upper_bound(dim) for dim in extents), key=str)

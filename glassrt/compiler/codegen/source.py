@@ -1,4 +1,4 @@
-"""Lines of Triton in nested blocks, with index expressions placed as far out as they can go."""
+"""Lines of source in nested blocks, with index expressions placed as far out as they can go."""
 
 from __future__ import annotations
 
@@ -6,9 +6,12 @@ from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from glassrt import symbolic as sym
+from glassrt.compiler.codegen.renderer import Renderer
+from glassrt.support import dtypes
+from glassrt.support.dtypes import DType
 from glassrt.symbolic import Atom, Dim, Source, Symbol
 from glassrt.symbolic.expr import OPERATIONS, Monomial, from_terms, terms_of
 from glassrt.symbolic.indexing import Within
@@ -30,9 +33,12 @@ class Block:
 
 
 class SourceWriter:
+    renderer: ClassVar[Renderer]
+
     def __init__(self, wide: bool) -> None:
         self.wide = wide
-        self.index_type = "tl.int64" if wide else "tl.int32"
+        self.index_dtype = _integer_type(wide)
+        self.index_type = self.renderer.type_name(self.index_dtype)
         self.blocks = [Block(), Block(), Block()]
         self.host_dims: dict[tuple[Dim, bool], str] = {}  # by value, and whether it is 64-bit
         self._variables: dict[Symbol, Code] = {}
@@ -58,7 +64,7 @@ class SourceWriter:
         block = self.blocks[code.depth]
         if code.text not in block.known:
             block.known[code.text] = code._replace(text=self.fresh(stem))
-            block.lines.append(f"{block.known[code.text].text} = {code.text}")
+            block.lines.append(self.renderer.assignment(block.known[code.text].text, code.text))
         return block.known[code.text]
 
     def recall(self, key: Hashable) -> Any:
@@ -69,34 +75,19 @@ class SourceWriter:
         self.blocks.append(Block())
         yield
         inner = self.blocks.pop()
-        self.blocks[-1].lines += [header, *(f"    {line}" for line in inner.lines or ["pass"])]
+        self.blocks[-1].lines += self.renderer.block(header, inner.lines)
 
     def declare(self, name: str, code: Code, extent: Dim, bound: Code | None = None) -> Dim:
         """An index in 0..extent-1. Lanes where `bound` fails are masked wherever it is used."""
         symbol = Symbol(name, Source.INDEX, 0, extent - 1, 0)
         if code.text != name:
-            self.line(f"{name} = {code.text}", code.depth)
+            self.line(self.renderer.assignment(name, code.text), code.depth)
         self._variables[symbol] = code._replace(text=name)
         self._bounds.pop(symbol, None)
         self.definitions.pop(symbol, None)
         if bound is not None:
             self._bounds[symbol] = bound
         return symbol.expr
-
-    @contextmanager
-    def loop(self, name: str, trips: Dim, rolled: bool = False) -> Iterator[Dim]:
-        """`rolled` hides the count from the compiler, behind a side of the grid that is 1."""
-        count = self.format(trips).text
-        count = f"({count}) * tl.num_programs(1)" if rolled else count
-        with self.block(f"for {name}_trip in range({count}):"):
-            counter = f"tl.cast({name}_trip, {self.index_type})"
-            yield self.declare(name, Code(counter, 0, self.depth), trips)
-
-    def lanes(self, name: str, size: int, axis: int, rank: int = 2) -> Dim:
-        """0..size-1 along one axis of the tile."""
-        spread = "" if rank == 1 else ("[:, None]", "[None, :]")[axis]
-        text = f"tl.arange(0, {size}){spread}" + (".to(tl.int64)" if self.wide else "")
-        return self.declare(name, Code(text, 1 << axis), size)
 
     def bounded(self, name: str, position: Dim, extent: Dim, only_where: Dim | None = None) -> Dim:
         """Name a position that may run past its extent, such as that of a tile's lane.
@@ -142,7 +133,7 @@ class SourceWriter:
 
     def as_tensor(self, dim: Dim) -> Code:
         if isinstance(dim, int):
-            return self.assign("i", Code(f"tl.full([], {dim}, tl.int64)"))
+            return self.assign("i", Code(self.renderer.literal(dim, dtypes.INT64)))
         return self.assign("i", self.format(dim))
 
     def format(self, dim: Dim, wide: bool = False) -> Code:
@@ -191,7 +182,7 @@ class SourceWriter:
             if atom.source is not Source.DEVICE:
                 return self._variables[atom]
             count = self.device_dim(atom)
-            return count if wide == self.wide else self._converted(count, "tl.int64")
+            return count if wide == self.wide else self._converted(count, dtypes.INT64)
         if any(s.source is Source.INDEX for s in atom.symbols):
             return self._operation(atom, wide)
         # No guard covers the steps of a formula over counts, and as scalars they cost little.
@@ -199,10 +190,10 @@ class SourceWriter:
         if atom not in known:
             for part in (*atom.parts_in_order(lambda a: a in known or not _in_kernel(a)), atom):
                 known[part] = self._operation(part, wide=True)
-        return known[atom] if wide else self._converted(known[atom], self.index_type)
+        return known[atom] if wide else self._converted(known[atom], self.index_dtype)
 
-    def _converted(self, code: Code, dtype: str) -> Code:
-        return self.assign("i", code._replace(text=f"{code.text}.to({dtype})"))
+    def _converted(self, code: Code, dtype: DType) -> Code:
+        return self.assign("i", code._replace(text=self.renderer.converted(code.text, dtype)))
 
     def _operation(self, atom: Atom, wide: bool) -> Code:
         args = [
@@ -211,14 +202,34 @@ class SourceWriter:
         ]
         names = [f"({arg.text})" if arg.text.startswith("-") else arg.text for arg in args]
         if atom.kind in ("floordiv", "mod"):
-            text = _division(atom, *names)
+            text = self._division(atom, *names)
         elif atom.kind == "negative":
-            text = f"({names[0]} < 0).to({'tl.int64' if wide else 'tl.int32'})"
+            text = self.renderer.converted(f"({names[0]} < 0)", _integer_type(wide))
         else:
-            text = _folded("minimum" if atom.kind == "min" else "maximum", names)
+            text = self._folded("minimum" if atom.kind == "min" else "maximum", names)
             if atom.kind == "broadcast":
-                text = f"tl.where({_folded('minimum', names)} > 0, {text}, 0)"
+                text = self._call("where", f"{self._folded('minimum', names)} > 0", text, "0")
         return self.assign("i", _joined("", args)._replace(text=text))
+
+    def _call(self, function: str, *operands: str) -> str:
+        return self.renderer.function(function, dtypes.INT64, dtypes.INT64).format(*operands)
+
+    def _folded(self, function: str, names: Sequence[str]) -> str:
+        first, *rest = names
+        return self._call(function, first, self._folded(function, rest)) if rest else first
+
+    def _division(self, atom: Atom, x: str, divisor: str) -> str:
+        """A kernel's division rounds toward zero, and that of dims rounds down."""
+        if sym.provably_le(0, atom.args[0]):
+            return self.renderer.index_division(x, divisor, remainder=atom.kind == "mod")
+        remainder = f"({x} % {divisor} + {divisor}) % {divisor}"
+        return (
+            remainder if atom.kind == "mod" else self._call("div", f"({x} - {remainder})", divisor)
+        )
+
+
+def _integer_type(wide: bool) -> DType:
+    return dtypes.INT64 if wide else dtypes.INT32
 
 
 def _in_kernel(atom: Atom) -> bool:
@@ -231,16 +242,3 @@ def _joined(operator: str, parts: Sequence[Code]) -> Code:
         axes |= part.axes
     text = operator.join(part.text for part in parts)
     return Code(text, axes, max(part.depth for part in parts))
-
-
-def _folded(function: str, names: Sequence[str]) -> str:
-    first, *rest = names
-    return f"tl.{function}({first}, {_folded(function, rest)})" if rest else first
-
-
-def _division(atom: Atom, x: str, divisor: str) -> str:
-    """Triton's // and % round toward zero, and dims round down."""
-    if sym.provably_le(0, atom.args[0]):
-        return f"{x} {'//' if atom.kind == 'floordiv' else '%'} {divisor}"
-    remainder = f"({x} % {divisor} + {divisor}) % {divisor}"
-    return f"({x} - {remainder}) // {divisor}" if atom.kind == "floordiv" else remainder

@@ -8,7 +8,7 @@ from typing import Any
 
 from glassrt import symbolic as sym
 from glassrt.compiler.codegen.hardware import Hardware
-from glassrt.compiler.codegen.writer import KernelWriter
+from glassrt.compiler.codegen.triton.writer import TritonWriter
 from glassrt.compiler.fusion import Group
 from glassrt.compiler.fusion.precision import Precision
 from glassrt.symbolic import Dim
@@ -47,7 +47,7 @@ class Template:
         """One whose source tells this group from others. It is written for every step."""
         return tactics[0]
 
-    def write(self, kernel: KernelWriter, tactic: Any) -> None:
+    def write(self, kernel: TritonWriter, tactic: Any) -> None:
         raise NotImplementedError
 
     def work(self) -> Dim:

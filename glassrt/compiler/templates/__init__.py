@@ -1,4 +1,4 @@
-"""Turns a group and a tactic into Triton source."""
+"""The kernel templates. Each lays out the tiles of one kind of group, and ranks its tactics."""
 
 from glassrt.compiler.codegen.hardware import Hardware
 from glassrt.compiler.codegen.template import Template

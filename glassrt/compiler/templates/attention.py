@@ -16,7 +16,7 @@ from glassrt.compiler.codegen.template import (
     size_at,
 )
 from glassrt.compiler.codegen.triton.types import register_type
-from glassrt.compiler.codegen.writer import KernelWriter
+from glassrt.compiler.codegen.triton.writer import TritonWriter
 from glassrt.compiler.templates.partial_results import PartialResults
 from glassrt.compiler.templates.tensor_cores import dot_options, operand_tile, query_tile_bytes
 from glassrt.ir.ops.linear import Attention
@@ -96,7 +96,7 @@ class AttentionTemplate(Template):
         counts = (min(most, waves * self.hardware.multiprocessors // programs) for waves in (2, 4))
         return [replace(tactic, splits=count) for count in dict.fromkeys(counts) if count > 1]
 
-    def write(self, kernel: KernelWriter, tactic: AttentionTactic) -> None:
+    def write(self, kernel: TritonWriter, tactic: AttentionTactic) -> None:
         node = self.group.root
         op = node.op
         assert isinstance(op, Attention)
@@ -166,7 +166,7 @@ class AttentionTemplate(Template):
             kernel.providers[node.output] = lambda: Element("result", dtypes.FLOAT32, 0b11)
             kernel.store_members(self.group.stores, head, query, channel)
 
-    def _merge(self, kernel: KernelWriter, op: Attention, parts: PartialResults) -> None:
+    def _merge(self, kernel: TritonWriter, op: Attention, parts: PartialResults) -> None:
         for split in range(parts.count):
             kernel.line(f"peak{split} = {parts.load('peak', split)}")
             kernel.line(f"peak = tl.maximum(peak, peak{split})")
@@ -177,7 +177,7 @@ class AttentionTemplate(Template):
             kernel.line(f"mass {assign} {parts.load('mass', split)} * decay")
             kernel.line(f"total {assign} {parts.load('total', split)} * decay[:, None]")
 
-    def _update_softmax(self, kernel: KernelWriter, op: Attention, at: Index, keys: Dim) -> None:
+    def _update_softmax(self, kernel: TritonWriter, op: Attention, at: Index, keys: Dim) -> None:
         masks = [kernel.read(mask, at) for mask in self.group.root.inputs[3:]]
         factor = _exponent_factor(op)
         if not _defers_scale(op):

@@ -13,7 +13,7 @@ from glassrt.compiler.codegen.hardware import Hardware
 from glassrt.compiler.codegen.source import BEFORE_WAIT, Code
 from glassrt.compiler.codegen.template import Sizes, Template, size_at
 from glassrt.compiler.codegen.triton.types import register_type
-from glassrt.compiler.codegen.writer import KernelWriter
+from glassrt.compiler.codegen.triton.writer import TritonWriter
 from glassrt.compiler.fusion import Group
 from glassrt.compiler.fusion.precision import Precision
 from glassrt.compiler.templates.contraction_tactics import (
@@ -153,7 +153,7 @@ class ContractionTemplate(Template):
         lead = 0 if problem.m == 1 and self.b.array is not None else 2
         return [*tiles[:lead], *vectors[:2], *tiles[lead:4], *vectors[2:], *tiles[4:]]
 
-    def write(self, kernel: KernelWriter, tactic: ContractionTactic | VectorTactic) -> None:
+    def write(self, kernel: TritonWriter, tactic: ContractionTactic | VectorTactic) -> None:
         if isinstance(tactic, VectorTactic):
             write_matrix_vector(kernel, self.group, tactic, self.dtype)
             return
@@ -167,7 +167,7 @@ class ContractionTemplate(Template):
             self._write_tile(kernel, tactic, *kernel.programs(*counts))
 
     def _write_tile(
-        self, kernel: KernelWriter, tactic: ContractionTactic, batch: Dim, block: Dim, *rest: Dim
+        self, kernel: TritonWriter, tactic: ContractionTactic, batch: Dim, block: Dim, *rest: Dim
     ) -> None:
         p = self.sizes
         batch = kernel.bounded("batch", batch, p.batch) if p.batch != 1 else 0
@@ -176,13 +176,13 @@ class ContractionTemplate(Template):
             for strip in strips:
                 self.epilogue(kernel, tactic, strip, self.group.stores)
 
-    def new_total(self, kernel: KernelWriter, number: int, rows: int, columns: int) -> str:
+    def new_total(self, kernel: TritonWriter, number: int, rows: int, columns: int) -> str:
         name = f"total{number or ''}"
         kernel.line(f"{name} = tl.zeros([{rows}, {columns}], {register_type(self.sum_type)})")
         return name
 
     def add_product(
-        self, kernel: KernelWriter, total: str, left: str, right: str, depth: int = SHORT_SUM
+        self, kernel: TritonWriter, total: str, left: str, right: str, depth: int = SHORT_SUM
     ) -> None:
         mode = self.precision.mode_of(self.group.root)
         code = added_product(total, left, right, depth, mode, self.dtype, self.hardware)
@@ -191,7 +191,7 @@ class ContractionTemplate(Template):
     @contextlib.contextmanager
     def product_tile(
         self,
-        kernel: KernelWriter,
+        kernel: TritonWriter,
         tactic: ContractionTactic,
         batch: Dim,
         m: Dim,
@@ -236,7 +236,7 @@ class ContractionTemplate(Template):
             yield self._halves(kernel, tactic, *strips) if tactic.halves else strips
 
     def _halves(
-        self, kernel: KernelWriter, tactic: ContractionTactic, whole: Accumulator
+        self, kernel: TritonWriter, tactic: ContractionTactic, whole: Accumulator
     ) -> list[Accumulator]:
         width = whole.width // 2
         pairs = f"tl.reshape({whole.total}, [{tactic.m}, 2, {width}])"
@@ -251,7 +251,7 @@ class ContractionTemplate(Template):
 
     def epilogue(
         self,
-        kernel: KernelWriter,
+        kernel: TritonWriter,
         tactic: ContractionTactic,
         strip: Accumulator,
         stores: Sequence[Value],
@@ -283,7 +283,7 @@ class ContractionTemplate(Template):
                 kernel.line(f"{target}.store({place}, {tile})")
 
     def positions_along_k(
-        self, kernel: KernelWriter, block: Dim, tactic: ContractionTactic, length: Dim, axis: int
+        self, kernel: TritonWriter, block: Dim, tactic: ContractionTactic, length: Dim, axis: int
     ) -> tuple[Dim, Within]:
         name = kernel.fresh("k")
         if sym.modulo(length, tactic.k * tactic.splits) == 0:
@@ -295,7 +295,7 @@ class ContractionTemplate(Template):
 
     def _operand(
         self,
-        kernel: KernelWriter,
+        kernel: TritonWriter,
         tactic: ContractionTactic,
         side: int,
         strip: Accumulator,
@@ -322,7 +322,7 @@ class ContractionTemplate(Template):
         shape = (tactic.k, width) if side else (width, tactic.k)
         return operand_tile(kernel, element, self.dtype, shape, inside)
 
-    def _prefetch_weights(self, kernel: KernelWriter) -> None:
+    def _prefetch_weights(self, kernel: TritonWriter) -> None:
         """Start the weights on their way from memory while the previous kernel still runs."""
         if self.b.array is None or self.b.size == 1 or not self.hardware.dependent_launch:
             return

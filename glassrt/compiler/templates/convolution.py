@@ -10,7 +10,7 @@ from functools import cached_property
 
 from glassrt import symbolic as sym
 from glassrt.compiler.codegen.template import Sizes, size_at
-from glassrt.compiler.codegen.writer import KernelWriter
+from glassrt.compiler.codegen.triton.writer import TritonWriter
 from glassrt.compiler.templates.contraction import Accumulator, ContractionTemplate, Segment
 from glassrt.compiler.templates.contraction_tactics import ContractionTactic, Problem
 from glassrt.compiler.templates.filler import sums_without_filler
@@ -77,7 +77,7 @@ class ConvolutionTemplate(ContractionTemplate):
         plain = (op.groups, op.strides[0], op.dilations[0]) == (1, 1, 1) and len(op.strides) > 1
         return plain and isinstance(reach, int) and reach > 1 and not on_device(*self.group.shape)
 
-    def write(self, kernel: KernelWriter, tactic: ContractionTactic | VectorTactic) -> None:
+    def write(self, kernel: TritonWriter, tactic: ContractionTactic | VectorTactic) -> None:
         if isinstance(tactic, PlaneTactic):
             self._write_planes(kernel, tactic)
         elif self.moments is None:
@@ -86,7 +86,7 @@ class ConvolutionTemplate(ContractionTemplate):
             assert isinstance(tactic, ContractionTactic)
             self._write_image_by_image(kernel, tactic)
 
-    def _write_image_by_image(self, kernel: KernelWriter, tactic: ContractionTactic) -> None:
+    def _write_image_by_image(self, kernel: TritonWriter, tactic: ContractionTactic) -> None:
         """Each image has moments of its own, so no tile may span two."""
         images, pixels = self.group.shape[0], sym.product(self.group.shape[1:-1])
         blocks, columns = sym.ceildiv(pixels, tactic.m), sym.ceildiv(self.sizes.n, tactic.n)
@@ -102,7 +102,7 @@ class ConvolutionTemplate(ContractionTemplate):
             for strip in strips:
                 self._finish(kernel, loads_only, strip, Within(pixel, 0, pixels), share)
 
-    def _write_planes(self, kernel: KernelWriter, tactic: PlaneTactic) -> None:
+    def _write_planes(self, kernel: TritonWriter, tactic: PlaneTactic) -> None:
         """A program walks through a stack of planes, keeping the same pixels of each.
 
         With few filters, loads are what a convolution waits for. Here each tile of the input is
@@ -142,7 +142,7 @@ class ConvolutionTemplate(ContractionTemplate):
 
     def _add_plane(
         self,
-        kernel: KernelWriter,
+        kernel: TritonWriter,
         tactic: PlaneTactic,
         segment: Segment,
         pixel: Index,
@@ -171,7 +171,7 @@ class ConvolutionTemplate(ContractionTemplate):
 
     def epilogue(
         self,
-        kernel: KernelWriter,
+        kernel: TritonWriter,
         tactic: ContractionTactic,
         strip: Accumulator,
         stores: Sequence[Value],
@@ -180,13 +180,13 @@ class ConvolutionTemplate(ContractionTemplate):
             strip = strip._replace(total=sums_without_filler(kernel, self, strip, tactic.warps))
         super().epilogue(kernel, tactic, strip, stores)
 
-    def _require_slots(self, kernel: KernelWriter, share: Share) -> None:
+    def _require_slots(self, kernel: TritonWriter, share: Share) -> None:
         if self.moments is not None:
             kernel.guard.append(self.moments.shape[1] - share.slots)
 
     def _finish(
         self,
-        kernel: KernelWriter,
+        kernel: TritonWriter,
         tactic: ContractionTactic,
         tile: Accumulator,
         real_pixel: Within,

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from glassrt import symbolic as sym
 from glassrt.compiler.codegen.source import Code
-from glassrt.compiler.codegen.writer import KernelWriter
+from glassrt.compiler.codegen.triton.writer import TritonWriter
 from glassrt.compiler.templates.contraction import Accumulator, ContractionTemplate
 from glassrt.ir.ops.linear import Conv, is_finite
 from glassrt.support import dtypes
@@ -22,7 +22,7 @@ _TERMS_PER_THREAD = 4
 
 
 def sums_without_filler(
-    kernel: KernelWriter, template: ContractionTemplate, strip: Accumulator, warps: int
+    kernel: TritonWriter, template: ContractionTemplate, strip: Accumulator, warps: int
 ) -> str:
     """The name of a variable that takes the place of `strip.total`."""
     total, name = kernel.fresh("real_total"), kernel.fresh("spoiled")
@@ -51,7 +51,7 @@ def sums_without_filler(
 
 
 def _real_sums(
-    kernel: KernelWriter, template: ContractionTemplate, strip: Accumulator, pixel: Dim, warps: int
+    kernel: TritonWriter, template: ContractionTemplate, strip: Accumulator, pixel: Dim, warps: int
 ) -> str:
     op, x, w, sizes = template.op, template.a, template.b, template.sizes
     assert isinstance(op, Conv)

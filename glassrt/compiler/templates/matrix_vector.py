@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from glassrt import symbolic as sym
 from glassrt.compiler.codegen.hardware import Hardware
 from glassrt.compiler.codegen.template import Tactic, power_of_two_above
-from glassrt.compiler.codegen.writer import KernelWriter
+from glassrt.compiler.codegen.triton.writer import TritonWriter
 from glassrt.compiler.fusion import Group
 from glassrt.ir.ops.linear import Contraction, NormedMatMul
 from glassrt.ir.reader import Element
@@ -47,7 +47,7 @@ def vector_tactics(n: int, k: int, hardware: Hardware) -> list[VectorTactic]:
 
 
 def write_matrix_vector(
-    kernel: KernelWriter, group: Group, tactic: VectorTactic, operand_type: DType
+    kernel: TritonWriter, group: Group, tactic: VectorTactic, operand_type: DType
 ) -> None:
     op, (a, b) = group.root.op, group.root.inputs
     assert isinstance(op, Contraction)
@@ -88,7 +88,7 @@ def write_matrix_vector(
     kernel.store_members(group.stores, batch, m, n)
 
 
-def _normalize(kernel: KernelWriter, op: NormedMatMul, inside: Within) -> None:
+def _normalize(kernel: TritonWriter, op: NormedMatMul, inside: Within) -> None:
     """Centres the vector. Its gain can wait until after the sum."""
     length = inside.high
     if op.center:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from glassrt import symbolic as sym
 from glassrt.compiler.codegen.template import Sizes, Tactic, Template, power_of_two_above, size_at
-from glassrt.compiler.codegen.writer import KernelWriter
+from glassrt.compiler.codegen.triton.writer import TritonWriter
 from glassrt.ir import Value
 from glassrt.ir.ops.moments import PIXELS_PER_SLOT
 from glassrt.ir.reader import Element
@@ -26,7 +26,7 @@ class Share(NamedTuple):
 
 
 def write_moments(
-    kernel: KernelWriter,
+    kernel: TritonWriter,
     moments: Value,
     tile: Element,
     real_pixel: Within,
@@ -76,7 +76,7 @@ class MomentsTemplate(Template):
         choices = ((32, 4), (32, 2), (64, 4), (16, 1), (64, 8), (16, 2))
         return list(dict.fromkeys(MomentsTactic(min(n, most), warps=w) for n, w in choices))
 
-    def write(self, kernel: KernelWriter, tactic: MomentsTactic) -> None:
+    def write(self, kernel: TritonWriter, tactic: MomentsTactic) -> None:
         moments, (x,) = self.group.root.output, self.group.root.inputs
         images, slots, _, channels = moments.shape
         pixels = sym.product(x.shape[1:-1])

@@ -10,7 +10,8 @@ import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
-from glassrt.compiler.codegen.writer import KernelWriter, Scratch
+from glassrt.compiler.codegen.triton.writer import TritonWriter
+from glassrt.compiler.codegen.writer import Scratch
 from glassrt.plan.plan import COUNTER_SLOTS
 from glassrt.support import dtypes
 
@@ -18,7 +19,7 @@ from glassrt.support import dtypes
 class PartialResults:
     def __init__(
         self,
-        kernel: KernelWriter,
+        kernel: TritonWriter,
         count: int,
         shapes: Mapping[str, tuple[int, ...]],
         dtype: dtypes.DType = dtypes.FLOAT32,

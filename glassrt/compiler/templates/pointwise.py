@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from glassrt import symbolic as sym
 from glassrt.compiler.codegen.template import Sizes, Tactic, Template, power_of_two_above, size_at
-from glassrt.compiler.codegen.writer import KernelWriter
+from glassrt.compiler.codegen.triton.writer import TritonWriter
 from glassrt.ir.ops.reductions import UnrolledReduce
 from glassrt.ir.ops.views import Transpose
 from glassrt.symbolic.indexing import unravel
@@ -68,7 +68,7 @@ class PointwiseTemplate(Template):
         ]
         return tiled[:1] + flat[:1] + tiled[1:] + flat[1:]
 
-    def write(self, kernel: KernelWriter, tactic: PointwiseTactic) -> None:
+    def write(self, kernel: TritonWriter, tactic: PointwiseTactic) -> None:
         outer, inner = self.group.shape[: tactic.split], self.group.shape[tactic.split :]
         height, width = sym.product(outer), sym.product(inner)
         if tactic.split:

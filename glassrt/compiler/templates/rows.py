@@ -13,7 +13,7 @@ from functools import partial
 from glassrt import symbolic as sym
 from glassrt.compiler.codegen.template import Sizes, Tactic, Template, power_of_two_above, size_at
 from glassrt.compiler.codegen.triton.types import register_type
-from glassrt.compiler.codegen.writer import KernelWriter
+from glassrt.compiler.codegen.triton.writer import TritonWriter
 from glassrt.ir import Role, Value
 from glassrt.ir.ops.reductions import COMBINERS, Normalize, Reduce, Scan, Softmax, identity_of
 from glassrt.ir.reader import Element
@@ -74,12 +74,12 @@ class RowTemplate(Template):
                 found.append(RowTactic(height, columns, warps=warps))
         return list(dict.fromkeys(found)) or [RowTactic(1, columns)]
 
-    def write(self, kernel: KernelWriter, tactic: RowTactic) -> None:
+    def write(self, kernel: TritonWriter, tactic: RowTactic) -> None:
         _RowWriter(self, kernel, tactic).write()
 
 
 class _RowWriter:
-    def __init__(self, template: RowTemplate, kernel: KernelWriter, tactic: RowTactic) -> None:
+    def __init__(self, template: RowTemplate, kernel: TritonWriter, tactic: RowTactic) -> None:
         self.group, self.kernel, self.tactic = template.group, kernel, tactic
         self.across, self.along = template.extents()
         self.length = sym.product(self.along)

@@ -20,7 +20,7 @@ from glassrt.compiler.codegen.template import (
     size_at,
 )
 from glassrt.compiler.codegen.triton.types import register_type
-from glassrt.compiler.codegen.writer import KernelWriter
+from glassrt.compiler.codegen.triton.writer import TritonWriter
 from glassrt.ir.ops.sampling import Sample, behind_views, lies_in_planes
 from glassrt.ir.ops.views import Transpose
 from glassrt.ir.reader import Element
@@ -86,7 +86,7 @@ class SampleTemplate(Template):
             found.append(SampleTactic(rows, columns, points, warps=warps))
         return list(dict.fromkeys(found))
 
-    def write(self, kernel: KernelWriter, tactic: SampleTactic) -> None:
+    def write(self, kernel: TritonWriter, tactic: SampleTactic) -> None:
         batch, queries, heads, channels = self.group.shape
         count = batch * queries
         block, head, part = kernel.programs(
@@ -124,12 +124,12 @@ class SampleTemplate(Template):
             total = Element(total.code, total.dtype, 0b11)
         self._store(kernel, total, query)
 
-    def _store(self, kernel: KernelWriter, total: Element, query: Dim) -> None:
+    def _store(self, kernel: TritonWriter, total: Element, query: Dim) -> None:
         kernel.providers[self.group.root.output] = lambda: total
         kernel.store_members(self.group.stores, query, *kernel.position[2:])
 
     def _sum_over_points(
-        self, kernel: KernelWriter, tactic: SampleTactic, index: Index, own_point: Dim
+        self, kernel: TritonWriter, tactic: SampleTactic, index: Index, own_point: Dim
     ) -> Element:
         node, total, first = self.group.root, None, 0
         dtype = dtypes.compute_type(node.output.dtype)

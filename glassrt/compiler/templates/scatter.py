@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from glassrt import symbolic as sym
 from glassrt.compiler.codegen.template import Sizes, Template
-from glassrt.compiler.codegen.writer import KernelWriter
+from glassrt.compiler.codegen.triton.writer import TritonWriter
 from glassrt.compiler.templates.pointwise import PointwiseTactic
 from glassrt.ir.ops.indexing import read_positions
 from glassrt.ir.ops.scatter import Scatter, ScatterFold
@@ -23,7 +23,7 @@ class ScatterTemplate(Template):
     def tactics(self, sizes: Sizes) -> list[PointwiseTactic]:
         return [PointwiseTactic(512)]
 
-    def write(self, kernel: KernelWriter, tactic: PointwiseTactic) -> None:
+    def write(self, kernel: TritonWriter, tactic: PointwiseTactic) -> None:
         node = self.group.root
         assert isinstance(node.op, Scatter)
         x, updates, *indices = node.inputs
@@ -53,7 +53,7 @@ class ScatterFoldTemplate(ScatterTemplate):
     def tactics(self, sizes: Sizes) -> list[PointwiseTactic]:
         return [PointwiseTactic(128)]
 
-    def write(self, kernel: KernelWriter, tactic: PointwiseTactic) -> None:
+    def write(self, kernel: TritonWriter, tactic: PointwiseTactic) -> None:
         node = self.group.root
         assert isinstance(node.op, ScatterFold)
         x, updates, rows, order = node.inputs
@@ -96,7 +96,7 @@ class ScatterFoldTemplate(ScatterTemplate):
 class WriteRowTemplate(ScatterTemplate):
     name = "write_row"
 
-    def write(self, kernel: KernelWriter, tactic: PointwiseTactic) -> None:
+    def write(self, kernel: TritonWriter, tactic: PointwiseTactic) -> None:
         log, x, number = self.group.root.inputs
         (block,) = kernel.programs(sym.ceildiv(x.size, tactic.columns))
         item = kernel.tile("item", block, tactic.columns, x.size, axis=0, rank=1)

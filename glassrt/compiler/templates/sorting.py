@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from glassrt import symbolic as sym
 from glassrt.compiler.codegen.template import Sizes, Tactic, Template, power_of_two_above, size_at
-from glassrt.compiler.codegen.writer import KernelWriter
+from glassrt.compiler.codegen.triton.writer import TritonWriter
 from glassrt.ir.ops.sorting import MergeRuns
 from glassrt.ir.reader import Element
 from glassrt.support import dtypes
@@ -49,7 +49,7 @@ class SortTemplate(Template):
         keys = max(64, power_of_two_above(min(share, size_at(length, sizes), _AREA // runs)))
         return [SortTactic(keys, runs, warps=8 if keys * runs > 1024 else 4)]
 
-    def write(self, kernel: KernelWriter, tactic: SortTactic) -> None:
+    def write(self, kernel: TritonWriter, tactic: SortTactic) -> None:
         node, op = self.group.root, self.op
         keys, *positions = node.inputs
         rows, length = keys.shape
@@ -84,7 +84,7 @@ class SortTemplate(Template):
             kernel.store(result, (row, at), element, row, item, at)
 
     def _count_earlier(
-        self, kernel: KernelWriter, key: Element, row: Dim, item: Dim, start: Dim, real: Within
+        self, kernel: TritonWriter, key: Element, row: Dim, item: Dim, start: Dim, real: Within
     ) -> Element:
         """How many keys of the run from `start` come before `key`, by binary search."""
         keys = self.group.root.inputs[0]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from glassrt import symbolic as sym
 from glassrt.compiler.codegen.template import Sizes, Template
-from glassrt.compiler.codegen.writer import KernelWriter
+from glassrt.compiler.codegen.triton.writer import TritonWriter
 from glassrt.compiler.templates.pointwise import PointwiseTactic
 from glassrt.ir.ops.suppression import Suppress
 from glassrt.support import dtypes
@@ -85,7 +85,7 @@ class SuppressTemplate(Template):
     def tactics(self, sizes: Sizes) -> list[PointwiseTactic]:
         return [PointwiseTactic(256)]
 
-    def write(self, kernel: KernelWriter, tactic: PointwiseTactic) -> None:
+    def write(self, kernel: TritonWriter, tactic: PointwiseTactic) -> None:
         node = self.group.root
         assert isinstance(node.op, Suppress)
         corners, counts, threshold = node.inputs

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from glassrt.compiler.codegen.hardware import Hardware
-from glassrt.compiler.codegen.writer import KernelWriter
+from glassrt.compiler.codegen.triton.writer import TritonWriter
 from glassrt.ir.reader import Element
 from glassrt.support import dtypes
 from glassrt.support.dtypes import DType
@@ -19,7 +19,7 @@ def sums_in_two_stages(dtype: DType, hardware: Hardware) -> bool:
 
 
 def operand_tile(
-    kernel: KernelWriter, element: Element, dtype: DType, shape: tuple[int, int], *inside: Within
+    kernel: TritonWriter, element: Element, dtype: DType, shape: tuple[int, int], *inside: Within
 ) -> str:
     """An operand of tl.dot, zero outside its matrix."""
     return kernel.filled(kernel.call("convert", dtype, kernel.masked(element, 0, *inside)), *shape)

@@ -14,7 +14,7 @@ from functools import partial
 
 from glassrt import symbolic as sym
 from glassrt.compiler.codegen.template import Sizes, Tactic, power_of_two_above, size_at
-from glassrt.compiler.codegen.writer import KernelWriter
+from glassrt.compiler.codegen.triton.writer import TritonWriter
 from glassrt.compiler.fusion import Group
 from glassrt.compiler.templates.pointwise import PointwiseTactic, PointwiseTemplate
 from glassrt.ir import Value
@@ -93,7 +93,7 @@ class WindowTemplate(PointwiseTemplate):
         """Strips take several times as long to write."""
         return next(tactic for tactic in tactics if isinstance(tactic, PointwiseTactic))
 
-    def write(self, kernel: KernelWriter, tactic: PointwiseTactic | StripTactic) -> None:
+    def write(self, kernel: TritonWriter, tactic: PointwiseTactic | StripTactic) -> None:
         if isinstance(tactic, PointwiseTactic):
             super().write(kernel, tactic)
             return
@@ -125,7 +125,7 @@ class WindowTemplate(PointwiseTemplate):
             kernel.store_members(self.group.stores, row, column)
 
 
-def _fold(kernel: KernelWriter, value: Value, pixels: list[Index]) -> list[Element]:
+def _fold(kernel: TritonWriter, value: Value, pixels: list[Index]) -> list[Element]:
     """The value at each pixel. Taking the windows line by line keeps few loads in registers."""
     op, (x,) = value.op, value.inputs
     assert isinstance(op, UnrolledReduce)

@@ -30,12 +30,8 @@ class Bitcast(Pointwise):
         return x.astype(self.source, copy=False).view(self.dtype)
 
     def element(self, reader: Reader, node: Node, index: Index) -> Element:
-        # Half types arrive, and must leave, as float32.
-        code = "{0}" + (f".to({_register(self.source)})" if self.source in dtypes.HALVES else "")
-        code += f".to({_register(self.dtype)}, bitcast=True)"
-        if self.dtype in dtypes.HALVES:
-            code += ".to(tl.float32)"
-        return reader.compute(code, self.dtype, reader.read(node.inputs[0], index))
+        x = reader.call("convert", self.source, reader.read(node.inputs[0], index))
+        return reader.call("bitcast", self.dtype, x)
 
     def simplify(self, x: Value) -> Value | None:
         if isinstance(x.op, Bitcast):
@@ -53,7 +49,3 @@ def bitcast(x: Value, dtype: DType) -> Value:
     if x.dtype == dtypes.BOOL:
         return bitcast(cast(x, dtypes.UINT8), dtype)
     return apply(Bitcast(x.dtype, dtype), x)
-
-
-def _register(dtype: DType) -> str:
-    return "tl.uint8" if dtypes.is_narrow(dtype) else f"tl.{dtype.name}"

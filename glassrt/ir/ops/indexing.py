@@ -116,8 +116,7 @@ def read_positions(
     for tensor, size in zip(indices, sizes):
         position = reader.call("cast", dtypes.INT64, reader.read(tensor, index))
         if strict:
-            wrapped = "tl.where({0} < 0, {0} + {1}, {0})"
-            position = reader.compute(wrapped, dtypes.INT64, position, reader.integer(size))
+            position = reader.call("count_from_end", dtypes.INT64, position, reader.integer(size))
         found.append(reader.as_index(position, size))
     here = reader.holds(*found)
     if strict and here:

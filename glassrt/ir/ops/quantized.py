@@ -24,15 +24,6 @@ from glassrt.symbolic.indexing import Index, project
 
 LARGEST = {dtypes.INT8: 127.0, dtypes.FLOAT8: 448.0}
 
-# Adding 1.5 * 2**23 leaves the rounded integer in the low bits, faster than a conversion would.
-_ROUNDED = "(tl.minimum(tl.maximum({0}, {1}), {2}) + 12582912.0).to(tl.int32, bitcast=True)"
-_TO_FLOAT8 = "{0}.to(tl.float8e4nv).to(tl.uint8, bitcast=True)"
-# Moved into a float16's fields, the code is 2**-8 times its value. This works on every GPU.
-FROM_FLOAT8 = (
-    'tl.where(({0} & 127) == 127, float("nan"), 256.0 * (({0}.to(tl.int8, bitcast=True)'
-    ".to(tl.int16) << 7) & -16385).to(tl.float16, bitcast=True).to(tl.float32))"
-)
-
 
 @dataclass(frozen=True)
 class Scaling(Pointwise):
@@ -72,18 +63,16 @@ class Quantize(Scaling):
         x, scale = (self._operand(reader, node, index, position) for position in range(2))
         steps = reader.call("mul" if self.inverse else "div", dtypes.FLOAT32, x, scale)
         if self.dtype == dtypes.FLOAT8:
-            return reader.compute(_TO_FLOAT8, self.dtype, steps)
+            return reader.call("to_float8", self.dtype, steps)
         if self.inverse and self.dtype == dtypes.INT8:
-            return reader.compute("round_to_int8({0})", self.dtype, steps)
+            return reader.call("round_to_int8", self.dtype, steps)
         ends = (dtypes.lowest(self.dtype), dtypes.highest(self.dtype))
         limits = [reader.literal(end, dtypes.FLOAT32) for end in ends]
-        narrowed = f".to(tl.{self.dtype.name})"
         if node.inputs[2].scalar == 0:
-            return reader.compute(_ROUNDED + narrowed, self.dtype, steps, *limits)
+            return reader.call("round_clamped", self.dtype, steps, *limits)
         zero = self._operand(reader, node, index, 2)
         limits = [reader.call("sub", dtypes.FLOAT32, limit, zero) for limit in limits]
-        code = f"({_ROUNDED} + {{3}}.to(tl.int32)){narrowed}"
-        return reader.compute(code, self.dtype, steps, *limits, zero)
+        return reader.call("round_clamped_plus", self.dtype, steps, *limits, zero)
 
 
 @dataclass(frozen=True)
@@ -99,7 +88,7 @@ class Dequantize(Scaling):
     def element(self, reader: Reader, node: Node, index: Index) -> Element:
         x, scale = (self._operand(reader, node, index, position) for position in range(2))
         if x.dtype == dtypes.FLOAT8:
-            steps = reader.compute(FROM_FLOAT8, dtypes.FLOAT32, x)
+            steps = reader.call("from_float8", dtypes.FLOAT32, x)
         else:
             steps = reader.call("convert", dtypes.FLOAT32, x)
         if node.inputs[2].scalar != 0:
