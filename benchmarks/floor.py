@@ -3,8 +3,9 @@
 from glassrt.compiler.frontend.importer import import_model
 from glassrt.compiler.frontend.model_file import read_model
 from glassrt.compiler.passes.attention import recover_attention
+from glassrt.ir.ops.attention import Attention
 from glassrt.ir.ops.indexing import Gather
-from glassrt.ir.ops.linear import Attention, Contraction
+from glassrt.ir.ops.linear import Contraction
 from glassrt.plan.options import BuildOptions
 
 

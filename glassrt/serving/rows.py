@@ -14,11 +14,12 @@ from glassrt import symbolic as sym
 from glassrt.ir import Graph, Node, Op, Value
 from glassrt.ir.ops import views
 from glassrt.ir.ops.assemble import Concat, Pad
+from glassrt.ir.ops.attention import Attention
 from glassrt.ir.ops.control import If, While
 from glassrt.ir.ops.effects import Check, DefineDim
 from glassrt.ir.ops.elementwise import Copy, Pointwise
 from glassrt.ir.ops.indexing import Gather
-from glassrt.ir.ops.linear import Attention, Conv, MatMul
+from glassrt.ir.ops.linear import Conv, MatMul
 from glassrt.ir.ops.loops import WriteRow
 from glassrt.ir.ops.reductions import RowOp
 from glassrt.ir.ops.sampling import Sample

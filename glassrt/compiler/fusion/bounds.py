@@ -10,9 +10,10 @@ import numpy as np
 from glassrt import symbolic as sym
 from glassrt.ir import Graph, Value
 from glassrt.ir.ops.assemble import Concat, Pad
+from glassrt.ir.ops.attention import Attention
 from glassrt.ir.ops.elementwise import Cast, Copy, is_function
 from glassrt.ir.ops.indexing import Gather
-from glassrt.ir.ops.linear import Attention, Contraction, NormedMatMul
+from glassrt.ir.ops.linear import Contraction, NormedMatMul
 from glassrt.ir.ops.reductions import Normalize, Reduce, Softmax
 from glassrt.ir.ops.views import View
 from glassrt.support import dtypes

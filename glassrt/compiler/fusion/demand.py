@@ -11,12 +11,14 @@ from glassrt.compiler.fusion.ranges import matrix_operands
 from glassrt.ir import Graph, Node, Role, Value
 from glassrt.ir.functions import FUNCTIONS
 from glassrt.ir.ops.assemble import Concat, Pad
+from glassrt.ir.ops.attention import seldom_reads_masks
 from glassrt.ir.ops.control import Control
 from glassrt.ir.ops.elementwise import Copy, Elementwise, unwidened
 from glassrt.ir.ops.linear import Contraction, Conv
 from glassrt.ir.ops.reductions import UnrolledReduce
 from glassrt.ir.ops.sampling import Sample
 from glassrt.ir.ops.views import Reshape, Windows
+from glassrt.support import dtypes
 
 # Costs are in the unit of FUNCTIONS, with 1 for a load.
 _CHEAP_TO_REPEAT = 3
@@ -32,6 +34,7 @@ class Demand:
     repeats: float = 1  # the most times that one reader reads each element
     from_memory: bool = False  # some reader needs a buffer, or reads it in a hot loop
     as_mask: bool = False  # attention reads it in its inner loop
+    seldom: bool = False  # goes into a mask or a span of an attention that skips keys
     captured: bool = False  # a subgraph takes its very buffer
     by_piece: bool = False  # a concat, whose readers take each piece from where it lies
 
@@ -49,11 +52,14 @@ def demands(graph: Graph) -> dict[Value, Demand]:
             if node.op.role is Role.ANCHOR and value not in matrix_operands(node):
                 growth = 1  # attention reads each element of its (broadcast) masks once
                 demand.as_mask = True
+                demand.seldom |= seldom_reads_masks(node)
             if onward.by_piece:
                 growth = 1
             if isinstance(node.op, Sample):
                 growth = 1  # a point's channels share its coordinates and its weight
             demand.as_mask |= onward.as_mask
+            feeds_mask = node.op.role is Role.POINTWISE and not dtypes.is_float(value.dtype)
+            demand.seldom |= found[node.output].seldom and (passes_on or feeds_mask)
             demand.repeats = max(demand.repeats, onward.repeats * growth)
             demand.from_memory |= onward.from_memory or _reads_from_memory(node, value)
             demand.captured |= isinstance(node.op, Control)
@@ -87,6 +93,8 @@ def needs_own_kernel(node: Node, cost: int, demand: Demand) -> bool:
         return isinstance(node.op, Pad) and cost > _LARGEST_INLINED
     if _is_free(node) or demand.by_piece:
         return demand.captured
+    if demand.seldom and not demand.from_memory:
+        return cost > _LARGEST_INLINED and node.output.shape[-1:] != (1,)  # a span is read once
     return (
         demand.from_memory
         or cost > _LARGEST_INLINED

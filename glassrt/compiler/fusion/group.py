@@ -9,7 +9,8 @@ from functools import cached_property
 from glassrt import symbolic as sym
 from glassrt.compiler.fusion.precision import Precision
 from glassrt.ir import Graph, Node, Role, Value
-from glassrt.support.dtypes import DType
+from glassrt.ir.ops.attention import Attention
+from glassrt.support.dtypes import DType, is_float
 from glassrt.symbolic import Expr, Shape, Source
 from glassrt.symbolic.indexing import Index
 
@@ -65,7 +66,10 @@ class Group:
     @property
     def title(self) -> str:
         """Its ops, for people: conv+add+maximum."""
-        names = [n.op.name for n in self.nodes if n.op.role not in (Role.VIEW, Role.LEAF)]
+        nodes = self.nodes
+        if isinstance(self.root.op, Attention):  # the positions behind a mask would crowd it out
+            nodes = [n for n in nodes if n.output in self.members or is_float(n.output.dtype)]
+        names = [n.op.name for n in nodes if n.op.role not in (Role.VIEW, Role.LEAF)]
         distinct = [name for name in dict.fromkeys(names) if name != "copy"] or ["copy"]
         return "+".join(distinct[:6]) + ("+..." if len(distinct) > 6 else "")
 

@@ -23,7 +23,7 @@ from glassrt.ir.ops.elementwise import Copy, Pointwise
 from glassrt.ir.ops.linear import Contraction, Conv
 from glassrt.ir.ops.moments import PartialMoments
 from glassrt.ir.ops.quantized import holds_8_bits
-from glassrt.ir.ops.reductions import RowOp
+from glassrt.ir.ops.reductions import RowOp, Softmax
 from glassrt.ir.ops.views import Input, Transpose, View
 from glassrt.plan.precisions import ALL_FP32, Precisions
 from glassrt.symbolic import Source, Symbol, symbols_in
@@ -173,6 +173,8 @@ class _Grouper:
                     self.defined_by.setdefault(symbol, group.number)
 
     def _add(self, group: Group, value: Value, index: Index) -> None:
+        if isinstance(value.op, Softmax) and value.op.unfused:
+            group.stopped.append(f"attention is not fused: {value.op.unfused}")
         group.members[value] = index
         self.group_of[value] = group
         self.latest[value] = group.number

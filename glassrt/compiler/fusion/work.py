@@ -8,9 +8,10 @@ from glassrt import symbolic as sym
 from glassrt.compiler.fusion.group import Group, Schedule
 from glassrt.ir import Graph, Node, Role, Value
 from glassrt.ir.ops.assemble import Concat, Pad
+from glassrt.ir.ops.attention import Attention, visible_share
 from glassrt.ir.ops.elementwise import Copy, Pointwise
 from glassrt.ir.ops.indexing import Gather
-from glassrt.ir.ops.linear import Attention, Contraction, Conv
+from glassrt.ir.ops.linear import Contraction, Conv
 from glassrt.ir.ops.reductions import RowOp
 from glassrt.ir.ops.sampling import Sample, lies_in_planes
 from glassrt.ir.ops.views import Reshape, Slice, Windows
@@ -45,7 +46,7 @@ def _multiply_adds(node: Node) -> int:
         return _typical(product.batch * product.m * product.n * product.k)
     if isinstance(node.op, Attention):
         q, k = node.inputs[:2]
-        return _typical(k.shape[-2] * (q.size + node.output.size))
+        return round(_typical(k.shape[-2] * (q.size + node.output.size)) * visible_share(node))
     return 0
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 
 from glassrt.compiler.passes.attention import recover_attention
+from glassrt.compiler.passes.attention_spans import find_spans
 from glassrt.compiler.passes.channels_last import sink_transposes
 from glassrt.compiler.passes.explicit_quantization import use_explicit_quantization
 from glassrt.compiler.passes.fold_into_weights import fold_into_weights
@@ -43,7 +44,8 @@ def simplify(graph: Graph, precisions: Precisions) -> Graph:
 def specialize(graph: Graph, precisions: Precisions) -> Graph:
     """Those that suit it to the precisions and the kernel templates."""
     check_overrides(graph, precisions)
-    return _run(graph, partial(quantize, precisions=precisions), legalize, give_results_buffers)
+    quantized = partial(quantize, precisions=precisions)
+    return _run(graph, quantized, find_spans, legalize, give_results_buffers)
 
 
 @new_allowance()

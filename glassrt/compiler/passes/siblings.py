@@ -13,8 +13,9 @@ from glassrt.compiler.passes.rewrite import Rewriter, rewrite
 from glassrt.ir import Graph, Role, Value, ops
 from glassrt.ir.apply import apply
 from glassrt.ir.graph import ancestors
+from glassrt.ir.ops.attention import Attention
 from glassrt.ir.ops.elementwise import is_function
-from glassrt.ir.ops.linear import Attention, MatMul
+from glassrt.ir.ops.linear import MatMul
 from glassrt.plan.precisions import Precisions
 
 

@@ -19,8 +19,9 @@ from glassrt.compiler.templates.scatter import (
 from glassrt.compiler.templates.sorting import SortTemplate
 from glassrt.compiler.templates.suppression import SuppressTemplate
 from glassrt.compiler.templates.windows import WindowTemplate, slides_windows
+from glassrt.ir.ops.attention import Attention
 from glassrt.ir.ops.effects import Effect
-from glassrt.ir.ops.linear import Attention, Contraction, Conv
+from glassrt.ir.ops.linear import Contraction, Conv
 from glassrt.ir.ops.loops import WriteRow
 from glassrt.ir.ops.moments import PartialMoments
 from glassrt.ir.ops.sampling import Sample

@@ -4,41 +4,28 @@ from __future__ import annotations
 
 import contextlib
 import math
-from dataclasses import dataclass, replace
+from functools import cached_property
 
 from glassrt import symbolic as sym
-from glassrt.compiler.codegen.template import (
-    Sizes,
-    Tactic,
-    Template,
-    ceil_div,
-    power_of_two_above,
-    size_at,
-)
+from glassrt.compiler.codegen.template import Sizes, Template, power_of_two_above, size_at
 from glassrt.compiler.codegen.triton.types import register_type
 from glassrt.compiler.codegen.triton.writer import TritonWriter
+from glassrt.compiler.templates.attention_blocks import VisibleBlocks
+from glassrt.compiler.templates.attention_tactics import (
+    AttentionSizes,
+    AttentionTactic,
+    attention_tactics,
+)
 from glassrt.compiler.templates.partial_results import PartialResults
 from glassrt.compiler.templates.tensor_cores import dot_options, operand_tile, query_tile_bytes
-from glassrt.ir.ops.linear import Attention
+from glassrt.ir.ops.attention import Attention, Spans, heads_that_share
 from glassrt.ir.reader import Element
 from glassrt.support import dtypes
 from glassrt.symbolic import Dim
 from glassrt.symbolic.indexing import Index, Within, unravel
 
 _LOG2_E = math.log2(math.e)
-_MANY_KEYS = 1024
-_MOST_SPLITS = 16
-
-
-@dataclass(frozen=True)
-class AttentionTactic(Tactic):
-    queries: int
-    keys: int
-    splits: int = 1  # programs that share the keys
-
-    def __str__(self) -> str:
-        tile = f"tile {self.queries}x{self.keys}, {self.warps} warps, {self.stages} stages"
-        return tile + (f", split {self.splits}" if self.splits > 1 else "")
+_HEADS_IN_CACHE = 16  # whose keys L2 is taken to hold at once
 
 
 class AttentionTemplate(Template):
@@ -47,163 +34,192 @@ class AttentionTemplate(Template):
     def work(self) -> Dim:
         return super().work() * sym.upper_bound(self.group.root.inputs[1].shape[-2])
 
+    @cached_property
+    def sharing(self) -> int:
+        return math.gcd(*map(heads_that_share, self.group.root.inputs[1:3]))
+
     def tactics(self, sizes: Sizes) -> list[AttentionTactic]:
-        q, k, v = self.group.root.inputs[:3]
-        batch, queries, keys = (
-            size_at(dim, sizes) for dim in (sym.product(q.shape[:-2]), q.shape[-2], k.shape[-2])
+        node = self.group.root
+        q, k, v = node.inputs[:3]
+        dtype, mode = self.precision.operand_type(node), self.precision.mode_of(node)
+        problem = AttentionSizes(
+            heads=size_at(sym.product(q.shape[:-2]), sizes),
+            sharing=self.sharing,
+            queries=size_at(q.shape[-2], sizes),
+            keys=size_at(k.shape[-2], sizes),
+            itemsize=dtype.itemsize,
+            query_bytes=_padded(q.shape[-1]) * query_tile_bytes(mode, dtype, self.hardware),
+            key_bytes=(_padded(q.shape[-1]) + _padded(v.shape[-1])) * dtype.itemsize,
         )
-        dtype = self.precision.operand_type(self.group.root)
-        itemsize, mode = dtype.itemsize, self.precision.mode_of(self.group.root)
-        query_bytes = _padded(q.shape[-1]) * query_tile_bytes(mode, dtype, self.hardware)
-        row_bytes = (_padded(q.shape[-1]) + _padded(v.shape[-1])) * itemsize
-        most_queries, most_keys = (max(16, power_of_two_above(n)) for n in (queries, keys))
-
-        # Queries, keys, warps and stages. Few keys are read too briefly to fill large tiles.
-        long = [(64, 64, 4, 3), (64, 128, 4, 2), (128, 64, 8, 3), (128, 128, 8, 2), (128, 64, 4, 3)]
-        short = [(64, 32, 4, 3), (64, 64, 4, 2), (128, 32, 8, 3), (64, 32, 4, 2), (128, 32, 4, 3)]
-        small = [(16, 128, 4, 2), (32, 128, 4, 2), (16, 64, 4, 3), (16, 64, 2, 2), (16, 32, 1, 3)]
-        shapes = short + long if keys <= 256 else long + short
-        idle = batch * ceil_div(queries, 64) < self.hardware.multiprocessors // 2
-        if queries <= 32:
-            shapes = small + shapes
-        elif idle and keys <= 256:
-            shapes = small[:2] + long[:2] + shapes
-        found = []
-        for rows, columns, warps, stages in shapes + small:
-            rows, columns = min(rows, most_queries), min(columns, most_keys)
-            while (
-                columns > 16
-                and columns * row_bytes * stages * itemsize > self.hardware.shared_bytes
-            ):
-                columns //= 2
-            room = self.hardware.shared_bytes - columns * row_bytes * (stages - 1)
-            while rows > 16 and rows * (query_bytes + 8 * columns) > room:
-                rows, warps = rows // 2, min(warps, 4)
-            found.append(AttentionTactic(rows, columns, warps=warps, stages=stages))
-        found = list(dict.fromkeys(found))
-        shared = [s for t in found[:3] for s in self._with_shared_keys(t, batch, queries, keys)]
-        starved = batch * ceil_div(queries, found[0].queries) < self.hardware.multiprocessors // 2
-        lead = 0 if starved and keys >= _MANY_KEYS else 3
-        ordered = [*found[:lead], *shared[:2], *found[lead:5], *shared[2:], *found[5:]]
-        return [*ordered, AttentionTactic(16, 16, stages=1)]
-
-    def _with_shared_keys(
-        self, tactic: AttentionTactic, batch: int, queries: int, keys: int
-    ) -> list[AttentionTactic]:
-        """Where there are too few queries to fill the GPU."""
-        programs = batch * ceil_div(queries, tactic.queries)
-        most = min(_MOST_SPLITS, keys // (2 * tactic.keys))
-        counts = (min(most, waves * self.hardware.multiprocessors // programs) for waves in (2, 4))
-        return [replace(tactic, splits=count) for count in dict.fromkeys(counts) if count > 1]
+        return attention_tactics(problem, self.hardware)
 
     def write(self, kernel: TritonWriter, tactic: AttentionTactic) -> None:
-        node = self.group.root
-        op = node.op
-        assert isinstance(op, Attention)
+        _AttentionWriter(self, kernel, tactic).write()
+
+
+class _AttentionWriter:
+    def __init__(
+        self, template: AttentionTemplate, kernel: TritonWriter, tactic: AttentionTactic
+    ) -> None:
+        self.group, self.kernel, self.tactic = template.group, kernel, tactic
+        self.node = node = template.group.root
+        assert isinstance(node.op, Attention) and template.sharing % tactic.heads == 0
+        self.op = node.op
+        self.dtype = template.precision.operand_type(node)
+        self.options = dot_options(template.precision.mode_of(node), self.dtype)
         q, k, v = node.inputs[:3]
-        dtype = self.precision.operand_type(node)
-        options = dot_options(self.precision.mode_of(self.group.root), dtype)
-        count, queries, keys = sym.product(q.shape[:-2]), q.shape[-2], k.shape[-2]
-        width, value_width = _padded(q.shape[-1]), _padded(v.shape[-1])
+        self.rows, self.keys = q.shape[-2] * tactic.heads, k.shape[-2]
+        self.width, self.value_width = _padded(q.shape[-1]), _padded(v.shape[-1])
 
-        head, block, split = kernel.programs(
-            count, sym.ceildiv(queries, tactic.queries), tactic.splits
-        )
-        head = kernel.bounded("head", head, count)
-        batch = unravel(head, q.shape[:-2])
-        query = kernel.tile("query", block, tactic.queries, queries, axis=0)
-        across = kernel.tile("across", 0, width, q.shape[-1], axis=1)
-        down = kernel.tile("down", 0, width, q.shape[-1], axis=0)
-        channel = kernel.tile("channel", 0, value_width, v.shape[-1], axis=1)
+        count = sym.floordiv(sym.product(q.shape[:-2]), tactic.heads)
+        head, block, self.split = self._programs(count, sym.ceildiv(self.rows, tactic.queries))
+        self.head = kernel.bounded("head", head, count)
+        self.row = kernel.tile("query", block, tactic.queries, self.rows, axis=0)
+        query, member = sym.divide(self.row, tactic.heads)
+        self.key_batch = unravel(self.head * tactic.heads, q.shape[:-2])
+        self.query = (*unravel(self.head * tactic.heads + member, q.shape[:-2]), query)
+        across = kernel.tile("across", 0, self.width, q.shape[-1], axis=1)
+        self.down = kernel.tile("down", 0, self.width, q.shape[-1], axis=0)
+        self.channel = kernel.tile("channel", 0, self.value_width, v.shape[-1], axis=1)
         kernel.load_early = False
+        self.q_tile = self._matrix(0, (*self.query, across), tactic.queries, self.width)
 
-        def matrix(operand: int, at: Index, shape: tuple[int, int]) -> str:
-            x = node.inputs[operand]
-            inside = [Within(position, 0, size) for position, size in zip(at, x.shape[-2:])]
-            return operand_tile(
-                kernel, kernel.read(x, (*batch, *at), *inside), dtype, shape, *inside
-            )
-
-        q_tile = matrix(0, (query, across), (tactic.queries, width))
+    def write(self) -> None:
+        kernel, tactic = self.kernel, self.tactic
         kernel.line(f'peak = tl.full([{tactic.queries}], float("-inf"), tl.float32)')
         kernel.line(f"mass = tl.zeros([{tactic.queries}], tl.float32)")
-        kernel.line(f"total = tl.zeros([{tactic.queries}, {value_width}], tl.float32)")
-
-        def attend(first: Dim, size: int) -> None:
-            key = kernel.span(kernel.fresh("key"), first, size, keys, axis=1)
-            value_row = kernel.span(kernel.fresh("value_row"), first, size, keys, axis=0)
-            k_tile = matrix(1, (key, down), (width, size))
-            v_tile = matrix(2, (value_row, channel), (size, value_width))
-            kernel.line(f"scores = tl.dot({q_tile}, {k_tile}{options})")
-            self._update_softmax(kernel, op, (*batch, query, key), keys)
-            weights = f"weights.to({register_type(dtype)})"
-            kernel.line(f"total = tl.dot({weights}, {v_tile}, total * decay[:, None]{options})")
-
-        # With a known length, only a last, smaller block needs bounds tests.
-        rest = keys % tactic.keys if isinstance(keys, int) and tactic.splits == 1 else 0
-        if keys != rest:
-            trips = sym.ceildiv(keys - rest, tactic.keys * tactic.splits)
-            with kernel.loop("step", trips) as step:
-                attend((split * trips + step) * tactic.keys, tactic.keys)
-        if rest:
-            attend(keys - rest, _padded(rest))
+        kernel.line(f"total = tl.zeros([{tactic.queries}, {self.value_width}], tl.float32)")
+        if self.op.has_spans:
+            self._visit_visible_keys()
+        else:
+            self._visit_all_keys()
 
         result = "total * (1 / mass)[:, None]"
-        if op.zero_masked_rows:
+        if self.op.zero_masked_rows:
             result = f"tl.where(mass[:, None] > 0, {result}, 0.0)"
-        elif not sym.provably_le(1, keys):
-            result = f"tl.where({kernel.as_tensor(keys).text} > 0, {result}, 0.0)"
+        elif not sym.provably_le(1, self.keys):
+            result = f"tl.where({kernel.as_tensor(self.keys).text} > 0, {result}, 0.0)"
         with contextlib.ExitStack() as blocks:
             if tactic.splits > 1:
                 shapes = dict.fromkeys(("peak", "mass"), (tactic.queries,))
                 parts = PartialResults(
-                    kernel, tactic.splits, {"total": (tactic.queries, value_width), **shapes}
+                    kernel, tactic.splits, {"total": (tactic.queries, self.value_width), **shapes}
                 )
                 blocks.enter_context(parts.as_last_to_arrive())
-                self._merge(kernel, op, parts)
+                self._merge(parts)
             kernel.line(f"result = {result}")
-            kernel.position = (*batch, query, channel)
-            kernel.providers[node.output] = lambda: Element("result", dtypes.FLOAT32, 0b11)
-            kernel.store_members(self.group.stores, head, query, channel)
+            kernel.position = (*self.query, self.channel)
+            kernel.providers[self.node.output] = lambda: Element("result", dtypes.FLOAT32, 0b11)
+            kernel.store_members(self.group.stores, self.head, self.row, self.channel)
 
-    def _merge(self, kernel: TritonWriter, op: Attention, parts: PartialResults) -> None:
-        for split in range(parts.count):
-            kernel.line(f"peak{split} = {parts.load('peak', split)}")
-            kernel.line(f"peak = tl.maximum(peak, peak{split})")
-        kernel.line('shift = tl.where(peak == float("-inf"), 0.0, peak)')
-        for split in range(parts.count):
-            assign = "+=" if split else "="
-            kernel.line(f"decay = tl.exp2((peak{split} - shift) * {_exponent_factor(op)!r})")
-            kernel.line(f"mass {assign} {parts.load('mass', split)} * decay")
-            kernel.line(f"total {assign} {parts.load('total', split)} * decay[:, None]")
+    def _programs(self, heads: Dim, blocks: Dim) -> Index:
+        if not self.op.has_spans:
+            return self.kernel.programs(heads, blocks, self.tactic.splits)
+        # Late queries tend to see the most keys, so they go first, for a few heads at a time.
+        divisors = range(1, _HEADS_IN_CACHE + 1)
+        together = max(n for n in divisors if sym.exact_quotient(heads, n) is not None)
+        section, turn, head, split = self.kernel.programs(
+            sym.floordiv(heads, together), blocks, together, self.tactic.splits
+        )
+        most = sym.upper_bound(blocks)
+        return section * together + head, self.kernel.bounded("block", most - 1 - turn, most), split
 
-    def _update_softmax(self, kernel: TritonWriter, op: Attention, at: Index, keys: Dim) -> None:
-        masks = [kernel.read(mask, at) for mask in self.group.root.inputs[3:]]
-        factor = _exponent_factor(op)
-        if not _defers_scale(op):
-            kernel.line(f"scores *= {op.scale!r}")
-        if op.has_keep:
-            kernel.line(f"scores = tl.where({masks[-1].code}, scores, 0.0)")
-        if op.has_bias:
-            kernel.line(f"scores += {kernel.call('convert', dtypes.FLOAT32, masks[0]).code}")
-        inside = kernel.holds(Within(at[-1], 0, keys))
-        if inside is not None:
-            kernel.line(f'scores = tl.where({inside.code}, scores, float("-inf"))')
+    def _visit_all_keys(self) -> None:
+        keys, size, splits = self.keys, self.tactic.keys, self.tactic.splits
+        # With a known length, only a last, smaller block needs bounds tests.
+        rest = keys % size if isinstance(keys, int) and splits == 1 else 0
+        if keys != rest:
+            trips = sym.ceildiv(keys - rest, size * splits)
+            with self.kernel.loop("step", trips) as step:
+                self._attend((self.split * trips + step) * size, size, self.op.has_masks)
+        if rest:
+            self._attend(keys - rest, _padded(rest), self.op.has_masks)
+
+    def _visit_visible_keys(self) -> None:
+        kernel, tactic, size = self.kernel, self.tactic, self.tactic.keys
+        operands = self.op.masks(self.node.inputs).spans
+        assert operands is not None
+        spans = Spans(*(kernel.read(x, (*self.query, 0)) for x in operands.operands()))
+        inside = Within(self.row, 0, self.rows)
+        blocks = VisibleBlocks(kernel, tactic, spans, inside, self.keys, self.split)
+        with blocks.inner() as block:
+            self._attend(block * size, size, masked=False, whole=True)
+        with blocks.edges() as block:
+            self._attend(block * size, size, masked=False, within=blocks)
+        if self.op.has_masks:
+            if self._defers_scale(masked=False):
+                kernel.line(f"peak *= {self.op.scale!r}")
+            with blocks.masked() as block:
+                self._attend(block * size, size, masked=True, within=blocks)
+
+    def _attend(
+        self,
+        first: Dim,
+        size: int,
+        masked: bool,
+        within: VisibleBlocks | None = None,
+        whole: bool = False,
+    ) -> None:
+        """Take in `size` more keys. All those of a `whole` block are known to exist."""
+        kernel = self.kernel
+
+        def positions(name: str, axis: int) -> Dim:
+            name = kernel.fresh(name)
+            if not whole:
+                return kernel.span(name, first, size, self.keys, axis)
+            lanes = kernel.lanes(f"{name}_lane", size, axis)
+            return kernel.bounded(name, first + lanes, self.keys, only_where=first)
+
+        key, value_row = positions("key", axis=1), positions("value_row", axis=0)
+        k_tile = self._matrix(1, (*self.key_batch, key, self.down), self.width, size)
+        v_at = (*self.key_batch, value_row, self.channel)
+        v_tile = self._matrix(2, v_at, size, self.value_width)
+        product = kernel.fresh("product")
+        kernel.line(f"{product} = tl.dot({self.q_tile}, {k_tile}{self.options})")
+        scores = Element(product, dtypes.FLOAT32, 0b11)
+        if not self._defers_scale(masked):
+            scores = self.op.scaled(kernel, scores)
+        if masked:
+            scores = self.op.masked(kernel, self.node, (*self.query, key), scores)
+        seen = within.sees(key) if within else kernel.holds(Within(key, 0, self.keys))
+        code = f'tl.where({seen.code}, {scores.code}, float("-inf"))' if seen else scores.code
+
+        factor = self._exponent_factor(masked)
+        kernel.line(f"scores = {code}")
         kernel.line("new_peak = tl.maximum(peak, tl.max(scores, 1))")
         kernel.line('shift = tl.where(new_peak == float("-inf"), 0.0, new_peak)')
         kernel.line(f"weights = tl.exp2((scores - shift[:, None]) * {factor!r})")
         kernel.line(f"decay = tl.exp2((peak - shift) * {factor!r})")
         kernel.line("mass = mass * decay + tl.sum(weights, 1)")
         kernel.line("peak = new_peak")
+        weights = f"weights.to({register_type(self.dtype)})"
+        kernel.line(f"total = tl.dot({weights}, {v_tile}, total * decay[:, None]{self.options})")
 
+    def _matrix(self, operand: int, at: Index, rows: int, columns: int) -> str:
+        kernel, x = self.kernel, self.node.inputs[operand]
+        along = Within(at[-2], 0, x.shape[-2]) if operand else Within(self.row, 0, self.rows)
+        inside = along, Within(at[-1], 0, x.shape[-1])
+        element = kernel.read(x, at, *inside)
+        return operand_tile(kernel, element, self.dtype, (rows, columns), *inside)
 
-def _defers_scale(op: Attention) -> bool:
-    """A mask may hold the lowest float, which must not be scaled before the peak is taken off."""
-    return not op.has_bias and not op.has_keep and op.scale > 0
+    def _merge(self, parts: PartialResults) -> None:
+        kernel, factor = self.kernel, self._exponent_factor(self.op.has_masks)
+        for split in range(parts.count):
+            kernel.line(f"peak{split} = {parts.load('peak', split)}")
+            kernel.line(f"peak = tl.maximum(peak, peak{split})")
+        kernel.line('shift = tl.where(peak == float("-inf"), 0.0, peak)')
+        for split in range(parts.count):
+            assign = "+=" if split else "="
+            kernel.line(f"decay = tl.exp2((peak{split} - shift) * {factor!r})")
+            kernel.line(f"mass {assign} {parts.load('mass', split)} * decay")
+            kernel.line(f"total {assign} {parts.load('total', split)} * decay[:, None]")
 
+    def _defers_scale(self, masked: bool) -> bool:
+        """A mask may hold the lowest float, which must not be scaled before the peak is off."""
+        return not masked and not self.op.softcap and self.op.scale > 0
 
-def _exponent_factor(op: Attention) -> float:
-    return op.scale * _LOG2_E if _defers_scale(op) else _LOG2_E
+    def _exponent_factor(self, masked: bool) -> float:
+        return self.op.scale * _LOG2_E if self._defers_scale(masked) else _LOG2_E
 
 
 def _padded(width: Dim) -> int:

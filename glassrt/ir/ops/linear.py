@@ -1,4 +1,4 @@
-"""The ops that run on tensor cores: matrix product, convolution and attention."""
+"""The products that run on tensor cores: matrix product and convolution."""
 
 from __future__ import annotations
 
@@ -252,40 +252,6 @@ class Conv(Contraction):
         return (*unravel(pixel, self.infer(x, w).shape[:-1]), filter_)
 
 
-@dataclass(frozen=True)
-class Attention(Op):
-    """softmax(where(keep, scale * q k^T, 0) + bias) v, over q, k, v of [..., length, width].
-
-    `bias` and `keep` are optional operands, in that order, of the scores' shape.
-    """
-
-    role = Role.ANCHOR
-    scale: float
-    has_bias: bool = False
-    has_keep: bool = False
-    # Whether a row with no finite score gives zeros, as in PyTorch, or NaN.
-    zero_masked_rows: bool = False
-
-    def infer(self, q: Value, k: Value, v: Value, *masks: Value) -> TensorType:
-        return TensorType(q.dtype, (*q.shape[:-1], v.shape[-1]))
-
-    def scratch_elements(self, q: Value, k: Value, *others: Value) -> int:
-        return sym.hint(sym.product(q.shape[:-1]) * k.shape[-2])
-
-    def evaluate(self, q: np.ndarray, k: np.ndarray, v: np.ndarray, *masks: Any) -> np.ndarray:
-        scores = q @ k.swapaxes(-1, -2)
-        scores *= self.scale
-        if self.has_keep:
-            scores = np.where(masks[-1], scores, 0)
-        if self.has_bias:
-            scores += masks[0]
-        scores -= scores.max(-1, keepdims=True, initial=-np.inf)
-        np.exp(scores, out=scores)
-        total = scores.sum(-1, keepdims=True)
-        result = (scores @ v) / total
-        return np.where(total > 0, result, 0) if self.zero_masked_rows or not k.size else result
-
-
 def _alike(rows: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Each distinct row, after the numbers of the rows that equal it."""
     numbers: dict[bytes, list[int]] = {}
@@ -388,23 +354,3 @@ def is_finite(w: Value) -> bool:
     if dtypes.is_integer(w.dtype):
         return True
     return w.array is not None and bool(np.isfinite(w.array).all())
-
-
-def attention(
-    q: Value,
-    k: Value,
-    v: Value,
-    scale: float,
-    bias: Value | None = None,
-    keep: Value | None = None,
-    zero_masked_rows: bool = False,
-) -> Value:
-    """See Attention. The leading axes and the masks broadcast."""
-    batch = views.broadcast_shapes(q.shape[:-2], k.shape[:-2], v.shape[:-2])
-    q, k, v = (views.broadcast_to(x, batch + x.shape[-2:]) for x in (q, k, v))
-    k = views.relabel(k, (*k.shape[:-1], q.shape[-1]), "queries and keys differ in width")
-    v = views.relabel(v, (*k.shape[:-1], v.shape[-1]), "keys and values differ in length")
-    scores = (*q.shape[:-1], k.shape[-2])
-    masks = [views.broadcast_to(mask, scores) for mask in (bias, keep) if mask is not None]
-    op = Attention(float(scale), bias is not None, keep is not None, zero_masked_rows)
-    return apply(op, q, k, v, *masks)

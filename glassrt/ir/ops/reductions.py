@@ -128,6 +128,8 @@ class Scan(RowOp):
 
 @dataclass(frozen=True)
 class Softmax(RowOp):
+    unfused: str = ""  # if it belongs to an attention: why that is not one op
+
     def evaluate(self, x: np.ndarray) -> np.ndarray:
         weights = np.exp(x - x.max(self.axes, keepdims=True, initial=-np.inf))
         weights /= Reduce(self.axes, "sum").evaluate(weights).astype(x.dtype)

@@ -3,7 +3,7 @@ import itertools
 import pytest
 
 import glassrt
-from glassrt.compiler.templates.attention import AttentionTactic
+from glassrt.compiler.templates.attention_tactics import AttentionTactic
 from glassrt.compiler.templates.contraction_tactics import ContractionTactic
 from glassrt.compiler.templates.matrix_vector import VectorTactic
 from tests.support.marks import thorough

@@ -13,12 +13,14 @@ from glassrt.compiler.frontend.ops.interpolation import column, real
 from glassrt.compiler.frontend.ops.normalization import inverse_root, widened
 from glassrt.compiler.frontend.registry import Site, onnx_op
 from glassrt.ir import Value, ops
+from glassrt.ir.apply import apply
+from glassrt.ir.ops.attention import why_too_wide
 from glassrt.ir.ops.linear import TENSOR_CORE_TYPES
+from glassrt.ir.ops.reductions import Softmax
+from glassrt.ir.scope import current_scope
 from glassrt.support import dtypes
 from glassrt.support.errors import ModelError, ShapeError, UnsupportedError
 from glassrt.symbolic import Dim
-
-_WIDEST_FUSED_HEAD = 256
 
 
 def split_heads(x: Value, heads: Dim | None) -> Value:
@@ -76,10 +78,9 @@ def attend(
     if scale is None and isinstance(width, int):
         scale = max(width, 1) ** -0.5
 
-    fits = all(isinstance(d, int) and 0 < d <= _WIDEST_FUSED_HEAD for d in (width, v.shape[-1]))
-    plain = dtype in TENSOR_CORE_TYPES and v.dtype == dtype and softcap <= 0 and not wants_scores
-    if fits and plain and scale is not None:
-        result = ops.attention(q, k, v, scale, bias, zero_masked_rows=zero_masked_rows)
+    unfused = _why_unfused(q, v, wants_scores)
+    if unfused is None and scale is not None:
+        result = ops.fused_attention(q, k, v, scale, bias, None, zero_masked_rows, max(softcap, 0))
         return ops.reshape(result, result_shape), []
 
     q = widened(q)
@@ -88,13 +89,22 @@ def attend(
     scaled = ops.matmul(q, ops.move_axis(k, -1, -2)) * factor
     capped = ops.pointwise("tanh", scaled / softcap) * softcap if softcap > 0 else scaled
     biased = capped if bias is None else capped + bias
-    weights = ops.softmax(biased, [-1])
+    reason = f"{current_scope().label} {unfused}"
+    weights = apply(Softmax((biased.rank - 1,), reason), biased)
     if zero_masked_rows:
         weights = ops.where(ops.equal(ops.reduce("max", biased, [-1]), -math.inf), 0, weights)
     stages = [
         ops.cast(ops.reshape(s, scores_shape), dtype) for s in (scaled, capped, biased, weights)
     ]
     return ops.cast(ops.reshape(ops.matmul(weights, v), result_shape), dtype), stages
+
+
+def _why_unfused(q: Value, v: Value, wants_scores: bool) -> str | None:
+    if wants_scores:
+        return "has its scores as an output"
+    if q.dtype not in TENSOR_CORE_TYPES or v.dtype != q.dtype:
+        return f"has queries of {q.dtype} and values of {v.dtype}"
+    return why_too_wide(q.shape[-1], v.shape[-1])
 
 
 @onnx_op("Attention", since=23)
