@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+from dataclasses import replace
 from functools import cached_property
 
 from glassrt import symbolic as sym
@@ -12,6 +13,7 @@ from glassrt.compiler.codegen.triton.types import register_type
 from glassrt.compiler.codegen.triton.writer import TritonWriter
 from glassrt.compiler.templates.attention_blocks import VisibleBlocks
 from glassrt.compiler.templates.attention_tactics import (
+    FEW_KEYS,
     AttentionSizes,
     AttentionTactic,
     attention_tactics,
@@ -34,6 +36,11 @@ class AttentionTemplate(Template):
     def work(self) -> Dim:
         return super().work() * sym.upper_bound(self.group.root.inputs[1].shape[-2])
 
+    @property
+    def op(self) -> Attention:
+        assert isinstance(self.group.root.op, Attention)
+        return self.group.root.op
+
     @cached_property
     def sharing(self) -> int:
         return math.gcd(*map(heads_that_share, self.group.root.inputs[1:3]))
@@ -51,7 +58,10 @@ class AttentionTemplate(Template):
             query_bytes=_padded(q.shape[-1]) * query_tile_bytes(mode, dtype, self.hardware),
             key_bytes=(_padded(q.shape[-1]) + _padded(v.shape[-1])) * dtype.itemsize,
         )
-        return attention_tactics(problem, self.hardware)
+        found = attention_tactics(problem, self.hardware)
+        if self.op.has_spans and self.op.has_masks and problem.keys <= FEW_KEYS:
+            return [replace(tactic, all_keys=True) for tactic in found] + found
+        return found
 
     def write(self, kernel: TritonWriter, tactic: AttentionTactic) -> None:
         _AttentionWriter(self, kernel, tactic).write()
@@ -63,8 +73,9 @@ class _AttentionWriter:
     ) -> None:
         self.group, self.kernel, self.tactic = template.group, kernel, tactic
         self.node = node = template.group.root
-        assert isinstance(node.op, Attention) and template.sharing % tactic.heads == 0
-        self.op = node.op
+        assert template.sharing % tactic.heads == 0
+        self.op = template.op
+        self.skips = self.op.has_spans and not tactic.all_keys
         self.dtype = template.precision.operand_type(node)
         self.options = dot_options(template.precision.mode_of(node), self.dtype)
         q, k, v = node.inputs[:3]
@@ -89,7 +100,9 @@ class _AttentionWriter:
         kernel.line(f'peak = tl.full([{tactic.queries}], float("-inf"), tl.float32)')
         kernel.line(f"mass = tl.zeros([{tactic.queries}], tl.float32)")
         kernel.line(f"total = tl.zeros([{tactic.queries}, {self.value_width}], tl.float32)")
-        if self.op.has_spans:
+        if tactic.all_keys:
+            kernel.guard.append(FEW_KEYS - self.keys)
+        if self.skips:
             self._visit_visible_keys()
         else:
             self._visit_all_keys()
@@ -113,7 +126,7 @@ class _AttentionWriter:
             kernel.store_members(self.group.stores, self.head, self.row, self.channel)
 
     def _programs(self, heads: Dim, blocks: Dim) -> Index:
-        if not self.op.has_spans:
+        if not self.skips:
             return self.kernel.programs(heads, blocks, self.tactic.splits)
         # Late queries tend to see the most keys, so they go first, for a few heads at a time.
         divisors = range(1, _HEADS_IN_CACHE + 1)

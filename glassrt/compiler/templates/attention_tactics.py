@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
 
 from glassrt.compiler.codegen.hardware import Hardware
 from glassrt.compiler.codegen.template import Tactic, ceil_div, power_of_two_above
 
+FEW_KEYS = 128
 _MANY_KEYS = 1024
 _MOST_SPLITS = 16
 _FEW_QUERIES = 64
@@ -18,6 +20,12 @@ class AttentionTactic(Tactic):
     keys: int
     splits: int = 1  # programs that share the keys
     heads: int = 1  # that share their keys, and whose queries take turns as the rows of a tile
+    # Ignores the spans, and is only for few keys: there, waiting for them costs more than it saves.
+    all_keys: bool = False
+
+    @property
+    def family(self) -> Hashable:
+        return "all keys" if self.all_keys else self
 
     def __str__(self) -> str:
         parts = [f"tile {self.queries}x{self.keys}", f"{self.warps} warps", f"{self.stages} stages"]
@@ -25,6 +33,8 @@ class AttentionTactic(Tactic):
             parts.append(f"split {self.splits}")
         if self.heads > 1:
             parts.append(f"{self.heads} heads together")
+        if self.all_keys:
+            parts.append("all keys")
         return ", ".join(parts)
 
 

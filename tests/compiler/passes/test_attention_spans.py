@@ -263,3 +263,13 @@ def test_no_keys_and_no_queries(target):
 def test_skipping_compiles(architecture):
     proto = attention_model(PADDED_DECODER, "int64[b, m] padding")
     assert skips(glassrt.build(proto, "fp16", target=architecture, opt_level=0))
+
+
+def test_few_keys_do_not_wait_for_their_spans(kernel_target):
+    feeds = [
+        attention_feed(2, 9, m, mask=added(visible("window", 9, m), LOWEST)) for m in (128, 129)
+    ]
+    shapes = profile(300, 300, mask=[(2, 1, n, n) for n in (1, 128, 300)])
+    engine = check(ADDED, *feeds, target=kernel_target, precision="fp16", shapes=shapes)
+    short, *_, long = (variant["tactic"] for variant in engine.describe()["steps"][-1]["variants"])
+    assert "all keys" in short and "all keys" not in long

@@ -205,7 +205,8 @@ def test_near_miss_of_attention_is_left_alone(body, target):
 def test_a_mask_that_layers_share_is_computed_once(target):
     body = f"""mask = Where(keep, zero, lowest) {PRODUCT} z = Add(s, mask) p = Softmax(z)
         h = MatMul(p, v) s2 = MatMul(h, t) z2 = Add(s2, mask) p2 = Softmax(z2) y = MatMul(p2, v)"""
-    engine = check(attention_model(body), attention_feed(), target=target)
+    shapes = {name: array.shape for name, array in attention_feed().items()}
+    engine = check(attention_model(body), attention_feed(), target=target, shapes=shapes)
     assert step_titles(engine) == ["where", "attention", "attention"]
 
 
