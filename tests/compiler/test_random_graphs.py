@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import glassrt
-from glassrt.compiler.fusion import Kind, demand
+from glassrt.compiler.fusion import Kind, demand, joining
 from glassrt.compiler.fusion.grouping import _Grouper
 from glassrt.compiler.passes import long_rows
 from glassrt.compiler.passes.rewrite import Rewriter
@@ -29,6 +29,7 @@ LEAST_SIZES = {
         (legalize, "_LARGE_IMAGE"),
         (demand, "LARGE_OPERAND"),
         (windows, "_LEAST_SHARE"),
+        (joining, "_FEWEST_ROWS_FOR_HEADS"),
     ]
 }
 
@@ -68,13 +69,13 @@ def test_random_graph_matches_onnx_runtime(seed, target, monkeypatch):
 
 
 def test_graphs_are_of_the_stated_size():
-    counts = [len(RandomGraph(seed).proto.graph.node) for seed in range(200)]
+    counts = [len(RandomGraph(seed).proto.graph.node) for seed in range(400)]
     assert (min(counts), max(counts)) == (5, 30)
 
 
 def test_graphs_reach_every_rewrite_and_every_way_of_joining_a_group(monkeypatch):
     offered, fired, joins = set(), set(), set()
-    apply_rules, index_in = Rewriter._apply_rules, _Grouper._index_in
+    apply_rules, index_in = Rewriter._apply_rules, _Grouper._placements_in
 
     def watched(rule):
         def run(value, rewriter):
@@ -98,12 +99,12 @@ def test_graphs_reach_every_rewrite_and_every_way_of_joining_a_group(monkeypatch
         return outcome
 
     monkeypatch.setattr(Rewriter, "_apply_rules", watch_rules)
-    monkeypatch.setattr(_Grouper, "_index_in", watch_joins)
+    monkeypatch.setattr(_Grouper, "_placements_in", watch_joins)
     for seed in range(200):
         graph = RandomGraph(seed)
         glassrt.build(graph.proto, target="cpu", **settings(seed, graph, monkeypatch))
 
     assert len(fired) > 10 and not [rule.__name__ for rule in offered - fired]
     kinds, roles = [Kind.POINTWISE, Kind.ROWS, Kind.ANCHOR], [Role.VIEW, Role.POINTWISE, Role.ROW]
-    moments = Kind.ANCHOR, Role.OPAQUE
-    assert joins == {*itertools.product(kinds, roles), moments} - {(Kind.ANCHOR, Role.ROW)}
+    moments, concat = (Kind.ANCHOR, Role.OPAQUE), (Kind.ANCHOR, Role.PULL)
+    assert joins == {*itertools.product(kinds, roles), moments, concat}

@@ -7,7 +7,7 @@ import math
 
 import numpy as np
 
-from tests.support import random_layers
+from tests.support import random_layers, random_products
 from tests.support.graph_builder import (
     BOOL,
     FLOAT,
@@ -263,6 +263,7 @@ def pool(g, x):
 ANY_TYPE = VIEWS | {unary: 4, binary: 10, compare: 2, where: 3, reduce: 6, scan: 2}
 FLOAT_ONLY = {softmax: 3, norm: 3, gelu: 1, linear: 4, scaled_linear: 1, matmul: 3}
 FLOAT_ONLY |= {normed_vector: 2, attention: 4, conv: 8, pool: 3} | random_layers.FLOAT_ONLY
+FLOAT_ONLY |= random_products.FLOAT_ONLY
 ANY_TYPE |= random_layers.ANY_TYPE
 
 
@@ -294,7 +295,8 @@ class RandomGraph(GraphBuilder):
         moves |= {cast: 2 if x.dtype == FLOAT else 12} if x.exact else {}
         odds = np.array(list(moves.values()), float)
         move = list(moves)[self.rng.choice(len(moves), p=odds / odds.sum())]
-        counts = [len(part) for part in (self.nodes, self.weights, self.inputs)]
+        parts = self.nodes, self.weights, self.inputs, self.pool
+        counts = [len(part) for part in parts]
         result = move(self, x)
         fits = result and result.rank <= 5 and 0 < most(product(result.shape)) <= MOST_ELEMENTS
         if fits and wanted(result) and len(self.nodes) <= MOST_NODES:
@@ -303,7 +305,7 @@ class RandomGraph(GraphBuilder):
         for info in self.inputs[counts[2] :]:
             for feed in self.feeds:
                 del feed[info.name]
-        for part, count in zip((self.nodes, self.weights, self.inputs), counts):
+        for part, count in zip(parts, counts):
             del part[count:]
         return None
 

@@ -10,8 +10,9 @@ from glassrt import symbolic as sym
 from glassrt.compiler.fusion import Group
 from glassrt.ir import Value
 from glassrt.ir.graph import on_device
+from glassrt.ir.ops.assemble import Concat
 from glassrt.ir.ops.elementwise import Cast
-from glassrt.ir.ops.views import View
+from glassrt.ir.ops.views import View, with_dim
 from glassrt.ir.reader import Element
 from glassrt.support import dtypes
 from glassrt.support.dtypes import DType
@@ -57,14 +58,28 @@ class _Locator:
         self.found: tuple[Value, Index]
 
     def read(self, value: Value, index: Index, *conditions: Within) -> Element:
-        while value not in self.group.reads and (isinstance(value.op, View) or _widens(value)):
-            if isinstance(value.op, View):
-                index = value.op.source_index(value.inputs[0], index)
-            value = value.inputs[0]
-        if conditions or value not in self.group.reads:
+        if conditions:
             raise _NotPlain
+        while value not in self.group.reads:
+            value, index = _behind(value, index)
         self.found = value, index
         return Element("", value.dtype, zero_outside=True)
+
+
+def _behind(value: Value, index: Index) -> tuple[Value, Index]:
+    op = value.op
+    if isinstance(op, View):
+        return value.inputs[0], op.source_index(value.inputs[0], index)
+    if _widens(value):
+        return value.inputs[0], index
+    if isinstance(op, Concat):
+        position = index[op.axis]
+        for piece in value.inputs:
+            size = piece.shape[op.axis]
+            if sym.provably_le(0, position) and sym.provably_le(position + 1, size):
+                return piece, with_dim(index, op.axis, position)
+            position -= size
+    raise _NotPlain
 
 
 def _widens(value: Value) -> bool:

@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 import enum
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
+from functools import partial, reduce
 from typing import Protocol
 
 from glassrt.compiler.codegen.source import Code, SourceWriter
 from glassrt.compiler.fusion import Group
 from glassrt.compiler.fusion.narrowing import narrowings_of
+from glassrt.compiler.fusion.placement import Placement
 from glassrt.compiler.fusion.precision import Precision
 from glassrt.ir import Node, Value
+from glassrt.ir.ops.assemble import Concat
 from glassrt.ir.ops.quantized import Scaling
+from glassrt.ir.ops.reductions import Normalize
 from glassrt.ir.reader import Element
 from glassrt.plan.plan import EARLY_STATUS, FIRST_FAULT
 from glassrt.plan.precisions import Narrowing
@@ -75,16 +80,21 @@ class KernelWriter(SourceWriter, ABC):
         self._narrowings = narrowings_of(group, precision)
         # Where the kernel is in the group's space, and the elements that the template computes.
         self.position: Index = ()
-        self.providers: dict[Value, Callable[[], Element]] = {}
+        self.providers: dict[Value | Placement, Callable[[], Element]] = {}
+        # For a group with a `head_width`: the sum of an element over the positions of each head.
+        self.sum_over_head: Callable[[Element], Element]
         self._conditions: tuple[Within, ...] = ()
+        self._operands: Mapping[Value, Placement] = {}  # of the member that is being computed
         scalings = (node for node in group.nodes if isinstance(node.op, Scaling))
         self._scales = {x for node in scalings for x in node.inputs[1:] if x.scalar != 0}
 
     # What each language does in its own way
 
     @abstractmethod
-    def store(self, value: Value, index: Index, element: Element, *lanes: Dim) -> None:
-        """`lanes` are the tile's positions, for their bounds."""
+    def store(
+        self, value: Value, index: Index, element: Element, *lanes: Dim, when: Sequence[Within] = ()
+    ) -> None:
+        """`lanes` are the tile's positions, for their bounds. `when` must hold too."""
 
     @abstractmethod
     def report(self, failed: Element, index: Index, node: Node, message: str) -> None: ...
@@ -109,28 +119,71 @@ class KernelWriter(SourceWriter, ABC):
             self.pointers[target] = target.kind if isinstance(target, Scratch) else self.fresh(stem)
         return self.pointers[target]
 
-    def member(self, value: Value) -> Element:
-        """A value of the group, at the kernel's position."""
-        known = self.recall(value)
+    def provide(self, *sums: Element) -> None:
+        """The root's element at the kernel's position: one for each of the group's `sides`."""
+        placements = self.group.members[self.group.root.output]
+        for placement, element in zip(placements, sums, strict=True):
+            self.providers[placement] = partial(replace, element)
+
+    def member(self, value: Value, placement: Placement | None = None) -> Element:
+        """A value of the group, at the kernel's position. Most have a single placement."""
+        if placement is None:
+            (placement,) = self.group.members[value]
+        known = self.recall(placement)
         if known is None:
-            outer, self._conditions = self._conditions, ()
-            if value in self.providers:
-                known = self.providers[value]()
-            else:
-                known = self._element(value, self.group.index_of(value, self.position))
-            self._conditions = outer
-            self.blocks[-1].known[value] = known
+            outer = self._conditions, self._operands
+            self._conditions = placement.conditions(self.position)
+            self._operands = placement.operands
+            known = self.blocks[-1].known[placement] = self._compute_member(value, placement)
+            self._conditions, self._operands = outer
         return known
+
+    def _compute_member(self, value: Value, placement: Placement) -> Element:
+        if provider := self.providers.get(placement) or self.providers.get(value):
+            return provider()
+        if isinstance(value.op, Concat) and placement.operands:
+            return self.member(*next(iter(placement.operands.items())))
+        if isinstance(value.op, Normalize):
+            return self._normalized_head(value, placement)
+        return self._element(value, self.group.index_at(placement, self.position))
+
+    def _normalized_head(self, value: Value, placement: Placement) -> Element:
+        """The sides share their statistics, so this computes all of the value's placements."""
+        op, (x,), dtype = value.op, value.inputs, dtypes.compute_type(value.dtype)
+        assert isinstance(op, Normalize)
+        placements = self.group.members[value]
+        sides = []
+        for each in placements:
+            self._operands = each.operands
+            side = self.read(x, self.group.index_at(each, self.position))
+            sides.append(self.call("convert", dtype, side))
+
+        def mean(parts: list[Element]) -> Element:
+            total = self.sum_over_head(reduce(partial(self.call, "add", dtype), parts))
+            return self.call("mul", dtype, total, self.literal(1 / self.group.head_width, dtype))
+
+        if op.center:
+            center = mean(sides)
+            sides = [self.call("sub", dtype, side, center) for side in sides]
+        variance = mean([self.call("mul", dtype, side, side) for side in sides])
+        variance = self.call("add", dtype, variance, self.literal(op.epsilon, dtype))
+        gain = self.call("div", dtype, self.literal(1, dtype), self.call("sqrt", dtype, variance))
+        for each, side in zip(placements, sides):
+            self.blocks[-1].known[each] = self.call("mul", dtype, side, gain)
+        return self.recall(placement)
 
     def move_to(self, position: Index) -> None:
         """Go on with another part of the tile."""
         self.position = position
-        for value in self.group.members:
-            self.blocks[-1].known.pop(value, None)
+        for placement in itertools.chain(*self.group.members.values()):
+            self.blocks[-1].known.pop(placement, None)
 
     def store_members(self, values: Sequence[Value], *lanes: Dim) -> None:
         for value in values:
-            self.store(value, self.group.index_of(value, self.position), self.member(value), *lanes)
+            for placement in self.group.members[value]:
+                index = self.group.index_at(placement, self.position)
+                element, when = self.member(value, placement), placement.conditions(self.position)
+                self.store(value, index, element, *lanes, when=when)
 
     def masked(self, element: Element, fill: float, *conditions: Within) -> Element:
         """The element where the conditions hold, and `fill` elsewhere."""
@@ -143,7 +196,7 @@ class KernelWriter(SourceWriter, ABC):
 
     def read(self, value: Value, index: Index, *conditions: Within) -> Element:
         if value in self.group.members:
-            return self.member(value)
+            return self.member(value, self._operands.get(value))
         outer = self._conditions
         self._conditions = tuple(dict.fromkeys(outer + conditions))
         key = (value, index, self._conditions)

@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass
 
 from glassrt import symbolic as sym
 from glassrt.compiler.fusion.ranges import matrix_operands
 from glassrt.ir import Graph, Node, Role, Value
 from glassrt.ir.functions import FUNCTIONS
-from glassrt.ir.ops.assemble import Concat, Pad
+from glassrt.ir.graph import ancestors
+from glassrt.ir.ops.assemble import MOST_PIECES, Concat, Pad, has_whole_tiles
 from glassrt.ir.ops.attention import seldom_reads_masks
 from glassrt.ir.ops.control import Control
-from glassrt.ir.ops.elementwise import Copy, Elementwise, unwidened
-from glassrt.ir.ops.linear import Contraction, Conv
+from glassrt.ir.ops.elementwise import Copy, Elementwise, Pointwise, unwidened
+from glassrt.ir.ops.linear import Contraction, Conv, MatMul
 from glassrt.ir.ops.reductions import UnrolledReduce
 from glassrt.ir.ops.sampling import Sample
-from glassrt.ir.ops.views import Reshape, Windows
+from glassrt.ir.ops.views import Reshape, Slice, Transpose, Windows
 from glassrt.support import dtypes
 
 # Costs are in the unit of FUNCTIONS, with 1 for a load.
@@ -25,7 +26,8 @@ _CHEAP_TO_REPEAT = 3
 _CHEAP_TO_BROADCAST = 10
 _LARGEST_INLINED = 48
 LARGE_OPERAND = 1 << 22
-_MOST_PIECES = 4  # each gets a loop of its own
+_CHEAP_IN_LOADS = 4
+_MOST_COLUMNS_FOR_WORK_IN_LOADS = 512  # each tile of them repeats it
 
 
 @dataclass
@@ -36,15 +38,19 @@ class Demand:
     as_mask: bool = False  # attention reads it in its inner loop
     seldom: bool = False  # goes into a mask or a span of an attention that skips keys
     captured: bool = False  # a subgraph takes its very buffer
-    by_piece: bool = False  # a concat, whose readers take each piece from where it lies
+    in_one_piece: bool = False  # as `from_memory`, for a reader that cannot take a concat apart
+    # A concat whose readers take each piece from where it lies, or work that they do on the way.
+    by_piece: bool = False
 
 
 def demands(graph: Graph) -> dict[Value, Demand]:
     found: dict[Value, Demand] = defaultdict(Demand)
     for node in reversed(graph.nodes):
-        found[node.output].by_piece = _is_read_by_piece(node.output, graph)
-        passes_on = _is_free(node) or found[node.output].by_piece
-        onward = found[node.output] if passes_on else Demand(readers=1)
+        own = found[node.output]
+        if own.from_memory and not own.in_one_piece:
+            own.by_piece = _has_few_pieces(node.output) or _is_done_in_loads(node.output, graph)
+        passes_on = _is_free(node) or own.by_piece
+        onward = own if passes_on else Demand(readers=1)
         for value in dict.fromkeys(node.inputs):
             demand = found[value]
             demand.readers += onward.readers
@@ -62,8 +68,17 @@ def demands(graph: Graph) -> dict[Value, Demand]:
             demand.seldom |= found[node.output].seldom and (passes_on or feeds_mask)
             demand.repeats = max(demand.repeats, onward.repeats * growth)
             demand.from_memory |= onward.from_memory or _reads_from_memory(node, value)
+            demand.in_one_piece |= onward.in_one_piece or not _takes_pieces(node, value, onward)
             demand.captured |= isinstance(node.op, Control)
     return found
+
+
+def pieces_of(operand: Value, in_memory: Container[Value]) -> tuple[Value, ...]:
+    """What a product's left operand is made from, in order along its last axis."""
+    value = operand
+    while value not in in_memory and _keeps_channels(value.node):
+        value = value.inputs[0]
+    return value.inputs if value not in in_memory and has_whole_tiles(value) else (operand,)
 
 
 def own_cost(node: Node) -> int:
@@ -118,15 +133,52 @@ def _is_free(node: Node) -> bool:
     return node.op.role is Role.VIEW or unwidened(node.output) is not node.output
 
 
-def _is_read_by_piece(value: Value, graph: Graph) -> bool:
-    """A convolution over concatenated channels is a sum of convolutions over the pieces."""
-    if value.op != Concat(value.rank - 1) or len(value.inputs) > _MOST_PIECES:
+def _has_few_pieces(value: Value) -> bool:
+    return has_whole_tiles(value) and len(value.inputs) <= MOST_PIECES
+
+
+def _keeps_channels(node: Node) -> bool:
+    """Whether each position along its last axis comes from the same one of its first operand."""
+    op, value = node.op, node.output
+    if not node.inputs or not value.rank or node.inputs[0].shape[-1:] != value.shape[-1:]:
         return False
-    whole_tiles = all(isinstance(n := x.shape[-1], int) and n % 16 == 0 for x in value.inputs)
-    return whole_tiles and all(
-        isinstance(user.op, Conv) and user.op.groups == 1 and user.inputs[1].array is not None
-        for user in graph.users[value]
-    )
+    if isinstance(op, Transpose):
+        return op.perm[-1] == value.rank - 1
+    if isinstance(op, Slice):
+        return op.steps[-1] == 1
+    constants = all(x.array is not None for x in node.inputs[1:])
+    return isinstance(op, Reshape) or (isinstance(op, Pointwise) and constants)
+
+
+def _takes_pieces(node: Node, value: Value, onward: Demand) -> bool:
+    """A product over concatenated channels is a sum of products over the pieces."""
+    if onward.from_memory:
+        return _keeps_channels(node) and value is node.inputs[0]
+    if isinstance(node.op, MatMul) or (isinstance(node.op, Conv) and node.op.groups == 1):
+        return node.inputs[1].array is not None
+    return not _reads_from_memory(node, value)
+
+
+def _is_done_in_loads(value: Value, graph: Graph) -> bool:
+    """For cheap work between a concat and a product, such as a dense block's norm and ReLU."""
+    if not isinstance(value.op, Pointwise) or unwidened(value) is not value:
+        return False
+    first = last = value
+    while isinstance(first.op, Pointwise) and _keeps_channels(first.node):
+        first = first.inputs[0]
+    while graph.use_counts[last] == len(graph.users[last]) == 1:
+        (reader,) = graph.users[last]
+        if not (isinstance(reader.op, Pointwise) and _keeps_channels(reader)):
+            break
+        last = reader.output
+    else:
+        return False
+    if not _has_few_pieces(first) or not isinstance(reader.op, Contraction):
+        return False
+    product = reader.op.product(*reader.inputs)
+    once = product.k == last.shape[-1] and sym.hint(product.n) <= _MOST_COLUMNS_FOR_WORK_IN_LOADS
+    steps = ancestors([last], stop=lambda node: node is first.node or not node.inputs)
+    return once and last.dtype.itemsize > 1 and sum(map(own_cost, steps)) <= _CHEAP_IN_LOADS
 
 
 def _reads_from_memory(node: Node, value: Value) -> bool:

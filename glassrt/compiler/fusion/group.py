@@ -7,12 +7,18 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from glassrt import symbolic as sym
+from glassrt.compiler.fusion.placement import Lanes, Placement, Placements
 from glassrt.compiler.fusion.precision import Precision
 from glassrt.ir import Graph, Node, Role, Value
 from glassrt.ir.ops.attention import Attention
+from glassrt.ir.ops.reductions import RowOp
 from glassrt.support.dtypes import DType, is_float
-from glassrt.symbolic import Expr, Shape, Source
+from glassrt.symbolic import Dim, Expr, Shape, Source
 from glassrt.symbolic.indexing import Index
+
+MOST_MEMBERS = 96
+HEAD_WIDTHS = (64, 128)  # of the norms that a matmul's kernel takes
+LONGEST_RESIDENT_ROW = 8192  # that a program of a rows kernel holds at once
 
 
 class Kind(enum.Enum):
@@ -29,8 +35,16 @@ class Group:
     root: Node
     shape: Shape  # of the space that the kernel covers
     axes: tuple[int, ...] = ()  # those that rows run along
-    # The values computed in step with the kernel, each with its index in terms of `origin`.
-    members: dict[Value, Index] = field(default_factory=dict)
+    # The values computed in step with the kernel, and where it holds them.
+    members: dict[Value, Placements] = field(default_factory=dict)
+    # These three are for a matmul, or for a norm along the last axis, whose one head is its row.
+    # With slices as members, different columns get different work.
+    takes_slices: bool = False
+    # If set, columns come in blocks of twice this many, and each of a block's first half is held
+    # together with the one this far after it. The last axis of `shape` then counts those pairs.
+    pair_distance: int = 0
+    # If set, some members normalize over heads of this many columns, which no tile may cut.
+    head_width: int = 0
     stores: list[Value] = field(default_factory=list)
     reads: list[Value] = field(default_factory=list)
     # Members, and the ops that they pull in on the way from `reads`; in order.
@@ -46,18 +60,68 @@ class Group:
             for axis, size in enumerate(self.shape)
         )
 
-    def index_of(self, member: Value, position: Index) -> Index:
-        """A member's index when the kernel is at `position`."""
+    @property
+    def sides(self) -> int:
+        """How many of the root's elements the kernel holds at each position."""
+        return 2 if self.pair_distance else 1
+
+    def column_at(self, position: Dim, side: int = 0) -> Dim:
+        """The product's column at a position along the last axis of `shape`."""
+        if not self.pair_distance:
+            return position
+        block, inner = sym.divide(position, self.pair_distance)
+        return (2 * block + side) * self.pair_distance + inner
+
+    def take_slices(self, pair_distance: int) -> None:
+        """Makes the root a member, with a placement for each side."""
+        self.takes_slices, self.pair_distance = True, pair_distance
+        self.shape = (*self.shape[:-1], sym.floordiv(self.shape[-1], self.sides))
+        *rows, last = self.origin
+        columns = (self.column_at(last, side) for side in range(self.sides))
+        self.add(self.root.output, tuple(Placement((*rows, column)) for column in columns))
+
+    def add(self, value: Value, placements: Placements) -> None:
+        self.members[value] = placements
+        if value.op.role is not Role.ROW:
+            return
+        assert isinstance(value.op, RowOp)
+        if self.kind is Kind.ANCHOR or self.takes_slices:
+            self.head_width = sym.hint(value.op.row_length(value))
+        else:
+            self.kind, self.axes = Kind.ROWS, value.op.axes
+
+    def sections(self) -> dict[range, dict[Value, list[Placement]]]:
+        """What a group that takes slices stores, by the span of its last axis that holds it."""
+        found: dict[range, dict[Value, list[Placement]]] = {}
+        for value in self.stores:
+            for placement in self.members[value]:
+                lanes = placement.lanes or Lanes(0, sym.hint(self.shape[-1]))
+                section = found.setdefault(range(lanes.first, lanes.end), {})
+                section.setdefault(value, []).append(placement)
+        return found
+
+    def holds_whole(self, value: Value) -> bool:
+        """Whether it is a member whose index is the kernel's position."""
+        indices = [placement.index for placement in self.members.get(value, ())]
+        return value.shape == self.shape and indices == [self.origin]
+
+    def index_at(self, placement: Placement, position: Index) -> Index:
+        """A placement's index when the kernel is at `position`."""
         moved = {
             axis.atom: at
             for axis, at in zip(self.origin, position)
             if isinstance(axis, Expr) and isinstance(axis.atom, sym.Symbol)
         }
-        return tuple(sym.substitute(dim, moved) for dim in self.members[member])
+        return tuple(sym.substitute(dim, moved) for dim in placement.index)
+
+    def index_of(self, member: Value, position: Index) -> Index:
+        """The same for a member with a single placement."""
+        (placement,) = self.members[member]
+        return self.index_at(placement, position)
 
     def is_per_row(self, member: Value) -> bool:
         along = sym.symbols_in(*(self.origin[axis] for axis in self.axes))
-        return bool(along) and along.isdisjoint(sym.symbols_in(*self.members[member]))
+        return bool(along) and along.isdisjoint(sym.symbols_in(*self.members[member][0].index))
 
     @property
     def origins(self) -> list[str]:

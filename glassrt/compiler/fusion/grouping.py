@@ -16,24 +16,27 @@ from glassrt.compiler.fusion.demand import (
     own_cost,
     splits_indices,
 )
-from glassrt.compiler.fusion.group import Group, Kind, Schedule
+from glassrt.compiler.fusion.group import MOST_MEMBERS, Group, Kind, Schedule
+from glassrt.compiler.fusion.joining import ELSEWHERE, TOO_LARGE, placements_in
+from glassrt.compiler.fusion.look_ahead import Trial, norm_trial, product_trial
+from glassrt.compiler.fusion.placement import Placement, Placements
 from glassrt.compiler.fusion.precision import Precision
 from glassrt.ir import Graph, Node, Role, Value
-from glassrt.ir.ops.elementwise import Copy, Pointwise
+from glassrt.ir.graph import ancestors
+from glassrt.ir.ops.elementwise import Copy, Pointwise, unwidened
 from glassrt.ir.ops.linear import Contraction, Conv
 from glassrt.ir.ops.moments import PartialMoments
 from glassrt.ir.ops.quantized import holds_8_bits
 from glassrt.ir.ops.reductions import RowOp, Softmax
-from glassrt.ir.ops.views import Input, Transpose, View
+from glassrt.ir.ops.views import Input, Slice, Transpose
 from glassrt.plan.precisions import ALL_FP32, Precisions
-from glassrt.symbolic import Source, Symbol, symbols_in
-from glassrt.symbolic.indexing import Index, project
+from glassrt.symbolic import Source, Symbol
+from glassrt.symbolic.indexing import project
 
-_MOST_MEMBERS = 96
 _MOST_MEMBERS_BESIDE = 8  # of a kernel that takes on unrelated work
 # An index's formula can triple in length with each reshape that it passes through.
 _MOST_RESHAPES = 6
-_LONGEST_INDEX = 2000  # characters
+_MOST_MOVED_AHEAD = 64  # nodes, for one operand of an epilogue
 
 
 def schedule_graph(graph: Graph, choices: Precisions = ALL_FP32) -> Schedule:
@@ -41,7 +44,7 @@ def schedule_graph(graph: Graph, choices: Precisions = ALL_FP32) -> Schedule:
 
 
 def _schedule(graph: Graph, precision: Precision) -> Schedule:
-    grouper = _Grouper(graph)
+    grouper = _Grouper(graph, precision)
     for node in graph.nodes:
         grouper.place(node)
     schedule = Schedule(graph, grouper.finish(), precision)
@@ -58,28 +61,31 @@ def in_memory_already(value: Value) -> bool:
 
 def _can_gather_moments(group: Group, image: Value) -> bool:
     op = group.root.op
-    whole = image.shape == group.shape and group.members.get(image) == group.origin
-    return isinstance(op, Conv) and op.groups == 1 and whole
-
-
-def _positions_in(index: Index) -> set[Symbol]:
-    return {symbol for symbol in symbols_in(*index) if symbol.source is Source.INDEX}
+    first = not any(isinstance(member.op, PartialMoments) for member in group.members)
+    return isinstance(op, Conv) and op.groups == 1 and group.holds_whole(image) and first
 
 
 class _Grouper:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, precision: Precision) -> None:
         self.graph = graph
+        self.precision = precision
         self.demand = demands(graph)
         self.groups: list[Group] = []
+        self.placed: set[Node] = set()
+        self.trials: dict[Node, Trial] = {}
         self.group_of: dict[Value, Group] = {}
         self.latest: dict[Value, int] = {}  # the last group that a value depends on
         self.cost: dict[Value, int] = {}  # of computing a floating value
         self.reshapes: dict[Value, int] = {}  # the most on a path from memory
         self.defined_by: dict[Symbol, int] = {}  # the group that sets each device dim
 
-    def place(self, node: Node) -> None:
-        if in_memory_already(node.output):
+    def place(self, node: Node, moving: bool = False) -> None:
+        """`moving` says that it is taken before its turn."""
+        if node in self.placed or in_memory_already(node.output):
             return
+        self.placed.add(node)
+        if isinstance(node.op, Contraction):
+            self._look_ahead(node, product_trial(node, self.graph, self.demand), moving)
         dims = [self.defined_by.get(s, -1) for s in node.symbols] if self.defined_by else []
         latest = max([-1, *dims, *(self.latest.get(value, -1) for value in node.inputs)])
         behind = max((self.reshapes.get(value, 0) for value in node.inputs), default=0)
@@ -89,10 +95,8 @@ class _Grouper:
             return
         if latest >= 0:
             group = self.groups[latest]
-            outcome = self._index_in(group, node)
+            outcome = self._placements_in(group, node)
             if not isinstance(outcome, str):
-                if isinstance(node.op, RowOp):
-                    group.kind, group.axes = Kind.ROWS, node.op.axes
                 self._add(group, node.output, outcome)
                 return
             if any(self.group_of.get(value) is group for value in node.inputs):
@@ -104,8 +108,10 @@ class _Grouper:
         if not leads and not needs_own_kernel(node, cost, self.demand[node.output]):
             self.latest[node.output], self.cost[node.output] = latest, cost
         elif not leads and self._fits_beside_last_group(node, latest):
-            self._add(self.groups[-1], node.output, self.groups[-1].origin)
+            self._add(self.groups[-1], node.output, (Placement(self.groups[-1].origin),))
         else:
+            if node.op.role is Role.ROW and (trial := norm_trial(node, self.graph, self.demand)):
+                self._look_ahead(node, trial, moving)
             self._open(node)
 
     def finish(self) -> list[Group]:
@@ -128,6 +134,22 @@ class _Grouper:
                     pending += [value for value in node.inputs if not self._read(group, value)]
             group.nodes = sorted(nodes, key=lambda node: node.serial)
         return [group for group in self.groups if group.stores]
+
+    def _look_ahead(self, root: Node, trial: Trial, moving: bool) -> None:
+        self.trials[root] = trial
+        for value in () if moving else trial.needs:
+            self._move_ahead(value)
+
+    def _move_ahead(self, value: Value) -> None:
+        """An epilogue's operand, such as a table of angles, may come after the product."""
+        nodes = ancestors([value], lambda n: n in self.placed or in_memory_already(n.output))
+        # What sets or uses a device dim has an order that its operands do not show.
+        ordered = any(
+            node.op.role is Role.OPAQUE or any(s.source is Source.DEVICE for s in node.symbols)
+            for node in nodes
+        )
+        for node in () if ordered or len(nodes) > _MOST_MOVED_AHEAD else nodes:
+            self.place(node, moving=True)
 
     def _maker_to_absorb(self, group: Group) -> Group | None:
         """The pointwise kernel before a short product, if the product's loads can do its work."""
@@ -165,59 +187,40 @@ class _Grouper:
             assert isinstance(op, RowOp)
             group.shape, group.axes = node.inputs[0].shape, op.axes
         self.groups.append(group)
+        if (trial := self.trials.pop(node, None)) and trial.group.takes_slices:
+            group.take_slices(trial.group.pair_distance)
         for value in node.outputs:
-            self._add(group, value, project(group.origin, value.shape))
+            whole = (Placement(project(group.origin, value.shape)),)
+            self._add(group, value, group.members.get(value, whole))
         if op.role is Role.OPAQUE:
             for symbol in node.symbols.union(op.attributes_of(Symbol)):
                 if symbol.source is Source.DEVICE:
                     self.defined_by.setdefault(symbol, group.number)
 
-    def _add(self, group: Group, value: Value, index: Index) -> None:
+    def _add(self, group: Group, value: Value, placements: Placements) -> None:
         if isinstance(value.op, Softmax) and value.op.unfused:
             group.stopped.append(f"attention is not fused: {value.op.unfused}")
-        group.members[value] = index
+        group.add(value, placements)
         self.group_of[value] = group
         self.latest[value] = group.number
         if value.op.role is not Role.VIEW or value.node is group.root:
             self.reshapes[value] = 0
 
-    def _index_in(self, group: Group, node: Node) -> Index | str:
-        """The node's index in the group's kernel, or why it has none."""
-        op, value = node.op, node.output
+    def _placements_in(self, group: Group, node: Node) -> Placements | str:
+        """Where the group's kernel would hold the node's result, or why it cannot."""
+        op = node.op
         if isinstance(op, PartialMoments) and _can_gather_moments(group, node.inputs[0]):
-            return (0,) * value.rank
+            return (Placement((0,) * node.output.rank),)
         if any(isinstance(x.op, PartialMoments) for x in node.inputs):
-            return "reads elements that other programs compute"
+            return ELSEWHERE
         if group.kind is Kind.OPAQUE or op.role in (Role.ANCHOR, Role.OPAQUE):
             return "needs a kernel of its own"
-        if len(group.members) >= _MOST_MEMBERS:
-            return "would make the kernel too large"
+        if len(group.members) >= MOST_MEMBERS:
+            return TOO_LARGE
         inside = [x for x in node.inputs if self.latest.get(x) == group.number]
-        if not inside or any(x not in group.members for x in inside) or op.role is Role.PULL:
-            return "reads elements that other programs compute"
-        if op.role is Role.VIEW:
-            index = group.members[inside[0]]
-            if len(str(index)) > _LONGEST_INDEX:
-                return "would make the kernel too large"
-            moved = op.result_index(inside[0], index) if isinstance(op, View) else None
-            if moved is None or _positions_in(moved) != _positions_in(index):
-                # An axis of a dynamic size can vanish, where that size has to be 1.
-                return "reads elements that other programs compute"
-            return moved
-        if isinstance(op, RowOp):
-            whole = inside[0].shape == group.shape and group.members[inside[0]] == group.origin
-            same_rows = group.kind is Kind.ROWS and group.axes == op.axes
-            if whole and (group.kind is Kind.POINTWISE or same_rows):
-                return project(group.origin, value.shape)
-            return "needs whole rows, which this kernel does not hold"
-
-        candidates = [group.members[x] for x in inside if x.shape == value.shape]
-        if group.kind is Kind.ROWS and value.shape == group.shape:
-            candidates.append(group.origin)
-        for index in candidates:
-            if all(group.members[x] == project(index, x.shape) for x in inside):
-                return index
-        return "reads elements that other programs compute"
+        if not inside or any(x not in group.members for x in inside):
+            return ELSEWHERE
+        return placements_in(group, node, inside)
 
     def _read(self, group: Group, value: Value) -> bool:
         """Whether the group takes this operand from memory."""
@@ -225,7 +228,7 @@ class _Grouper:
         if owner is group or (owner is None and not in_memory_already(value)):
             return False
         if owner is not None:
-            if value.op.role is Role.VIEW and not self._worth_storing_as_viewed(value, owner):
+            if self._adds_nothing(value) and not self._worth_storing_as_viewed(value, owner):
                 return False
             if holds_8_bits(value) and not self.demand[value].from_memory:
                 return False  # the reader takes the bytes, and scales them itself
@@ -234,11 +237,22 @@ class _Grouper:
             group.reads.append(value)
         return True
 
+    def _adds_nothing(self, value: Value) -> bool:
+        """A view, or a cast from a half type that would be stored in that type again."""
+        source = unwidened(value)
+        widens = source is not value and self.precision.storage(value) == source.dtype
+        return widens or value.op.role is Role.VIEW
+
     def _worth_storing_as_viewed(self, view: Value, owner: Group) -> bool:
         """True if its producer can write it in that order at no cost, and writes it only so."""
-        while view.op.role is Role.VIEW and view.node is not owner.root:
+        demand = self.demand[view]
+        # Turning a small table once is cheaper than reading it across its rows many times.
+        table = owner.kind is Kind.POINTWISE and demand.repeats >= 4 and not demand.from_memory
+        while self._adds_nothing(view) and view.node is not owner.root:
+            if isinstance(view.op, Slice):  # or else all of the product would be stored
+                return True
             turns = isinstance(view.op, Transpose) and view.op.perm[-1] != view.rank - 1
             view = view.inputs[0]
-            if turns or self.graph.use_counts[view] > 1:
+            if (turns and not table) or self.graph.use_counts[view] > 1:
                 return False
         return True

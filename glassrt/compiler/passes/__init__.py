@@ -6,6 +6,7 @@ from functools import partial
 from glassrt.compiler.passes.attention import recover_attention
 from glassrt.compiler.passes.attention_spans import find_spans
 from glassrt.compiler.passes.channels_last import sink_transposes
+from glassrt.compiler.passes.concats import avoid_concats
 from glassrt.compiler.passes.explicit_quantization import use_explicit_quantization
 from glassrt.compiler.passes.fold_into_weights import fold_into_weights
 from glassrt.compiler.passes.legalize import give_results_buffers, legalize
@@ -45,7 +46,7 @@ def specialize(graph: Graph, precisions: Precisions) -> Graph:
     """Those that suit it to the precisions and the kernel templates."""
     check_overrides(graph, precisions)
     quantized = partial(quantize, precisions=precisions)
-    return _run(graph, quantized, find_spans, legalize, give_results_buffers)
+    return _run(graph, quantized, avoid_concats, find_spans, legalize, give_results_buffers)
 
 
 @new_allowance()

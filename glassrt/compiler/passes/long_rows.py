@@ -7,7 +7,8 @@ from glassrt.compiler.passes.rewrite import Rewriter
 from glassrt.ir import Value, ops
 from glassrt.ir.apply import apply
 from glassrt.ir.graph import on_device
-from glassrt.ir.ops.elementwise import Cast
+from glassrt.ir.ops.assemble import MOST_PIECES, Concat
+from glassrt.ir.ops.elementwise import Cast, unwidened
 from glassrt.ir.ops.moments import PartialMoments
 from glassrt.ir.ops.reductions import Normalize, Reduce, RowOp, identity_of
 from glassrt.ir.ops.views import Reshape
@@ -40,7 +41,7 @@ def normalize_by_moments(value: Value, rewriter: Rewriter) -> Value | None:
     if channels == 1 or sym.hint(pixels) * together <= _LARGE_GROUP or on_device(*x.shape):
         return None
 
-    moments = apply(PartialMoments(), _as_produced(x, groups * width))
+    moments = _moments(_as_produced(x, groups * width))
     if (slots := sym.hint(moments.shape[1])) > _SLOTS_IN_ONE_STAGE:
         chunk = min(1 << (slots // _SLOTS_IN_ONE_STAGE).bit_length(), 512)
         moments = _fold_chunks(
@@ -58,6 +59,14 @@ def normalize_by_moments(value: Value, rewriter: Rewriter) -> Value | None:
     shape = Reduce(op.axes, "mean").infer(x).shape
     mean, gain = (ops.reshape(ops.cast(each, wide.dtype), shape) for each in (mean, gain))
     return ops.cast((wide - mean) * gain, x.dtype)
+
+
+def _moments(image: Value) -> Value:
+    """The kernels that make the pieces of a concat can each gather their own."""
+    whole = unwidened(image)
+    if whole.op != Concat(image.rank - 1) or len(whole.inputs) > MOST_PIECES:
+        return apply(PartialMoments(), whole)
+    return ops.concat([apply(PartialMoments(), piece) for piece in whole.inputs], -1)
 
 
 def _as_produced(x: Value, channels: Dim) -> Value:

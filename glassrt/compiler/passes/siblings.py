@@ -1,4 +1,4 @@
-"""Merges matmuls that read one tensor, such as the Q, K and V projections, into one."""
+"""Merges matmuls that read one tensor, such as Q, K and V or a gated MLP's two, into one."""
 
 from __future__ import annotations
 
@@ -13,10 +13,12 @@ from glassrt.compiler.passes.rewrite import Rewriter, rewrite
 from glassrt.ir import Graph, Role, Value, ops
 from glassrt.ir.apply import apply
 from glassrt.ir.graph import ancestors
-from glassrt.ir.ops.attention import Attention
 from glassrt.ir.ops.elementwise import is_function
 from glassrt.ir.ops.linear import MatMul
 from glassrt.plan.precisions import Precisions
+
+_MOST_WORK = 32  # ops in all epilogues together; one kernel cannot take many more
+_FEW_ROWS = 16  # as in modulations: a launch then costs more than another pass
 
 
 @dataclass(frozen=True)
@@ -53,12 +55,61 @@ def _merge(value: Value, rewriter: Rewriter, precisions: Precisions) -> Value | 
 def _merged_slices(x: Value, rewriter: Rewriter, precisions: Precisions) -> dict[Value, Value]:
     graph = rewriter.graph
     found = [_projection(node.output, x, graph) for node in graph.users[x]]
-    siblings = [projection for projection in found if projection]
-    asked = {precisions.override_for(sibling.product.node.origins or ()) for sibling in siblings}
-    if len(siblings) < 2 or len(asked) > 1:
-        return {}
+    slices: dict[Value, Value] = {}
+    for siblings in _families([projection for projection in found if projection], graph):
+        names = (sibling.product.node.origins or () for sibling in siblings)
+        if len(siblings) > 1 and len(set(map(precisions.override_for, names))) == 1:
+            slices |= _as_one_product(rewriter.new[x], siblings)
+    return slices
+
+
+def _families(projections: list[Projection], graph: Graph) -> list[list[Projection]]:
+    """Those that gain from one kernel. Each gated pair gets its own, which holds both columns."""
+    epilogues = {p: _epilogue([p.result], graph) for p in projections}
+    open_ended = [p for p in projections if _needs_other_data(epilogues[p], graph)]
+    closed = [p for p in projections if p not in open_ended]
+    work = sum(len(epilogues[p]) - 1 for p in closed)
+    if work > _MOST_WORK and sym.hint(sym.product(closed[0].result.shape[:-1])) > _FEW_ROWS:
+        closed = [p for p in closed if len(epilogues[p]) == 1]
+    families = [closed]
+    while open_ended:
+        first = open_ended.pop(0)
+        for second in open_ended:
+            both = _epilogue([first.result, second.result], graph)
+            meet = not both <= epilogues[first] | epilogues[second]
+            if meet and first.result.type == second.result.type:
+                families.append([first, second])
+                open_ended.remove(second)
+                break
+    return families
+
+
+def _epilogue(results: list[Value], graph: Graph) -> set[Value]:
+    """With the pointwise work that needs only them and constants."""
+    found, pending = set(results), list(results)
+    while pending:
+        for node in graph.users[pending.pop()]:
+            ready = all(x in found or x.array is not None for x in node.inputs)
+            if node.op.role is Role.POINTWISE and ready and node.output not in found:
+                found.add(node.output)
+                pending.append(node.output)
+    return found
+
+
+def _needs_other_data(epilogue: set[Value], graph: Graph) -> bool:
+    """Such as a residual, which may not be ready when the merged product runs."""
+    return any(
+        node.op.role is Role.POINTWISE
+        and node.output not in epilogue
+        and node.output.shape == value.shape
+        for value in epilogue
+        for node in graph.users[value]
+    )
+
+
+def _as_one_product(x: Value, siblings: list[Projection]) -> dict[Value, Value]:
     weights = ops.concat([sibling.product.inputs[1] for sibling in siblings], 0)
-    merged = apply(MatMul(), rewriter.new[x], weights)
+    merged = apply(MatMul(), x, weights)
     if any(sibling.result is not sibling.product for sibling in siblings):
         merged = merged + ops.concat([sibling.bias for sibling in siblings], 0)
     parts = [value.node for sibling in siblings for value in (sibling.product, sibling.result)]
@@ -78,7 +129,7 @@ def _projection(product: Value, x: Value, graph: Graph) -> Projection | None:
     if not isinstance(product.op, MatMul) or product.op.exact or product.inputs[0] is not x:
         return None
     weight = product.inputs[1]
-    if weight.array is None or weight.dtype != product.dtype:
+    if weight.array is None:
         return None
     # A width that is no multiple of 8 would misalign the slices after it.
     if weight.rank != 2 or weight.array.shape[0] % 8:
@@ -89,9 +140,4 @@ def _projection(product: Value, x: Value, graph: Graph) -> Projection | None:
         if is_function(reader, "add") and reader.shape == product.shape:
             bias = reader.inputs[1]
             result = reader if bias.array is not None and set(bias.shape[:-1]) <= {1} else product
-    # One with an epilogue of its own would lose it: a slice ends fusion.
-    readers = graph.users[result]
-    plain = all(node.op.role is Role.VIEW or isinstance(node.op, Attention) for node in readers)
-    return (
-        Projection(product, result) if plain and len(readers) == graph.use_counts[result] else None
-    )
+    return Projection(product, result)

@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
+import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 from glassrt import symbolic as sym
 from glassrt.compiler.codegen.descriptors import Matrix, can_describe, matrix_at, matrix_read
 from glassrt.compiler.codegen.hardware import Hardware
 from glassrt.compiler.codegen.source import BEFORE_WAIT, Code
-from glassrt.compiler.codegen.template import Sizes, Template, size_at
+from glassrt.compiler.codegen.template import Sizes, Template, power_of_two_above, size_at
 from glassrt.compiler.codegen.triton.types import register_type
 from glassrt.compiler.codegen.triton.writer import TritonWriter
 from glassrt.compiler.fusion import Group
+from glassrt.compiler.fusion.demand import pieces_of
 from glassrt.compiler.fusion.precision import Precision
+from glassrt.compiler.templates.contraction_sections import SectionWriter
 from glassrt.compiler.templates.contraction_tactics import (
     ContractionTactic,
     Problem,
@@ -28,6 +33,7 @@ from glassrt.compiler.templates.matrix_vector import (
     write_matrix_vector,
 )
 from glassrt.compiler.templates.partial_results import PartialResults
+from glassrt.compiler.templates.product_tiles import Accumulator, split_pairs, sum_over_runs
 from glassrt.compiler.templates.tensor_cores import (
     SHORT_SUM,
     added_product,
@@ -35,7 +41,7 @@ from glassrt.compiler.templates.tensor_cores import (
     sums_in_two_stages,
 )
 from glassrt.ir import Value
-from glassrt.ir.ops.linear import SUM_TYPES, Contraction, NormedMatMul
+from glassrt.ir.ops.linear import SUM_TYPES, Contraction, Conv, NormedMatMul
 from glassrt.ir.reader import Element
 from glassrt.support import dtypes
 from glassrt.symbolic import Dim
@@ -45,17 +51,6 @@ _LARGEST_PREFETCH = 24 << 20  # about half of L2
 # With at most this many results, a thread has registers to load the epilogue's operands first.
 _EARLY_LOADS_PER_THREAD = 16
 _COPIED_RESULTS = (*dtypes.HALVES, *SUM_TYPES)
-
-
-class Accumulator(NamedTuple):
-    """Some of a tile's columns, with a variable of their own."""
-
-    total: str
-    at: Index  # the batch, the rows and the columns
-    position: Index  # the same, in the result
-    first_row: Dim
-    first_column: Dim
-    width: int
 
 
 class Segment(NamedTuple):
@@ -88,30 +83,48 @@ class ContractionTemplate(Template):
         self.name += {dtypes.INT8: "_int8", dtypes.FLOAT8: "_fp8"}.get(self.dtype, "")
 
     @cached_property
-    def matrices(self) -> tuple[Matrix | None, Matrix | None]:
-        """Each operand, if TMA can load it."""
-        p = self.sizes
-        if self.hardware.architecture != 90 or p.batch != 1 or self.dtype.itemsize > 2:
-            return None, None
+    def segments(self) -> list[Segment]:
+        """One for each piece of a concat, so that every load has a single source."""
+        channels, pieces = self.b.shape[-1], pieces_of(self.a, self.group.reads)
+        whole = len(pieces) == 1 or self.a.shape[-1] != channels
+        widths = [channels] if whole else [piece.shape[-1] for piece in pieces]
+        taps = sym.product(self.b.shape[1:-1]) if isinstance(self.op, Conv) else 1
+        starts = itertools.accumulate(widths, initial=0)
+        return [Segment(taps * n, n, first, channels) for n, first in zip(widths, starts)]
 
-        def plain(read: Callable[..., Element], rows: Dim) -> Matrix | None:
-            def access(reader: Any, row: Dim, k: Dim) -> Element:
-                return read(reader, self.a, self.b, (0, row, k))
+    @cached_property
+    def left_matrices(self) -> dict[Segment, Matrix | None]:
+        """Each segment's part of the left operand, if TMA can load it."""
+        return {part: self._matrix(self.op.left, self.sizes.m, part) for part in self.segments}
 
-            matrix = matrix_read(self.group, access, rows, p.k) if isinstance(p.k, int) else None
-            fits = matrix and self.precision.storage(matrix.value) == self.dtype
-            return matrix if matrix and fits and can_describe(matrix, self.dtype) else None
+    @cached_property
+    def right_matrix(self) -> Matrix | None:
+        """The whole right operand, likewise."""
+        k = self.sizes.k
+        return self._matrix(self.op.right, self.sizes.n, Segment(k, k, 0, k))
 
-        return plain(self.op.left, p.m), plain(self.op.right, p.n)
+    def _matrix(self, read: Callable[..., Element], rows: Dim, segment: Segment) -> Matrix | None:
+        copies = self.hardware.architecture == 90 and self.dtype.itemsize <= 2
+        if not copies or self.sizes.batch != 1 or not isinstance(segment.length, int):
+            return None
 
-    def _result_matrix(self, value: Value) -> Matrix | None:
+        def access(reader: Any, row: Dim, k: Dim) -> Element:
+            return read(reader, self.a, self.b, (0, row, segment.place(k)))
+
+        matrix = matrix_read(self.group, access, rows, segment.length)
+        fits = matrix and self.precision.storage(matrix.value) == self.dtype
+        return matrix if matrix and fits and can_describe(matrix, self.dtype) else None
+
+    def result_matrix(
+        self, value: Value, index: Callable[[Index, Dim], Index], columns: Dim
+    ) -> Matrix | None:
+        """If TMA can store it. `index` takes the product's row axes and a column."""
+
         def locate(m: Dim, n: Dim) -> tuple[Value, Index]:
-            return value, self.group.index_of(
-                value, self.op.result_index(self.a, self.b, (0, m, n))
-            )
+            return value, index(self.op.result_index(self.a, self.b, (0, m, n))[:-1], n)
 
         dtype = self.precision.storage(value)
-        matrix = matrix_at(locate, self.sizes.m, self.sizes.n) if dtype in _COPIED_RESULTS else None
+        matrix = matrix_at(locate, self.sizes.m, columns) if dtype in _COPIED_RESULTS else None
         return matrix if matrix and can_describe(matrix, dtype) else None
 
     def _epilogue_reads_tile(self) -> bool:
@@ -119,32 +132,35 @@ class ContractionTemplate(Template):
         later = (value for value in members if value.node is not self.group.root)
         return any(x.size == size and x not in members for value in later for x in value.inputs)
 
-    @cached_property
-    def segments(self) -> list[Segment]:
-        return [Segment(self.sizes.k, self.sizes.k, 0, self.sizes.k)]
-
     def problem(self, sizes: Sizes) -> Problem:
         p = self.sizes
         exact = self.dtype == dtypes.FLOAT32 and self.precision.mode_of(self.group.root) == "fp32"
         batch, m, n, k = (size_at(dim, sizes) for dim in (p.batch, p.m, p.n, p.k))
+        run = size_at(self.a.shape[-1], sizes)
+        if len(self.segments) > 1:  # a short piece with one tap takes shorter steps
+            runs = (part.run for part in self.segments if part.run != part.length)
+            run = math.gcd(*(size_at(each, sizes) for each in runs))
         return Problem(
             batch,
             m,
             n,
             k,
-            run=size_at(self.a.shape[-1], sizes),
+            run=run,
             itemsize=self.dtype.itemsize,
             passes=3 if exact else 1,
             can_split=isinstance(p.k, int),
-            plain_operands=sum(matrix is not None for matrix in self.matrices),
+            plain_operands=all(self.left_matrices.values()) + bool(self.right_matrix),
+            one_loop=len(self.segments) == 1,
             reads_tile=self._epilogue_reads_tile(),
             two_stages=sums_in_two_stages(self.dtype, self.hardware),
+            pair_distance=self.group.pair_distance,
+            head_width=self.group.head_width,
         )
 
     def tactics(self, sizes: Sizes) -> list[ContractionTactic | VectorTactic]:
         problem = self.problem(sizes)
         few = problem.m <= MOST_VECTORS and self.dtype not in SUM_TYPES
-        few &= not problem.gathers_moments
+        few &= not (problem.gathers_moments or problem.head_width)
         vectors = vector_tactics(problem.n, problem.k, self.hardware) if few else []
         if isinstance(self.op, NormedMatMul):
             return [*vectors]
@@ -203,37 +219,71 @@ class ContractionTemplate(Template):
         p = self.sizes
         if tactic.tma:
             kernel.guard.append((1 << 31) - 1 - tactic.m - sym.maximum(p.m, p.n))
-        first_column = column_block * tactic.n
+        apart = tactic.holds_pairs_apart(self.group.pair_distance)
         strips = []
-        for number, width in enumerate(tactic.widths):
-            at = batch, m, kernel.span(f"n{number or ''}", first_column, width, p.n, axis=1)
-            total = self.new_total(kernel, number, tactic.m, width)
-            index = self.op.result_index(self.a, self.b, at)
-            strips.append(Accumulator(total, at, index, first_row, first_column, width))
-            first_column += width
+        if apart:
+            width = tactic.n // 2
+            first = column_block * width
+            pair = kernel.span("pair", first, width, self.group.shape[-1], axis=1)
+            for side in range(2):
+                at = batch, m, self.group.column_at(pair, side)
+                total = self.new_total(kernel, side, tactic.m, width)
+                column = self.group.column_at(first, side)
+                strips.append(Accumulator(total, at, (), first_row, column, width))
+        else:
+            first = column_block * tactic.n
+            for number, width in enumerate(tactic.widths):
+                at = batch, m, kernel.span(f"n{number or ''}", first, width, p.n, axis=1)
+                total = self.new_total(kernel, number, tactic.m, width)
+                index = self.op.result_index(self.a, self.b, at)
+                strips.append(Accumulator(total, at, index, first_row, first, width))
+                first += width
         self._prefetch_weights(kernel)
 
         kernel.load_early = False
         for segment in self.segments:
-            trips = sym.ceildiv(segment.length, tactic.k * tactic.splits)
+            steps = self._for_segment(tactic, segment)
+            trips = sym.ceildiv(segment.length, steps.k * steps.splits)
             with kernel.loop("step", trips) as step, kernel.loading_operands():
                 block = split * trips + step
-                left = self._operand(kernel, tactic, 0, strips[0], segment, block)
-                rights = [self._operand(kernel, tactic, 1, s, segment, block) for s in strips]
+                left = self._operand(kernel, steps, 0, strips[0], segment, block)
+                rights = [self._operand(kernel, steps, 1, s, segment, block) for s in strips]
                 for strip, right in zip(strips, rights):
-                    self.add_product(kernel, strip.total, left, right, tactic.k)
+                    self.add_product(kernel, strip.total, left, right, steps.k)
 
         kernel.load_early = tactic.m * tactic.n <= _EARLY_LOADS_PER_THREAD * 32 * tactic.warps
         kernel.load_vectors_early = tactic.n <= 4 * _EARLY_LOADS_PER_THREAD  # a thread has n/4
         with contextlib.ExitStack() as blocks:
             if tactic.splits > 1:
-                parts = PartialResults(
-                    kernel, tactic.splits, {"total": (tactic.m, tactic.n)}, self.sum_type
-                )
+                shapes = {strip.total: (tactic.m, strip.width) for strip in strips}
+                parts = PartialResults(kernel, tactic.splits, shapes, self.sum_type)
                 blocks.enter_context(parts.as_last_to_arrive())
-                for part in range(tactic.splits):
-                    kernel.line(f"total {'+=' if part else '='} {parts.load('total', part)}")
-            yield self._halves(kernel, tactic, *strips) if tactic.halves else strips
+                for total, part in itertools.product(shapes, range(tactic.splits)):
+                    kernel.line(f"{total} {'+=' if part else '='} {parts.load(total, part)}")
+            if apart:
+                position = self.op.result_index(self.a, self.b, at := (batch, m, pair))
+                totals = [strip.total for strip in strips]
+                yield [Accumulator(totals[0], at, position, first_row, first, width, totals[1])]
+                return
+            strips = self._halves(kernel, tactic, *strips) if tactic.halves else strips
+            paired = self.group.pair_distance
+            yield [self._as_pairs(kernel, tactic, strip) for strip in strips] if paired else strips
+
+    def _for_segment(self, tactic: ContractionTactic, segment: Segment) -> ContractionTactic:
+        if len(self.segments) == 1:
+            return tactic
+        depth = max(32, power_of_two_above(sym.hint(segment.length)))
+        return dataclasses.replace(tactic, k=min(tactic.k, depth))
+
+    def _as_pairs(
+        self, kernel: TritonWriter, tactic: ContractionTactic, strip: Accumulator
+    ) -> Accumulator:
+        """For a strip of whole blocks."""
+        sides = split_pairs(kernel, strip.total, tactic.m, strip.width, self.group.pair_distance)
+        first, width = sym.floordiv(strip.first_column, 2), strip.width // 2
+        pair = kernel.span(kernel.fresh("pair"), first, width, self.group.shape[-1], axis=1)
+        position = self.op.result_index(self.a, self.b, at := (*strip.at[:2], pair))
+        return Accumulator(sides[0], at, position, strip.first_row, first, width, sides[1])
 
     def _halves(
         self, kernel: TritonWriter, tactic: ContractionTactic, whole: Accumulator
@@ -258,7 +308,14 @@ class ContractionTemplate(Template):
     ) -> None:
         at, corner = strip.at, (strip.first_row, strip.first_column)
         kernel.move_to(strip.position)
-        kernel.providers[self.group.root.output] = lambda: Element(strip.total, self.sum_type, 0b11)
+        totals = filter(None, (strip.total, strip.partner))
+        kernel.provide(*(Element(total, self.sum_type, 0b11) for total in totals))
+        per_head = self.group.head_width // self.group.sides
+        kernel.sum_over_head = partial(sum_over_runs, kernel, tactic.m, strip.width, per_head)
+        if self.group.takes_slices:
+            for section, placements in self.group.sections().items():
+                SectionWriter(self, kernel, tactic, strip, section).write(placements)
+            return
 
         def copy_tile(value: Value, offset: Dim) -> str | None:
             rows, columns, dtype = self.sizes.m, self.sizes.n, self.precision.storage(value)
@@ -272,15 +329,33 @@ class ContractionTemplate(Template):
         if tactic.tma > 2:
             kernel.copy_tile = copy_tile
         for value in stores:
-            matrix = self._result_matrix(value) if tactic.tma > 1 else None
+            index, matrix = partial(self._index_of, value), None
+            if tactic.tma > 1:
+                matrix = self.result_matrix(value, index, self.sizes.n)
             if matrix is None:
                 kernel.store_members([value], *at)
-                continue
-            data = kernel.call("convert", self.precision.storage(value), kernel.member(value))
-            target, place = kernel.descriptor(matrix, corner, tactic.m, strip.width)
-            tile = kernel.filled(data, tactic.m, strip.width)
-            with kernel.storing(value, kernel.member(value), *at):
-                kernel.line(f"{target}.store({place}, {tile})")
+            else:
+                shape = tactic.m, strip.width
+                self.copy_out(kernel, kernel.member(value), matrix, corner, shape, at)
+
+    def _index_of(self, member: Value, rows: Index, column: Dim) -> Index:
+        return self.group.index_of(member, (*rows, column))
+
+    def copy_out(
+        self,
+        kernel: TritonWriter,
+        element: Element,
+        matrix: Matrix,
+        corner: tuple[Dim, Dim],
+        shape: tuple[int, int],
+        lanes: Index,
+    ) -> None:
+        """Has TMA store a tile."""
+        data = kernel.call("convert", self.precision.storage(matrix.value), element)
+        target, place = kernel.descriptor(matrix, corner, *shape)
+        tile = kernel.filled(data, *shape)
+        with kernel.storing(matrix.value, element, *lanes):
+            kernel.line(f"{target}.store({place}, {tile})")
 
     def positions_along_k(
         self, kernel: TritonWriter, block: Dim, tactic: ContractionTactic, length: Dim, axis: int
@@ -308,11 +383,14 @@ class ContractionTemplate(Template):
             (self.op.left, p.m, strip.first_row, tactic.m),
             (self.op.right, p.n, strip.first_column, strip.width),
         )[side]
-        matrix = self.matrices[side] if tactic.tma else None
+        matrix = self.right_matrix if side else self.left_matrices[segment]
         whole_tiles = sym.modulo(segment.run, tactic.k) == 0
         whole_tiles &= sym.modulo(segment.length, tactic.k * tactic.splits) == 0
-        if matrix is not None and (whole_tiles or len(self.segments) == 1):
-            corner = first, segment.place(block * tactic.k)
+        stays_inside = whole_tiles or len(self.segments) == 1
+        if side and not (stays_inside and self._columns_are_consecutive(tactic)):
+            matrix = None
+        if matrix is not None and tactic.tma:
+            corner = first, segment.place(block * tactic.k) if side else block * tactic.k
             source, place = kernel.descriptor(matrix, corner, width, tactic.k)
             load = f"{source}.load({place}){('.T' if side else '')}"
             return kernel.assign("v", Code(load, 0b11, kernel.depth)).text
@@ -321,6 +399,13 @@ class ContractionTemplate(Template):
         element = read(kernel, self.a, self.b, at, Within(free, 0, extent), inside)
         shape = (tactic.k, width) if side else (width, tactic.k)
         return operand_tile(kernel, element, self.dtype, shape, inside)
+
+    def _columns_are_consecutive(self, tactic: ContractionTactic) -> bool:
+        """Those of each accumulator. With pairs held apart, it may reach into the next block."""
+        distance = self.group.pair_distance
+        if not tactic.holds_pairs_apart(distance):
+            return True
+        return distance % (tactic.n // 2) == 0 or self.sizes.n == 2 * distance
 
     def _prefetch_weights(self, kernel: TritonWriter) -> None:
         """Start the weights on their way from memory while the previous kernel still runs."""

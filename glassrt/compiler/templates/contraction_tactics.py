@@ -35,6 +35,20 @@ class ContractionTactic(Tactic):
         """Triton's tiles are powers of two, so 192 columns are two accumulators."""
         return (self.n * 2 // 3, self.n // 3) if self.n % 3 == 0 else (self.n,)
 
+    def holds_pairs_apart(self, distance: int) -> bool:
+        """Whether it needs an accumulator for each side, as its own hold no whole blocks."""
+        return bool(distance) and self._narrowest % (2 * distance) != 0
+
+    def suits(self, problem: Problem) -> bool:
+        if self.holds_pairs_apart(problem.pair_distance):
+            plain = len(self.widths) == 1 and not self.resident
+            return plain and self.n >= 32 and not problem.head_width
+        return self._narrowest % (problem.head_width or 1) == 0
+
+    @property
+    def _narrowest(self) -> int:
+        return min(self.widths) // (2 if self.halves else 1)
+
     def __str__(self) -> str:
         parts = [f"tile {self.m}x{self.n}x{self.k}", f"{self.warps} warps", f"{self.stages} stages"]
         if self.splits > 1:
@@ -63,6 +77,9 @@ class Problem:
     reads_tile: bool = False  # the epilogue does, as for a residual
     gathers_moments: bool = False
     two_stages: bool = False  # a short sum has an accumulator of its own, as in FP8
+    one_loop: bool = True  # along k, rather than one for each piece of a concat
+    pair_distance: int = 0  # these two are the group's
+    head_width: int = 0
 
     @property
     def mostly_epilogue(self) -> bool:
@@ -91,7 +108,7 @@ _LONG_SUM = 6000  # as in 3-D convolutions, where even large tiles gain from bei
 @functools.lru_cache(maxsize=1024)
 def ranked_tactics(problem: Problem, hardware: Hardware) -> list[ContractionTactic]:
     """The cost model is rough, so tactics that resemble a better one are pushed back."""
-    tactics = set(_tactics(problem, hardware))
+    tactics = {tactic for tactic in _tactics(problem, hardware) if tactic.suits(problem)}
     ranked = sorted((_microseconds(t, problem, hardware), str(t), t) for t in tactics)
     seen: Counter[tuple[int, ...]] = Counter()
     spread = []
@@ -107,6 +124,7 @@ def _tactics(problem: Problem, hardware: Hardware) -> Iterator[ContractionTactic
     most_m, most_n, most_k = (
         max(16, power_of_two_above(d)) for d in (problem.m, problem.n, problem.k)
     )
+    most_n = max(most_n, 32) if problem.pair_distance else most_n
     most_k = max(most_k, 32 // problem.itemsize)  # one instruction sums 32 bytes
     depths = {min(max(16, nbytes // problem.itemsize), most_k) for nbytes in (64, 128, 256, 512)}
     least_m = PIXELS_PER_SLOT if problem.gathers_moments else 0
@@ -114,6 +132,8 @@ def _tactics(problem: Problem, hardware: Hardware) -> Iterator[ContractionTactic
         depths = {min(depth, SHORT_SUM) for depth in depths}
     long = problem.k >= _LONG_SUM
     tiles = _TILES + (((256, 32, 4),) if most_n == 32 and problem.k > 512 else ())
+    if problem.head_width:  # no matrix-vector form serves its few rows
+        tiles += ((16, 128, 4),)
     all_splits = (1, 2, 3, 4, 6, 8) + ((9,) if long else ())
     for (m, n, warps), k, splits in itertools.product(tiles, depths, all_splits):
         bare = ContractionTactic(m, n, k, splits, warps=warps)
@@ -175,7 +195,7 @@ def _with_tma(
     stages = min(tactic.stages, ceil_div(problem.k, tactic.k * tactic.splits) + 1)
     yield replace(tactic, tma=1 + large, stages=stages)
     # With two accumulators in the flattened loop, the assembler waits after every instruction.
-    if large and problem.plain_operands == 2 and len(tactic.widths) == 1:
+    if large and problem.plain_operands == 2 and len(tactic.widths) == 1 and problem.one_loop:
         # A persistent program's loads run ahead into its next tile, so it uses all its stages.
         looping = replace(tactic, tma=2, resident=1)
         fitting = 0
@@ -229,7 +249,7 @@ def _microseconds(tactic: ContractionTactic, problem: Problem, hardware: Hardwar
 
 def _handicap(tactic: ContractionTactic, problem: Problem) -> float:
     """What the formula misses, as measured on transformers and on 8-bit convolutions."""
-    two_accumulators = len(tactic.widths) > 1
+    two_accumulators = len(tactic.widths) > 1 or tactic.holds_pairs_apart(problem.pair_distance)
     short_trips = tactic.k * problem.itemsize <= 64 and problem.k > 8 * tactic.k
     ends_alone = tactic.warps == 8 and not tactic.resident  # nothing overlaps its epilogue
     return (

@@ -11,16 +11,16 @@ from functools import cached_property
 from glassrt import symbolic as sym
 from glassrt.compiler.codegen.template import Sizes, size_at
 from glassrt.compiler.codegen.triton.writer import TritonWriter
-from glassrt.compiler.templates.contraction import Accumulator, ContractionTemplate, Segment
+from glassrt.compiler.templates.contraction import ContractionTemplate, Segment
 from glassrt.compiler.templates.contraction_tactics import ContractionTactic, Problem
 from glassrt.compiler.templates.filler import sums_without_filler
 from glassrt.compiler.templates.matrix_vector import VectorTactic
 from glassrt.compiler.templates.moments import Share, pixels_in_block, write_moments
 from glassrt.compiler.templates.plane_tactics import PlaneTactic, ranked_plane_tactics
+from glassrt.compiler.templates.product_tiles import Accumulator
 from glassrt.compiler.templates.tensor_cores import operand_tile
 from glassrt.ir import Value
 from glassrt.ir.graph import on_device
-from glassrt.ir.ops.assemble import Concat
 from glassrt.ir.ops.linear import Conv
 from glassrt.ir.ops.moments import PIXELS_PER_SLOT, PartialMoments
 from glassrt.ir.reader import Element
@@ -41,21 +41,8 @@ class ConvolutionTemplate(ContractionTemplate):
     def minds_filler(self) -> bool:
         return self.op.has_filler and self.dtype != dtypes.INT8
 
-    @cached_property
-    def segments(self) -> list[Segment]:
-        """One for each piece of a concat, so that every load has a single source."""
-        by_piece = self.a.op == Concat(self.a.rank - 1) and self.a not in self.group.reads
-        pieces = self.a.inputs if by_piece and self.op.groups == 1 else ()
-        widths = [piece.shape[-1] for piece in pieces] or [self.b.shape[-1]]
-        taps = sym.product(self.b.shape[1:-1])
-        starts = itertools.accumulate(widths, initial=0)
-        return [Segment(taps * n, n, first, self.b.shape[-1]) for n, first in zip(widths, starts)]
-
     def problem(self, sizes: Sizes) -> Problem:
-        run = math.gcd(*(size_at(segment.run, sizes) for segment in self.segments))
         problem = super().problem(sizes)
-        if len(self.segments) > 1:
-            problem = dataclasses.replace(problem, run=run)
         return dataclasses.replace(problem, gathers_moments=self.moments is not None)
 
     def tactics(self, sizes: Sizes) -> list[ContractionTactic | VectorTactic]:

@@ -10,7 +10,8 @@ from __future__ import annotations
 from glassrt import symbolic as sym
 from glassrt.compiler.codegen.source import Code
 from glassrt.compiler.codegen.triton.writer import TritonWriter
-from glassrt.compiler.templates.contraction import Accumulator, ContractionTemplate
+from glassrt.compiler.templates.contraction import ContractionTemplate
+from glassrt.compiler.templates.product_tiles import Accumulator
 from glassrt.ir.ops.linear import Conv, is_finite
 from glassrt.support import dtypes
 from glassrt.symbolic import Dim

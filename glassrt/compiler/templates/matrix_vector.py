@@ -53,38 +53,48 @@ def write_matrix_vector(
     assert isinstance(op, Contraction)
     p = op.product(a, b)
     kernel.guard.append(MOST_VECTORS - sym.upper_bound(p.m))
-    batch, block, m = kernel.programs(p.batch, sym.ceildiv(p.n, tactic.n), p.m)
+    height = max(1, tactic.n // group.sides)
+    extent = sym.floordiv(p.n, group.sides)
+    batch, block, m = kernel.programs(p.batch, sym.ceildiv(extent, height), p.m)
     batch = kernel.bounded("batch", batch, p.batch) if p.batch != 1 else 0
     m = kernel.bounded("m", m, p.m) if p.m != 1 else 0
-    n = kernel.tile("n", block, tactic.n, p.n, axis=0)
+    n = kernel.tile("n", block, height, extent, axis=0)
+    columns = [group.column_at(n, side) for side in range(group.sides)]
 
     def widened(element: Element, rows: int, inside: Within, rounded: bool = True) -> str:
         element = kernel.masked(element, 0, inside)
         element = kernel.call("convert", operand_type, element) if rounded else element
         return kernel.filled(kernel.call("convert", dtypes.FLOAT32, element), rows, tactic.k)
 
-    def products(part: Dim) -> str:
+    def products(part: Dim) -> list[str]:
         k = kernel.tile("k", part, tactic.k, p.k, axis=1)
         inside = Within(k, 0, p.k)
-        weights = op.right(kernel, a, b, (batch, n, k), Within(n, 0, p.n), inside)
+        weights = [
+            op.right(kernel, a, b, (batch, c, k), Within(n, 0, extent), inside) for c in columns
+        ]
         vector = op.left(kernel, a, b, (batch, m, k), Within(m, 0, p.m), inside)
         kernel.line(f"vector = {widened(vector, 1, inside, not isinstance(op, NormedMatMul))}")
         if isinstance(op, NormedMatMul):
             _normalize(kernel, op, inside)
-        return f"{widened(weights, tactic.n, inside)} * vector"
+        return [f"{widened(side, height, inside)} * vector" for side in weights]
 
+    names = ["products", "partners"][: group.sides]
     if sym.span(p.k)[1] <= tactic.k:
-        kernel.line(f"products = {products(0)}")
+        for name, code in zip(names, products(0)):
+            kernel.line(f"{name} = {code}")
     else:
-        kernel.line(f"products = tl.zeros([{tactic.n}, {tactic.k}], tl.float32)")
+        for name in names:
+            kernel.line(f"{name} = tl.zeros([{height}, {tactic.k}], tl.float32)")
         with kernel.loop("step", sym.ceildiv(p.k, tactic.k)) as step:
-            kernel.line(f"products += {products(step)}")
-    kernel.line(
-        f"total = tl.sum(products, 1)[:, None]{(' * gain' if isinstance(op, NormedMatMul) else '')}"
-    )
+            for name, code in zip(names, products(step)):
+                kernel.line(f"{name} += {code}")
+    totals = ["total", "partner"][: group.sides]
+    gain = " * gain" if isinstance(op, NormedMatMul) else ""
+    for total, name in zip(totals, names):
+        kernel.line(f"{total} = tl.sum({name}, 1)[:, None]{gain}")
 
     kernel.move_to(op.result_index(a, b, (batch, m, n)))
-    kernel.providers[group.root.output] = lambda: Element("total", dtypes.FLOAT32, 0b01)
+    kernel.provide(*(Element(total, dtypes.FLOAT32, 0b01) for total in totals))
     kernel.store_members(group.stores, batch, m, n)
 
 

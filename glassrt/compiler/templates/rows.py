@@ -14,6 +14,7 @@ from glassrt import symbolic as sym
 from glassrt.compiler.codegen.template import Sizes, Tactic, Template, power_of_two_above, size_at
 from glassrt.compiler.codegen.triton.types import register_type
 from glassrt.compiler.codegen.triton.writer import TritonWriter
+from glassrt.compiler.fusion.group import LONGEST_RESIDENT_ROW
 from glassrt.ir import Role, Value
 from glassrt.ir.ops.reductions import COMBINERS, Normalize, Reduce, Scan, Softmax, identity_of
 from glassrt.ir.reader import Element
@@ -21,7 +22,6 @@ from glassrt.support import dtypes
 from glassrt.symbolic import Dim
 from glassrt.symbolic.indexing import Within, unravel
 
-_LONGEST_RESIDENT_ROW = 8192
 _MULTIPLY = "def multiply(a, b):\n    return a * b"
 
 
@@ -47,16 +47,16 @@ class RowTemplate(Template):
         count, length = (size_at(sym.product(dims), sizes) for dims in self.extents())
         longest = sym.span(sym.product(self.extents()[1]))[1]
         columns = power_of_two_above(length)
-        if longest <= min(2 * columns, _LONGEST_RESIDENT_ROW):
+        if longest <= min(2 * columns, LONGEST_RESIDENT_ROW):
             columns = power_of_two_above(int(longest))
-        elif columns > _LONGEST_RESIDENT_ROW or longest > columns:
+        elif columns > LONGEST_RESIDENT_ROW or longest > columns:
             columns = min(columns, 4096)
         # When rows are the innermost axis, a tile needs several of them to read whole sectors.
         inner = size_at(
             sym.product(self.group.shape[max(self.group.axes, default=-1) + 1 :]), sizes
         )
         least = min(power_of_two_above(inner), 16)
-        columns = min(columns, _LONGEST_RESIDENT_ROW // least)
+        columns = min(columns, LONGEST_RESIDENT_ROW // least)
         share = power_of_two_above(count // (8 * self.hardware.multiprocessors))
         rows = max(least, min(share, 2048 // columns))
 
@@ -70,7 +70,7 @@ class RowTemplate(Template):
         for height, per_thread in choices:
             area = height * columns
             warps = min(max(area // (32 * per_thread), 1), 16)
-            if area <= 2 * _LONGEST_RESIDENT_ROW and height <= power_of_two_above(count):
+            if area <= 2 * LONGEST_RESIDENT_ROW and height <= power_of_two_above(count):
                 found.append(RowTactic(height, columns, warps=warps))
         return list(dict.fromkeys(found)) or [RowTactic(1, columns)]
 
@@ -94,6 +94,10 @@ class _RowWriter:
 
     def write(self) -> None:
         group, kernel = self.group, self.kernel
+        if group.takes_slices:
+            kernel.sum_over_head = lambda x: self._reduce("sum", lambda: x, x.dtype)
+            kernel.store_members(group.stores, self.row, self.column)
+            return
         for node in group.nodes:
             if node.op.role is Role.ROW:
                 kernel.providers[node.output] = self._provider(node.output)

@@ -19,6 +19,8 @@ from glassrt.support.errors import ShapeError
 from glassrt.symbolic import Dim, Shape
 from glassrt.symbolic.indexing import Index, Within
 
+MOST_PIECES = 4  # of a concat that a product reads where they lie, with a loop for each
+
 
 @dataclass(frozen=True)
 class Concat(Op):
@@ -120,6 +122,13 @@ class Pad(Op):
         if x.size == 0:
             return full(self.infer(x).shape, self.fill, x.dtype)
         return None
+
+
+def has_whole_tiles(value: Value) -> bool:
+    """Whether it is a concat along the last axis, of pieces that tensor cores can take apart."""
+    return value.op == Concat(value.rank - 1) and all(
+        isinstance(n := piece.shape[-1], int) and n % 16 == 0 for piece in value.inputs
+    )
 
 
 def concat(pieces: Sequence[Value], axis: int) -> Value:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 
 from glassrt import symbolic as sym
@@ -19,7 +19,7 @@ from glassrt.ir.reader import Element
 from glassrt.plan.precisions import Narrowing
 from glassrt.support import dtypes
 from glassrt.symbolic import Dim, Symbol
-from glassrt.symbolic.indexing import Index, ravel, unravel
+from glassrt.symbolic.indexing import Index, Within, ravel, unravel
 
 
 class TritonWriter(KernelWriter):
@@ -112,12 +112,15 @@ class TritonWriter(KernelWriter):
         lanes = self.lanes(self.fresh(f"{name}_lane"), size, axis, rank)
         return self.bounded(name, first + lanes, extent)
 
-    def store(self, value: Value, index: Index, element: Element, *lanes: Dim) -> None:
+    def store(
+        self, value: Value, index: Index, element: Element, *lanes: Dim, when: Sequence[Within] = ()
+    ) -> None:
         self.extents.add(value.size)
         dtype = self.precision.storage(value)
         offset = ravel(index, value.shape)
         self._touch(value, offset)
-        mask = self.all_of(self.bounds_of(offset, *lanes))
+        tests = [test for condition in when for test in self.tests_for(condition)]
+        mask = self.all_of(self.bounds_of(offset, *lanes) + tests)
         address = self._address(self.pointer(value), offset, mask, *lanes)
         data = self.call("convert", dtype, element).code + (
             ".to(tl.uint8)" if dtype == dtypes.BOOL else ""
