@@ -19,6 +19,7 @@ from glassrt.compiler.frontend.registry import (
 from tests.conformance.known_failures import FAILURES, TEST_COUNTS
 
 PAGE = Path(__file__).parents[2] / "docs" / "operators.md"
+SOURCES = "../glassrt/compiler/frontend/ops"
 # What follows this heading depends on the installed onnx. The stored page is for this version.
 LAST_HEADING, ONNX_VERSION = "## The rest of the standard", "1.24"
 COUNTS = " and ".join(f"{count:,} in onnx {version}" for version, count in TEST_COUNTS.items())
@@ -130,7 +131,7 @@ def implemented(domain):
             module = versions[0].function.__module__.removeprefix("glassrt.compiler.frontend.ops.")
             modules.setdefault(module, []).append(name)
     rows = [
-        (f"[{module}](../glassrt/frontend/ops/{module.replace('.', '/')}.py)", ", ".join(names))
+        (f"[{module}]({SOURCES}/{module.replace('.', '/')}.py)", ", ".join(names))
         for module, names in sorted(modules.items())
     ]
     return table(("Source", "Operators"), rows)
