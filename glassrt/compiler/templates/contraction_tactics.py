@@ -153,7 +153,7 @@ def _registers(tactic: ContractionTactic, problem: Problem, hardware: Hardware) 
     """A thread's accumulators and addresses in an FP8 kernel, as fitted to compiled ones."""
     copied = problem.plain_operands if tactic.tma else 0
     vectors = (tactic.m + tactic.n, tactic.m, 0)[copied] * tactic.k / 16
-    others = 16 if problem.reads_tile or tactic.k > SHORT_SUM else 0
+    others = 48 if tactic.k > SHORT_SUM else 16 if problem.reads_tile else 0
     return (_sums(tactic, problem, hardware) + 5 * vectors) / (32 * tactic.warps) + others
 
 
