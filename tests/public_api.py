@@ -1,8 +1,8 @@
-"""Lists the public interface, one fact a line. After adding to it, pin the additions with
+"""Lists the interface that the user docs show, one fact a line. Pin additions to it with
 
 python -m tests.public_api > tests/public_api.txt
 
-and check that the diff takes nothing away.
+and check that the diff takes nothing away. With --all it also lists what the docs do not show.
 """
 
 import ast
@@ -11,6 +11,7 @@ import functools
 import importlib
 import inspect
 import re
+import sys
 import textwrap
 
 import typer
@@ -18,6 +19,7 @@ import typer
 from glassrt import cli
 from glassrt.serving.settings import Settings
 from glassrt.trt.trtexec import flags as trtexec
+from tests.support.command_line import ROOT
 
 MODULES = ("glassrt", "glassrt.plugins", "glassrt.backend", "glassrt.trt", "glassrt.serving")
 MODULES += ("glassrt.trt8",)
@@ -25,6 +27,7 @@ MODULES += ("glassrt.trt8",)
 MADE_BY_GLASSRT = re.compile(
     r"Engine|Context|Binding|DebugError|EngineInspector|ParserError|I[A-Z]\w+"
 )
+FOR_CONTRIBUTORS = ("architecture", "contributing")
 PROTOCOLS = {f"__{name}__" for name in ("enter", "exit", "len", "iter", "getitem", "setitem")}
 
 
@@ -32,6 +35,28 @@ def listing():
     modules = [line for name in MODULES for line in _module(importlib.import_module(name))]
     commands = _command("glassrt", typer.main.get_command(cli.app))
     return [*modules, *commands, *_trtexec(), *_routes()]
+
+
+def documented(lines):
+    pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md"), *(ROOT / "examples").rglob("*.py")]
+    text = "\n".join(page.read_text() for page in pages if page.stem not in FOR_CONTRIBUTORS)
+
+    @functools.cache
+    def shown(pattern):
+        return re.search(pattern, text) is not None
+
+    def is_shown(line):
+        path = re.search(r"glassrt(?:\.(?:plugins|backend|trt8?|serving)\b)?\.([\w.]+)", line)
+        if path is None:  # a route, or a flag that --help shows
+            return True
+        owner, *members = (name for name in path[1].split(".") if name not in PROTOCOLS)
+        handed_over = members and MADE_BY_GLASSRT.fullmatch(owner)
+        # A member counts where code reads it, or where a table or a sentence names it as code.
+        return (handed_over or shown(rf"\b{owner}\b")) and all(
+            shown(rf"\.{name}\b|`{name}[`(\[]|def {name}\(") for name in members
+        )
+
+    return list(filter(is_shown, lines))
 
 
 def broken_promises(pinned, current):
@@ -192,4 +217,4 @@ def _routes():
 
 
 if __name__ == "__main__":
-    print("\n".join(listing()))
+    print("\n".join(listing() if "--all" in sys.argv else documented(listing())))

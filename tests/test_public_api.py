@@ -8,7 +8,8 @@ from tests.support.command_line import ROOT, python
 
 def test_everything_that_was_released_is_still_there():
     pytest.importorskip("starlette")
-    done = python("-m", "tests.public_api")  # the routes import Ray, which this process must not
+    # The routes import Ray, which this process must not.
+    done = python("-m", "tests.public_api", "--all")
     assert done.status == 0, done.err
     pinned = (ROOT / "tests" / "public_api.txt").read_text().splitlines()
     assert "def glassrt.Engine.run(inputs, debug=False)" in pinned
