@@ -15,7 +15,7 @@ from glassrt.container import engine_file
 from glassrt.container.timing_cache import TimingCache
 from glassrt.plan.describe import describe_tensor
 from glassrt.plan.options import DEFAULT_OPT_LEVEL, BuildOptions, parse_memory_limit
-from glassrt.plan.plan import Place, Plan
+from glassrt.plan.plan import Plan
 from glassrt.plan.signature import TensorSpec
 from glassrt.plan.source import SourceModel
 from glassrt.plugins.loading import PluginSet
@@ -338,8 +338,8 @@ def load(
         here.plugins.require(stored.options.plugins, f"rebuilding it for {needed} needs that")
         notice(f"{label} {reason}; rebuilding it for {needed}")
     plan = None if reason else stored.plan
-    if plan and rebuild and not as_stored:
-        plan = _with_fault_checks(plan, stored.source, options, here, label)
+    if plan and plan.outdated and rebuild and not as_stored:
+        plan = _renewed(plan, stored.source, options, here, label)
     ready = PlanProgram(plan, stored.source, here, limit) if plan else None
     for library in here.plugins.tensorrt_libraries if ready else ():
         notice(f"{library}: built for TensorRT's C++ ABI, and the engine does not need it")
@@ -348,13 +348,10 @@ def load(
     return Engine(programs, stored.metadata)
 
 
-def _with_fault_checks(
+def _renewed(
     plan: Plan, source: SourceModel, options: BuildOptions, target: Target, label: str
 ) -> Plan:
-    """Before plan format 3, kernels noticed no overflow and raised no alarm."""
-    is_current = any(buffer.place is Place.ALARM for buffer in plan.buffers)
-    if is_current or not (plan.faults or options.precisions.watches_overflow):
-        return plan
+    """With this release's kernels and the old plan's tactics."""
     lack = f"{label} is from an earlier release, whose kernels can miss an overflow or a bad index"
     try:
         from glassrt.compiler.pipeline import replan

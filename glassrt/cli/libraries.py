@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from glassrt.plugins import PluginError, nvrtc
 from glassrt.serving.cluster import missing_for_serving
 
-REQUIRED = ("numpy", "ml-dtypes", "safetensors", "onnx", "typer", "rich", "pyyaml")
+REQUIRED = ("numpy", "ml-dtypes", "msgspec", "safetensors", "onnx", "typer", "rich", "pyyaml")
 OLDEST_TRITON = (3, 6)
 
 

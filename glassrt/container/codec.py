@@ -1,20 +1,28 @@
-"""A plan to and from JSON. Decoding makes only the listed classes, and runs nothing."""
+"""A plan to and from JSON. Decoding makes only the listed classes, and runs nothing.
+
+msgspec holds each field against its annotation. It has no unions of classes, so we tag those.
+"""
 
 from __future__ import annotations
 
+import abc
 import dataclasses
+import functools
 import math
 import re
+import types
+import typing
+from collections.abc import Mapping
 from typing import Any
 
+import msgspec
 import numpy as np
 
-from glassrt.container.field_types import check_fields
 from glassrt.plan import plan as plans
 from glassrt.plan import signature
 from glassrt.plan.recipes import Recipe
 from glassrt.support import dtypes
-from glassrt.symbolic import Atom, Expr, Source, Symbol
+from glassrt.symbolic import Atom, Dim, Expr, Source, Symbol
 from glassrt.symbolic.expr import OPERATIONS
 
 _CLASSES = {
@@ -83,7 +91,10 @@ class Encoder:
 
 
 class Decoder:
-    def __init__(self, atoms: list[Any], arrays: list[np.ndarray]) -> None:
+    def __init__(
+        self, atoms: list[Any], arrays: list[np.ndarray], classes: Mapping[str, Any] = {}
+    ) -> None:
+        self._classes = {**_CLASSES, **classes}
         self._arrays = dict(enumerate(arrays))  # each is taken out, so that none is copied twice
         self._atoms: dict[int, Atom] = {}
         self._lengths: dict[int, int] = {}  # of atoms, with the bounds of their symbols
@@ -117,8 +128,8 @@ class Decoder:
                 return self._arrays.pop(body).tobytes()
             case "array":
                 return self._arrays.pop(body)
-        made = _CLASSES[tag](**{name: self.decode(part) for name, part in body.items()})
-        check_fields(made)
+        made = self._classes[tag](**{name: self.decode(part) for name, part in body.items()})
+        msgspec.convert(vars(made), _fields_of(type(made)))
         return made
 
     def _dim(self, terms: list[Any]) -> Expr:
@@ -133,15 +144,32 @@ class Decoder:
 
 def _atom_from(kind: str, parts: list[Any]) -> Atom:
     if kind == "symbol":
-        name, source, low, high, hint = parts
-        kinds = (str, str, int | None, int | Expr | None, int)
-        if all(map(isinstance, parts, kinds)):
-            return Symbol(name, Source(source), low, high, hint)
-    elif kind not in OPERATIONS:
-        raise ValueError(f"unknown operation {kind!r}")
-    elif all(isinstance(part, int | Expr) for part in parts):
-        if kind in ("wrap", "round") and parts[-1] not in (24, 32, 53, 64):
-            raise ValueError(f"a dim's {kind} has an unknown width")
-        OPERATIONS[kind](*[1] * len(parts))  # raises if it takes more or fewer
-        return Atom(kind, tuple(parts))
-    raise ValueError(f"a dim's {kind} has operands of the wrong type")
+        hint = tuple[str, Source, int | None, Dim | None, int]
+        return Symbol(*msgspec.convert(parts, _checkable(hint)))
+    if kind not in OPERATIONS or (kind in ("wrap", "round") and parts[-1] not in (24, 32, 53, 64)):
+        raise ValueError(f"a dim has an unknown kind of {kind!r}")
+    OPERATIONS[kind](*[1] * len(parts))  # raises if it takes more or fewer
+    return Atom(kind, msgspec.convert(parts, _checkable(tuple[Dim, ...])))
+
+
+@functools.cache
+def _fields_of(cls: Any) -> Any:
+    hints = {name: _checkable(hint) for name, hint in typing.get_type_hints(cls).items()}
+    return typing.TypedDict(cls.__name__, hints)  # type: ignore[operator]
+
+
+@functools.cache
+def _checkable(hint: Any) -> Any:
+    """What was tagged is made already, so an abstract class has msgspec check only its class."""
+    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    is_union = origin in (typing.Union, types.UnionType)
+    members = arguments if is_union else (hint,)
+    if any(member in (Expr, plans.Place) or dataclasses.is_dataclass(member) for member in members):
+        one_of = abc.ABCMeta(" or ".join(member.__name__ for member in members), (), {})
+        for member in members:
+            one_of.register(member)
+        return one_of
+    if is_union or origin in (list, tuple, dict):
+        container: Any = typing.Union if is_union else origin
+        return container[tuple(map(_checkable, arguments))]
+    return hint

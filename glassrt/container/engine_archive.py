@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import json
-import math
 import zipfile
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -14,6 +12,8 @@ import numpy as np
 import safetensors.numpy
 
 from glassrt.container.codec import stored_dtype
+
+Table = list[tuple[str, str, str]]  # each array's member, key and dtype
 
 _SHARD_BYTES = 64 << 20
 # Engines are written uncompressed. This leaves room for one that a tool has zipped again.
@@ -66,35 +66,36 @@ def write_member(archive: zipfile.ZipFile, name: str, data: bytes) -> None:
         member.write(data)
 
 
-def write_arrays(archive: zipfile.ZipFile, stem: str, arrays: Sequence[np.ndarray]) -> list[Any]:
-    """Returns each array's member, key and dtype. Shards bound the memory that copying takes."""
-    table: list[Any] = []
+def write_arrays(archive: zipfile.ZipFile, stem: str, arrays: Sequence[np.ndarray]) -> Table:
+    """Shards bound the memory that copying takes."""
+    table: Table = []
     shard: dict[str, np.ndarray] = {}
     member = f"{stem}-0.safetensors"
     for number, array in enumerate(arrays):
         plain = array.dtype.kind in "biu" or array.dtype in (np.float16, np.float32, np.float64)
         bits = array if plain else array.view(f"u{array.dtype.itemsize}")
         shard[str(number)] = np.asarray(bits, order="C")
-        table.append([member, str(number), array.dtype.name])
+        table.append((member, str(number), array.dtype.name))
         if number + 1 == len(arrays) or sum(x.nbytes for x in shard.values()) >= _SHARD_BYTES:
             write_member(archive, member, safetensors.numpy.save(shard))
             shard, member = {}, f"{stem}-{number + 1}.safetensors"
     return table
 
 
-def read_arrays(archive: zipfile.ZipFile, table: list[Any]) -> list[np.ndarray]:
+def read_arrays(archive: zipfile.ZipFile, table: Table) -> list[np.ndarray]:
     members = {member: _member(archive, member) for member, _, _ in table}
     if len({(member, key) for member, key, _ in table}) < len(table):
         raise ValueError("an array is listed twice")
-    loaded = _side_by_side(archive, members.values(), lambda file, size: file.read(size))
-    shards = {member: _views_of(member, data) for member, data in zip(members, loaded)}
-    arrays = []
+    loaded = _side_by_side(
+        archive, members.values(), lambda file, size: safetensors.numpy.load(file.read(size))
+    )
+    shards, arrays = dict(zip(members, loaded)), []
     for member, key, name in table:
-        (raw, shape), dtype = shards[member][key], stored_dtype(name)
-        counts = len(shape) <= 64 and all(isinstance(size, int) and size >= 0 for size in shape)
-        if not counts or math.prod(shape) * dtype.itemsize != raw.size:
-            raise ValueError(f"array {key} of {member} has {raw.size:,} bytes, not {dtype}{shape}")
-        arrays.append(raw.view(dtype).reshape(shape))
+        bits, dtype = shards[member][key], stored_dtype(name)
+        if bits.itemsize != dtype.itemsize:
+            raise ValueError(f"array {key} of {member} is {bits.dtype}, not {dtype}")
+        bits.flags.writeable = False
+        arrays.append(bits.view(dtype))
     return arrays
 
 
@@ -109,18 +110,3 @@ def _side_by_side(
         files = [stack.enter_context(archive.open(info)) for info in members]
         pool = stack.enter_context(ThreadPoolExecutor())
         return list(pool.map(read, files, [info.file_size for info in members]))
-
-
-def _views_of(member: str, data: bytes) -> dict[str, tuple[np.ndarray, list[int]]]:
-    """Each tensor's bytes and shape. The library's own reader would copy them all."""
-    start = 8 + int.from_bytes(data[:8], "little")
-    if start > len(data):
-        raise ValueError(f"the header of {member} claims {start:,} of its {len(data):,} bytes")
-    body = np.frombuffer(data, np.uint8, offset=start)
-    views, position = {}, 0
-    for key, entry in sorted(json.loads(data[8:start]).items(), key=lambda e: e[1]["data_offsets"]):
-        begin, end = entry["data_offsets"]
-        if not position == begin <= end <= len(body):
-            raise ValueError(f"array {key} of {member} claims bytes that are not its own")
-        views[key], position = (body[begin:end], entry["shape"]), end
-    return views

@@ -9,19 +9,20 @@ from __future__ import annotations
 import dataclasses
 import io
 import json
-import re
 import struct
 import zipfile
 import zlib
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Annotated, Any, BinaryIO
 
+import msgspec
 import safetensors
 
 from glassrt.container.codec import Decoder, Encoder
 from glassrt.container.consistency import check_plan
 from glassrt.container.engine_archive import (
+    Table,
     check_checksums_if_large,
     check_sizes,
     read_arrays,
@@ -29,8 +30,8 @@ from glassrt.container.engine_archive import (
     write_arrays,
     write_member,
 )
-from glassrt.container.field_types import check_fields
 from glassrt.container.foreign_files import what_else_it_is, without_prefix
+from glassrt.container.old_plans import old_classes
 from glassrt.plan.options import BuildOptions
 from glassrt.plan.plan import Plan
 from glassrt.plan.source import SourceModel
@@ -40,7 +41,8 @@ from glassrt.version import __version__
 
 FILE_FORMAT = 1
 PLAN_FORMAT = 3
-_READABLE_PLANS = (1, 2, PLAN_FORMAT)  # the first has no steps that can run in slabs
+# Its plan holds tuned tactics and plugins' kernels, which the graph alone cannot give again.
+_PREVIOUS_PLAN_FORMAT = 2
 ZIP_MAGIC = b"PK\x03\x04"
 _LONGEST_HEADER = 1 << 24
 _DAMAGE = (
@@ -69,6 +71,18 @@ class Contents:
     plan: Plan | None
     metadata: dict[str, Any] = field(default_factory=dict)
     stale: str | None = None  # why a stored plan was left out
+
+
+@dataclass
+class _Manifest:
+    format: int
+    written_by: str
+    built_for: Annotated[str, msgspec.Meta(pattern=r"^(cpu|emulator|sm_\d{2,3})\Z")]
+    options: dict[str, Any]
+    weight_names: list[str]
+    weights: Table
+    plan_format: int | None
+    metadata: Any = field(default_factory=dict)
 
 
 def write(path: Path, contents: Contents) -> None:
@@ -103,33 +117,23 @@ def _write_contents(file: BinaryIO, contents: Contents) -> None:
     except (TypeError, ValueError) as error:
         raise EngineFileError(f"the engine's metadata is not JSON-ready: {error}") from None
     with zipfile.ZipFile(file, "w") as archive:
-        manifest = {
-            "format": FILE_FORMAT,
-            "written_by": f"glassrt {__version__}",
-            "built_for": contents.built_for,
-            "options": _stored_options(contents.options),
-            "metadata": contents.metadata,
-            "weight_names": list(contents.source.weights),
-            "weights": write_arrays(archive, "weights", list(contents.source.weights.values())),
-            "plan_format": PLAN_FORMAT if contents.plan else None,
-        }
+        manifest = _Manifest(
+            FILE_FORMAT,
+            f"glassrt {__version__}",
+            contents.built_for,
+            dataclasses.asdict(contents.options),
+            list(contents.source.weights),
+            write_arrays(archive, "weights", list(contents.source.weights.values())),
+            PLAN_FORMAT if contents.plan else None,
+            contents.metadata,
+        )
         write_member(archive, "graph.onnx", contents.source.graph)
         if contents.plan:
             encoder = Encoder()
             plan = {"plan": encoder.encode(contents.plan), "atoms": encoder.atoms}
             plan["arrays"] = write_arrays(archive, "plan", encoder.arrays)
             write_member(archive, "plan.json", json.dumps(plan).encode())
-        write_member(archive, "manifest.json", json.dumps(manifest, indent=1).encode())
-
-
-def _stored_options(options: BuildOptions) -> dict[str, Any]:
-    """Later options are left out while unused, so that such files open in earlier releases too."""
-    stored = dataclasses.asdict(options)
-    return {
-        k: v
-        for k, v in stored.items()
-        if v or k not in ("extra_outputs", "plugins", "memory_limit")
-    }
+        write_member(archive, "manifest.json", json.dumps(vars(manifest), indent=1).encode())
 
 
 def first_bytes(file: BinaryIO) -> bytes:
@@ -145,14 +149,12 @@ def _read_file(file: BinaryIO, label: str) -> Contents:
     if start != ZIP_MAGIC:
         file.seek(0)
         what = what_else_it_is(start) or what_else_it_is(file.read(64))
-        hint = (
-            ": it looks like an ONNX model, which has to be built first"
-            if start[:1] == b"\x08"
-            else ""
-        )
-        raise EngineFileError(
-            f"{label} is not a GlassRT engine{f': it is {what}' if what else hint}"
-        )
+        problem = f"{label} is not a GlassRT engine"
+        if what:
+            problem += f": it is {what}"
+        elif start[:1] == b"\x08":
+            problem += ": it looks like an ONNX model, which has to be built first"
+        raise EngineFileError(problem)
     try:
         size = file.seek(0, io.SEEK_END)
         with zipfile.ZipFile(file) as archive:
@@ -160,7 +162,7 @@ def _read_file(file: BinaryIO, label: str) -> Contents:
             manifest = json.loads(read_member(archive, "manifest.json"))
             if manifest["format"] == FILE_FORMAT:
                 check_checksums_if_large(archive)
-                return _read_contents(archive, manifest)
+                return _read_contents(archive, msgspec.convert(manifest, _Manifest))
             if not isinstance(manifest["format"], int) or manifest["format"] < FILE_FORMAT:
                 raise ValueError("it has no valid format number")
     except _DAMAGE as error:
@@ -173,24 +175,20 @@ def _read_file(file: BinaryIO, label: str) -> Contents:
     )
 
 
-def _read_contents(archive: zipfile.ZipFile, manifest: dict[str, Any]) -> Contents:
-    options, built_for = BuildOptions.parse(**manifest["options"]), manifest["built_for"]
-    check_fields(options)
-    check_fields(options.precisions)
-    if not re.fullmatch(r"cpu|emulator|sm_\d{2,3}", str(built_for)):
-        raise ValueError(f"it was built for the unknown target {built_for!r}")
-    weights = dict(
-        zip(manifest["weight_names"], read_arrays(archive, manifest["weights"]), strict=True)
-    )
+def _read_contents(archive: zipfile.ZipFile, manifest: _Manifest) -> Contents:
+    msgspec.convert(manifest.options, BuildOptions)
+    options, built_for = BuildOptions.parse(**manifest.options), manifest.built_for
+    weights = dict(zip(manifest.weight_names, read_arrays(archive, manifest.weights), strict=True))
     source = SourceModel(read_member(archive, "graph.onnx"), weights)
-    contents = Contents(source, options, built_for, None, manifest.get("metadata", {}))
-    if manifest["plan_format"] in _READABLE_PLANS:
+    contents = Contents(source, options, built_for, None, manifest.metadata)
+    if manifest.plan_format in (PLAN_FORMAT, _PREVIOUS_PLAN_FORMAT):
         stored = json.loads(read_member(archive, "plan.json"))
-        decoder = Decoder(stored["atoms"], read_arrays(archive, stored["arrays"]))
+        classes = {} if manifest.plan_format == PLAN_FORMAT else old_classes()
+        decoder = Decoder(stored["atoms"], read_arrays(archive, stored["arrays"]), classes)
         plan = contents.plan = decoder.decode(stored["plan"])
         check_plan(plan, weights)
         if built_for != f"sm_{plan.architecture}":
             raise ValueError(f"it was built for {built_for}, its plan for sm_{plan.architecture}")
-    elif manifest["plan_format"] is not None:
-        contents.stale = f"was built by {manifest['written_by']}"
+    elif manifest.plan_format is not None:
+        contents.stale = f"was built by {manifest.written_by}"
     return contents

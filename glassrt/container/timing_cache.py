@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 from typing import Any
 
-from glassrt.container.field_types import check_fields
+import msgspec
+
 from glassrt.plan.plan import Trial
 from glassrt.support.arguments import Kind, require
 from glassrt.support.errors import BuildError, notice
@@ -26,10 +28,15 @@ class TimingCache:
         except TypeError:
             raise BuildError(f"data must be bytes, not {type(data).__name__}") from None
         entries: Any = data.startswith(_MAGIC) and unsealed_json(data.removeprefix(_MAGIC))
-        whole = isinstance(entries, dict) and all(map(_are_trials, entries.values()))
-        if data and not whole:
-            notice("the timing cache is damaged or not GlassRT's, and will be made again")
-        self._entries: dict[str, Any] = entries if whole else {}
+        try:
+            msgspec.convert(entries, dict[str, list[Trial]])
+            for fields in itertools.chain(*entries.values()):
+                Trial(**fields)  # msgspec lets unknown fields pass
+        except (msgspec.ValidationError, TypeError):
+            entries = {}
+            if data:
+                notice("the timing cache is damaged or not GlassRT's, and will be made again")
+        self._entries: dict[str, Any] = entries
 
     def __len__(self) -> int:
         return len(self._entries)
@@ -48,12 +55,3 @@ def was_a_timing_cache(data: bytes) -> bool:
     differing = sum(ours != theirs for ours, theirs in zip(_MAGIC, data))
     near = differing <= min(len(data), len(_MAGIC)) // 4
     return near or data.startswith(b"GlassRT") or not data.strip(b"\0")
-
-
-def _are_trials(entry: Any) -> bool:
-    try:
-        for fields in entry:
-            check_fields(Trial(**fields))
-    except TypeError:
-        return False
-    return True

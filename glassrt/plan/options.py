@@ -27,10 +27,7 @@ from glassrt.support.arguments import (
 from glassrt.support.errors import BuildError
 
 DEFAULT_OPT_LEVEL = 3
-_IO_LAYOUTS = {
-    **dict.fromkeys(("linear", "nchw", "ncdhw"), "linear"),
-    **dict.fromkeys(("channels_last", "nhwc", "ndhwc"), "channels_last"),
-}
+_IO_LAYOUTS = ("linear", "channels_last")
 _IO_DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 
 
@@ -193,8 +190,8 @@ def _profile(name: str, given: Any) -> Profile:
 
 
 def _io_layout(name: str, given: Any) -> str:
-    layout = _IO_LAYOUTS.get(str(given).lower().replace("-", "_"))
-    if layout is None:
+    layout = str(given).lower().replace("-", "_")
+    if layout not in _IO_LAYOUTS:
         raise BuildError(f'"{name}" can be laid out as {list(_IO_LAYOUTS)}, not {given!r}')
     return layout
 

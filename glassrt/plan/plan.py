@@ -260,6 +260,7 @@ class Plan:
     # Whether the first step clears the status that the last run left. It cannot report into the
     # word that it clears, so it uses EARLY_STATUS, which the second step empties into the status.
     resets_status: bool = False
+    outdated: bool = False  # its kernels are those of plan format 2, with that release's faults
 
     @property
     def state_words(self) -> int:

@@ -18,5 +18,5 @@ class Work:
 
 
 def describe_work(work: Work | None) -> dict[str, Any]:
-    """Engine files from before steps recorded their work have none."""
+    """Steps that only copy or branch have none."""
     return dataclasses.asdict(work) if work else dict.fromkeys(Work.__dataclass_fields__)

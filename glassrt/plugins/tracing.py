@@ -17,8 +17,7 @@ from glassrt.plugins.dims import Size, as_dim
 from glassrt.plugins.errors import PluginError
 from glassrt.plugins.launches import Cuda, Tensor, Triton
 from glassrt.support import dtypes
-from glassrt.support.files import read_bytes
-from glassrt.support.text_files import as_text
+from glassrt.support.text_files import read_text
 
 BufferOf = Callable[[Tensor], int]
 Traced = tuple[PluginKernel, PluginLaunch]
@@ -84,7 +83,7 @@ def _cuda_source(source: str | Path, plugin_file: str) -> tuple[str, str, int]:
     """The text, the file that holds it, and the line at which it starts there."""
     if isinstance(source, Path) or (source.endswith((".cu", ".cuh")) and "\n" not in source):
         path = Path(plugin_file).parent / source
-        return as_text(read_bytes(path, PluginError), "replace"), str(path), 1
+        return read_text(path, PluginError, "replace"), str(path), 1
     # The start that most of its lines agree with: text may have been put together, or formatted.
     written = [line.strip() for line in linecache.getlines(plugin_file)]
     starts = [

@@ -17,33 +17,24 @@ from glassrt.support.files import cause_of
 # The key None holds an array that has no name.
 Given = dict[str | None, np.ndarray]
 
-_NPY_MAGIC = b"\x93NUMPY"
-
 
 def read_arrays(path: Path) -> Given:
     try:
         with path.open("rb") as file:
-            start = file.read(len(_NPY_MAGIC))
-            file.seek(0)
-            if start == _NPY_MAGIC:
-                return {None: np.lib.format.read_array(file, allow_pickle=False)}
-            if not start.startswith(b"PK"):
-                raise InputError(f"{path} is not a .npy or .npz file")
-            with zipfile.ZipFile(file) as archive:
-                return {
-                    name.removesuffix(".npy"): np.lib.format.read_array(
-                        archive.open(name), allow_pickle=False
-                    )
-                    for name in archive.namelist()
-                }
-    except InputError:
-        raise
+            loaded = np.load(file, allow_pickle=False)
+            arrays = {None: loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
     except (OSError, MemoryError) as error:
         raise InputError(f"cannot read {path}: {cause_of(error)}") from None
     except Exception as error:  # the header's parser and each decompressor have their own kinds
-        if "allow_pickle" in str(error):
+        if "Object arrays" in str(error):
             raise InputError(f"{path} holds pickled objects; save arrays of numbers") from None
+        if "pickle" in str(error):  # NumPy takes any other file for one
+            raise InputError(f"{path} is not a .npy or .npz file") from None
         raise InputError(f"{path} is truncated or not a NumPy file: {error}") from None
+    for name, array in arrays.items():
+        if not isinstance(array, np.ndarray):
+            raise InputError(f'{path} is not a NumPy file: its "{name}" is not an array')
+    return arrays
 
 
 def array_files_in(folder: Path) -> list[Path]:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import fcntl
 import functools
 import glob
 import hashlib
@@ -16,16 +17,12 @@ import os
 import secrets
 import shutil
 import stat
-import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from glassrt.support.errors import GlassError
-
-if sys.platform != "win32":
-    import fcntl
 
 _TOKEN = "[0-9a-f]" * 8  # as a glob
 
@@ -116,8 +113,6 @@ def scratch_folder(stem: str, parent: Path | None = None) -> Iterator[Path]:
 
 
 def remove_abandoned(folder: Path, stem_pattern: str = ".*") -> None:
-    if sys.platform == "win32":
-        return
     for name in glob.glob(f"{stem_pattern}.{_TOKEN}.tmp", root_dir=folder):
         path = folder / name
         with contextlib.suppress(OSError):  # it is in use, gone, or another user's
@@ -165,10 +160,9 @@ def _inherit(path: Path, old: os.stat_result | None, more_permissions: int = 0) 
     """The group, the owner and the mode, as far as this user and the file system can."""
     if old is None:
         return
-    if sys.platform != "win32":
-        with contextlib.suppress(OSError):
-            os.chown(path, -1, old.st_gid)
-            os.chown(path, old.st_uid, -1)
+    with contextlib.suppress(OSError):
+        os.chown(path, -1, old.st_gid)
+        os.chown(path, old.st_uid, -1)
     with contextlib.suppress(OSError):
         path.chmod(old.st_mode & 0o777 | more_permissions)
 
@@ -186,13 +180,12 @@ def _claim(path: Path, open_it: Callable[[], int], stack: contextlib.ExitStack) 
         if os.getpid() == maker:  # a forked child leaves it alone
             _remove(path)
 
-    if sys.platform != "win32":
-        try:
-            descriptor = open_it()
-            stack.callback(os.close, descriptor)
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:  # on a file system with no locks, nothing counts as abandoned
-            return not isinstance(error, BlockingIOError | FileNotFoundError)
+    try:
+        descriptor = open_it()
+        stack.callback(os.close, descriptor)
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:  # on a file system with no locks, nothing counts as abandoned
+        return not isinstance(error, BlockingIOError | FileNotFoundError)
     return path.exists()
 
 

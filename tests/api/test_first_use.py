@@ -109,7 +109,8 @@ def test_layouts_are_listed():
 
 
 @pytest.mark.parametrize(
-    "option", [{"shapes": {"z": "1"}}, {"io_dtypes": {"z": "fp16"}}, {"io_layouts": {"z": "nhwc"}}]
+    "option",
+    [{"shapes": {"z": "1"}}, {"io_dtypes": {"z": "fp16"}}, {"io_layouts": {"z": "channels_last"}}],
 )
 def test_options_for_unknown_tensors_are_refused_by_the_build(option):
     with pytest.raises(glassrt.BuildError, match='"z"'):

@@ -5,7 +5,7 @@ import glassrt
 from tests.support.models import assert_matches, check, oracle, step_titles
 from tests.support.template_models import MODELS
 
-BOTH = {"x": "channels_last", "y": "NHWC"}
+BOTH = {"x": "channels_last", "y": "Channels-Last"}
 
 
 def test_shapes_stay_the_models_and_no_step_turns_the_data(target):
@@ -39,7 +39,11 @@ def test_pytorchs_channels_last_tensors():
 
 @pytest.mark.parametrize(
     ("layouts", "cause"),
-    [({"z": "nhwc"}, 'names "z"'), ({"x": "chw32"}, "chw32"), ({"x": "nhwc"}, "three axes")],
+    [
+        ({"z": "channels_last"}, 'names "z"'),
+        ({"x": "chw32"}, "chw32"),
+        ({"x": "channels_last"}, "three axes"),
+    ],
 )
 def test_bad_layouts_are_refused(layouts, cause):
     with pytest.raises(glassrt.BuildError, match=cause):

@@ -1,6 +1,5 @@
 """Arrays, shapes, options, paths and text files, in the forms that people really have them."""
 
-import codecs
 import json
 import shutil
 import struct
@@ -311,18 +310,9 @@ def test_compilers_work_in_folders_with_spaces_and_accents(kind, odd):
     assert list((odd / "caché 1").rglob("*.json"))
 
 
-WINDOWS = {
-    "crlf": (b"", "utf-8"),
-    "utf-8-bom": (codecs.BOM_UTF8, "utf-8"),
-    "utf-16": (codecs.BOM_UTF16_LE, "utf-16-le"),
-    "utf-16-be": (codecs.BOM_UTF16_BE, "utf-16-be"),
-}
-
-
-@pytest.fixture(params=WINDOWS)
+@pytest.fixture(params=["utf-8", "utf-8-sig"])
 def as_on_windows(request):
-    mark, encoding = WINDOWS[request.param]
-    return lambda text: mark + text.replace("\n", "\r\n").encode(encoding)
+    return lambda text: text.replace("\n", "\r\n").encode(request.param)
 
 
 YAML = """\
@@ -416,3 +406,18 @@ def test_a_plugin_saved_on_windows(as_on_windows, tmp_path):
     proto = plugins.model("(float[n] x) => (y) { y = my.Op(x) }")
     engine = glassrt.build(proto, target="sm_90", plugins=[plugin], check_plugins=False)
     assert [kernel["source"] for kernel in engine.describe()["kernels"]] == [CUDA_SOURCE]
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-be"])
+def test_text_in_utf_16_is_named_as_such(encoding, tmp_path):
+    Path("op.yaml").write_text(YAML, encoding)
+    assert "op.yaml: it has zero bytes, as UTF-16" in cli("plugin", "new", "op.yaml").error
+
+    Path("cache").write_text("TRT-8600-EntropyCalibration2\nx: 3c010204\n", encoding)
+    with pytest.raises(glassrt.BuildError, match="save it as UTF-8"):
+        glassrt.build(MODEL, "int8", target="cpu", calibration_cache="cache")
+
+    Path("op.cu").write_text(CUDA_SOURCE, encoding)
+    proto = plugins.model("(float[n] x) => (y) { y = my.Op(x) }")
+    with pytest.raises(glassrt.GlassError, match=r"op\.cu: it has zero bytes, as UTF-16"):
+        glassrt.build(proto, target="sm_90", plugins=[plugins.plugin_file(tmp_path, CUDA_PLUGIN)])

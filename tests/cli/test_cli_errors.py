@@ -208,6 +208,12 @@ def test_an_input_file_that_lies_about_its_size(rows):
     assert "x.npy" in cli("run", "m.engine", "-i", "x.npy", *CPU).error
 
 
+def test_a_zip_of_other_files_is_no_input_file():
+    with zipfile.ZipFile("x.npz", "w") as archive:
+        archive.writestr("x", "text")
+    assert 'its "x" is not an array' in cli("run", "m.engine", "-i", "x.npz", *CPU).error
+
+
 def test_a_damaged_input_file_of_another_compression():
     np.save("x.npy", normal(2, 20))
     with zipfile.ZipFile("x.npz", "w", zipfile.ZIP_LZMA) as archive:

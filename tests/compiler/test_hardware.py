@@ -142,7 +142,7 @@ def test_a_driver_that_cannot_time_still_builds(mock_gpu):
 def test_a_driver_before_conditional_nodes_runs_loops_from_the_host(mock_gpu):
     gpu = mock_gpu(version=12020)
     with pytest.warns(glassrt.GlassWarning, match="no conditional nodes"):
-        engine = glassrt.load(FOLDER / "format-1-steps.engine", rebuild=False)
+        engine = glassrt.build(STEPS, "fp16", target="cuda", opt_level=0)
     feed = {"ids": np.arange(4), "trips": np.array(2)}
     assert_matches(engine.run(feed), oracle(STEPS)(feed), TOLERANCE["fp16"])
     assert not gpu.calls["cuGraphAddNode"]

@@ -38,6 +38,7 @@ def damaged_copies(data):
 def test_a_damaged_timing_cache_is_empty_with_a_warning():
     assert len(glassrt.TimingCache(TIMINGS)) == 1
     wrong = [[], {"key": 1}, {"key": [{}]}, {"key": [TRIAL | {"microseconds": "fast"}]}]
+    wrong.append({"key": [TRIAL | {"unknown": 1}]})
     texts = [*NONSENSE, *(json.dumps(entries).encode() for entries in wrong)]
     for data in [*damaged_copies(TIMINGS), *(MAGIC + sealed(text) for text in texts)]:
         with pytest.warns(glassrt.GlassWarning, match="damaged"):

@@ -166,7 +166,7 @@ def shrink_a_weights_buffer(stored):
         (shrink_a_weights_buffer, "bytes, its buffer 4"),
         (lambda stored: first(stored, "BufferArgument").update(buffer=-1), "buffer -1"),
         (lambda stored: first(stored, "Variant").update(kernel=99), "kernel 99"),
-        (lambda stored: first(stored, "Kernel").update(warps="4"), '"warps" of a Kernel'),
+        (lambda stored: first(stored, "Kernel").update(warps="4"), "Expected `int`.*warps"),
         (lambda stored: first(stored, "Plan").update(architecture=80), "its plan for sm_80"),
     ],
 )
@@ -177,11 +177,12 @@ def test_a_plan_that_lies(whole, change, words):
 @pytest.mark.parametrize(
     ("entry", "words"),
     [
-        ({"shape": [1 << 40]}, r"640 bytes, not float32\[1099511627776\]"),
-        ({"shape": [-1]}, r"not float32\[-1\]"),
-        ({"data_offsets": [0, 1 << 40]}, "bytes that are not its own"),
-        ({"data_offsets": [640, 1280]}, "bytes that are not its own"),
-        (None, "header of weights-0.safetensors claims"),
+        ({"shape": [1 << 40]}, "invalid shape"),
+        ({"shape": [-1]}, "integer `-1`"),
+        ({"data_offsets": [0, 1 << 40]}, "offset for tensor"),
+        ({"data_offsets": [640, 1280]}, "invalid offset"),
+        ({"dtype": "F16", "shape": [40, 8]}, "is float16, not float32"),
+        (None, "header too large"),
     ],
 )
 def test_a_safetensors_header_that_lies(whole, entry, words):

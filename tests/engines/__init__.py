@@ -1,7 +1,7 @@
 """Files that released versions wrote, and the models that they were written from.
 
 They stand for the files that users have. When one stops working, mend the loader, not the file.
-A new format version adds files here, and replaces none.
+A new format version adds files here, and replaces none. write.py makes those named "plan-*".
 """
 
 from pathlib import Path
@@ -25,7 +25,7 @@ DENSE = model(
     b=np.float32([-1, 0, 1, 2]),
 )
 
-# format-1-steps.engine: FP16, sm_90, with TMA and each kind of step but a plugin's.
+# *-steps.engine: FP16, sm_90, with TMA and each kind of step but a plugin's.
 STEPS = model(
     """(int64[n] ids, int64 trips) => (y, at) {
         e = Gather(table, ids)
@@ -41,8 +41,8 @@ STEPS = model(
     one=np.int64(1),
 )
 
-# format-1-plugin.engine: FP32, sm_90, with the kernel of examples/plugins/snake.py, for
-# x[n, 3, 5] and this alpha.
+# format-1-plugin.engine and *-triton.engine: FP32, sm_90, with the kernel of
+# examples/plugins/snake.py, for x[n, 3, 5] and this alpha. *-cuda.engine has corner_pool.py's.
 ALPHA = ramp(3) + 2
 
 # format-1-sm_80.engine: INT8, opt_level 0, calibrated on IMAGES, as calibration-1.json is.

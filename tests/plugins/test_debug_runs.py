@@ -70,7 +70,7 @@ def test_gpu_arrays_go_in_and_come_out():
         assert_matches({"y": turned.numpy()}, oracle(layers())(FEED))
 
 
-def test_an_engine_from_before_plans_had_shapes_can_be_debugged():
+def test_an_engine_with_an_old_plan_can_be_debugged():
     done = glassrt_command(
         "run", ROOT / "tests" / "engines" / "format-1.engine", "--random", "--debug"
     )

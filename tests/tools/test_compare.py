@@ -40,7 +40,9 @@ def test_a_right_engine_passes(precision, target):
         assert (list(result.errors), result.culprit) == (["y", "at"], None)
 
 
-@pytest.mark.parametrize("options", [{}, {"io_layouts": {"x": "nhwc", "y": "nhwc"}}])
+@pytest.mark.parametrize(
+    "options", [{}, {"io_layouts": {"x": "channels_last", "y": "channels_last"}}]
+)
 def test_a_planted_kernel_is_named(options, kernel_target, monkeypatch, tmp_path):
     with monkeypatch.context() as patch:
         patch.setitem(TritonRenderer.spellings, "sinh", Spelling("{0} * 1.5"))

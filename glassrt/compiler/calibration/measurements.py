@@ -13,6 +13,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import msgspec
 import numpy as np
 
 from glassrt.compiler.calibration import simulation
@@ -21,7 +22,6 @@ from glassrt.compiler.calibration.samples import Feed
 from glassrt.compiler.frontend.model_file import graph_of
 from glassrt.compiler.frontend.nodes import node_name
 from glassrt.compiler.passes.quantize import why_not_quantized
-from glassrt.container.field_types import check_fields
 from glassrt.ir import Node
 from glassrt.plan.source import SourceModel
 from glassrt.support import dtypes
@@ -127,8 +127,7 @@ def read_file(path: Path, source: SourceModel, renamed: Mapping[str, str] = {}) 
             if fields.pop("format") != _FORMAT:
                 raise ValueError("it has another format")
             checksum = fields.pop("checksum", None)
-            found = Measurements(**fields)
-            check_fields(found)
+            found = msgspec.convert(fields, Measurements)
             if checksum not in (None, _checksum(found)):
                 raise ValueError('its checksum differs. If you edited it, delete "checksum" too')
         numbers = (*found.peaks.values(), *found.reaches.values())

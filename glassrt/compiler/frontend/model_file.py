@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 import math
 import os
 from collections.abc import Iterator
@@ -36,7 +35,7 @@ def read_model(model: ModelLike, folder: Path | None = None) -> SourceModel:
         proto = onnx.ModelProto()
         proto.CopyFrom(model)
     elif isinstance(model, bytes | bytearray | memoryview):
-        proto = parsing.parse_file(io.BytesIO(bytes(model)), label)
+        proto = parsing.parse(bytes(model), label)
     elif isinstance(model, str | os.PathLike):
         label, folder = str(model), Path(model).absolute().parent
         try:

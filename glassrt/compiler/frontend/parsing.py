@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-import io
+import mmap
+import os
 from typing import BinaryIO
 
 import onnx
@@ -15,36 +16,39 @@ from glassrt.support.errors import ModelError
 _LARGEST_FILE = (2 << 30) - 1  # protobuf's limit
 _DEEPEST_MESSAGE = 100  # likewise
 _HEAD_BYTES = 1 << 20
-_FIELDS_CHECKED = 1000
-_VARINT, _WITH_LENGTH = 0, 2  # protobuf's wire types, of which a ModelProto's fields have these
 
 
 def parse_file(file: BinaryIO, label: str) -> onnx.ModelProto:
-    head = file.read(_HEAD_BYTES)
-    if what := what_else_it_is(head):
-        raise ModelError(f"{label} is not an ONNX model: it is {what}")
-    if head and head[0] < 8:  # fields are numbered from 1
-        raise _unreadable(label, "it does not parse")
-    if not file.seekable():
-        file = io.BytesIO(head + file.read(_LARGEST_FILE))
-    size = file.seek(0, io.SEEK_END)
-    if size > _LARGEST_FILE:
+    """Mapped, the file is read only as far as protobuf gets in it."""
+    if not os.fstat(file.fileno()).st_size:  # a pipe, a device or an empty file
+        head = file.read(_HEAD_BYTES)
+        _check_start(head, label)
+        return parse(head + file.read(_LARGEST_FILE), label)
+    mapped = mmap.mmap(file.fileno(), 0, mmap.MAP_PRIVATE, mmap.PROT_READ)
+    with mapped, memoryview(mapped) as data:
+        return parse(data, label)
+
+
+def parse(data: bytes | memoryview, label: str) -> onnx.ModelProto:
+    _check_start(bytes(data[:_HEAD_BYTES]), label)
+    if len(data) > _LARGEST_FILE:
         raise ModelError(
             f"{label} is not an ONNX model: it has 2 GiB or more, which protobuf does not allow. "
             "A large model keeps its weights as external data"
         )
-    _check_lengths(file, size, label)
-    file.seek(0)
-    return parse(file.read(size), label)
-
-
-def parse(data: bytes, label: str) -> onnx.ModelProto:
     try:
-        return onnx.load_model_from_string(data)
+        return onnx.ModelProto.FromString(data)
     except DecodeError as error:
         if "depth" in str(error).lower():
             raise ModelError(f"in {label}, {TOO_DEEP}") from None
-        raise _unreadable(label, "it does not parse") from None
+        raise _unreadable(label, f"its {len(data):,} bytes do not parse") from None
+
+
+def _check_start(head: bytes, label: str) -> None:
+    if what := what_else_it_is(head):
+        raise ModelError(f"{label} is not an ONNX model: it is {what}")
+    if head and head[0] < 8:  # fields are numbered from 1
+        raise _unreadable(label, "it does not parse")
 
 
 def repair_text(message: Message, depth: int = 0) -> None:
@@ -70,29 +74,6 @@ def repair_text(message: Message, depth: int = 0) -> None:
 
 def _text(value: str | bytes) -> str:
     return value.decode(errors="backslashreplace") if isinstance(value, bytes) else value
-
-
-def _check_lengths(file: BinaryIO, size: int, label: str) -> None:
-    """Hops over the outermost fields, which finds a download that was cut short."""
-    end = 0
-    for _ in range(_FIELDS_CHECKED):
-        file.seek(end)
-        wire_type, number = _varint(file) & 7, _varint(file)
-        if end == size or wire_type not in (_VARINT, _WITH_LENGTH):
-            return
-        end = file.tell() + number * (wire_type == _WITH_LENGTH)
-        if end > size:
-            raise _unreadable(label, f"it has {size:,} bytes, and should have at least {end:,}")
-
-
-def _varint(file: BinaryIO) -> int:
-    number = 0
-    for shift in range(0, 64, 7):
-        byte = int.from_bytes(file.read(1))
-        number |= (byte & 0x7F) << shift
-        if byte < 0x80:
-            break
-    return number
 
 
 def _unreadable(label: str, why: str) -> ModelError:

@@ -13,8 +13,7 @@ from glassrt.plugins.attributes import KINDS, REQUIRED, Attribute
 from glassrt.plugins.errors import PluginError
 from glassrt.plugins.formats import Format
 from glassrt.support.errors import ModelError, notice
-from glassrt.support.files import read_bytes
-from glassrt.support.text_files import as_text
+from glassrt.support.text_files import read_text
 from glassrt.tools.skeleton.outline import Outline, identifier
 
 _UNSET = "need_user_to_specify"
@@ -23,10 +22,10 @@ _CHANNELS_LAST = ("hwc", "hwc8", "hwc16", "dhwc", "dhwc8")
 
 def outlines_in_yaml(path: Path) -> list[Outline]:
     try:
-        text = as_text(read_bytes(path, PluginError))
+        text = read_text(path, PluginError)
         # All as text: YAML would take the shape 0x10 for a number, and the name "on" for true.
         entries = yaml.load(text, yaml.BaseLoader)
-    except (yaml.YAMLError, UnicodeDecodeError, RecursionError) as error:
+    except (yaml.YAMLError, RecursionError) as error:
         raise PluginError(f"{path} is not YAML: {error}") from None
     if not isinstance(entries, dict) or not entries:
         raise PluginError(f"{path} must have an entry for each op type")
