@@ -37,10 +37,10 @@ INTRODUCTION = f"""\
 
 GlassRT imports ONNX opsets 7 to {NEWEST_KNOWN_OPSET}. \
 Each operator is a function over a few core ops, so it
-runs on every target, takes dynamic dims, and fuses with its neighbours. None runs on the host in a
-`cuda` engine. An attribute that GlassRT does not understand is an error. A model's own functions
-are inlined. An operator from a later opset is imported through its function body if ONNX gives
-one, and otherwise as opset {NEWEST_KNOWN_OPSET} defines it, with a notice.
+runs on every target, takes dynamic dims, and fuses with its neighbours. In a `cuda` engine, no
+operator runs on the host. An attribute that GlassRT does not understand is an error. A model's own
+functions are inlined. An operator from a later opset is imported through its function body if ONNX
+gives one, and otherwise as opset {NEWEST_KNOWN_OPSET} defines it, with a notice.
 
 ## Types
 
@@ -62,15 +62,16 @@ converts it.
 
 ## Operands given at run time
 
-Sizes and positions may be inputs or computed values: a Reshape's shape, a Slice's bounds and steps,
-pads, repeats. An input that decides a rank or an axis, such as the `axes` of a reduction,
-specializes the engine by value at first use, with a notice.
+Sizes and positions may be inputs or computed values. Examples are a Reshape's shape, a Slice's
+bounds and steps, a Pad's pads and a Tile's repeats. An input that decides a rank or an axis, such
+as the `axes` of a reduction, specializes the engine by value at first use, with a notice.
 
-A Squeeze without `axes` may meet a count that only the GPU knows, such as that of the boxes found.
-A count of 1 is fine if the result goes through elementwise operators, Unsqueeze or a Gather's
-indices to a Reshape or a full reduction. Elsewhere it would change a rank, and the run is an error.
+A Squeeze without `axes` may meet a size that only the GPU knows, such as the number of boxes found.
+If that size is 1 in a run, the Squeeze would change the result's rank. The run still works if the
+result reaches a Reshape or a full reduction through nothing but elementwise operators, Unsqueeze or
+a Gather's indices. In any other case, that run is an error.
 
-## Where readings differ
+## Differences from the standard or ONNX Runtime
 
 | Case | GlassRT | Differs from |
 |---|---|---|
@@ -102,9 +103,10 @@ largest float |
 python -m tests.conformance --target emulator --jobs 2   # or cpu, cuda; sm_90 only compiles
 ```
 
-This runs the node tests that have only non-string tensors and standard operators, and are neither
-random nor ImageDecoder: {COUNTS}. Tolerances are the tests' own,
-except that DFT and STFT get an absolute tolerance of 1e-3. These fail on at least one target:
+This runs the node tests of the standard operators whose inputs and outputs are numeric tensors,
+except those of random operators and ImageDecoder. There are {COUNTS}.
+Each test keeps its own tolerance, except that DFT and STFT get an absolute tolerance of 1e-3. These
+tests fail on at least one target:
 """
 
 
