@@ -129,7 +129,8 @@ class Decoder:
             case "array":
                 return self._arrays.pop(body)
         made = self._classes[tag](**{name: self.decode(part) for name, part in body.items()})
-        msgspec.convert(vars(made), _fields_of(type(made)))
+        cls: type = type(made)
+        msgspec.convert(vars(made), _fields_of(cls))
         return made
 
     def _dim(self, terms: list[Any]) -> Expr:
