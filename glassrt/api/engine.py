@@ -265,7 +265,7 @@ def build(
         what the GPU has free. Large tensors that do not fit are streamed from the host.
     """
     from glassrt.compiler.calibration.choice import Request, choose_precisions
-    from glassrt.compiler.calibration.samples import read_samples
+    from glassrt.compiler.calibration.samples import PluginSamples, read_samples
     from glassrt.compiler.frontend.declared import input_specs
     from glassrt.compiler.frontend.model_file import read_model
 
@@ -288,7 +288,8 @@ def build(
     given.check = check_plugins
     if samples is not None:
         given.samples = [*read_samples(samples, input_specs(source, options))]
-    request.samples = given.samples
+    if not isinstance(samples, PluginSamples):
+        request.samples = given.samples
     chosen = choose_precisions(source, options, here, request)
     engine = Engine(
         ProgramCache(source, dataclasses.replace(options, precisions=chosen), here, None)

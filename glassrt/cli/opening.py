@@ -90,6 +90,7 @@ def open_with_inputs(
 
 def _build_for(path: Path, flags: BuildFlags, given: Given, complete: bool, debug: bool) -> Engine:
     """Builds for the shapes of the given arrays, once they are known to fit the model."""
+    from glassrt.compiler.calibration.samples import PluginSamples
     from glassrt.compiler.frontend.inputs import declared_inputs, io_dtype
     from glassrt.compiler.frontend.model_file import graph_of, read_model
 
@@ -118,9 +119,9 @@ def _build_for(path: Path, flags: BuildFlags, given: Given, complete: bool, debu
     choosing = flags.samples or flags.calibration_cache or flags.tolerance is not None
     choosing = choosing or not EIGHT_BIT.keys().isdisjoint(map(str.lower, asked))
     if not choosing and len(arrays) == len(declared) and exact:
-        keywords["promote"] = False
         types = {n: io_dtype(n, entry.dtype, flags.io_dtypes) for n, entry in declared.items()}
-        keywords["samples"] = [{n: restore_dtype(x, types[n]) for n, x in arrays.items()}]
+        feed = {n: restore_dtype(x, types[n]) for n, x in arrays.items()}
+        keywords["samples"] = PluginSamples([feed])
     keywords["check_plugins"] &= not debug
     return build(source, **keywords)
 

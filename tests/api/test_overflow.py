@@ -5,12 +5,14 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import onnx
 import pytest
 
 import glassrt
 from glassrt.compiler.templates.contraction_tactics import ContractionTactic
 from glassrt.support.errors import notices_to
 from tests.engines import FOLDER, TALL, ramp
+from tests.support.command_line import glassrt_command
 from tests.support.models import TOLERANCE, assert_matches, model, normal, oracle
 
 pytestmark = pytest.mark.filterwarnings("error::glassrt.GlassWarning")
@@ -236,3 +238,14 @@ def test_equal_layers_share_a_kernel_and_proofs_spare_checks():
     assert len({step.variants[0].kernel for step in plan.steps[2:6]}) == 1
     watched = {fault.narrowing.node for fault in plan.faults}
     assert watched == {f"m{n + 1}" for n in range(6)}
+
+
+def test_a_model_that_the_command_line_builds_for_its_inputs_is_widened(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    onnx.save(graph(NORMED), "m.onnx")
+    np.savez("x.npz", x=LARGE)
+    run = ["run", "m.onnx", "--precision", "fp16", "--target", "cpu", "-i", "x.npz", "-o", "y.npz"]
+    done = glassrt_command(*run)
+    assert 'node "h": a result is too large for FP16' in done.err
+    assert_matches(dict(np.load("y.npz")), oracle(graph(NORMED))({"x": LARGE}), TOLERANCE["fp16"])
+    assert glassrt_command(*run, "--no-promote", "--json").json["outputs"][0]["not_finite"]

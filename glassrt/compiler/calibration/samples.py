@@ -19,6 +19,10 @@ from glassrt.support.files import explaining
 Feed = Mapping[str, np.ndarray]
 
 
+class PluginSamples(list[Any]):
+    """Samples that plugins are checked on, and that have no say in the precisions."""
+
+
 def read_samples(given: Any, inputs: Sequence[TensorSpec]) -> list[Feed]:
     """A sample is a dict of arrays, a .npz file, or for a model of one input an array or a .npy."""
     feeds: list[Feed] = []

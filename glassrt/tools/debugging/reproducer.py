@@ -37,6 +37,8 @@ class SmallModel:
 
     def precision_flags(self, precision: str, inputs_file: str) -> list[str]:
         flags = ["--precision", precision]
+        if precision.removesuffix(WITH_FP8) == "fp16":  # widening would hide an overflow
+            flags.append("--no-promote")
         if precision.removesuffix(WITH_FP8) not in EIGHT_BIT:
             return flags
         if self.inputs and not self.plugin_files:  # samples would need a plugin's reference
