@@ -60,7 +60,7 @@ class Worker:
             self._pool = None
 
 
-def race(key, peer, worker):
+def time_both(key, peer, worker):
     rounds = [(peer and peer.microseconds(), worker("microseconds", *key)) for _ in range(ROUNDS)]
     theirs, ours = (statistics.median(times) if all(times) else None for times in zip(*rounds))
     return {
@@ -75,7 +75,7 @@ def measure(row, peer, worker, ceilings, steps):
     key = row["model"], row["batch"]
     if "failures" not in row:
         with worker.noting_failure(row):
-            row |= race(key, peer, worker)
+            row |= time_both(key, peer, worker)
     if "failures" in row:
         return
     methods = ["error", "work"]

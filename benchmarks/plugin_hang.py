@@ -1,4 +1,4 @@
-"""How much longer a build takes when a plugin's FP16 form hangs. It needs a GPU and NVRTC.
+"""How much longer a build takes when a plugin's FP16 format hangs. It needs a GPU and NVRTC.
 
 python -m benchmarks.plugin_hang
 """
@@ -36,7 +36,7 @@ def build_seconds(spin_seconds: int) -> tuple[float, str]:
 
     @plugin.launch
     def launch(x, y):
-        spin = spin_seconds * 10**9 * (x.dtype == np.float16)
+        spin = spin_seconds * 10**9 if x.dtype == np.float16 else 0
         return Cuda(SOURCE, f"halve<{x.c_type}>", ceildiv(x.size, 256), 256, x, y, x.size, spin)
 
     with tempfile.TemporaryDirectory() as cache:

@@ -42,7 +42,7 @@ def attend(value, locations, weights):
 
 
 def grid_row(op, scattered=False):
-    """A turn by 15 degrees, or points that lie anywhere."""
+    """A rotation by 15 degrees, or points that lie anywhere."""
     anywhere = np.random.default_rng(0).uniform(-1, 1, (1, 200, 200, 2)).astype(np.float32)
     feed = halves({"x": normal(1, 256, 200, 200), "grid": anywhere if scattered else rotation(200)})
     return plugin_node(op, feed), feed, sample, list(feed.values())

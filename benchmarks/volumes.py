@@ -49,7 +49,7 @@ def error_of(got, expected):
 
 
 class PeakMemory:
-    """Of the whole card, above what it held before. Other processes, such as the tuner's, count."""
+    """The whole card's peak above what it held before, including the autotuner's processes."""
 
     def __enter__(self):
         self._before = self._least = torch.cuda.mem_get_info()[0]

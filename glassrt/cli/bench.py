@@ -83,7 +83,7 @@ def _time_with_copies(context: Context, arrays: Mapping[str, np.ndarray]) -> flo
 def _runs_per_second(
     engine: Engine, arrays: Mapping[str, np.ndarray], streams: int, runs: int
 ) -> float:
-    """A context has a stream of its own, so one's copies overlap another's kernels."""
+    """Each context has its own stream, so its copies overlap the other contexts' kernels."""
     contexts = [engine.context() for _ in range(streams)]
 
     def work(context: Context) -> None:

@@ -95,7 +95,7 @@ def _describe_gpu(device: int) -> str:
 
 
 def _describe_driver() -> str:
-    """Apart from the GPU, since a driver may be there and still offer none that can be used."""
+    """A check of its own, since a driver may be installed without any usable GPU."""
     try:
         from glassrt.runtime.cuda.driver import driver_version, version_text
     except ImportError:

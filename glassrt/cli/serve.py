@@ -200,9 +200,9 @@ def _report(
     if as_json:
         output.print_json({"url": url, "target": target, "models": rows})
         return
-    count = str(settings.replicas) + (
-        f" to {settings.max_replicas}" if settings.max_replicas else ""
-    )
+    count = str(settings.replicas)
+    if settings.max_replicas:
+        count += f" to {settings.max_replicas}"
     output.table(
         ["model", "target", "replicas", "batching"],
         ([model.name, target, count, model.batching_in_words] for model in models),

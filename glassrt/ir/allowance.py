@@ -1,4 +1,4 @@
-"""Bounds the memory that folding takes. What it cannot pay for is computed at run time."""
+"""Bounds the memory that folding takes. What exceeds the bound is computed at run time."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ def current_allowance() -> Allowance:
 
 @contextmanager
 def new_allowance() -> Iterator[None]:
-    """All folds inside share one."""
+    """All folds inside the block share one allowance."""
     token = _current.set(Allowance())
     try:
         yield

@@ -23,7 +23,7 @@ from glassrt.symbolic.indexing import Index, Within, ravel
 # A folded result may be this large even if its operands are small. Larger ones are computed at
 # run time, so a small file cannot ask the importer for terabytes.
 MAX_FOLDED_ELEMENTS = 1 << 22
-# Shapes and axes have to fold, so results this small do whatever is left of the allowance.
+# Shapes and axes have to fold, so results this small fold even when the allowance is used up.
 _ALWAYS_FOLDED_ELEMENTS = 4096
 
 

@@ -34,7 +34,7 @@ class Rearrangement:
 
 @dataclass(frozen=True)
 class Phases(Rearrangement):
-    """A transposed convolution's, as [groups, *strides, filters] by [*taps, channels]."""
+    """A transposed convolution's weights, as [groups, *strides, filters] by [*taps, channels]."""
 
     strides: tuple[int, ...]
     gaps: tuple[int, ...]  # between the real taps

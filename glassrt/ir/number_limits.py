@@ -1,8 +1,8 @@
 """Makes dims, which are unbounded, behave as the elements of a tensor: they wrap, and round.
 
-Data from an input can be anything, so its formulas say so. Sizes hardly ever reach a type's limit
-and are worth keeping simple, so they are only required to stay inside it. Inputs that break such a
-requirement are imported again with their exact shapes.
+An input's data can be anything, so its formulas wrap and round explicitly. Sizes hardly ever reach
+a type's limit and are worth keeping simple, so they are only required to stay inside it. Inputs
+that break such a requirement are imported again with their exact shapes.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from glassrt.support.dtypes import DType
 from glassrt.symbolic import Dim, Source
 from glassrt.symbolic.expr import Span
 
-_ORDINARY_SIZE = 1 << 20  # a formula that overflows below this is meant to
+_ORDINARY_SIZE = 1 << 20  # an overflow at sizes below this is intended
 _LARGEST_SIZE = 1 << 36  # no GPU holds a longer axis
 _ASSUMED = "unlike what the engine assumed"
 

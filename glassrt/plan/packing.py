@@ -1,4 +1,4 @@
-"""When each buffer is alive, and offsets at which those that are alive together do not meet."""
+"""The buffers' lifetimes, and offsets at which buffers that are alive together do not overlap."""
 
 from __future__ import annotations
 

@@ -151,9 +151,9 @@ def _check_profile(spec: TensorSpec, shape: tuple[int, ...]) -> None:
     if len(shape) == len(spec.shape) and spec.low is not None and spec.high is not None:
         inside = all(low <= size <= high for low, size, high in zip(spec.low, shape, spec.high))
         if not inside:
-            limits = f"{list(spec.low)}" + (
-                f" to {list(spec.high)}" if spec.low != spec.high else ""
-            )
+            limits = str(list(spec.low))
+            if spec.low != spec.high:
+                limits += f" to {list(spec.high)}"
             raise InputError(
                 f'input "{spec.name}" has shape {list(shape)}, outside the engine\'s profile '
                 f"({limits}). Build with shapes that cover it."

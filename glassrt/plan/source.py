@@ -1,4 +1,4 @@
-"""The lasting part of an engine: its model, in a form that needs no onnx package to hold."""
+"""An engine's ONNX model and weights, in a form that can be held without the onnx package."""
 
 from __future__ import annotations
 

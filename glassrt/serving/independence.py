@@ -34,8 +34,8 @@ def prove_independent(engine: Engine, most_rows: int | None = None) -> BatchRule
     for spec in engine.inputs:
         if first_axes & symbols_in(*spec.shape[1:]):
             raise Unproven(f'the batch\'s size is also another dim of "{spec.name}"')
-    limits = [spec.high[0] for spec in batched if spec.high] + ([most_rows] if most_rows else [])
-    most_rows = min(filter(None, limits), default=DEFAULT_MOST_ROWS)
+    limits = [spec.high[0] for spec in batched if spec.high]
+    most_rows = min(filter(None, [*limits, most_rows]), default=DEFAULT_MOST_ROWS)
     if most_rows < 2:
         raise Unproven("the largest batch is one row")
     # The engine's own limits must hold too: it refuses a request with too few rows.

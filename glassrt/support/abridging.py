@@ -10,10 +10,9 @@ def abridged(text: str) -> str:
         if (depth == 0 and character == "[") or (depth == 1 and character in ",]"):
             piece = text[start:at]
             too_long = depth == 1 and (len(piece) > _LONGEST_DIM or "(#" in piece)  # or a digest
-            pieces += [
-                (" " if piece.startswith(" ") else "") + "?" if too_long else piece,
-                character,
-            ]
+            if too_long:
+                piece = " ?" if piece.startswith(" ") else "?"
+            pieces += [piece, character]
             start = at + 1
         if depth or character == "[":
             depth += (character in "[(") - (character in "])")

@@ -37,7 +37,7 @@ def require(kind: Kind, error: type[GlassError], **arguments: Any) -> None:
 
 
 def is_collection(given: Any) -> bool:
-    """Texts, and arrays with no dims, only look like one."""
+    """Strings and arrays with no dims do not count, although they look iterable."""
     if isinstance(given, str | bytes | bytearray) or getattr(given, "ndim", None) == 0:
         return False
     return isinstance(given, Iterable) and not isinstance(given, type)

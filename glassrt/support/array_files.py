@@ -28,7 +28,7 @@ def read_arrays(path: Path) -> Given:
     except Exception as error:  # the header's parser and each decompressor have their own kinds
         if "Object arrays" in str(error):
             raise InputError(f"{path} holds pickled objects; save arrays of numbers") from None
-        if "pickle" in str(error):  # NumPy takes any other file for one
+        if "pickle" in str(error):  # NumPy takes any other file for a pickle
             raise InputError(f"{path} is not a .npy or .npz file") from None
         raise InputError(f"{path} is truncated or not a NumPy file: {error}") from None
     for name, array in arrays.items():

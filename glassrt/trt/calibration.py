@@ -29,7 +29,7 @@ _ALGORITHMS = {
     "ENTROPY_CALIBRATION_2": ("entropy", "EntropyCalibration2"),
     "MINMAX_CALIBRATION": ("max", "MinMaxCalibration"),
 }
-_OWN_LINE = "GlassRT-"  # to TensorRT a tensor's name; it holds what scales alone do not say
+_OWN_LINE = "GlassRT-"  # TensorRT reads it as a tensor's name; it holds what scales omit
 _LARGEST_INT8 = 127
 
 

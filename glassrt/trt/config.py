@@ -118,7 +118,10 @@ class IBuilderConfig(Flagged, PointsToRelease8, Scoped):
 
     def set_preview_feature(self, feature: Any, enable: bool) -> None:
         bit = 1 << int(feature)
-        self._preview_features = self._preview_features & ~bit | bit * bool(enable)
+        if enable:
+            self._preview_features |= bit
+        else:
+            self._preview_features &= ~bit
 
     def get_preview_feature(self, feature: Any) -> bool:
         return bool(self._preview_features >> int(feature) & 1)

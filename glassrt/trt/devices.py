@@ -119,7 +119,7 @@ def current_gpu() -> int | None:
 def placement() -> dict[str, Any]:
     """The `target` and `device` for a script's engines."""
     gpu = current_gpu()
-    # Where there is a GPU the script's pointers are its, so an old one cannot yield to the CPU.
+    # With a GPU, the script passes device pointers, so the CPU cannot replace one that is too old.
     target = os.environ.get(TARGET_VARIABLE) or ("auto" if gpu is None else "cuda")
     return {"target": target, "device": gpu or 0}
 

@@ -65,7 +65,7 @@ def is_within(given: Sequence[int], points: Range) -> bool:
 
 
 def covering(profiles: Sequence[dict[str, Range]]) -> dict[str, Range]:
-    """Kernels are tuned at all three shapes, so the typical one is not spent on an end."""
+    """Kernels are tuned at all three shapes, so the typical one avoids the range's ends."""
     low, high = {}, {}
     for name in profiles[0]:
         lows, _, highs = zip(*(profile[name] for profile in profiles))

@@ -41,7 +41,7 @@ def test_outputs_with_no_declared_type_are_listed(extra):
     proto = by_axis()
     if extra:
         del proto.graph.output[1]
-    engine = glassrt.build(proto, target="cpu", extra_outputs=["l"] * extra)
+    engine = glassrt.build(proto, target="cpu", extra_outputs=["l"] if extra else [])
     assert list(map(tensor_metadata, engine.outputs)) == [
         {"name": "y", "datatype": "FP32", "shape": [-1, -1]},
         {"name": "l", "datatype": "BOOL", "shape": [-1]},

@@ -45,7 +45,8 @@ class Memory(Streams):
     def _block(self, kind, nbytes):
         pages = mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _NO_RESERVE)
         block = np.frombuffer(pages, np.uint8)
-        block[: _MOST_POISONED * (kind != "reservation")] = 0xFF
+        if kind != "reservation":
+            block[:_MOST_POISONED] = 0xFF
         self._buffer_ids[block.ctypes.data] = next(self._numbers)
         return self._keep(kind, block.ctypes.data, block)
 

@@ -159,7 +159,9 @@ def test_a_plugin_library(where, tmp_path):
     """A user's command line, whose random level shapes sent the kernel out of bounds."""
     library = attention.attention_plugin(tmp_path, "library", target=where)[0]
     onnx.save(attention.attention_model(), "attention.onnx")
-    flags = (f"--plugins={library}", "--verbose", "--workspace=16000", *BRIEF * (where == "cpu"))
+    flags = [f"--plugins={library}", "--verbose", "--workspace=16000"]
+    if where == "cpu":
+        flags += BRIEF
     done = trtexec("--onnx=attention.onnx", "--saveEngine=model.plan", *flags)
     assert re.search("MSDeformAttentionPlugin.*Tactic: .*library", done.out), done.out
 

@@ -84,7 +84,8 @@ class Gather(Op):
             return None
         reach = max(first + 1, last + 1, -first, -last)
         require_le(reach, size, OUT_OF_RANGE)
-        part = views.slice_axis(x, self.axis, first + size * (first < 0), flat.size, step)
+        start = first + size if first < 0 else first
+        part = views.slice_axis(x, self.axis, start, flat.size, step)
         return views.reshape(part, self.infer(x, *indices).shape)
 
 

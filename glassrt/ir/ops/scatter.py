@@ -126,6 +126,6 @@ def _flat_positions(indices: Sequence[Value], sizes: Sequence[Dim]) -> Value:
 def _last_only(rows: Value, size: Dim) -> Value:
     """`rows`, with -1 for each that comes again later."""
     dtype = dtypes.INT32 if sym.span(rows.size)[1] < 1 << 31 else dtypes.INT64
-    turns = cast(views.iota(rows.size), dtype)
-    last = apply(Scatter(strict=False, largest=True), views.full([size], 0, dtype), turns, rows)
-    return where(equal(gather(last, rows, strict=False), turns), rows, -1)
+    order = cast(views.iota(rows.size), dtype)
+    last = apply(Scatter(strict=False, largest=True), views.full([size], 0, dtype), order, rows)
+    return where(equal(gather(last, rows, strict=False), order), rows, -1)

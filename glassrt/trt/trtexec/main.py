@@ -100,11 +100,12 @@ def _describe(engine: trt.ICudaEngine, options: Options, log: Log) -> None:
     if options["exportLayerInfo"]:
         text = inspector.get_engine_information(trt.LayerInformationFormat.JSON)
         write_file(options["exportLayerInfo"], text.encode() + b"\n")
-    for index in range(engine.num_optimization_profiles * bool(options["dumpOptimizationProfile"])):
-        for name in engine._inputs:
-            shapes = map(shape_text, engine.get_tensor_profile_shape(name, index) or ())
-            ends = ", ".join(map("=".join, zip(("min", "opt", "max"), shapes)))
-            log.info(f"Model input {name} (profile {index}): {ends}")
+    if options["dumpOptimizationProfile"]:
+        for index in range(engine.num_optimization_profiles):
+            for name in engine._inputs:
+                shapes = map(shape_text, engine.get_tensor_profile_shape(name, index) or ())
+                ends = ", ".join(map("=".join, zip(("min", "opt", "max"), shapes)))
+                log.info(f"Model input {name} (profile {index}): {ends}")
     if options["dumpRefit"]:
         log.info("Refittable weights:")
         for name, array in engine.glassrt_engine.weights.items():

@@ -36,7 +36,7 @@ _MOST_TRACE_LINES = 200
 
 
 def figure(value: float) -> str:
-    """Six digits and no exponent, which the patterns in scripts do not expect."""
+    """Six digits and never an exponent, because the patterns in users' scripts expect none."""
     return np.format_float_positional(value, 6, unique=False, fractional=False, trim="-")
 
 

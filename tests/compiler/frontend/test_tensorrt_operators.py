@@ -73,7 +73,7 @@ def padded(images, limit, classes=np.int32, no_class=0):
     ("per_class", "agnostic", "background", "limit"), [(0, 0, -1, 40), (1, 0, 1, 8), (0, 1, 0, 30)]
 )
 def test_efficient_nms(per_class, agnostic, background, limit, target):
-    feed = {"boxes": crowd(3, 25, *[3] * per_class), "scores": uniform(3, 25, 3)}
+    feed = {"boxes": crowd(3, 25, 3) if per_class else crowd(3, 25), "scores": uniform(3, 25, 3)}
     feed["boxes"][:, ::4] = feed["boxes"][:, ::4][..., [2, 1, 0, 3]]  # corners in either order
     feed["scores"][1] *= 0.1  # an image with nothing in it
     settings = {"score_threshold": 0.3, "iou_threshold": 0.3, "max_output_boxes": limit}

@@ -63,8 +63,8 @@ def load(server):
     outcomes, stop, lock = collections.Counter(), threading.Event(), threading.Lock()
 
     def client(number):
-        for turn in itertools.takewhile(lambda _: not stop.is_set(), itertools.count()):
-            outcome = server.look_up([[number, turn % 1000]])
+        for request in itertools.takewhile(lambda _: not stop.is_set(), itertools.count()):
+            outcome = server.look_up([[number, request % 1000]])
             with lock:
                 outcomes[outcome] += 1
 
