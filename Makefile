@@ -33,6 +33,7 @@ lint: install-test
 	$(BIN)/python -m ruff check .
 	$(BIN)/python -m ruff format --check .
 	$(BIN)/python -m mypy
+	$(BIN)/lint-imports --no-cache
 
 format: install-test
 	$(BIN)/python -m ruff check --fix-only .

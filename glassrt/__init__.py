@@ -4,9 +4,10 @@ import importlib
 from typing import Any
 
 from glassrt.api.context import Binding, Context
-from glassrt.api.engine import Engine, build, load
+from glassrt.api.engine import Engine, build, compare, load
 from glassrt.container.timing_cache import TimingCache
 from glassrt.plugins import Plugin, PluginError
+from glassrt.runner.findings import DebugError
 from glassrt.support.errors import (
     BuildError,
     DeviceError,
@@ -18,7 +19,6 @@ from glassrt.support.errors import (
     OutOfMemoryError,
     UnsupportedError,
 )
-from glassrt.tools.debugging.findings import DebugError
 from glassrt.version import __version__
 
 __all__ = [
@@ -48,6 +48,4 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name == "backend":  # imports onnx, which running an engine must not
         return importlib.import_module("glassrt.backend")
-    if name == "compare":
-        return importlib.import_module("glassrt.tools.compare.comparison").compare
     raise AttributeError(f"module 'glassrt' has no attribute {name!r}")

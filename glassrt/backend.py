@@ -19,8 +19,8 @@ from onnx.backend.base import Backend, BackendRep, namedtupledict
 
 from glassrt.api.engine import Engine, build
 from glassrt.runtime.host_arrays import in_native_order
-from glassrt.runtime.target import Target
 from glassrt.support.errors import BuildError, GlassError, InputError
+from glassrt.targets import resolve_target
 
 # ONNX's test runner passes its own settings, such as tolerances, along with the caller's.
 _BUILD_KEYWORDS = frozenset(inspect.signature(build).parameters)
@@ -94,7 +94,7 @@ class GlassBackend(Backend):
     @classmethod
     def supports_device(cls, device: str) -> bool:
         try:
-            Target.resolve(*_parse_device(device))
+            resolve_target(*_parse_device(device))
         except GlassError:
             return False
         return True

@@ -3,6 +3,7 @@ import functools
 
 import pytest
 
+from glassrt.compiler.autotune import autotuner
 from glassrt.compiler.lowering import variants
 from glassrt.compiler.templates.convolution import ConvolutionTemplate
 from glassrt.runtime.target import gpu_architecture
@@ -56,6 +57,12 @@ def any_gpu(request):
 
 
 @pytest.fixture
+def untimed(monkeypatch):
+    """For a rebuild at the level that a file has. Timing takes minutes on a mock card."""
+    monkeypatch.setattr(autotuner, "_possible_level", lambda level: 0)
+
+
+@pytest.fixture
 def convolving_with(monkeypatch):
     """Lets a test put any tactic first for convolutions, or a function from template to tactic."""
 
@@ -76,14 +83,14 @@ def tactic_order(monkeypatch):
     """Lets a test reorder the tactics that each step chooses from."""
 
     def install(reorder):
-        original = variants._Chooser._add
+        original = variants._Variants._add
 
-        def add(self, key, contest):
-            own = {type(tactic) for tactic in contest.tactics}
-            first = [tactic for tactic in reorder(contest.tactics) if type(tactic) in own]
-            contest.tactics = first + contest.tactics
-            original(self, key, contest)
+        def add(self, key, choice):
+            own = {type(tactic) for tactic in choice.tactics}
+            first = [tactic for tactic in reorder(choice.tactics) if type(tactic) in own]
+            choice.tactics = first + choice.tactics
+            original(self, key, choice)
 
-        monkeypatch.setattr(variants._Chooser, "_add", add)
+        monkeypatch.setattr(variants._Variants, "_add", add)
 
     return install

@@ -11,24 +11,26 @@ from typing import TYPE_CHECKING, Any
 
 from glassrt.api.context import Context
 from glassrt.api.program_cache import ProgramCache
+from glassrt.compiler.target import Target
 from glassrt.container import engine_file
 from glassrt.container.timing_cache import TimingCache
 from glassrt.plan.describe import describe_tensor
 from glassrt.plan.options import DEFAULT_OPT_LEVEL, BuildOptions, parse_memory_limit
 from glassrt.plan.plan import Plan
-from glassrt.plan.signature import TensorSpec
+from glassrt.plan.signature import TensorSpec, check_names
 from glassrt.plan.source import SourceModel
 from glassrt.plugins.loading import PluginSet
 from glassrt.runtime.program import ArenaSlot, PlanProgram, RunSettings
 from glassrt.runtime.streaming.budget import can_fit
-from glassrt.runtime.target import Target
 from glassrt.support.arguments import PATH, SWITCH, Kind, optional, require
 from glassrt.support.errors import BuildError, EngineFileError, GlassError, InputError, notice
+from glassrt.targets import resolve_target
 
 if TYPE_CHECKING:
     import numpy as np
 
     from glassrt.compiler.frontend.model_file import ModelLike
+    from glassrt.tools.compare.comparison import Comparison
 
 _FILE_OR_BYTES = Kind(PATH.types | bytes | bytearray | memoryview, "a path or an engine's bytes")
 
@@ -366,6 +368,25 @@ def _renewed(
     return plan
 
 
+def compare(
+    engine: Engine,
+    inputs: Mapping[str, Any],
+    expected: Mapping[str, Any] | None = None,
+    max_error: float | None = None,
+) -> Comparison:
+    """`expected` has some or all of the outputs. `max_error` defaults by the engine's precision."""
+    from glassrt.compiler.calibration.samples import read_samples
+    from glassrt.tools.compare.comparison import compare_outputs
+
+    (feed,) = read_samples([inputs], engine.inputs)
+    got, programs = engine.run(feed), engine._programs
+    if expected is not None:
+        check_names(engine.outputs, dict.fromkeys(got) | dict(expected), "output")
+    program, _ = programs.select({name: x.shape for name, x in feed.items()}, feed.__getitem__)
+    general = program if program is programs.general else None
+    return compare_outputs(programs, general, feed, got, expected, max_error)
+
+
 def _target(
     name: str,
     device: int,
@@ -376,5 +397,5 @@ def _target(
 ) -> Target:
     require(optional(PATH), BuildError, cache_dir=cache_dir)
     require(optional(SWITCH), BuildError, progress=progress)
-    here = Target.resolve(name, device, cache_dir, progress, timing_cache)
+    here = resolve_target(name, device, cache_dir, progress, timing_cache)
     return dataclasses.replace(here, plugins=PluginSet(plugins))

@@ -11,13 +11,14 @@ from typing import Any
 
 import numpy as np
 
+from glassrt.compiler.target import Build, Target
 from glassrt.plan.options import BuildOptions, Profile
 from glassrt.plan.precisions import Narrowing
 from glassrt.plan.signature import AssumptionError, Signature, Sizes
 from glassrt.plan.source import SourceModel
 from glassrt.runtime.program import Overflow, PlanProgram, Program, Shapes
-from glassrt.runtime.target import Target
 from glassrt.support.errors import GlassError, InputError, ModelError, UnsupportedError, notice
+from glassrt.targets import compile_program
 
 _MOST_KEPT = 32
 # Specializing on more would be computing the model at build time.
@@ -26,11 +27,11 @@ _LARGEST_FIXED_INPUT = 256
 _MOST_WIDENINGS = 16
 
 
-class ProgramCache:
+class ProgramCache(Build):
     def __init__(
         self, source: SourceModel, options: BuildOptions, target: Target, ready: Program | None
     ) -> None:
-        self.source, self.options, self.target = source, options, target
+        super().__init__(source, options, target)
         self._fixed_inputs: frozenset[str] = frozenset()
         self._fixed_shapes = False
         self._special: OrderedDict[Hashable, Program] = OrderedDict()
@@ -67,7 +68,7 @@ class ProgramCache:
     def refit(self, source: SourceModel, options: BuildOptions) -> None:
         """Nothing changes unless the model with the new weights compiles."""
         from glassrt.compiler.frontend.registry import SpecializationNeeded
-        from glassrt.compiler.pipeline import compile_program, replan
+        from glassrt.compiler.pipeline import replan
 
         old = new = self.general
         try:
@@ -121,7 +122,7 @@ class ProgramCache:
         )
 
     def _recompiled(self, options: BuildOptions) -> Program:
-        from glassrt.compiler.pipeline import compile_program, replan
+        from glassrt.compiler.pipeline import replan
 
         self.target.plugins.require(options.plugins, "rebuilding it needs that")
         # A plugin's other format has to be checked, which only a whole build does.
@@ -210,7 +211,6 @@ class ProgramCache:
     ) -> Program | None:
         """None if more has to be fixed first; what that is gets remembered."""
         from glassrt.compiler.frontend.registry import SpecializationNeeded
-        from glassrt.compiler.pipeline import compile_program
 
         try:
             return compile_program(self.source, options, self.target, fixed)

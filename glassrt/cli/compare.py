@@ -47,7 +47,8 @@ def compare(
     check_files([file], flags, read=[*input_files(inputs), expect])
     engine, arrays = open_with_inputs(file, flags, rebuild, inputs, seed)
     with engine:
-        result = glassrt.compare(engine, arrays, expect and _expected(expect, engine), max_error)
+        expected = _expected(expect, engine) if expect else None
+        result = glassrt.compare(engine, arrays, expected, max_error)
         folder = result.extract(extract) if extract and result.culprit else None
     if as_json:
         output.print_json({"target": engine.target} | _report(result, folder))

@@ -8,9 +8,9 @@ from typing import Annotated
 import typer
 
 from glassrt.plan.options import DEFAULT_OPT_LEVEL, BuildOptions
-from glassrt.runtime.target import Target
 from glassrt.support.errors import BuildError
 from glassrt.support.escaping import plain
+from glassrt.targets import resolve_target
 
 
 def usage_error(flag: str, message: str) -> typer.BadParameter:
@@ -36,7 +36,7 @@ def _target(text: str | None) -> str | None:
     if text is None or text.lower() in ("auto", "cuda", "stored"):
         return text and text.lower()
     with checking("--target"):
-        return Target.resolve(text).name
+        return resolve_target(text).name
 
 
 def values_by_name(flag: str, form: str, texts: list[str] | None) -> dict[str, str]:

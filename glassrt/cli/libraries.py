@@ -7,8 +7,9 @@ import re
 import sys
 from dataclasses import dataclass
 
-from glassrt.plugins import PluginError, nvrtc
+from glassrt.compiler.autotune import nvrtc
 from glassrt.serving.cluster import missing_for_serving
+from glassrt.support.errors import BuildError
 
 REQUIRED = ("numpy", "ml-dtypes", "msgspec", "safetensors", "onnx", "typer", "rich", "pyyaml")
 OLDEST_TRITON = (3, 6)
@@ -52,7 +53,7 @@ def _nvrtc() -> Library:
     """It may come from a toolkit, so it is loaded rather than looked up."""
     try:
         version, install = nvrtc.version().removeprefix("nvrtc "), None
-    except PluginError:
+    except BuildError:
         version, install = None, _on_linux("'glassrt[nvrtc]'")
     return Library("nvrtc", version, "CUDA C++ plugins", install)
 
@@ -68,7 +69,7 @@ def _ray() -> Library:
 
 
 def _sanitizer() -> Library:
-    from glassrt.tools.debugging.sanitizer import find_sanitizer
+    from glassrt.runner.sanitizer import find_sanitizer
 
     version, install = ("found", None) if find_sanitizer() else (None, "the CUDA toolkit")
     return Library("compute-sanitizer", version, "a bad access's line", install)

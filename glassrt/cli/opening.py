@@ -18,9 +18,9 @@ from glassrt.plan.precisions import EIGHT_BIT, WITH_FP8
 from glassrt.plan.signature import check_names
 from glassrt.runtime.host_arrays import as_host_array
 from glassrt.support.array_files import Given, restore_dtype
-from glassrt.support.destinations import Sources, check_writable
 from glassrt.support.errors import InputError, notice
 from glassrt.support.files import explaining
+from glassrt.tools.destinations import Sources, check_writable
 
 
 def is_engine(path: Path) -> bool:

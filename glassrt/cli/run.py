@@ -11,8 +11,8 @@ from glassrt.cli.array_arguments import input_files, write_outputs
 from glassrt.cli.build_flags import BuildFlags
 from glassrt.cli.flags import Inputs, Json, Rebuild, Seed, Subject, usage_error
 from glassrt.cli.opening import check_files, open_with_inputs
+from glassrt.runner.findings import DebugError
 from glassrt.support.errors import GlassError
-from glassrt.tools.debugging.findings import DebugError
 
 _VALUES_SHOWN = 6
 

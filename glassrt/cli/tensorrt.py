@@ -31,6 +31,6 @@ def as_tensorrt(
     ] = 10,
 ) -> None:
     """Run a command in which `import tensorrt` and `trtexec` are GlassRT's."""
-    from glassrt.trt.launcher import launch
+    from glassrt.cli.tensorrt_launcher import launch
 
     launch(command, release)

@@ -10,17 +10,7 @@ import numpy as np
 from glassrt import symbolic as sym
 from glassrt.plan import recipes
 from glassrt.plan.describe import describe_plan, describe_tensor
-from glassrt.plan.plan import (
-    BufferArgument,
-    KernelStep,
-    Place,
-    Plan,
-    PluginLaunch,
-    PluginStep,
-    Step,
-    Variant,
-    walk,
-)
+from glassrt.plan.plan import KernelStep, Place, Plan, Step, walk
 from glassrt.plan.recipes import Recipe
 
 # Above whatever folding can afford; see ir/allowance.py.
@@ -52,19 +42,17 @@ def _check_step(plan: Plan, step: Step) -> None:
     buffers = [*step.reads, *step.writes, *step.frees]
     if (condition := getattr(step, "condition", None)) is not None:
         buffers.append(condition)
-    launches: list[Variant | PluginLaunch] = []
     if isinstance(step, KernelStep):
         if not step.variants or step.variants[-1].guard:
             raise ValueError(f'step "{step.name}" has no variant for all sizes')
-        launches += step.variants
-        slicings = (variant.slicing for variant in step.variants if variant.slicing)
-        buffers += [access.buffer for slicing in slicings for access in slicing.accesses]
-    elif isinstance(step, PluginStep):
-        launches += step.launches
-        buffers += [operand.buffer for operand in step.operands if operand.buffer is not None]
-    for launch in launches:
-        buffers += [x.buffer for x in launch.arguments if isinstance(x, BufferArgument)]
-    _check_numbers("kernel", (launch.kernel for launch in launches), plan.kernels)
+        for variant in step.variants:
+            _check_numbers("kernel", variant.kernels, plan.kernels)
+            accesses = variant.slicing.accesses if variant.slicing else ()
+            buffers += [*variant.buffers, *(access.buffer for access in accesses)]
+        if step.plugin:
+            buffers += [x.buffer for x in step.plugin.operands if x.buffer is not None]
+        elif step.host_calls:
+            raise ValueError(f'step "{step.name}" calls host code, but has no plugin')
     _check_numbers("buffer", buffers, plan.buffers)
 
 

@@ -181,7 +181,8 @@ def _read_contents(archive: zipfile.ZipFile, manifest: _Manifest) -> Contents:
     weights = dict(zip(manifest.weight_names, read_arrays(archive, manifest.weights), strict=True))
     source = SourceModel(read_member(archive, "graph.onnx"), weights)
     contents = Contents(source, options, built_for, None, manifest.metadata)
-    if manifest.plan_format in (PLAN_FORMAT, _PREVIOUS_PLAN_FORMAT):
+    has_plugins = manifest.plan_format == 1 and options.plugins
+    if manifest.plan_format in (PLAN_FORMAT, _PREVIOUS_PLAN_FORMAT) or has_plugins:
         stored = json.loads(read_member(archive, "plan.json"))
         classes = {} if manifest.plan_format == PLAN_FORMAT else old_classes()
         decoder = Decoder(stored["atoms"], read_arrays(archive, stored["arrays"]), classes)

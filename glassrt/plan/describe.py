@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-import dataclasses
+import math
 from typing import Any
 
 from glassrt import symbolic as sym
 from glassrt.plan.plan import (
     CopyStep,
     IfStep,
+    KernelLaunch,
     KernelStep,
     LoopStep,
     Plan,
-    PluginStep,
+    PluginInfo,
     Runs,
     Step,
     walk,
@@ -21,13 +22,7 @@ from glassrt.plan.signature import Sizes, TensorSpec
 from glassrt.plan.tensors import describe_tensors
 from glassrt.plan.work import describe_work
 
-_KINDS = {
-    KernelStep: "kernel",
-    CopyStep: "copy",
-    IfStep: "if",
-    LoopStep: "loop",
-    PluginStep: "plugin",
-}
+_KINDS = {KernelStep: "kernel", CopyStep: "copy", IfStep: "if", LoopStep: "loop"}
 
 
 def describe_tensor(spec: TensorSpec) -> dict[str, Any]:
@@ -80,14 +75,16 @@ def _launches(plan: Plan, conditional_nodes: bool) -> dict[str, Any]:
         if fault.capacity is not None
     ]
     libraries = [
-        step
+        (step, call)
         for step in walk(plan.steps)
-        if isinstance(step, PluginStep) and (step.runs == Runs.LIBRARY or not step.capturable)
+        if isinstance(step, KernelStep)
+        for call in step.host_calls
+        if call.code == Runs.LIBRARY or not call.capturable
     ]
     waits = bool(deciding)
-    for step in libraries:
+    for step, call in libraries:
         reason = f'"{step.name}": the host calls its library, between graph launches'
-        if not step.capturable:
+        if not call.capturable:
             reason, waits = f"{reason}, and waits before and after", True
         elif not any(step is outermost for outermost in plan.steps):
             reason, waits = f"{reason}, and reads the conditions around it", True
@@ -99,24 +96,24 @@ def _launches(plan: Plan, conditional_nodes: bool) -> dict[str, Any]:
     }
 
 
-def _plugin(step: PluginStep) -> dict[str, Any]:
-    mark = {"cuda": "", None: ", unchecked"}.get(step.checked_on, ", unchecked on a GPU")
+def _plugin(step: KernelStep, plugin: PluginInfo) -> dict[str, Any]:
+    mark = {"cuda": "", None: ", unchecked"}.get(plugin.checked_on, ", unchecked on a GPU")
     return {
-        "tactic": f"{step.runs}: {step.format}{mark}",
+        "kind": "plugin",
+        "tactic": f"{plugin.runs}: {plugin.format}{mark}",
         "plugin": {
-            "op_type": step.op_type,
-            "runs": step.runs,
-            "format": step.format,
-            "file": step.file,
-            "checked": step.checked_on == "cuda",
-            "checked_on": step.checked_on,
-            "capturable": step.capturable,
+            "op_type": plugin.op_type,
+            "runs": plugin.runs,
+            "format": plugin.format,
+            "file": plugin.file,
+            "checked": plugin.checked_on == "cuda",
+            "checked_on": plugin.checked_on,
+            "capturable": all(call.capturable for call in step.host_calls),
         },
         "variants": [
-            {"tactic": f"launch {number}", "kernel": launch.kernel, "guard": []}
-            for number, launch in enumerate(step.launches, 1)
+            {"tactic": f"launch {number}", "kernel": kernel, "guard": []}
+            for number, kernel in enumerate(step.variants[0].kernels, 1)
         ],
-        "tried": [dataclasses.asdict(trial) for trial in step.trials],
     }
 
 
@@ -132,19 +129,24 @@ def _step(plan: Plan, step: Step, sizes: Sizes, parent: str | None) -> dict[str,
         "writes": [f"{plan.buffers[n].dtype}[{plan.buffers[n].count}]" for n in step.writes],
         **describe_work(step.work),
     }
-    if isinstance(step, PluginStep):
-        return entry | _plugin(step)
     if not isinstance(step, KernelStep):
         return entry
+    entry["tried"] = [
+        {"point": x.point, "tactic": x.tactic, "microseconds": x.microseconds, "failure": x.failure}
+        for x in step.trials
+    ]
+    if step.plugin:
+        return entry | _plugin(step, step.plugin)
     typical = step.variant_for(sizes)
+    first = next(launch for launch in typical.launches if isinstance(launch, KernelLaunch))
     return entry | {
-        "tactic": f"{plan.kernels[typical.kernel].name}: {typical.tactic}",
-        "kernel": typical.kernel,
-        "grid": sym.evaluate(typical.grid, sizes),
+        "tactic": f"{plan.kernels[first.kernel].name}: {typical.tactic}",
+        "kernel": first.kernel,
+        "grid": math.prod(sym.evaluate(dim, sizes) for dim in first.grid),
         "variants": [
-            {"tactic": v.tactic, "kernel": v.kernel, "guard": [f"{dim} >= 0" for dim in v.guard]}
+            {"tactic": v.tactic, "kernel": kernel, "guard": [f"{dim} >= 0" for dim in v.guard]}
             for v in step.variants
+            for kernel in v.kernels
         ],
-        "tried": [dataclasses.asdict(trial) for trial in step.trials],
         "fusion_stopped": list(step.stopped),
     }

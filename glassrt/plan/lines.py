@@ -4,7 +4,10 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from glassrt.plan.plan import Kernel, PluginKernel
+from glassrt.plan.plan import Kernel
+
+# What line tables and compilers' messages call a kernel's source.
+SOURCE_NAME = "glassrt_plugin_source"
 
 
 class SourceLine(NamedTuple):
@@ -13,13 +16,13 @@ class SourceLine(NamedTuple):
     text: str
 
     def __str__(self) -> str:
-        return f"{self.file}:{self.line}" + (f": {self.text}" if self.text else "")
+        place = f"{self.file}:{self.line}"
+        return f"{place}: {self.text}" if self.text else place
 
 
 def source_line(kernel: Kernel, line: int) -> SourceLine:
     text = "".join(kernel.source.split("\n")[line - 1 : line]).strip()
-    origins = kernel.origins if isinstance(kernel, PluginKernel) else []
-    for start, file, first in reversed(origins):
+    for start, file, first in reversed(kernel.origins):
         if start <= line:
             return SourceLine(file, first + line - start, text)
     return SourceLine(f"<the {kernel.name} kernel>", line, text)

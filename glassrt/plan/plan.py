@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
 from glassrt import symbolic as sym
@@ -48,38 +48,102 @@ class Buffer:
         return max(0, sym.evaluate(self.count, sizes)) * self.dtype.itemsize
 
 
+@dataclass(frozen=True)
+class TmaTile:
+    """What TMA copies through a tensor map, and how that lies in shared memory."""
+
+    itemsize: int
+    swizzle: int  # a CUtensorMapSwizzle: 0 for none, and 1, 2 or 3 for 32, 64 or 128 bytes
+    box: tuple[int, ...]  # in elements, the innermost axis last
+
+
 @dataclass
 class Kernel:
+    """Compiling sets `cubin`, `entry` and `launch_warps`; for Triton also the next two fields."""
+
     name: str
     source: str
-    # Triton's types: *fp16, i32... Any tensordesc<...> come last, and each takes five arguments:
-    # a buffer, and a matrix's offset, rows, columns and row stride, in elements.
+    # In Triton's spelling: *fp16, i32, fp32... A TensorMap goes to a tensordesc<...> in Triton,
+    # and to a tensormap in CUDA C++, which is a __grid_constant__ structure of 128 bytes.
     parameters: list[str]
     warps: int
-    stages: int
-    dependent_launch: bool
+    stages: int = 1
+    dependent_launch: bool = False  # whether it waits for the kernel before it by itself
+    language: str = "triton"  # or cuda
     cubin: bytes = b""
-    shared_bytes: int = 0
-    launch_warps: int = 0  # the compiler may add warps of its own
-    # For each tensordesc, as the compiler laid it out: element size, swizzle, box rows and columns.
-    descriptors: list[list[int]] = field(default_factory=list)
-
-
-@dataclass(kw_only=True)
-class PluginKernel(Kernel):
-    """A plugin's kernel. Its parameters may also be floats, and `constants` are not among them."""
-
-    language: str  # triton or cuda
-    entry: str = ""  # its name in the cubin
-    constants: dict[str, Any] = field(default_factory=dict)
-    options: list[str] = field(default_factory=list)
-    # From each line of `source` on, the file and the line that the text came from.
+    entry: str = ""  # its name in the cubin, if that is another
+    launch_warps: int = 0  # Triton may add warps of its own
+    shared_bytes: int = 0  # dynamic
+    tma_tiles: list[TmaTile] = field(default_factory=list)  # one for each tensor map
+    options: list[str] = field(default_factory=list)  # for NVRTC
+    constants: dict[str, Any] = field(default_factory=dict)  # Triton's constexpr parameters
+    multiples_of_16: list[int] = field(default_factory=list)  # positions of integer parameters
+    # For a plugin's kernel: from each line of `source` on, the file and line that it came from.
     origins: list[tuple[int, str, int]] = field(default_factory=list)
+
+    @property
+    def from_plugin(self) -> bool:
+        return bool(self.origins)
 
 
 @dataclass(frozen=True)
 class BufferArgument:
+    """The address of a buffer's first element."""
+
     buffer: int
+
+
+@dataclass(frozen=True)
+class TensorMap:
+    """A strided view of a buffer, in elements. A kernel gets it as a CUtensorMap.
+
+    For a kernel it has 1 to 5 axes, of which the last has a stride of 1.
+    """
+
+    buffer: int
+    offset: Dim
+    sizes: Shape
+    strides: Shape
+
+
+# None is a null pointer, or a tensor that is left out.
+Argument: TypeAlias = BufferArgument | TensorMap | Dim | float | None
+Numbers: TypeAlias = Mapping[int, int] | Sequence[int]
+
+
+@dataclass
+class KernelLaunch:
+    kernel: int
+    grid: Shape  # of 1 to 3 axes
+    arguments: list[Argument]
+    threads: Shape = ()  # by default, the kernel's warps
+    shared_bytes: Dim = 0  # by default, the kernel's
+
+    def renumbered(self, kernels: Numbers, buffers: Numbers) -> KernelLaunch:
+        arguments = _renumbered(self.arguments, buffers)
+        return replace(self, kernel=kernels[self.kernel], arguments=arguments)
+
+
+@dataclass
+class HostCall:
+    """A call of code that no engine file holds, with the stream to put its work in."""
+
+    code: str  # one of Runs
+    arguments: list[Argument]
+    capturable: bool = True
+
+    def renumbered(self, kernels: Numbers, buffers: Numbers) -> HostCall:
+        return replace(self, arguments=_renumbered(self.arguments, buffers))
+
+
+Launch: TypeAlias = KernelLaunch | HostCall
+
+
+def _renumbered(arguments: list[Argument], buffers: Numbers) -> list[Argument]:
+    return [
+        replace(x, buffer=buffers[x.buffer]) if isinstance(x, BufferArgument | TensorMap) else x
+        for x in arguments
+    ]
 
 
 @dataclass(frozen=True)
@@ -106,45 +170,29 @@ class Variant:
     """One way to run a step. It may be used when every dim of its guard is at least 0."""
 
     guard: list[Dim]
-    kernel: int
-    grid: Dim
-    arguments: list[BufferArgument | Dim]
     tactic: str
-    slicing: Slicing | None = None
+    launches: list[Launch]  # in order
+    slicing: Slicing | None = None  # of a variant that is one kernel
+
+    @property
+    def kernels(self) -> list[int]:
+        return [x.kernel for x in self.launches if isinstance(x, KernelLaunch)]
+
+    @property
+    def buffers(self) -> list[int]:
+        arguments = (x for launch in self.launches for x in launch.arguments)
+        return [x.buffer for x in arguments if isinstance(x, BufferArgument | TensorMap)]
 
 
 @dataclass(frozen=True)
 class Trial:
-    """A candidate that the tuner looked at."""
+    """A candidate that the autotuner looked at."""
 
     point: str  # low, opt or high
     tactic: str
     microseconds: float | None
     failure: str | None = None
-
-
-@dataclass(kw_only=True)
-class BaseStep:
-    name: str
-    nodes: list[str] = field(default_factory=list)
-    reads: list[int] = field(default_factory=list)
-    writes: list[int] = field(default_factory=list)
-    frees: list[int] = field(default_factory=list)  # arena buffers that are dead after it
-    work: Work | None = None
-
-    @property
-    def blocks(self) -> list[list[Step]]:
-        return []
-
-
-@dataclass(kw_only=True)
-class KernelStep(BaseStep):
-    variants: list[Variant] = field(default_factory=list)  # the last has no guard
-    trials: list[Trial] = field(default_factory=list)
-    stopped: list[str] = field(default_factory=list)
-
-    def variant_for(self, sizes: Mapping[str, int]) -> Variant:
-        return next(v for v in self.variants if all(sym.evaluate(g, sizes) >= 0 for g in v.guard))
+    uncapturable: str | None = None  # why its host code cannot be part of a CUDA graph
 
 
 @dataclass(frozen=True)
@@ -158,15 +206,6 @@ class Operand:
     shape: Shape = ()  # in the model's order of axes
     layout: str = "linear"
     known: bool = False  # whether the plugin could see its elements at build time
-
-
-@dataclass
-class PluginLaunch:
-    kernel: int
-    grid: Shape
-    threads: Shape  # empty where the compiler decides
-    shared_bytes: Dim
-    arguments: list[BufferArgument | Dim | float]
 
 
 @dataclass(frozen=True)
@@ -188,7 +227,9 @@ class Runs(enum.StrEnum):
 
 
 @dataclass(kw_only=True)
-class PluginStep(BaseStep):
+class PluginInfo:
+    """The plugin that a step comes from, as its host code, reports and reproducers need it."""
+
     op_type: str
     domain: str
     runs: str  # one of Runs
@@ -196,15 +237,37 @@ class PluginStep(BaseStep):
     file: str  # where the plugin came from, for people
     operands: list[Operand]
     attributes: dict[str, Any]
-    launches: list[PluginLaunch] = field(default_factory=list)
     library_digest: str = ""
-    capturable: bool = True
     checked_on: str | None = None  # the target that ran it during the build
-    trials: list[Trial] = field(default_factory=list)
+
+
+@dataclass(kw_only=True)
+class BaseStep:
+    name: str
+    nodes: list[str] = field(default_factory=list)
+    reads: list[int] = field(default_factory=list)
+    writes: list[int] = field(default_factory=list)
+    frees: list[int] = field(default_factory=list)  # arena buffers that are dead after it
+    work: Work | None = None
 
     @property
-    def needs_host_code(self) -> bool:
-        return self.runs not in (Runs.TRITON, Runs.CUDA)
+    def blocks(self) -> list[list[Step]]:
+        return []
+
+
+@dataclass(kw_only=True)
+class KernelStep(BaseStep):
+    variants: list[Variant] = field(default_factory=list)  # the last has no guard
+    trials: list[Trial] = field(default_factory=list)
+    stopped: list[str] = field(default_factory=list)
+    plugin: PluginInfo | None = None
+
+    @property
+    def host_calls(self) -> list[HostCall]:
+        return [x for variant in self.variants for x in variant.launches if isinstance(x, HostCall)]
+
+    def variant_for(self, sizes: Mapping[str, int]) -> Variant:
+        return next(v for v in self.variants if all(sym.evaluate(g, sizes) >= 0 for g in v.guard))
 
 
 @dataclass(kw_only=True)
@@ -233,7 +296,7 @@ class LoopStep(BaseStep):
         return [self.body]
 
 
-Step: TypeAlias = KernelStep | PluginStep | CopyStep | IfStep | LoopStep
+Step: TypeAlias = KernelStep | CopyStep | IfStep | LoopStep
 
 
 @dataclass(frozen=True)

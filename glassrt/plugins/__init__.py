@@ -8,9 +8,9 @@ from typing import Any
 
 from glassrt.plugins.attributes import Attribute
 from glassrt.plugins.dims import ceildiv, maximum, minimum, require_equal
-from glassrt.plugins.errors import PluginError
 from glassrt.plugins.launches import Cuda, Tensor, Triton, Workspace
 from glassrt.plugins.plugin import Plugin
+from glassrt.support.errors import PluginError
 
 INCLUDE_DIR = Path(__file__).parent / "include"  # holds glassrt_plugin.h
 

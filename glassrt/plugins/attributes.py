@@ -9,8 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from glassrt.plugins.errors import PluginError
-from glassrt.support.errors import ModelError
+from glassrt.support.errors import ModelError, PluginError
 
 KINDS: dict[str, Any] = {
     "int": int,

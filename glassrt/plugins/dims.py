@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn, TypeAlias
 
 from glassrt import symbolic as sym
-from glassrt.plugins.errors import PluginError
+from glassrt.support.errors import PluginError
 
 
 def _arithmetic(function: Callable[[Any, Any], sym.Dim], swapped: bool = False) -> Any:

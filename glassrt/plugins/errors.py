@@ -1,4 +1,4 @@
-"""Mistakes in a plugin."""
+"""Turns exceptions in a plugin's Python code into errors."""
 
 from __future__ import annotations
 
@@ -6,15 +6,7 @@ import contextlib
 import traceback
 from collections.abc import Iterator
 
-from glassrt.support.errors import BuildError, DeviceError, GlassError
-
-
-class PluginError(BuildError):
-    """A plugin is missing, cannot be loaded, is declared wrongly, or has no format that works."""
-
-
-class LibraryError(DeviceError):
-    """A plugin's library returned a failure. That alone leaves the GPU usable."""
+from glassrt.support.errors import GlassError, PluginError
 
 
 @contextlib.contextmanager

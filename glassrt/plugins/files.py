@@ -10,10 +10,11 @@ import types
 from pathlib import Path
 from typing import Any
 
-from glassrt.plugins import abi
 from glassrt.plugins.attributes import KINDS, REQUIRED, Attribute
-from glassrt.plugins.errors import PluginError, running_code_of
+from glassrt.plugins.errors import running_code_of
 from glassrt.plugins.plugin import Plugin
+from glassrt.runtime import library as abi
+from glassrt.support.errors import PluginError
 from glassrt.support.files import explaining
 
 _ELF = b"\x7fELF"

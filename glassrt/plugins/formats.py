@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 
-from glassrt.plugins.errors import PluginError
 from glassrt.support import dtypes
 from glassrt.support.dtypes import DType
+from glassrt.support.errors import PluginError
 
 _SHORT = {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16", "float64": "fp64"}
 _OTHERS = ["bool", *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))]

@@ -6,16 +6,16 @@ import os
 import types
 from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from glassrt.plan.plan import PluginStep, Runs
-from glassrt.plugins.errors import PluginError, running_code_of
+from glassrt.plan.plan import KernelStep, PluginInfo, Runs
+from glassrt.plugins import files
+from glassrt.plugins.errors import running_code_of
 from glassrt.plugins.plugin import Plugin
+from glassrt.runtime.commands import HostCode
+from glassrt.runtime.library import open_library
 from glassrt.support.arguments import PATH, is_collection, require
-from glassrt.support.errors import notice
-
-if TYPE_CHECKING:
-    from glassrt.runtime.placed import HostCode
+from glassrt.support.errors import PluginError, notice
 
 ENTRY_POINTS = "glassrt.plugins"
 
@@ -68,46 +68,42 @@ class PluginSet:
                     raise
                 notice(str(error))
 
-    def require(self, files: Mapping[str, str], why: str) -> None:
-        """`files` has op types, with the names of the files that their plugins came from."""
-        if not all(map(self.find, files)):
-            self.load_installed(files, files)
-        missing = [f"{op} ({file})" for op, file in files.items() if not self.find(op)]
+    def require(self, used: Mapping[str, str], why: str) -> None:
+        """`used` has op types, with the names of the files that their plugins came from."""
+        if not all(map(self.find, used)):
+            self.load_installed(used, used)
+        missing = [f"{op} ({file})" for op, file in used.items() if not self.find(op)]
         if missing:
             raise PluginError(
                 f"this engine was built with a plugin for {', '.join(missing)}, and {why}. "
                 "Give it again, with plugins=[...] or --plugin."
             )
 
-    def keep_reference_code(self, step: PluginStep, code: HostCode) -> None:
-        self._reference_code[_identity(step)] = code
+    def keep_reference_code(self, node: str, plugin: PluginInfo, code: HostCode) -> None:
+        self._reference_code[repr((node, plugin.op_type, plugin.attributes))] = code
 
-    def host_code(self, step: PluginStep) -> HostCode:
-        from glassrt.plugins.abi import open_library
+    def host_code(self, step: KernelStep, code: str) -> HostCode:
+        plugin = step.plugin
+        assert plugin is not None
+        if code == Runs.REFERENCE:
+            return self._reference_code[repr((step.nodes[0], plugin.op_type, plugin.attributes))]
+        return open_library(self.library_of(plugin)).host_code(code)
 
-        if step.runs == Runs.REFERENCE:
-            return self._reference_code[_identity(step)]
-        return open_library(self.library_of(step)).host_code(step.runs)
-
-    def library_of(self, step: PluginStep) -> Path:
-        from glassrt.plugins.abi import open_library
-
-        self.require({step.op_type: Path(step.file).name}, "an engine file never holds a library")
-        rivals = [p for p in self.plugins if p.op_type == step.op_type and p.library]
-        fitting = [p.library for p in rivals if p.library and step.format in map(str, p.formats)]
+    def library_of(self, used: PluginInfo) -> Path:
+        self.require({used.op_type: Path(used.file).name}, "an engine file never holds a library")
+        rivals = [p for p in self.plugins if p.op_type == used.op_type and p.library]
+        fitting = [p.library for p in rivals if p.library and used.format in map(str, p.formats)]
         if not fitting:
             raise PluginError(
-                f"this engine calls a library for {step.op_type} in the format {step.format}, "
+                f"this engine calls a library for {used.op_type} in the format {used.format}, "
                 "which the plugin that was given does not have; build the engine again"
             )
-        same = [path for path in fitting if open_library(path).digest == step.library_digest]
+        same = [path for path in fitting if open_library(path).digest == used.library_digest]
         if not same:
             notice(f"{fitting[0]} is not the library that the engine was built and checked with")
         return (same or fitting)[0]
 
     def _plugins_in(self, item: Any) -> list[Plugin]:
-        from glassrt.plugins import files
-
         if isinstance(item, Plugin):
             return [item]
         if isinstance(item, types.ModuleType):
@@ -136,7 +132,3 @@ class PluginSet:
 
 def _as_list(given: Any) -> list[Any]:
     return list(given) if is_collection(given) else [] if given is None else [given]
-
-
-def _identity(step: PluginStep) -> str:
-    return repr((step.op_type, step.nodes, step.attributes))

@@ -8,8 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from glassrt import symbolic as sym
-from glassrt.plugins.errors import PluginError
-from glassrt.support.errors import ShapeError
+from glassrt.support.errors import PluginError, ShapeError
 from glassrt.symbolic import Dim, Shape
 
 REST = "..."  # stands for any number of axes, which are the same wherever it appears

@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from glassrt.plugins.attributes import Attribute
-from glassrt.plugins.errors import PluginError, running_code_of
+from glassrt.plugins.errors import running_code_of
 from glassrt.plugins.formats import Format
 from glassrt.plugins.patterns import Pattern
+from glassrt.support.errors import PluginError
 
 F = TypeVar("F", bound=Callable[..., Any])
 Shapes = Mapping[str, str | None] | Sequence[str]

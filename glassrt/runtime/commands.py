@@ -9,16 +9,18 @@ from typing import Any, NamedTuple, TypeAlias
 
 from glassrt import symbolic as sym
 from glassrt.plan.plan import (
+    Argument,
     BufferArgument,
     CopyStep,
+    HostCall,
     IfStep,
+    KernelLaunch,
     KernelStep,
     Plan,
-    PluginLaunch,
-    PluginStep,
     Step,
+    TensorMap,
 )
-from glassrt.runtime.placed import HostCode, placed_operands
+from glassrt.support.dtypes import DType
 from glassrt.support.errors import InputError
 
 _LARGEST_GRID = (1 << 31) - 1
@@ -37,6 +39,24 @@ class Window(NamedTuple):
     part: Region
 
 
+class Placed(NamedTuple):
+    """A TensorMap at its address. Its offset and strides are in elements."""
+
+    buffer: Region | Window
+    dtype: DType
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+    @property
+    def address(self) -> int:
+        return self.buffer.address + self.offset * self.dtype.itemsize
+
+
+# Takes the step, the call's arguments and the stream.
+HostCode: TypeAlias = Callable[[KernelStep, Sequence[Any], int], None]
+
+
 @dataclass
 class BaseCommand:
     name: str
@@ -47,27 +67,17 @@ class BaseCommand:
 @dataclass
 class Launch(BaseCommand):
     function: Any
-    grid: int
-    arguments: list[Region | Window | int]
+    grid: tuple[int, ...]  # of three axes, as `threads` is
+    arguments: list[Region | Window | Placed | int | float | None]
+    threads: tuple[int, ...] = ()  # by default, the function's
+    shared_bytes: int = 0  # by default, the function's
+    read_only: Sequence[Region] = ()  # for the emulator to guard
 
 
 @dataclass
-class PluginKernelLaunch:
-    function: Any
-    grid: tuple[int, ...]
-    threads: tuple[int, ...]  # empty where the compiler decides
-    shared_bytes: int
-    arguments: list[Region | int | float]
-
-
-@dataclass
-class RunPlugin(BaseCommand):
-    """A plugin's kernels, or a call of its host code with the stream."""
-
-    launches: list[PluginKernelLaunch]
-    inputs: list[Region]
-    call: Callable[[int], None] | None = None
-    capturable: bool = True
+class CallHost(BaseCommand):
+    call: Callable[[int], None]  # takes the stream
+    capturable: bool
 
 
 @dataclass
@@ -134,7 +144,7 @@ class Loop(BaseCommand):
         return [self.body]
 
 
-Command: TypeAlias = Launch | RunPlugin | Copy | Clear | StridedCopy | Streamed | Branch | Loop
+Command: TypeAlias = Launch | CallHost | Copy | Clear | StridedCopy | Streamed | Branch | Loop
 
 
 def commands_for(
@@ -143,80 +153,72 @@ def commands_for(
     region_of: Callable[[int], Region],
     functions: Sequence[Any],
     status: int,
-    host_code: Mapping[str, HostCode],
-    steps: list[Step] | None = None,
+    host_code: Mapping[tuple[str, str], HostCode],
 ) -> list[Command]:
-    """`host_code` is by the name of a step. `steps` are all of the plan's, unless given."""
+    """`host_code` is by a step's name and its call's code. A step's commands have its name."""
 
     def convert(steps: list[Step]) -> list[Command]:
-        commands = [command_for(step) for step in steps]
-        for step, command in zip(steps, commands):
-            command.frees = list(map(region_of, step.frees))
-        return [c for c in commands if not isinstance(c, Launch) or c.grid > 0]
+        commands: list[Command] = []
+        for step in steps:
+            if own := launches_of(step) if isinstance(step, KernelStep) else [command_for(step)]:
+                own[-1].frees = list(map(region_of, step.frees))
+                commands += own
+        return commands
 
     def command_for(step: Step) -> Command:
-        if isinstance(step, KernelStep):
-            variant = step.variant_for(sizes)
-            grid = sym.evaluate(variant.grid, sizes)
-            if grid > _LARGEST_GRID:
-                raise InputError(
-                    f'step "{step.name}" would need {grid} blocks, more than CUDA allows'
-                )
-            arguments: list[Region | Window | int] = [
-                region_of(a.buffer) if isinstance(a, BufferArgument) else sym.evaluate(a, sizes)
-                for a in variant.arguments
-            ]
-            return Launch(step.name, functions[variant.kernel], grid, arguments)
-        if isinstance(step, PluginStep):
-            return plugin_command(step)
         if isinstance(step, CopyStep):
             return Copy(step.name, region_of(step.writes[0]), region_of(step.reads[0]))
+        assert not isinstance(step, KernelStep)
         condition = region_of(step.condition).address
         if isinstance(step, IfStep):
             return Branch(step.name, condition, status, *map(convert, step.blocks))
         return Loop(step.name, condition, status, convert(step.body))
 
-    def plugin_command(step: PluginStep) -> RunPlugin:
-        inputs = [region_of(number) for number in step.reads if number not in step.writes]
-        command = RunPlugin(step.name, [], inputs, capturable=step.capturable)
-        if not any(region_of(number).nbytes for number in step.writes):
-            return command
-        if step.needs_host_code:
-            operands = placed_operands(plan, step, sizes, lambda number: region_of(number).address)
-            command.call = functools.partial(host_code[step.name], step, operands)
-        launches = (plugin_launch(step, launch) for launch in step.launches)
-        command.launches = [launch for launch in launches if min(launch.grid) > 0]
-        return command
+    def launches_of(step: KernelStep) -> list[Command]:
+        if step.plugin and not any(region_of(number).nbytes for number in step.writes):
+            return []
+        launches = step.variant_for(sizes).launches
+        made = (call(step, x) if isinstance(x, HostCall) else launch(step, x) for x in launches)
+        return [c for c in made if isinstance(c, CallHost) or min(c.grid) > 0]
 
-    def plugin_launch(step: PluginStep, launch: PluginLaunch) -> PluginKernelLaunch:
-        grid, threads = (
-            tuple(sym.evaluate(dim, sizes) for dim in dims)
-            for dims in (launch.grid, launch.threads)
-        )
+    def call(step: KernelStep, call: HostCall) -> CallHost:
+        code, arguments = host_code[step.name, call.code], list(map(value_of, call.arguments))
+        return CallHost(step.name, functools.partial(code, step, arguments), call.capturable)
+
+    def launch(step: KernelStep, launch: KernelLaunch) -> Launch:
+        grid = (*evaluated(launch.grid), 1, 1)[:3]
         if grid[0] > _LARGEST_GRID or max(grid[1:]) > _LARGEST_GRID_SIDE:
             raise InputError(f'step "{step.name}" has the grid {grid}, more than CUDA allows')
-        kinds = plan.kernels[launch.kernel].parameters
-        arguments = [
-            region_of(a.buffer) if isinstance(a, BufferArgument) else _scalar(step, kind, a, sizes)
-            for kind, a in zip(kinds, launch.arguments)
-        ]
+        arguments = list(map(value_of, launch.arguments))
+        threads = (*evaluated(launch.threads), 1, 1)[:3] if launch.threads else ()
         shared_bytes = sym.evaluate(launch.shared_bytes, sizes)
-        return PluginKernelLaunch(functions[launch.kernel], grid, threads, shared_bytes, arguments)
+        made = Launch(step.name, functions[launch.kernel], grid, arguments, threads, shared_bytes)
+        if step.plugin:  # a generated kernel has guards for these
+            _check_ranges(step, plan.kernels[launch.kernel].parameters, arguments)
+            made.read_only = [region_of(n) for n in step.reads if n not in step.writes]
+        return made
 
-    return convert(plan.steps if steps is None else steps)
+    def value_of(x: Argument) -> Any:
+        if isinstance(x, BufferArgument):
+            return region_of(x.buffer)
+        if isinstance(x, TensorMap):
+            dtype, offset = plan.buffers[x.buffer].dtype, sym.evaluate(x.offset, sizes)
+            shape = tuple(max(0, size) for size in evaluated(x.sizes))
+            return Placed(region_of(x.buffer), dtype, offset, shape, evaluated(x.strides))
+        return sym.evaluate(x, sizes) if isinstance(x, sym.Expr) else x
+
+    def evaluated(dims: sym.Shape) -> tuple[int, ...]:
+        return tuple([sym.evaluate(dim, sizes) for dim in dims])
+
+    return convert(plan.steps)
 
 
-def _scalar(
-    step: PluginStep, kind: str, argument: sym.Dim | float, sizes: Mapping[str, int]
-) -> int | float:
-    value = argument if isinstance(argument, float) else sym.evaluate(argument, sizes)
-    if kind.startswith("fp"):
-        return float(value)
-    if kind[0] in "iu":
-        lowest = -(1 << int(kind[1:]) - 1) if kind[0] == "i" else 0
-        if not lowest <= value < lowest + (1 << int(kind[1:])):
-            raise InputError(
-                f'step "{step.name}" would pass {value} to a kernel that takes {kind} there; '
-                "declare that parameter as tl.int64, or as long long"
-            )
-    return value
+def _check_ranges(step: KernelStep, kinds: list[str], arguments: list[Any]) -> None:
+    for kind, value in zip(kinds, arguments):
+        if kind[0] in "iu":
+            lowest = -(1 << int(kind[1:]) - 1) if kind[0] == "i" else 0
+            if not lowest <= value < lowest + (1 << int(kind[1:])):
+                raise InputError(
+                    f'step "{step.name}" would pass {value} to a kernel that takes {kind} there; '
+                    "declare that parameter as tl.int64, or as long long"
+                )

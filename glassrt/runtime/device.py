@@ -31,6 +31,16 @@ class KernelFault(DeviceError):
         )
 
 
+class EmulatedFault(KernelFault):
+    """What a kernel did, to the tensor at `address` if there was one, at a line of its source."""
+
+    verb = ""
+    address: int | None = None
+    element = 0
+    kernel: Kernel
+    line: int | None = None
+
+
 class Arena(Protocol):
     """Its memory is freed with its last reference."""
 

@@ -127,8 +127,11 @@ class PlanExecutor:
             statistics.median(self.device.time(commands[:count], runs, cold=False))
             for count in range(len(commands) + 1)
         ]
-        added = zip(commands, totals, totals[1:])
-        return {c.name: max(0.0, b - a) for c, a, b in added if not isinstance(c, Clear)}
+        added: dict[str, float] = {}
+        for command, before, after in zip(commands, totals, totals[1:]):
+            if not isinstance(command, Clear):
+                added[command.name] = added.get(command.name, 0.0) + after - before
+        return {name: max(0.0, time) for name, time in added.items()}
 
     def _staged_layout(self, sizes: Sizes) -> Layout | None:
         """Where everything lies if it does not all fit the GPU, inputs and outputs included."""

@@ -15,15 +15,15 @@ import numpy as np
 
 from glassrt.plan import recipes
 from glassrt.plan.describe import describe_plan
-from glassrt.plan.plan import Plan, PluginStep, aligned, walk
+from glassrt.plan.plan import KernelStep, Plan, aligned, walk
 from glassrt.plan.precisions import Narrowing
 from glassrt.plan.signature import Signature, Sizes
 from glassrt.plan.source import SourceModel
+from glassrt.runtime.commands import HostCode
 from glassrt.runtime.device import Arena, Device
-from glassrt.runtime.placed import HostCode
 from glassrt.runtime.streaming.budget import Budget, place_within
 from glassrt.runtime.streaming.placement import Placement, Placer
-from glassrt.runtime.target import Target, gpu_architecture
+from glassrt.runtime.target import RunTarget, gpu_architecture
 from glassrt.support.errors import DeviceError, InputError, notice
 
 Shapes = dict[str, tuple[int, ...]]
@@ -111,7 +111,7 @@ class LoadedPlan:
         plan: Plan,
         weights: Mapping[str, np.ndarray],
         device: Device,
-        host_code: Mapping[str, HostCode],
+        host_code: Mapping[tuple[str, str], HostCode],
     ) -> None:
         self.host_code = host_code
         self.functions: list[Any] = []
@@ -150,7 +150,7 @@ def _release(device: Device, allocations: list[int], functions: list[Any]) -> No
 
 class PlanProgram:
     def __init__(
-        self, plan: Plan, source: SourceModel, target: Target, memory_limit: int | None = None
+        self, plan: Plan, source: SourceModel, target: RunTarget, memory_limit: int | None = None
     ) -> None:
         self.plan = plan
         self._memory_limit = memory_limit
@@ -206,12 +206,13 @@ class PlanProgram:
         if self._loaded is not None:
             self._loaded.close()
 
-    def host_code(self) -> dict[str, HostCode]:
+    def host_code(self) -> dict[tuple[str, str], HostCode]:
         """By step. It comes from the plugins that the caller gave, never from the engine's file."""
         return {
-            step.name: self._target.plugins.host_code(step)
+            (step.name, call.code): self._target.host_code(step, call.code)
             for step in walk(self.plan.steps)
-            if isinstance(step, PluginStep) and step.needs_host_code
+            if isinstance(step, KernelStep)
+            for call in step.host_calls
         }
 
     def gpu_number(self) -> int | None:
@@ -255,15 +256,8 @@ class PlanProgram:
             return self._loaded
 
     def _new_device(self) -> Device:
-        return new_device(self.gpu_number())
+        if (gpu := self.gpu_number()) is None:
+            return self._target.emulator()
+        from glassrt.runtime.cuda.device import CudaDevice
 
-
-def new_device(gpu: int | None) -> Device:
-    """That GPU, or with None the emulator."""
-    if gpu is None:
-        from glassrt.targets.emulator import EmulatorDevice
-
-        return EmulatorDevice()
-    from glassrt.runtime.cuda.device import CudaDevice
-
-    return CudaDevice(gpu)
+        return CudaDevice(gpu)

@@ -7,9 +7,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from glassrt.api.engine import Engine
-from glassrt.plugins.errors import LibraryError
 from glassrt.serving.batching import Arrays, BatchRule
-from glassrt.support.errors import DeviceError, GlassError, InputError, OutOfMemoryError
+from glassrt.support.errors import (
+    DeviceError,
+    GlassError,
+    InputError,
+    LibraryError,
+    OutOfMemoryError,
+)
 
 # The GPU is still usable after these. If a library has spoiled it, the next run shows that.
 _HARMLESS = (OutOfMemoryError, LibraryError)

@@ -9,12 +9,12 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from glassrt.runtime.target import Target
 from glassrt.serving import cluster, resources
 from glassrt.serving.isolation import environment
 from glassrt.serving.models import Model, ModelFile, Prepared, prepare_in_subprocess
 from glassrt.serving.settings import Settings
 from glassrt.support.errors import GlassError, notice
+from glassrt.targets import resolve_target
 
 Announce = Callable[[str, str, list[Model]], None]  # the URL, the target and the models
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
@@ -40,7 +40,7 @@ def serve(files: list[ModelFile], target: str, settings: Settings, announce: Ann
 
 @contextlib.contextmanager
 def _locally(files: list[ModelFile], target: str, settings: Settings, label: str) -> Iterator[Any]:
-    target, count = Target.resolve(target).name, len(files)
+    target, count = resolve_target(target).name, len(files)
     _check_target(target, settings)
     engines = []
     while files:

@@ -44,6 +44,14 @@ class OutOfMemoryError(DeviceError):
     """The GPU's memory, or the host's pinned memory, ran out. Smaller requests can still run."""
 
 
+class PluginError(BuildError):
+    """A plugin is missing, cannot be loaded, is declared wrongly, or has no format that works."""
+
+
+class LibraryError(DeviceError):
+    """A plugin's library returned a failure. That alone leaves the GPU usable."""
+
+
 class GlassWarning(UserWarning):
     """Something worked, but not in the way that the caller may expect."""
 

@@ -12,13 +12,14 @@ import numpy as np
 from glassrt.plan.plan import ALIGNMENT, Kernel
 from glassrt.runtime.commands import (
     Branch,
+    CallHost,
     Clear,
     Command,
     Copy,
     Launch,
     Loop,
+    Placed,
     Region,
-    RunPlugin,
     SlabWork,
     Streamed,
     Window,
@@ -58,25 +59,18 @@ class _HostMemory:
 
 
 def _launch(command: Launch) -> None:
-    parts = [a.part if isinstance(a, Window) else a for a in command.arguments]
-    arguments = [a if isinstance(a, int) else bytes_at(a) for a in parts]
-    skipped = [
-        a.part.address - a.address if isinstance(a, Window) else 0 for a in command.arguments
-    ]
-    command.function.run(command.name, (command.grid, 1, 1), arguments, skipped)
-
-
-def _run_plugin(command: RunPlugin) -> None:
-    def memory(region: Region) -> np.ndarray:
-        view = bytes_at(region)
-        view.flags.writeable = region not in command.inputs
-        return view
-
-    for launch in command.launches:
-        arguments = [memory(a) if isinstance(a, Region) else a for a in launch.arguments]
-        launch.function.run(command.name, launch.grid, arguments)
-    if command.call is not None:
-        command.call(0)
+    arguments, skipped = [], []
+    for argument in command.arguments:
+        given: Any = argument.buffer if isinstance(argument, Placed) else argument
+        skipped.append(given.part.address - given.address if isinstance(given, Window) else 0)
+        if isinstance(given, Region | Window):
+            region = given.part if isinstance(given, Window) else given
+            given = bytes_at(region)
+            given.flags.writeable = region not in command.read_only
+        if isinstance(argument, Placed):
+            given = given, argument.offset, argument.shape, argument.strides
+        arguments.append(given)
+    command.function.run(command.name, command.grid, arguments, skipped)
 
 
 class EmulatorDevice(Device):
@@ -135,8 +129,8 @@ class EmulatorDevice(Device):
                 _launch(command)
             elif isinstance(command, Streamed):
                 self._stream(command.slabs)
-            elif isinstance(command, RunPlugin):
-                _run_plugin(command)
+            elif isinstance(command, CallHost):
+                command.call(0)
             elif isinstance(command, Copy):
                 self.copy(command.target.address, *command.source)
             elif isinstance(command, Clear):

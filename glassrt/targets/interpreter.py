@@ -22,10 +22,11 @@ import triton.language as tl
 from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
+from glassrt.plan.constants import constant_from
 from glassrt.plan.lines import source_line
-from glassrt.plan.plan import Kernel, PluginKernel
+from glassrt.plan.plan import Kernel
 from glassrt.plan.precisions import overflows_fp16
-from glassrt.runtime.device import KernelFault
+from glassrt.runtime.device import EmulatedFault
 from glassrt.targets.interpreter_math import (
     CORRECTIONS,
     Handle,
@@ -49,28 +50,18 @@ _ATOMICS: dict[str, Any] = {
 }
 
 
-class EmulatedFault(KernelFault):
-    """What a kernel did, to the tensor at `address` if there was one, at a line of its source."""
-
-    verb = ""
-    address: int | None = None
-    element = 0
-    kernel: Kernel
-    line: int | None = None
-
-
 class InterpretedKernel:
     def __init__(self, kernel: Kernel) -> None:
         self.kernel = kernel
         self.around_program: Callable[[bool], None] = _nothing  # True before each, False after
         module = ast.parse(kernel.source)
         functions = [s for s in module.body if isinstance(s, ast.FunctionDef)]
-        self.constants = _constants(kernel)
+        self.constants = {name: constant_from(x) for name, x in kernel.constants.items()}
         names = [argument.arg for argument in functions[-1].args.args]
         self.argument_names = [name for name in names if name not in self.constants]
         for function in functions:
             function.decorator_list = []
-        if isinstance(kernel, PluginKernel):
+        if kernel.from_plugin:
             namespace = _plugin_namespace(module, functions)
         else:
             namespace = {"tl": tl, "libdevice": Libdevice()}
@@ -81,7 +72,7 @@ class InterpretedKernel:
             namespace.update(quick_tanh=Libdevice().tanh, round_to_int8=round_to_int8)
         for function in functions:
             namespace[function.name].fn = namespace[function.name]  # how tl.reduce calls a helper
-        if not isinstance(kernel, PluginKernel):
+        if not kernel.from_plugin:
             namespace.update(_OverflowFlag().functions())
         self.function = namespace[kernel.name]
 
@@ -89,16 +80,19 @@ class InterpretedKernel:
         self,
         step: str,
         grid: Sequence[int],
-        arguments: Sequence[np.ndarray | int | float],
+        arguments: Sequence[Any],
         skipped: Sequence[int] = (),
     ) -> None:
-        """`skipped`: for each argument, the bytes of its tensor that lie before the array given."""
+        """Buffers are arrays of bytes. A tensor map is one with its offset, sizes and strides.
+
+        `skipped`: for each argument, the bytes of its buffer that lie before the array given.
+        """
         try:
             self._run(step, grid, arguments, skipped or [0] * len(arguments))
         except Exception as error:
             if isinstance(error, EmulatedFault):
                 raise self._located(error, error) from None
-            if not isinstance(self.kernel, PluginKernel):
+            if not self.kernel.from_plugin:
                 raise
             fault = EmulatedFault(f'step "{step}" failed in the interpreter: {error!r}')
             raise self._located(fault, error) from error
@@ -107,32 +101,21 @@ class InterpretedKernel:
         frames = traceback.walk_tb(cause.__traceback__)
         lines = [line for frame, line in frames if frame.f_code.co_filename == _FILE]
         fault.kernel, fault.line = self.kernel, lines[-1] if lines else None
-        if fault.line and isinstance(self.kernel, PluginKernel):
+        if fault.line and self.kernel.from_plugin:
             fault.cause += f", at {source_line(self.kernel, fault.line)}"
         return fault
 
     def _run(
         self, step: str, grid: Sequence[int], arguments: Sequence[Any], skipped: Sequence[int]
     ) -> None:
-        remaining = iter(arguments)
-        parameters = self.kernel.parameters
-        grouped = [
-            list(itertools.islice(remaining, 5 if "<" in kind else 1)) for kind in parameters
-        ]
-        starts = list(itertools.accumulate(map(len, grouped), initial=0))
+        grouped = [x if isinstance(x, tuple) else (x,) for x in arguments]
         memory = _Memory(step, self.argument_names, [group[0] for group in grouped])
-        more = (
-            corrections_for_plugins
-            if isinstance(self.kernel, PluginKernel)
-            else contextlib.nullcontext
-        )
+        more = corrections_for_plugins if self.kernel.from_plugin else contextlib.nullcontext
         with _ONE_AT_A_TIME, np.errstate(all="ignore"), _interpreting(memory), more():
             tensors = {
-                name: _parameter(
-                    kind, (number << _RANGE_BITS) + _START - skipped[starts[number]], *group
-                )
+                name: _parameter(kind, (number << _RANGE_BITS) + _START - skipped[number], *group)
                 for number, (name, kind, group) in enumerate(
-                    zip(self.argument_names, parameters, grouped)
+                    zip(self.argument_names, self.kernel.parameters, grouped)
                 )
             }
             _builder.set_grid_dim(*grid)
@@ -167,13 +150,6 @@ class _OverflowFlag:
         self._is_set = False
 
 
-def _constants(kernel: Kernel) -> dict[str, Any]:
-    from glassrt.plugins.triton_source import constant_from
-
-    given = kernel.constants if isinstance(kernel, PluginKernel) else {}
-    return {name: constant_from(value) for name, value in given.items()}
-
-
 def _plugin_namespace(module: ast.Module, functions: list[ast.FunctionDef]) -> dict[str, Any]:
     """Code that people write needs Triton's rewriting, which makes assigned numbers tensors."""
     for function in functions:
@@ -190,14 +166,14 @@ def _nothing(*arguments: Any) -> None:
     pass
 
 
-def _parameter(kind: str, address: int, value: Any, *matrix: Any) -> Any:
-    if not matrix:
+def _parameter(kind: str, address: int, value: Any, *tensor_map: Any) -> Any:
+    if not tensor_map:
         return _argument(kind, address if kind[0] == "*" else value)
     _, element, *tile = re.findall(r"\w+", kind)
-    offset, rows, columns, stride = matrix
+    offset, shape, steps = tensor_map
     start = _argument(f"*{element}", address) + offset
-    sizes = [_argument("i32", rows), _argument("i32", columns)]
-    strides = [_argument("i64", stride), tl.constexpr(1)]
+    sizes = [_argument("i32", size) for size in shape]
+    strides = [*(_argument("i64", stride) for stride in steps[:-1]), tl.constexpr(1)]
     return tl.make_tensor_descriptor(start, sizes, strides, [tl.constexpr(int(n)) for n in tile])
 
 

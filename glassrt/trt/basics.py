@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+import re
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, Self
 
@@ -30,6 +31,12 @@ class Scoped:
         pass
 
 
+_OF_RELEASE_8 = re.compile(
+    r"\w*binding\w*|execute(_async(_v2)?)?|build_engine|max_(batch|workspace)_size"
+    r"|min_timing_iterations|get_(location|shape|strides|profile_shape(_input)?)|set_shape_input"
+)
+
+
 class PointsToRelease8:
     """Says where to find a name that release 10 has dropped."""
 
@@ -41,11 +48,9 @@ class PointsToRelease8:
             raise self._missing(name)
 
     def _missing(self, name: str) -> AttributeError:
-        from glassrt import trt8
-
         kind = type(self).__name__
         message = f"{kind} has no attribute {name!r}"
-        if hasattr(getattr(trt8, kind, None), name) and not hasattr(type(self), name):
+        if _OF_RELEASE_8.fullmatch(name) and not hasattr(type(self), name):
             message += (
                 " in release 10. For release 8, write `from glassrt import trt8 as trt`, "
                 "or run `glassrt as-tensorrt --release 8`"

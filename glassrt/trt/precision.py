@@ -9,8 +9,8 @@ from __future__ import annotations
 from typing import Any
 
 from glassrt.plan.precisions import EIGHT_BIT, WITH_FP8
-from glassrt.runtime.target import Target
 from glassrt.support.errors import BuildError
+from glassrt.targets import resolve_target
 from glassrt.trt.config import IBuilderConfig
 from glassrt.trt.enums import (
     BuilderFlag,
@@ -60,7 +60,7 @@ def with_fp8(
     if not _has_fp8_nodes(network):
         return chosen
     with notices_logged(logger, Severity.VERBOSE):  # the build gives them again
-        architecture = Target.resolve(placement["target"], placement.get("device", 0)).architecture
+        architecture = resolve_target(placement["target"], placement.get("device", 0)).architecture
     if 0 < architecture < 89:
         warn(
             logger, f"sm_{architecture} has no FP8, so the model's FP8 values multiply in {chosen}"

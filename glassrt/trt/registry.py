@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from glassrt.plugins import abi
 from glassrt.plugins.loading import PluginSet
+from glassrt.runtime import library as abi
 from glassrt.support.errors import GlassError
 from glassrt.trt.logs import Logger, fail
 

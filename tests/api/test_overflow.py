@@ -221,7 +221,7 @@ def test_with_no_compiler_an_overflow_is_an_error(mock_gpu, monkeypatch):
         engine.run({"x": LARGE})
 
 
-def test_an_engine_from_before_the_checks_is_rebuilt_with_them(any_gpu):
+def test_an_engine_from_before_the_checks_is_rebuilt_with_them(any_gpu, untimed):
     with pytest.warns(glassrt.GlassWarning, match="rebuil"):
         engine = glassrt.load(FOLDER / "format-1-plan-2.engine")
     notices = run_and_match(engine, TALL, {"x": ramp(1, 16, 96, 32) * 1e6})

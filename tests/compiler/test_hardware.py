@@ -1,6 +1,5 @@
 """Other cards and drivers than the tested ones: what they get, and what they are told."""
 
-import dataclasses
 import subprocess
 from importlib import resources
 
@@ -10,10 +9,10 @@ import pytest
 import glassrt
 from glassrt.compiler.codegen.hardware import Hardware
 from glassrt.compiler.codegen.triton.helpers import helpers_for
-from glassrt.plan.plan import Kernel, PluginKernel
-from glassrt.runtime.commands import PluginKernelLaunch
+from glassrt.plan.plan import Kernel
+from glassrt.runtime.commands import Launch
 from glassrt.runtime.device import KernelFault
-from tests.engines import CONV, DENSE, FOLDER, IMAGES, STEPS, ramp
+from tests.engines import CONV, DENSE, IMAGES, STEPS, ramp
 from tests.support.marks import thorough
 from tests.support.models import TOLERANCE, assert_matches, check, model, normal, oracle
 
@@ -151,7 +150,7 @@ def test_a_driver_before_conditional_nodes_runs_loops_from_the_host(mock_gpu):
 def test_a_cubin_that_an_old_driver_refuses_names_the_driver(mock_gpu):
     mock_gpu(version=12080).failing["cuModuleLoadData"] = "INVALID_IMAGE"
     with pytest.raises(glassrt.DeviceError, match=r"invalid image.*CUDA 12.8.*driver 580"):
-        glassrt.load(FOLDER / "format-1.engine")
+        glassrt.build(DENSE, target="cuda", opt_level=0)
 
 
 @pytest.mark.parametrize("status", [700, 716, 719, 721])
@@ -163,11 +162,11 @@ def test_errors_that_end_the_context_are_kernel_faults(status):
 def test_static_shared_memory_counts_towards_the_default_limit(mock_gpu):
     gpu = mock_gpu()
     gpu.static_shared_bytes = 16 << 10
-    plan = glassrt.load(FOLDER / "format-1.engine", "stored")._programs.general.plan
-    fields = dataclasses.asdict(plan.kernels[0]) | {"parameters": [], "shared_bytes": 0}
+    plan = glassrt.build(DENSE, target="sm_90")._programs.general.plan
+    kernel = Kernel("k", "", [], 1, language="cuda", cubin=plan.kernels[0].cubin)
     with contexts.current(0):
-        function = functions.Function.load(PluginKernel(**fields, language="cuda", entry="k"))
-        launch = PluginKernelLaunch(function, (1, 1, 1), (32, 1, 1), 40 << 10, [])
+        function = functions.Function.load(kernel)
+        launch = Launch("a step", function, (1, 1, 1), [], (32, 1, 1), 40 << 10)
         sink = streams.StreamSink(contexts.current(0), streams.new_stream())
-        sink.launch(functions.plugin_call(launch, "a step"))
+        sink.launch(functions.step_call(launch))
     assert gpu.calls["cuFuncSetAttribute"] == gpu.calls["cuLaunchKernelEx"] == 1

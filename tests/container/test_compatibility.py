@@ -59,7 +59,7 @@ def check_tall(engine):
 
 
 CHECKS = {"steps": check_steps, "triton": check_plugin, "cuda": check_corner_pool}
-# Their plans are read. Those of format 1 are made again from the graph.
+# Their plans are read. Those of format 1 are made again from the graph, if they have no plugin.
 WITH_PLANS = {"format-1-plan-2.engine": check_tall} | {
     path.name: CHECKS[path.stem.split("-")[2]] for path in sorted(FOLDER.glob("plan-*.engine"))
 }
@@ -102,7 +102,9 @@ def test_a_kept_engine_runs_on_its_own_cubins(name, check_on_sm_90):
     check_on_sm_90(name, glassrt.load(FOLDER / name, "cuda", rebuild=False))
 
 
-@pytest.mark.parametrize("name", ["plan-2-triton.engine", "plan-2-cuda.engine"])
+@pytest.mark.parametrize(
+    "name", ["format-1-plugin.engine", "plan-2-triton.engine", "plan-2-cuda.engine"]
+)
 def test_an_old_plan_keeps_its_plugins_kernels_until_it_can_be_rebuilt(name, check_on_sm_90):
     with pytest.warns(glassrt.GlassWarning, match="cannot be rebuilt here"):
         engine = glassrt.load(FOLDER / name)

@@ -11,11 +11,10 @@ import numpy as np
 import pytest
 
 import glassrt
-from glassrt.compiler import pipeline as compiler
 from glassrt.compiler.frontend.model_file import read_model
 from glassrt.container import engine_archive, engine_file
 from glassrt.plan.options import BuildOptions
-from glassrt.runtime.target import Target
+from glassrt.targets import compile_program, resolve_target
 from tests.support.marks import thorough
 from tests.support.models import allocating_at_most, model, normal
 
@@ -34,7 +33,7 @@ ODD_VALUES = [None, True, -1, 0, 1, 99, 1 << 70, 0.5, "", "x", "object", [], [[]
 def whole():
     """A GPU engine but for its cubins, which the reader does not look into."""
     source, options = read_model(MODEL), BuildOptions.parse(shapes={"x": "1x20:4x20:9x20"})
-    plan = compiler.compile_program(source, options, Target("emulator")).plan
+    plan = compile_program(source, options, resolve_target("emulator")).plan
     return engine_file.to_bytes(engine_file.Contents(source, options, "sm_90", plan, {"a": 1}))
 
 
@@ -165,7 +164,7 @@ def shrink_a_weights_buffer(stored):
         (square_a_dim_again_and_again, "formulas of its dims are too long"),
         (shrink_a_weights_buffer, "bytes, its buffer 4"),
         (lambda stored: first(stored, "BufferArgument").update(buffer=-1), "buffer -1"),
-        (lambda stored: first(stored, "Variant").update(kernel=99), "kernel 99"),
+        (lambda stored: first(stored, "KernelLaunch").update(kernel=99), "kernel 99"),
         (lambda stored: first(stored, "Kernel").update(warps="4"), "Expected `int`.*warps"),
         (lambda stored: first(stored, "Plan").update(architecture=80), "its plan for sm_80"),
     ],

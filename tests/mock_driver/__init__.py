@@ -2,19 +2,22 @@
 
 Kernels run in the emulator's interpreter. Work runs as late as it may: when something waits for it,
 and the latest first where nothing orders it. So a missing wait gives a wrong answer. Using a
-destroyed handle fails the test. Other processes do not see the mock, so build with opt_level=0.
+destroyed handle fails the test. The worker that runs steps gets a mock card of its own,
+where timing is slow, so build with opt_level=0.
 """
 
 import collections
 import contextlib
 import gc
+import os
 import threading
 import weakref
 from unittest import mock
 
 from cuda.bindings import driver as cu
 
-from glassrt.runtime.commands import Window
+from glassrt.runner import runner
+from glassrt.runtime.commands import Placed, Window
 from glassrt.runtime.cuda import contexts, driver, emit, functions
 from tests.mock_driver.card import SHARED_KIB, Failure, require
 from tests.mock_driver.kernels import Kernels
@@ -40,7 +43,8 @@ class MockDriver(Kernels):
             return real_load(kernel)
 
         def step_call(command):
-            self._windows = {a.address: a.part for a in command.arguments if isinstance(a, Window)}
+            buffers = ((x, x.buffer if isinstance(x, Placed) else x) for x in command.arguments)
+            self._windows = {x.address: own.part for x, own in buffers if isinstance(own, Window)}
             return real_call(command)
 
         calls = {name: self._call(name) for name in dir(self) if name.startswith("cu")}
@@ -53,6 +57,8 @@ class MockDriver(Kernels):
             mock.patch.multiple(contexts, _known={}, _primary={}),
             mock.patch.object(functions.Function, "load", load),
             mock.patch.object(emit, "step_call", step_call),
+            mock.patch.object(runner, "WORKER", "tests.mock_driver.worker"),
+            mock.patch.dict(os.environ, MOCK_ARCHITECTURE=str(self.architecture)),
         ):
             try:
                 yield self

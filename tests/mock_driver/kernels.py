@@ -1,6 +1,5 @@
 """Modules and launches. Kernels run in the emulator's interpreter."""
 
-import collections
 import ctypes
 import functools
 import itertools
@@ -18,11 +17,17 @@ from tests.mock_driver.memory import Memory
 _SCALARS = {"i32": np.int32, "i64": np.int64, "fp32": np.float32, "fp64": np.float64}
 
 
+def _rank(kind):
+    """Of a Triton tensor map, whose sizes and strides follow it."""
+    return kind.count(",") + 1 if "<" in kind else 0
+
+
 class Kernels(Memory, Graphs):
     def __init__(self, *args, **card):
         super().__init__(*args, **card)
         self.static_shared_bytes = 0  # of each CUDA C++ kernel, which can be queued but not run
         self.early_launches = 0
+        self.encoded = []  # each tensor map's address, sizes, strides and box
         self._kernels, self._entries, self._tensor_maps = {}, {}, {}
         self._windows = {}  # of the launch being made, by their addresses
 
@@ -47,7 +52,7 @@ class Kernels(Memory, Graphs):
     def cuModuleGetFunction(self, module, name):
         kernel = None if int(module) == 1 else self._get("module", module)
         entry = types.SimpleNamespace(name=name.decode(), kernel=kernel, static_bytes=0)
-        if getattr(kernel, "language", "") == "cuda":
+        if kernel and kernel.language == "cuda":
             entry.static_bytes = self.static_shared_bytes
         entry.shared_bytes = (48 << 10) - entry.static_bytes
         self._need_context()
@@ -66,6 +71,8 @@ class Kernels(Memory, Graphs):
         require(self.architecture >= 90, "NOT_SUPPORTED")
         require(address % 16 == 0 and all(int(stride) % 16 == 0 for stride in strides))
         require(all(0 < int(n) <= 1 << 32 for n in sizes) and all(int(n) <= 256 for n in box))
+        require(rank == len(sizes) == len(box) and len(strides) >= max(1, rank - 1) and rank <= 5)
+        self.encoded.append((address, *([int(n) for n in x] for x in (sizes, strides, box))))
         words = self._tensor_maps.setdefault(address, (ctypes.c_uint64 * 1)(address))
         return types.SimpleNamespace(getPtr=lambda: ctypes.addressof(words))
 
@@ -97,28 +104,34 @@ class Kernels(Memory, Graphs):
         require(config.sharedMemBytes <= entry.shared_bytes)
         if entry.kernel:
             kinds = entry.kernel.parameters
-            count = sum(5 if "<" in kind else 1 for kind in kinds)
+            count = sum(1 + 2 * _rank(kind) for kind in kinds)
             action = functools.partial(self._interpret, entry.kernel, grid, self._windows)
         else:
             count = {"set_condition": 4, "strided_copy": 53}[entry.name]
             action = getattr(self, f"_{entry.name}")
-        places = (ctypes.c_uint64 * count).from_address(pointers)
-        words = [ctypes.c_int64.from_address(place).value for place in places]
-        return functools.partial(action, *words)
+        return functools.partial(action, *(self.word(pointers, at) for at in range(count)))
+
+    @staticmethod
+    def word(pointers, position):
+        """The first eight bytes of a launch's argument."""
+        place = ctypes.c_uint64.from_address(pointers + 8 * position).value
+        return ctypes.c_int64.from_address(place).value
 
     def _interpret(self, kernel, grid, windows, *words):
-        remaining, arguments, skipped = iter(words), [], collections.Counter()
+        remaining, arguments, skipped = iter(words), [], []
         for kind, word in zip(kernel.parameters, remaining):
+            part = Region(word, 0)
             if kind[0] == "*" or "<" in kind:
                 part = windows.get(word) or Region(word, self._room(word))
-                skipped[len(arguments)] = part.address - word
-                arguments.append(self._memory(*part))
+                argument = self._memory(*part)
             else:
-                arguments.append(np.array([word]).view(_SCALARS.get(kind, np.uint64))[0].item())
+                argument = np.array([word]).view(_SCALARS.get(kind, np.uint64))[0].item()
             if "<" in kind:
-                arguments += [0, *itertools.islice(remaining, 4)][:4]
-        starts = [skipped[i] for i in range(len(arguments))]
-        InterpretedKernel(kernel).run(kernel.name, grid, arguments, starts)
+                sizes, strides = (tuple(itertools.islice(remaining, _rank(kind))) for _ in range(2))
+                argument = argument, 0, sizes, strides
+            arguments.append(argument)
+            skipped.append(part.address - word)
+        InterpretedKernel(kernel).run(kernel.name, grid, arguments, skipped)
 
     def _set_condition(self, handle, condition, status, wanted):
         holds = bool(self._memory(condition, 1)[0])

@@ -59,11 +59,12 @@ def compile_library(source, folder, target, name="plugin"):
 
 
 def needs_nvrtc():
-    from glassrt.plugins import PluginError, nvrtc
+    from glassrt import BuildError
+    from glassrt.compiler.autotune import nvrtc
 
     try:
         nvrtc.version()
-    except PluginError as error:
+    except BuildError as error:
         pytest.skip(str(error))
 
 

@@ -5,7 +5,7 @@ import pytest
 
 import glassrt
 from glassrt import PluginError
-from glassrt.tools.debugging.examiner import Examiner
+from glassrt.runner.runner import Runner
 from tests.plugins.attention import attention_inputs, attention_model, attention_plugin
 from tests.plugins.support import (
     changed,
@@ -107,7 +107,7 @@ def test_a_form_that_spins_is_dropped_once_and_remembered(kernel_target, tmp_pat
         assert fact in warning
     assert "hang" in plugin_steps(engine)[0]["tried"][1]["failure"]
 
-    monkeypatch.setattr(Examiner, "examine", lambda *a, **k: pytest.fail("it ran again"))
+    monkeypatch.setattr(Runner, "run", lambda *a, **k: pytest.fail("it ran again"))
     engine, formats, heard = build(two_halvings(), plugin, kernel_target, cache_dir=tmp_path)
     assert formats == ["fp32+fp32"] * 2 and "remembered in the cache" in heard[0]
 
@@ -220,7 +220,7 @@ def test_a_refit_keeps_the_format_and_runs_nothing(kernel_target, tmp_path, monk
     plugin = plugin_file(tmp_path, HALVE.format(in_half="value += 1") + REFERENCE)
     engine, _, _ = build(two_halvings(), plugin, kernel_target)
     before, program = plugin_steps(engine), engine._programs.general
-    monkeypatch.setattr(Examiner, "examine", lambda *a, **k: pytest.fail("it ran again"))
+    monkeypatch.setattr(Runner, "run", lambda *a, **k: pytest.fail("it ran again"))
     engine.refit({"w": -W})
     assert plugin_steps(engine) == before and engine._programs.general is program
     engine.refit({"w": W})

@@ -9,9 +9,9 @@ import pytest
 
 import glassrt
 from glassrt import DebugError
-from glassrt.tools.debugging.case import Case, Store
-from glassrt.tools.debugging.findings import Finding
-from glassrt.tools.debugging.sanitizer import find_sanitizer, refine
+from glassrt.runner.case import Case
+from glassrt.runner.findings import Finding
+from glassrt.runner.sanitizer import find_sanitizer, refine
 from tests.plugins.attention import (
     MISTAKES,
     attention_by_onnx_runtime,
@@ -204,7 +204,12 @@ def test_the_first_nan_of_a_model_with_no_plugin_is_pinned_on_one_node(target):
     ("precision", "keywords", "last", "advice"),
     [
         ("int8", {"calibration": "per-token"}, "n = Neg(k)  y = Log(n)", ""),
-        ("fp16", {}, "y = Softmax(k)", 'Its input "k" already has elements that are not finite'),
+        (
+            "fp16",
+            {"node_precisions": {"*": "fp16"}},
+            "y = Softmax(k)",
+            'Its input "k" already has elements that are not finite',
+        ),
     ],
 )
 def test_a_nan_in_a_narrow_precision_is_reproduced(tmp_path, precision, keywords, last, advice):
@@ -250,7 +255,7 @@ def test_the_sanitizers_report_leads_to_the_tensor_and_the_authors_line(tmp_path
         model(DOUBLE_MODEL), target="emulator", plugins=[plugin], check_plugins=False
     )
     plan = engine._programs.general.plan
-    case = Case(Store(tmp_path, plan), plan.steps[0], {})
+    case = Case.of(plan, plan.steps[0], {})
     starts = {tensor.buffer: 0x7F0000200000 + (i << 20) for i, tensor in enumerate(case.tensors)}
     log = SANITIZER_LOG.format(line=plan.kernels[0].source.split("\n").index(f"    {body}") + 1)
     found = refine(case, Finding("fault", "CUDA error 700"), log, starts)

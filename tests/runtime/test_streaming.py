@@ -245,5 +245,5 @@ def test_limits_as_people_write_them(given, nbytes):
 
 @pytest.mark.parametrize("given", ["", "much", "-1GiB", 0, True, float("nan"), "14 GiBs", [1]])
 def test_other_limits_are_refused(given):
-    with pytest.raises(glassrt.BuildError, match="memory limit"):
+    with pytest.raises(glassrt.BuildError, match=r"memory.limit"):
         parse_memory_limit(given)

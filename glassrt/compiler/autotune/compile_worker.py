@@ -1,51 +1,69 @@
-"""The process that turns Triton source into cubins. It needs neither a GPU nor PyTorch."""
+"""The process that turns source into cubins. It needs neither a GPU nor PyTorch."""
 
 from __future__ import annotations
 
 import base64
-import hashlib
 import linecache
 import sys
 import tempfile
 import types
 from typing import Any
 
-from glassrt.compiler.autotune.process import serve
+from glassrt.compiler.autotune import nvrtc
+from glassrt.plan.constants import constant_from
+from glassrt.plan.lines import SOURCE_NAME
+from glassrt.plan.plan import Kernel
+from glassrt.runner.process import serve
 
 
-def compile_kernel(request: dict[str, Any]) -> dict[str, Any]:
+def compile_kernel(request: tuple[Kernel, int]) -> dict[str, Any]:
+    """Gives an entry for the cache, or a `failure`."""
+    kernel, architecture = request
+    compile_it = nvrtc.compile_cuda if kernel.language == "cuda" else _compile_triton
+    result = compile_it(kernel, architecture)
+    return result | {"cubin": base64.b64encode(result.get("cubin", b"")).decode()}
+
+
+def _compile_triton(kernel: Kernel, architecture: int) -> dict[str, Any]:
     import triton
     from triton.backends.compiler import GPUTarget
-    from triton.compiler import ASTSource
+    from triton.compiler import ASTSource, CompilationError
 
-    function = getattr(_module_from(request["source"]), request["name"])
-    types_ = request["parameters"]
-    aligned = {(i,): [["tt.divisibility", 16]] for i, kind in enumerate(types_) if kind[0] == "*"}
-    source = ASTSource(function, dict(zip(function.arg_names, types_, strict=True)), {}, aligned)
+    function = getattr(_module_from(kernel.source), kernel.name)
+    constants = {name: constant_from(value) for name, value in kernel.constants.items()}
+    passed = [name for name in function.arg_names if name not in constants]
+    kinds = dict(zip(passed, kernel.parameters, strict=True))
+    signature = {name: kinds.get(name, "constexpr") for name in function.arg_names}
+    aligned = {
+        (function.arg_names.index(name),): [["tt.divisibility", 16]]
+        for position, name in enumerate(passed)
+        if kinds[name][0] == "*" or position in kernel.multiples_of_16
+    }
     options = {
-        "num_warps": request["warps"],
-        "num_stages": request["stages"],
+        "num_warps": kernel.warps,
+        "num_stages": kernel.stages,
         "enable_fp_fusion": True,
         "sanitize_overflow": False,
     }
+    source = ASTSource(function, signature, constants, aligned)
     # Triton's own cache would keep a second, larger copy of everything.
     with tempfile.TemporaryDirectory(prefix="glassrt-") as folder:
         triton.knobs.cache.dir = folder
-        triton.knobs.compilation.disable_line_info = True
-        compiled = triton.compile(source, GPUTarget("cuda", request["architecture"], 32), options)
+        triton.knobs.compilation.disable_line_info = not kernel.from_plugin
+        try:
+            compiled = triton.compile(source, GPUTarget("cuda", architecture, 32), options)
+        except CompilationError as error:
+            return {"failure": _explained(error, kernel.source)}
     if getattr(compiled.metadata, "global_scratch_size", 0):
-        raise RuntimeError("the kernel asks for scratch memory that the plan does not give it")
-    descriptors = [
-        [meta["elem_size"], meta["swizzle"], *meta["block_size"]]
-        for meta in getattr(compiled.metadata, "tensordesc_meta", None) or []
-    ]
-    # We pass a descriptor with its two sizes and two strides, and end with two scratch pointers.
-    entry = compiled.asm["ptx"].partition(".entry")[2].partition(")")[0]
-    if entry.count(".param ") != len(types_) + 4 * len(descriptors) + 2:
-        raise RuntimeError("this version of Triton passes kernel arguments in an unknown way")
+        return {"failure": "tl.make_tensor_descriptor is not supported in plugins"}
+    layouts = getattr(compiled.metadata, "tensordesc_meta", None) or []
+    # We pass each tensor map with its sizes and strides, and end with two scratch pointers.
+    count = len(passed) + sum(2 * len(layout["block_size"]) for layout in layouts) + 2
+    if compiled.asm["ptx"].partition(".entry")[2].partition(")")[0].count(".param ") != count:
+        return {"failure": "this version of Triton passes kernel arguments in an unknown way"}
     return {
-        "descriptors": descriptors,
-        "cubin": base64.b64encode(compiled.asm["cubin"]).decode(),
+        "descriptors": [[x["elem_size"], x["swizzle"], *x["block_size"]] for x in layouts],
+        "cubin": compiled.asm["cubin"],
         "shared_bytes": compiled.metadata.shared,
         "warps": compiled.metadata.num_warps,
     }
@@ -53,12 +71,25 @@ def compile_kernel(request: dict[str, Any]) -> dict[str, Any]:
 
 def _module_from(source: str) -> types.ModuleType:
     """Triton reads a function's text through linecache, so no file is needed."""
-    name = f"kernel_{hashlib.sha256(source.encode()).hexdigest()[:16]}"
-    path = f"/glassrt/{name}.py"
+    path = f"/{SOURCE_NAME}.py"
     linecache.cache[path] = (len(source), None, source.splitlines(keepends=True), path)
-    module = sys.modules[name] = types.ModuleType(name)
-    exec(compile(source, path, "exec"), vars(module))
+    module = sys.modules[SOURCE_NAME] = types.ModuleType(SOURCE_NAME)
+    exec(compile(source, path, "exec", dont_inherit=True), vars(module))
     return module
+
+
+def _explained(error: Any, source: str) -> str:
+    """The innermost cause, at the innermost line that is the author's."""
+    place, message = "", ""
+    while error is not None:
+        text, line = getattr(error, "src", None), getattr(getattr(error, "node", None), "lineno", 0)
+        if text and line and (start := source.find(text.strip())) >= 0:
+            place = f"{SOURCE_NAME}.py({source.count(chr(10), 0, start) + line}): "
+        message = (
+            error.error_message if hasattr(error, "error_message") else str(error)
+        ) or message
+        error = error.__cause__
+    return place + message
 
 
 if __name__ == "__main__":

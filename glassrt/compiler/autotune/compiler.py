@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import base64
+import functools
 import os
+import re
 import shutil
 import tempfile
 import threading
@@ -12,10 +14,12 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 from typing import Any
 
+from glassrt.compiler.autotune import nvrtc
 from glassrt.compiler.autotune.cache import Cache, key_of, toolchain
-from glassrt.compiler.autotune.process import Worker, WorkerFailure, no_room
 from glassrt.compiler.codegen.hardware import Hardware
-from glassrt.plan.plan import Kernel
+from glassrt.plan.lines import SOURCE_NAME, source_line
+from glassrt.plan.plan import Kernel, TmaTile
+from glassrt.runner.process import Worker, WorkerFailure, no_room
 from glassrt.support.errors import BuildError
 
 _DEADLINE = 180.0
@@ -38,7 +42,7 @@ class _WorkerPool:
         self._idle: list[tuple[Worker, threading.Timer]] = []
         self._lock = threading.Lock()
 
-    def ask(self, request: dict[str, Any], cancel: threading.Event) -> Any:
+    def ask(self, request: tuple[Kernel, int], cancel: threading.Event) -> Any:
         with self._lock:
             worker, timer = self._idle.pop() if self._idle else (None, None)
         if timer:
@@ -75,35 +79,48 @@ if hasattr(os, "register_at_fork"):  # a child must not talk to its parent's wor
 class KernelCompiler:
     def __init__(self, hardware: Hardware, cache_folder: Path) -> None:
         self.hardware = hardware
-        self._toolchain = toolchain()
         self._cache = Cache(cache_folder, "cubins")
-        self._known: dict[str, dict[str, Any]] = {}
+        self._triton, self._nvrtc = functools.cache(toolchain), functools.cache(nvrtc.version)
+        self._known: dict[str, dict[str, Any]] = {}  # failures too, which the cache never keeps
 
     def remember(self, kernels: Sequence[Kernel]) -> None:
+        """These need no compiling."""
         for kernel in kernels:
             self._known[self.key(kernel)] = {
                 "cubin": base64.b64encode(kernel.cubin),
                 "shared_bytes": kernel.shared_bytes,
                 "warps": kernel.launch_warps,
-                "descriptors": kernel.descriptors,
+                "descriptors": [[x.itemsize, x.swizzle, *x.box] for x in kernel.tma_tiles],
+                "entry": kernel.entry,
+                "parameters": kernel.parameters,
             }
 
     def key(self, kernel: Kernel) -> str:
-        return key_of(self._toolchain, self._request(kernel))
+        fields, tools = ["name", "source", "parameters", "warps", "stages"], self._triton
+        if kernel.language == "cuda":
+            fields, tools = ["name", "source", "options"], self._nvrtc
+        if kernel.from_plugin:
+            fields += ["from_plugin", "constants", "multiples_of_16"]
+        request = {"architecture": self.hardware.architecture}
+        request |= {name: getattr(kernel, name) for name in fields}
+        return key_of(tools(), request, *nvrtc.own_headers(kernel))
 
     def compile(
-        self, kernels: Sequence[Kernel], progress: Callable[[int, int], None]
+        self, groups: Sequence[Sequence[Kernel]], progress: Callable[[int, int], None]
     ) -> list[str | None]:
-        """Fills in each kernel's cubin. Returns, for each, why that failed or None."""
-        keys = [self.key(kernel) for kernel in kernels]
-        unique = dict(zip(keys, kernels))
-        results = {key: self._known.get(key) or self._cache.get(key) for key in unique}
-        missing = [key for key, result in results.items() if result is None]
+        """Fills in each kernel's cubin. Returns, for each group, why one failed or None."""
+        keyed = [[(self.key(kernel), kernel) for kernel in group] for group in groups]
+        missing = {}
+        for key, kernel in dict(entry for group in keyed for entry in group).items():
+            if result := self._known.get(key) or self._cache.get(key):
+                self._known[key] = result
+            else:
+                missing[key] = kernel
         pool, cancel = ThreadPoolExecutor(usable_cores()), threading.Event()
         try:
-            futures = {pool.submit(self._compile_one, k, unique[k], cancel): k for k in missing}
+            futures = {pool.submit(self._compile_one, *x, cancel): x[0] for x in missing.items()}
             for done, future in enumerate(as_completed(futures), 1):
-                results[futures[future]] = future.result()
+                self._known[futures[future]] = future.result()
                 progress(done, len(missing))
         except BaseException:  # such as Ctrl-C, after which no worker may go on
             cancel.set()
@@ -111,33 +128,41 @@ class KernelCompiler:
             _workers.retire_idle()
             raise
         pool.shutdown(wait=False)
-        return [self._fill_in(kernel, results[key]) for kernel, key in zip(kernels, keys)]
-
-    def _request(self, kernel: Kernel) -> dict[str, Any]:
-        fields = ("name", "source", "parameters", "warps", "stages")
-        return {"architecture": self.hardware.architecture} | {
-            f: getattr(kernel, f) for f in fields
-        }
+        failures = ([self._fill_in(kernel, self._known[key]) for key, kernel in g] for g in keyed)
+        return [next(filter(None, own), None) for own in failures]
 
     def _compile_one(self, key: str, kernel: Kernel, cancel: threading.Event) -> dict[str, Any]:
         try:
-            result = _workers.ask(self._request(kernel), cancel)
+            result = _workers.ask((kernel, self.hardware.architecture), cancel)
         except WorkerFailure as failure:
             # ptxas does not say that a full disk is why it failed.
             if (free := shutil.disk_usage(tempfile.gettempdir()).free) < _ROOM_TO_COMPILE:
                 raise no_room(f"a kernel did not compile, with {free >> 10} KiB free") from None
-            return {"failure": f"does not compile: {failure}"}
-        self._cache.put(key, result)
+            return {"failure": str(failure)}
+        if "failure" not in result:
+            self._cache.put(key, result)
         return result
 
     def _fill_in(self, kernel: Kernel, result: dict[str, Any]) -> str | None:
         if "failure" in result:
-            return result["failure"]
-        if result["shared_bytes"] > self.hardware.shared_bytes:
-            return f"needs {result['shared_bytes']} bytes of shared memory"
-        kernel.cubin, kernel.shared_bytes = (
-            base64.b64decode(result["cubin"]),
-            result["shared_bytes"],
-        )
-        kernel.launch_warps, kernel.descriptors = result["warps"], result["descriptors"]
+            return f"it does not compile: {_with_own_lines(result['failure'], kernel)}"
+        if kernel.language == "cuda":
+            if mismatch := nvrtc.mismatch(kernel, result["parameters"]):
+                return mismatch
+            kernel.entry, kernel.parameters = result["entry"], result["parameters"]
+            kernel.launch_warps = kernel.warps
+        else:
+            kernel.launch_warps, kernel.shared_bytes = result["warps"], result["shared_bytes"]
+            kernel.tma_tiles = [TmaTile(x[0], x[1], tuple(x[2:])) for x in result["descriptors"]]
+        if kernel.shared_bytes > self.hardware.shared_bytes:
+            return f"it needs {kernel.shared_bytes} bytes of shared memory, more than the GPU has"
+        kernel.cubin = base64.b64decode(result["cubin"])
         return None
+
+
+def _with_own_lines(message: str, kernel: Kernel) -> str:
+    def place(match: re.Match[str]) -> str:
+        line = source_line(kernel, int(match[1]))
+        return f"{line.file}:{line.line}" if line.text else kernel.name
+
+    return re.sub(rf"{SOURCE_NAME}\.\w+\((\d+)\)", place, message.strip())

@@ -12,7 +12,6 @@ from glassrt.plan.plan import Kernel
 from glassrt.support import dtypes
 from glassrt.support.dtypes import DType
 
-PARTS = 256
 # Summing in another order flips the last bit of a few results. A wrong element moves more.
 _TOLERANCE = {dtypes.FLOAT16: 2e-3, dtypes.BFLOAT16: 1.6e-2}
 _FULL_PRECISION_TOLERANCE = 1e-3
@@ -43,14 +42,15 @@ def digest(data, result, count, share):
     tl.store(result + 3 * part + 2, tl.sum(strange, 0))
 """
 
-Digest = list[list[float]]  # for each output: signed sum, sum of squares, NaN count, by part
+# For each output, a row for each part: its signed sum, its sum of squares, and its count of NaN.
+Digest = Sequence[np.ndarray]
 
 
 def digest_kernel(dtype: DType) -> Kernel:
     # Float8 is stored as its codes, in which the two zeros lie far apart.
     widened = FROM_FLOAT8.format("x") if dtype == dtypes.FLOAT8 else "x.to(tl.float32)"
     parameters = [f"*{memory_type(dtype)}", "*fp32", "i64", "i64"]
-    return Kernel("digest", _SOURCE.format(widened=widened), parameters, 4, 1, False)
+    return Kernel("digest", _SOURCE.format(widened=widened), parameters, warps=4)
 
 
 def majority(
@@ -60,7 +60,9 @@ def majority(
     agree = np.ones((len(digests), len(digests)), bool)
     for output, dtype in enumerate(types):
         signed, squares, strange = (
-            np.array([d[output] for d in digests]).reshape(len(digests), -1, 3).transpose(2, 0, 1)
+            np.array([d[output] for d in digests], np.float64)
+            .reshape(len(digests), -1, 3)
+            .transpose(2, 0, 1)
         )
         tolerance = _TOLERANCE.get(dtype, _FULL_PRECISION_TOLERANCE)
         room = (_8_BIT_TOLERANCE if in_8_bits else tolerance) * np.sqrt(squares)[:, None]

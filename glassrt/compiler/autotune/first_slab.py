@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from glassrt import symbolic as sym
-from glassrt.compiler.codegen.generate import Candidate
+from glassrt.compiler.codegen.candidate import Candidate
 from glassrt.ir import Value
 from glassrt.plan.footprints import footprint, thin_slices
 
@@ -25,7 +25,7 @@ def first_slab(
 ) -> FirstSlab:
     """At least that share, and enough to finish a part of the first output, which is checked."""
     assert candidate.tiles is not None
-    values = [argument for argument in candidate.arguments if isinstance(argument, Value)]
+    values = candidate.buffers
     slicing = candidate.tiles.slicing(values.index)
     cuts = thin_slices(sym.evaluate(slicing.tiles, sizes))
     touched, finished = {}, {}

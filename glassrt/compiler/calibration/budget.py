@@ -10,6 +10,7 @@ import numpy as np
 
 from glassrt.compiler.calibration import simulation
 from glassrt.compiler.calibration.samples import Feed
+from glassrt.compiler.evaluator import PreparedSchedule
 from glassrt.compiler.fusion import schedule_graph
 from glassrt.compiler.passes import specialize
 from glassrt.compiler.passes.quantize import why_not_quantized
@@ -17,7 +18,6 @@ from glassrt.ir import Graph, Role
 from glassrt.plan.precisions import EIGHT_BIT, HALF_TYPES, Precisions
 from glassrt.plan.signature import Signature
 from glassrt.support.errors import BuildError
-from glassrt.targets.cpu import CpuProgram
 
 # A GPU sums in another order than this simulation, and so rounds a little differently.
 MARGIN = 0.95
@@ -78,7 +78,7 @@ class Budget:
     def _error(self, precisions: Precisions, count: int | None = None) -> float:
         """The worst output's, over all the samples together."""
         schedule = schedule_graph(specialize(self._graph, precisions), precisions)
-        program = CpuProgram(schedule, self._signature)
+        program = PreparedSchedule(schedule, self._signature)
         results = [simulation.run(program, feed) for feed in self._feeds[:count]]
         pairs = zip(zip(*results), zip(*self._answers[:count]))
         return max(simulation.relative_error(_joined(got), _joined(want)) for got, want in pairs)

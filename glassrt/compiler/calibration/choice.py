@@ -20,13 +20,13 @@ from glassrt.compiler.calibration.samples import Feed
 from glassrt.compiler.frontend.importer import ImportedModel
 from glassrt.compiler.frontend.model_file import proto_of
 from glassrt.compiler.frontend.nodes import node_name
+from glassrt.compiler.frontend.plugin_call import plugin_nodes
 from glassrt.compiler.frontend.weights import all_nodes
 from glassrt.compiler.passes import simplify
-from glassrt.ir.ops.plugin import PluginCall
+from glassrt.compiler.target import Target
 from glassrt.plan.options import BuildOptions
 from glassrt.plan.precisions import Precisions, matches
 from glassrt.plan.source import SourceModel
-from glassrt.runtime.target import Target
 from glassrt.support import dtypes
 from glassrt.support.arguments import NUMBER, PATH, SWITCH, TEXT, Kind, optional, require
 from glassrt.support.errors import BuildError, notice
@@ -179,9 +179,9 @@ class _Chooser:
 
     def _why_not_simulated(self) -> str | None:
         """A plugin's own code may hang or fault, so it never runs in the builder's process."""
-        for node in self.model.graph.all_nodes():
-            if isinstance(node.op, PluginCall) and "reference" not in node.op.use.plugin.functions:
-                return f"to run samples on the CPU, {node.op.use.label} needs a reference function"
+        for instance in plugin_nodes(self.model.graph):
+            if "reference" not in instance.plugin.functions:
+                return f"to run samples on the CPU, {instance.label} needs a reference function"
         return None
 
     def _is_quantized(self) -> bool:

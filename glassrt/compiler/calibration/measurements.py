@@ -19,6 +19,7 @@ import numpy as np
 from glassrt.compiler.calibration import simulation
 from glassrt.compiler.calibration.histogram import Histogram
 from glassrt.compiler.calibration.samples import Feed
+from glassrt.compiler.evaluator import PreparedSchedule
 from glassrt.compiler.frontend.model_file import graph_of
 from glassrt.compiler.frontend.nodes import node_name
 from glassrt.compiler.passes.quantize import why_not_quantized
@@ -28,7 +29,6 @@ from glassrt.support import dtypes
 from glassrt.support.errors import BuildError
 from glassrt.support.files import write_bytes
 from glassrt.support.text_files import as_text
-from glassrt.targets.cpu import CpuProgram
 
 _FORMAT = "GlassRT calibration 1"
 _LARGEST_FILE = 64 << 20
@@ -56,7 +56,7 @@ class Measurements:
     samples: str | None = None
 
 
-def measure(reference: CpuProgram, feeds: Sequence[Feed], method: str | None) -> Measurements:
+def measure(reference: PreparedSchedule, feeds: Sequence[Feed], method: str | None) -> Measurements:
     """With no method, only the peaks."""
     peaks: dict[str, float] = defaultdict(float)
     histograms: dict[str, Histogram] = defaultdict(Histogram)

@@ -9,10 +9,10 @@ from glassrt.compiler.calibration.budget import MARGIN
 from glassrt.compiler.calibration.choice import Request, choose_precisions
 from glassrt.compiler.calibration.drift import WeightChange
 from glassrt.compiler.calibration.samples import Feed
+from glassrt.compiler.target import Target
 from glassrt.plan.options import BuildOptions
 from glassrt.plan.precisions import Precisions
 from glassrt.plan.source import SourceModel
-from glassrt.runtime.target import Target
 from glassrt.support.errors import InputError
 
 # Clipping the top twentieth of a range costs about as much as rounding to 8 bits does.

@@ -9,19 +9,20 @@ from typing import TypeVar
 import numpy as np
 
 from glassrt.compiler.calibration.samples import Feed
+from glassrt.compiler.evaluator import Evaluator, PreparedSchedule, Watcher
 from glassrt.compiler.frontend.importer import ImportedModel, import_model
 from glassrt.compiler.frontend.registry import SpecializationNeeded
 from glassrt.compiler.fusion import schedule_graph
 from glassrt.compiler.passes.legalize import give_results_buffers
+from glassrt.compiler.target import Target
 from glassrt.ir import Graph
 from glassrt.plan.axis_order import as_stored
 from glassrt.plan.options import BuildOptions, Profile
 from glassrt.plan.signature import Signature, Sizes
 from glassrt.plan.source import SourceModel
+from glassrt.runtime.device import Device
 from glassrt.runtime.program import OutOfRoom
-from glassrt.runtime.target import Target
 from glassrt.support.errors import BuildError, InputError
-from glassrt.targets.cpu import CpuExecutor, CpuProgram, Watcher
 
 T = TypeVar("T")
 
@@ -57,13 +58,15 @@ def _shared_values(feeds: Sequence[Feed], names: Set[str], needed: Specializatio
     return {name: feeds[0][name] for name in names}
 
 
-def program_in_fp32(graph: Graph, signature: Signature) -> CpuProgram:
+def program_in_fp32(
+    graph: Graph, signature: Signature, emulator: type[Device] = Device
+) -> PreparedSchedule:
     """The graph as it stands, with no further pass."""
-    return CpuProgram(schedule_graph(give_results_buffers(graph)), signature)
+    return PreparedSchedule(schedule_graph(give_results_buffers(graph)), signature, emulator)
 
 
-def run(program: CpuProgram, feed: Feed, watch: Watcher | None = None) -> list[np.ndarray]:
-    return with_room(CpuExecutor(program, watch).run, program.signature, feed)
+def run(program: PreparedSchedule, feed: Feed, watch: Watcher | None = None) -> list[np.ndarray]:
+    return with_room(Evaluator(program, watch).run, program.signature, feed)
 
 
 def with_room(work: Callable[[list[np.ndarray], Sizes], T], signature: Signature, feed: Feed) -> T:

@@ -2,44 +2,25 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from glassrt import symbolic as sym
+from glassrt.compiler.codegen.candidate import Candidate
 from glassrt.compiler.codegen.source import AFTER_WAIT, BEFORE_WAIT, BODY
 from glassrt.compiler.codegen.template import Tactic, Template
-from glassrt.compiler.codegen.tile_accesses import TileAccesses
 from glassrt.compiler.codegen.triton.helpers import helpers_for
 from glassrt.compiler.codegen.triton.overflow import overflow_helpers
 from glassrt.compiler.codegen.triton.writer import TritonWriter
-from glassrt.compiler.codegen.writer import STATE, Duty, Scratch, State
-from glassrt.ir import Value
+from glassrt.compiler.codegen.writer import STATE, Duty, State
 from glassrt.ir.ops.effects import DefineDim
 from glassrt.ir.ops.loops import WriteRow
-from glassrt.plan.plan import EARLY_STATUS, Kernel
+from glassrt.plan.plan import EARLY_STATUS, Argument, Kernel, TensorMap
 from glassrt.symbolic import Dim
 
 # Below 2**31 by enough that a tile which overhangs its tensor cannot wrap around.
 MAX_32BIT_EXTENT = (1 << 31) - (1 << 20)
-WIDE_LABEL = ", 64-bit"
 _IMPORTS = {
     "libdevice.": "from triton.language.extra import libdevice",
     "gdc_wait": "from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait",
 }
-
-
-@dataclass
-class Candidate:
-    tactic: Tactic
-    kernel: Kernel
-    grid: Dim
-    arguments: list[Value | Scratch | Dim]
-    guard: list[Dim]  # each must be at least 0
-    wide: bool
-    tiles: TileAccesses | None = None
-
-    @property
-    def label(self) -> str:
-        return f"{self.tactic}" + WIDE_LABEL * self.wide
 
 
 def generate(
@@ -74,9 +55,11 @@ def generate(
     imports = [line for mark, line in _IMPORTS.items() if any(mark in f for f in functions)]
     header = "\n".join(["import triton", "import triton.language as tl", *imports])
 
+    candidate = Candidate(tactic, wide=wide, tiles=writer.tiles)
     parameters = [writer.pointer_type(target) for target in writer.pointers]
     parameters += ["i64" if is_wide else "i32" for _, is_wide in writer.host_dims]
-    arguments: list[Value | Scratch | Dim] = [*writer.pointers, *(d for d, _ in writer.host_dims)]
+    arguments: list[Argument] = list(map(candidate.pointer, writer.pointers))
+    arguments += [dim for dim, _ in writer.host_dims]
     parameters += ["i32"] * len(writer.faults)
     arguments += writer.faults
     if writer.tiles:
@@ -86,15 +69,17 @@ def generate(
     for descriptor in writer.descriptors:
         matrix, (rows, columns) = descriptor.matrix, descriptor.tile
         parameters.append(f"tensordesc<{descriptor.element}[{rows},{columns}]>")
-        arguments += [matrix.value, matrix.offset, matrix.rows, matrix.columns, matrix.stride]
+        buffer, sizes = candidate.buffer(matrix.value), (matrix.rows, matrix.columns)
+        arguments.append(TensorMap(buffer, matrix.offset, sizes, (matrix.stride, 1)))
     source = "\n\n\n".join([header, *functions]) + "\n"
     kernel = Kernel(
         template.name, source, parameters, tactic.warps, tactic.stages, dependent_launch
     )
+    candidate.launch(kernel, (writer.grid,), arguments)
     guard = [sym.lower_bound(dim) for dim in writer.guard]  # the host cannot see device dims
     guard += [] if wide else _fits_32_bits(writer)
-    guard = [dim for dim in dict.fromkeys(guard) if not sym.provably_le(0, dim)]
-    return Candidate(tactic, kernel, writer.grid, arguments, guard, wide, writer.tiles)
+    candidate.guard = [dim for dim in dict.fromkeys(guard) if not sym.provably_le(0, dim)]
+    return candidate
 
 
 def _write_duty(writer: TritonWriter) -> None:

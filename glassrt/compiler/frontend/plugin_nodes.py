@@ -10,11 +10,12 @@ import numpy as np
 import onnx
 
 from glassrt import symbolic as sym
+from glassrt.compiler.frontend.plugin_call import PluginCall, PluginInstance, node_attributes
 from glassrt.compiler.frontend.registry import find_converter
 from glassrt.ir import Value
 from glassrt.ir.apply import apply_many
 from glassrt.ir.graph import TensorType, on_device
-from glassrt.ir.ops.plugin import PluginCall
+from glassrt.plugins.formats import Format
 from glassrt.plugins.launches import Tensor
 from glassrt.plugins.loading import PluginSet
 from glassrt.plugins.plugin import Plugin
@@ -75,13 +76,10 @@ def import_plugin_node(
     attributes: Mapping[str, Any],
     declared: Mapping[str, DType],
 ) -> tuple[Value, ...]:
-    from glassrt.plugins.formats import Format
-    from glassrt.plugins.use import Use, node_attributes
-
     given = {key: _plain(value) for key, value in attributes.items()}
     pinned = given.pop(FORMAT_ATTRIBUTE, None)
     given = {key: x for key, x in given.items() if key not in _MATCHING or key in plugin.attributes}
-    use = Use(
+    instance = PluginInstance(
         plugin,
         name,
         node_attributes(plugin, given),
@@ -89,20 +87,22 @@ def import_plugin_node(
         domain=node.domain,
     )
     if pinned is not None:
-        use.pinned = Format.parse(pinned, len(plugin.inputs) + len(plugin.outputs))
-        if use.pinned not in plugin.formats:
+        instance.pinned = Format.parse(pinned, len(plugin.inputs) + len(plugin.outputs))
+        if instance.pinned not in plugin.formats:
             raise ModelError(
                 f"its {FORMAT_ATTRIBUTE}, {pinned}, is not one of the plugin's formats"
             )
     names = [*node.output, *[""] * len(plugin.outputs)]
-    use.infer([output or own for output, own in zip(names, plugin.outputs)], declared)
-    dims = [dim for tensor in [*use.given, *use.outputs] for dim in tensor.dims]
+    instance.infer([output or own for output, own in zip(names, plugin.outputs)], declared)
+    dims = [dim for tensor in [*instance.given, *instance.outputs] for dim in tensor.dims]
     if on_device(*dims):
         raise UnsupportedError("a plugin cannot take a tensor whose size the data decides")
     # An input's elements are read on the host only if a shape needs them.
-    use.inputs = [x and _without_unread_elements(x, sym.symbols_in(*dims)) for x in use.inputs]
-    types = tuple(TensorType(tensor.dtype, tensor.dims) for tensor in use.outputs)
-    return apply_many(PluginCall(use, types), *(x for x in inputs if x is not None))
+    instance.inputs = [
+        x and _without_unread_elements(x, sym.symbols_in(*dims)) for x in instance.inputs
+    ]
+    types = tuple(TensorType(tensor.dtype, tensor.dims) for tensor in instance.outputs)
+    return apply_many(PluginCall(types, instance), *(x for x in inputs if x is not None))
 
 
 def _tensors(plugin: Plugin, node: onnx.NodeProto, inputs: Sequence[Any]) -> list[Tensor | None]:

@@ -22,7 +22,7 @@ from glassrt.compiler.fusion.ranges import (
 from glassrt.ir import Graph, Node, Role, Value
 from glassrt.ir.ops.control import While
 from glassrt.ir.ops.elementwise import COMPARISONS, Cast, Copy, is_function
-from glassrt.ir.ops.plugin import PluginCall
+from glassrt.ir.ops.external import ExternalCall
 from glassrt.ir.ops.reductions import Reduce, Softmax
 from glassrt.ir.ops.sampling import Sample
 from glassrt.ir.ops.sorting import MergeRuns
@@ -95,7 +95,7 @@ class Precision:
 
     @cached_property
     def _plugins(self) -> set[str]:
-        return {name_of(node) for node in self._graph.nodes if isinstance(node.op, PluginCall)}
+        return {name_of(node) for node in self._graph.nodes if isinstance(node.op, ExternalCall)}
 
     @cached_property
     def _operands_asked_to_be_half(self) -> set[Value]:
@@ -164,7 +164,7 @@ class Precision:
             if node.op.role is Role.OPAQUE:
                 owned = len(node.outputs) if isinstance(node.op, While) else node.op.in_place
                 fixed.update(node.outputs + node.inputs[:owned])
-            if isinstance(node.op, PluginCall):
+            if isinstance(node.op, ExternalCall):
                 fixed.update(node.inputs)
         return fixed
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from glassrt.compiler.fusion import Schedule
 from glassrt.ir import Graph, Value
 from glassrt.ir.ops.elementwise import Cast
-from glassrt.ir.ops.plugin import PluginCall
+from glassrt.ir.ops.external import ExternalCall
 from glassrt.support import dtypes
 
 
@@ -17,7 +17,7 @@ def share_output_buffers(schedule: Schedule) -> Schedule:
     for position, output in enumerate(outputs):
         source, group = _before_rounding(output.inputs[0]), group_of[output]
         # A plugin's result would be copied there by a kernel of its own.
-        by_plugin = isinstance(source.op, PluginCall)
+        by_plugin = isinstance(source.op, ExternalCall)
         same_bytes = (by_plugin or source in group.stores) and schedule.storage(
             source
         ) == output.dtype

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import dataclasses
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from glassrt import symbolic as sym
-from glassrt.compiler.codegen.generate import Candidate
+from glassrt.compiler.codegen.candidate import Candidate
 from glassrt.compiler.codegen.hardware import Hardware
+from glassrt.compiler.codegen.plugins.candidates import PluginCandidate
 from glassrt.compiler.codegen.template import Template
 from glassrt.compiler.codegen.writer import Duty, FaultStatus, Scratch
+from glassrt.compiler.frontend.plugin_call import PluginCall, PluginInstance
 from glassrt.compiler.fusion import Group, Schedule
 from glassrt.compiler.fusion.work import work_of
 from glassrt.compiler.templates import template_for
@@ -20,20 +23,18 @@ from glassrt.ir.apply import Constant
 from glassrt.ir.ops.control import If, While
 from glassrt.ir.ops.effects import DefineDim
 from glassrt.ir.ops.loops import WriteRow
-from glassrt.ir.ops.plugin import PluginCall
 from glassrt.plan import recipes
 from glassrt.plan.plan import (
     COUNTER_SLOTS,
     Buffer,
-    BufferArgument,
     CopyStep,
     Fault,
     IfStep,
     KernelStep,
+    Launch,
     LoopStep,
     Place,
     Plan,
-    PluginStep,
     Step,
     Variant,
 )
@@ -53,7 +54,14 @@ class OpenStep:
 
 
 class PlanBuilder:
-    def __init__(self, schedule: Schedule, signature: Signature, hardware: Hardware) -> None:
+    def __init__(
+        self,
+        schedule: Schedule,
+        signature: Signature,
+        hardware: Hardware,
+        formats: Mapping[PluginInstance, PluginCandidate],
+    ) -> None:
+        self._formats = formats
         self.hardware = hardware
         self.plan = Plan(hardware.architecture, signature)
         self.open_steps: list[OpenStep] = []
@@ -61,7 +69,7 @@ class PlanBuilder:
         self._weights: dict[tuple[Value, DType], int] = {}
         self._faults: dict[tuple[Node, str], int] = {}
         self._leading_groups: list[Group] = []
-        self._kernels: dict[tuple[Any, ...], int] = {}
+        self._kernels: dict[str, int] = {}
         self._names: Counter[str] = Counter()
         self._state = self._new_buffer(Buffer(Place.STATE, dtypes.INT64, 1))
         self._shared = {
@@ -120,27 +128,30 @@ class PlanBuilder:
         return dict(zip(self._leading_groups, Duty)).get(group)
 
     def add_variant(self, open_step: OpenStep, candidate: Candidate, guard: list[Dim]) -> None:
-        step, kernel = open_step.step, candidate.kernel
-        identity = (kernel.source, *kernel.parameters, kernel.warps, kernel.stages)
-        if identity not in self._kernels:
-            self._kernels[identity] = len(self.plan.kernels)
-            self.plan.kernels.append(kernel)
-        arguments: list[BufferArgument | Dim] = []
-        for argument in candidate.arguments:
-            if isinstance(argument, Scratch):
-                arguments.append(BufferArgument(self._scratch(argument, step)))
-            elif isinstance(argument, Value):
-                dtype = open_step.template.precision.storage(argument)
-                arguments.append(BufferArgument(self._buffer(argument, dtype)))
-            else:
-                arguments.append(int(argument) if isinstance(argument, FaultStatus) else argument)
-        number = self._kernels[identity]
-        storage = open_step.template.precision.storage
+        step, storage = open_step.step, open_step.template.precision.storage
+        buffers = [
+            self._scratch(x, step) if isinstance(x, Scratch) else self._buffer(x, storage(x))
+            for x in candidate.buffers
+        ]
         tiles = candidate.tiles
         slicing = tiles.slicing(lambda x: self._buffer(x, storage(x))) if tiles else None
         step.variants.append(
-            Variant(guard, number, candidate.grid, arguments, candidate.label, slicing)
+            Variant(guard, candidate.label, self._launches(candidate, buffers), slicing)
         )
+
+    def _launches(self, candidate: Candidate, buffers: list[int]) -> list[Launch]:
+        kernels = []
+        for kernel in candidate.kernels:
+            identity = repr(dataclasses.replace(kernel, cubin=b""))
+            kernels.append(self._kernels.setdefault(identity, len(self.plan.kernels)))
+            if kernels[-1] == len(self.plan.kernels):
+                self.plan.kernels.append(kernel)
+        launches = [launch.renumbered(kernels, buffers) for launch in candidate.launches]
+        for launch in launches:
+            launch.arguments = [
+                int(x) if isinstance(x, FaultStatus) else x for x in launch.arguments
+            ]
+        return launches
 
     def _new_buffer(self, buffer: Buffer) -> int:
         self.plan.buffers.append(buffer)
@@ -196,10 +207,10 @@ class PlanBuilder:
             "writes": buffers(group.stores),
         }
         if isinstance(node.op, PluginCall):
-            assert node.op.plan is not None
-            return self._plugin_step(
-                node.op.plan, buffers(node.inputs + node.outputs), common["name"]
+            step = KernelStep(
+                name=common["name"], reads=buffers(node.inputs), writes=buffers(node.outputs)
             )
+            return self._with_plugin(step, self._formats[node.op.instance])
         if isinstance(node.op, WriteRow):
             common["writes"] += buffers(node.inputs[:1])
         if isinstance(node.op, If):
@@ -220,42 +231,22 @@ class PlanBuilder:
         )
         return step
 
-    def _plugin_step(self, own: Plan, operands: list[int], name: str) -> PluginStep:
-        """Moves the step of a plugin's own plan into this one. Its other buffers are workspace."""
-        (step,) = own.steps
-        assert isinstance(step, PluginStep)
-        if any(self.plan.buffers[n].dtype != b.dtype for n, b in zip(operands, own.buffers)):
-            raise AssertionError(f"an operand of {name} is not stored in the type of its format")
-        moved = operands + [
-            self._new_buffer(dataclasses.replace(buffer, shape=None))
-            for buffer in own.buffers[len(operands) :]
+    def _with_plugin(self, step: KernelStep, candidate: PluginCandidate) -> KernelStep:
+        buffers = step.reads + step.writes
+        if any(self.plan.buffers[n].dtype != x.dtype for n, x in zip(buffers, candidate.buffers)):
+            raise AssertionError(f"an operand of {step.name} is not stored as its format says")
+        buffers += [
+            self._scratch(Scratch("workspace", x.dtype, sym.product(x.dims)), step)
+            for x in candidate.buffers[len(buffers) :]
         ]
-        self.plan.kernels += [
-            k for i, k in enumerate(own.kernels) if k not in self.plan.kernels + own.kernels[:i]
+        operands = [
+            x if x.buffer is None else dataclasses.replace(x, buffer=buffers[x.buffer])
+            for x in candidate.info.operands
         ]
-        launches = [
-            dataclasses.replace(
-                launch,
-                kernel=self.plan.kernels.index(own.kernels[launch.kernel]),
-                arguments=[
-                    BufferArgument(moved[a.buffer]) if isinstance(a, BufferArgument) else a
-                    for a in launch.arguments
-                ],
-            )
-            for launch in step.launches
-        ]
-        return dataclasses.replace(
-            step,
-            name=name,
-            reads=[moved[number] for number in step.reads],
-            writes=[moved[number] for number in step.writes],
-            frees=[],
-            operands=[
-                x if x.buffer is None else dataclasses.replace(x, buffer=moved[x.buffer])
-                for x in step.operands
-            ],
-            launches=launches,
-        )
+        step.nodes, step.trials = [candidate.instance.node], candidate.trials
+        step.plugin = dataclasses.replace(candidate.info, operands=operands)
+        step.variants = [Variant([], candidate.label, self._launches(candidate, buffers))]
+        return step
 
     def _inline(self, schedule: Schedule, inputs: list[int], outputs: list[int]) -> list[Step]:
         self._buffers.update(zip(schedule.graph.inputs, inputs))

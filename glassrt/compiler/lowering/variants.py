@@ -9,15 +9,15 @@ from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from glassrt import symbolic as sym
-from glassrt.compiler.codegen.generate import WIDE_LABEL, Candidate, generate
+from glassrt.compiler.codegen.candidate import WIDE_LABEL, Candidate
+from glassrt.compiler.codegen.generate import generate
 from glassrt.compiler.codegen.template import Tactic, size_at
-from glassrt.compiler.codegen.writer import FaultStatus, Scratch
+from glassrt.compiler.codegen.writer import FaultStatus
 from glassrt.compiler.lowering.steps import OpenStep, PlanBuilder
 from glassrt.ir import Value
 from glassrt.plan.options import BuildOptions
-from glassrt.plan.plan import KernelStep, Plan, Trial, walk
+from glassrt.plan.plan import KernelLaunch, KernelStep, Plan, Trial, walk
 from glassrt.plan.signature import Signature, Sizes
-from glassrt.symbolic import Dim
 
 # A point nearer than this to the typical one, in work, gets no variant of its own.
 _DISTINCT_WORK = 1.5
@@ -26,10 +26,11 @@ _LARGE_TENSOR = 1 << 26
 
 
 @dataclass(eq=False)
-class Contest:
-    """The choice of a kernel for one step at one set of sizes. Equal steps share it."""
+class Choice:
+    """The choice of a candidate for one step at one set of sizes. Equal steps share it."""
 
     step: OpenStep
+    plan: Plan
     point: str
     sizes: Sizes
     tactics: list[Tactic]
@@ -44,52 +45,47 @@ class Contest:
         )
 
 
-# Sets each contest's winner.
-Judge: TypeAlias = Callable[[Sequence[Contest]], None]
+# Sets the winner of each.
+Choose: TypeAlias = Callable[[Sequence[Choice]], None]
 
 
-def first_candidate_wins(contests: Sequence[Contest]) -> None:
-    for contest in contests:
-        (contest.winner,) = contest.candidates(1)
-
-
-def preferring_choices_of(previous: Plan, judge: Judge) -> Judge:
+def preferring_choices_of(previous: Plan, choose: Choose) -> Choose:
     """Puts the tactic that the same step had before first, and keeps the trials behind it."""
     steps = {step.name: step for step in walk(previous.steps) if isinstance(step, KernelStep)}
 
-    def prefer(contests: Sequence[Contest]) -> None:
-        for contest in contests:
-            if old := steps.get(contest.step.step.name):
-                label = old.variant_for(contest.sizes).tactic.removesuffix(WIDE_LABEL)
-                contest.tactics.sort(key=lambda tactic: str(tactic) != label)
-                contest.trials = [trial for trial in old.trials if trial.point == contest.point]
-        judge(contests)
+    def prefer(choices: Sequence[Choice]) -> None:
+        for choice in choices:
+            if old := steps.get(choice.step.step.name):
+                label = old.variant_for(choice.sizes).tactic.removesuffix(WIDE_LABEL)
+                choice.tactics.sort(key=lambda tactic: str(tactic) != label)
+                choice.trials = [trial for trial in old.trials if trial.point == choice.point]
+        choose(choices)
 
     return prefer
 
 
-def choose_variants(builder: PlanBuilder, judge: Judge, options: BuildOptions) -> None:
-    chooser = _Chooser(builder, options)
+def choose_variants(builder: PlanBuilder, choose: Choose, options: BuildOptions) -> None:
+    variants = _Variants(builder, options)
     points = _tuning_points(builder.plan.signature)
-    entries = {step: chooser.contests_for(step, points) for step in builder.open_steps}
+    entries = {step: variants.choices_for(step, points) for step in builder.open_steps}
     # Only writing the kernels shows whether any can report a fault.
     changed = builder.let_steps_reset_status()
-    chooser.drop_contests_of(changed)
-    for step, contests in entries.items():
-        if any(contest.step in changed for contest in contests):
-            entries[step] = chooser.contests_for(step, points)
-    judge(chooser.take_new_contests())
+    variants.drop_choices_of(changed)
+    for step, choices in entries.items():
+        if any(choice.step in changed for choice in choices):
+            entries[step] = variants.choices_for(step, points)
+    choose(variants.take_new_choices())
 
     fallbacks = {}
-    for step, contests in entries.items():
-        last = contests[-1].winner
+    for step, choices in entries.items():
+        last = choices[-1].winner
         if last is not None and last.guard:
-            fallbacks[step] = chooser.fallback_for(step, contests[-1])
-    judge(chooser.take_new_contests())
+            fallbacks[step] = variants.fallback_for(step, choices[-1])
+    choose(variants.take_new_choices())
 
-    for step, contests in entries.items():
-        step.step.trials = [trial for contest in contests for trial in contest.trials]
-        chooser.add_variants(step, contests, fallbacks.get(step))
+    for step, choices in entries.items():
+        step.step.trials = [trial for choice in choices for trial in choice.trials]
+        variants.add_variants(step, choices, fallbacks.get(step))
 
 
 def _tuning_points(signature: Signature) -> dict[str, Sizes]:
@@ -104,31 +100,31 @@ def _tuning_points(signature: Signature) -> dict[str, Sizes]:
     return {"low": low, "opt": typical, "high": high}
 
 
-class _Chooser:
+class _Variants:
     def __init__(self, builder: PlanBuilder, options: BuildOptions) -> None:
         self.builder = builder
         self.options = options
-        self._contests: dict[Hashable, Contest] = {}
-        self._new: list[Contest] = []
+        self._choices: dict[Hashable, Choice] = {}
+        self._new: list[Choice] = []
 
-    def take_new_contests(self) -> list[Contest]:
+    def take_new_choices(self) -> list[Choice]:
         new, self._new = self._new, []
         return new
 
-    def drop_contests_of(self, steps: Sequence[OpenStep]) -> None:
-        self._contests = {key: c for key, c in self._contests.items() if c.step not in steps}
-        self._new = [contest for contest in self._new if contest.step not in steps]
+    def drop_choices_of(self, steps: Sequence[OpenStep]) -> None:
+        self._choices = {key: c for key, c in self._choices.items() if c.step not in steps}
+        self._new = [choice for choice in self._new if choice.step not in steps]
 
-    def contests_for(self, step: OpenStep, points: dict[str, Sizes]) -> list[Contest]:
+    def choices_for(self, step: OpenStep, points: dict[str, Sizes]) -> list[Choice]:
         work = {name: size_at(step.template.work(), sizes) for name, sizes in points.items()}
         wanted = {
             "low": work["low"] * _DISTINCT_WORK < work["opt"],
             "opt": True,
             "high": work["opt"] * _DISTINCT_WORK < work["high"],
         }
-        return [self._contest(step, name, sizes) for name, sizes in points.items() if wanted[name]]
+        return [self._choice(step, name, sizes) for name, sizes in points.items() if wanted[name]]
 
-    def fallback_for(self, step: OpenStep, last: Contest) -> Contest:
+    def fallback_for(self, step: OpenStep, last: Choice) -> Choice:
         """For whatever the guards of the tuned variants leave over."""
         assert last.winner is not None
 
@@ -143,36 +139,36 @@ class _Chooser:
             return candidate
 
         key = ("fallback", last)
-        if key not in self._contests:
+        if key not in self._choices:
             tactics = [last.winner.tactic, *last.tactics]
-            self._add(key, Contest(step, last.point, last.sizes, tactics, make, timed=False))
-        return self._contests[key]
+            self._add(
+                key, Choice(step, last.plan, last.point, last.sizes, tactics, make, timed=False)
+            )
+        return self._choices[key]
 
-    def add_variants(
-        self, step: OpenStep, contests: list[Contest], fallback: Contest | None
-    ) -> None:
+    def add_variants(self, step: OpenStep, choices: list[Choice], fallback: Choice | None) -> None:
         work = step.template.work()
-        for contest, following in itertools.zip_longest(contests, contests[1:]):
-            candidate = self._own_copy(step, contest)
+        for choice, following in itertools.zip_longest(choices, choices[1:]):
+            candidate = self._own_copy(step, choice)
             guard = list(candidate.guard)
             if following is not None:
                 if following.winner and following.winner.label == candidate.label:
                     continue
-                middle = math.isqrt(size_at(work, contest.sizes) * size_at(work, following.sizes))
+                middle = math.isqrt(size_at(work, choice.sizes) * size_at(work, following.sizes))
                 guard.append(middle - work)
             self.builder.add_variant(step, candidate, guard)
         if fallback is not None:
             self.builder.add_variant(step, self._own_copy(step, fallback), [])
 
-    def _own_copy(self, step: OpenStep, contest: Contest) -> Candidate:
+    def _own_copy(self, step: OpenStep, choice: Choice) -> Candidate:
         """The winner, with this step's tensors as its arguments."""
-        assert contest.winner is not None
-        if contest.step is step:
-            return contest.winner
-        candidate = self._generate(step, contest.winner.tactic, contest.winner.wide)
-        if candidate.kernel.source != contest.winner.kernel.source:
-            raise AssertionError(f"{step.step.name} shares a contest but not its kernel")
-        candidate.kernel = contest.winner.kernel
+        assert choice.winner is not None
+        if choice.step is step:
+            return choice.winner
+        candidate = self._generate(step, choice.winner.tactic, choice.winner.wide)
+        if [k.source for k in candidate.kernels] != [k.source for k in choice.winner.kernels]:
+            raise AssertionError(f"{step.step.name} shares a choice but not its kernel")
+        candidate.kernels = choice.winner.kernels
         return candidate
 
     def _generate(self, step: OpenStep, tactic: Tactic, wide: bool) -> Candidate:
@@ -182,7 +178,7 @@ class _Chooser:
         sliced = template.can_be_sliced and (large or options.memory_limit is not None)
         return generate(template, tactic, self.builder, wide or options.force_64bit_indices, sliced)
 
-    def _contest(self, step: OpenStep, point: str, sizes: Sizes) -> Contest:
+    def _choice(self, step: OpenStep, point: str, sizes: Sizes) -> Choice:
         def make(tactic: Tactic) -> Candidate | None:
             options = (self._generate(step, tactic, wide) for wide in (False, True))
             return next(
@@ -191,31 +187,26 @@ class _Chooser:
 
         tactics = step.template.tactics(sizes)
         sample = self._generate(step, step.template.sample_of(tactics), wide=False)
-        key = (
-            point,
-            sample.kernel.source,
-            *sample.kernel.parameters,
-            *_extents(sample, step),
-            *tactics,
-        )
-        if key not in self._contests:
+        key = (point, *_extents(sample, step), *tactics)
+        if key not in self._choices:
             requirements = self.builder.plan.signature.requirements
             valid = all(sym.evaluate(r.left - r.right, sizes) == 0 for r in requirements)
-            self._add(key, Contest(step, point, sizes, tactics, make, timed=valid))
-        return self._contests[key]
+            self._add(
+                key, Choice(step, self.builder.plan, point, sizes, tactics, make, timed=valid)
+            )
+        return self._choices[key]
 
-    def _add(self, key: Hashable, contest: Contest) -> None:
-        self._contests[key] = contest
-        self._new.append(contest)
+    def _add(self, key: Hashable, choice: Choice) -> None:
+        self._choices[key] = choice
+        self._new.append(choice)
 
 
 def _extents(candidate: Candidate, step: OpenStep) -> list[Hashable]:
-    """With the source, all that a kernel's code and its time depend on."""
-    extents: list[Hashable] = [candidate.grid, step.template.group.shape]
-    for argument in candidate.arguments:
-        if isinstance(argument, Value):
-            extents.append(argument.shape)
-        elif not isinstance(argument, Scratch | FaultStatus):
-            dim: Dim = argument
-            extents.append(dim)
+    """All that a candidate's code and its time depend on."""
+    extents: list[Hashable] = [step.template.group.shape]
+    extents += [x.shape for x in candidate.buffers if isinstance(x, Value)]
+    extents += [(kernel.source, *kernel.parameters) for kernel in candidate.kernels]
+    for launch in candidate.launches:
+        extents += [x for x in launch.arguments if not isinstance(x, FaultStatus)]
+        extents += launch.grid if isinstance(launch, KernelLaunch) else [launch.code]
     return extents

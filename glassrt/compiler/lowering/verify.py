@@ -1,4 +1,4 @@
-"""Checks a finished plan for the two faults that show only as rare races on a GPU."""
+"""Checks a finished plan for the two faults that show only rarely on a GPU."""
 
 from __future__ import annotations
 
@@ -21,6 +21,8 @@ def verify_plan(plan: Plan, sizes: Mapping[str, int]) -> None:
 def _check_wait(kernel: Kernel) -> None:
     """Until it has waited, a kernel runs beside the ones before it."""
     before, wait, _ = kernel.source.rpartition("\ndef ")[2].partition("\n    gdc_wait()\n")
+    if kernel.language == "cuda":  # its text does not show the order in which its parts run
+        before, wait = "", kernel.source.partition("griddepcontrol.wait")[1]
     if kernel.dependent_launch and (not wait or _TOO_EARLY.search(before)):
         raise BuildError(f"a bug in the {kernel.name} template: it acts before its wait")
 

@@ -11,13 +11,13 @@ from cuda.bindings import driver as cu
 
 from glassrt.runtime.commands import (
     Branch,
+    CallHost,
     Clear,
     Command,
     Copy,
     Launch,
     Loop,
     Region,
-    RunPlugin,
     Streamed,
     StridedCopy,
 )
@@ -25,7 +25,6 @@ from glassrt.runtime.cuda.contexts import CudaContext
 from glassrt.runtime.cuda.driver import check
 from glassrt.runtime.cuda.functions import (
     KernelCall,
-    plugin_call,
     step_call,
     strided_copy_call,
     support_functions,
@@ -60,7 +59,7 @@ class Sink(ABC):
     def wait(self, event: int) -> None: ...
 
     @abstractmethod
-    def call_library(self, command: RunPlugin) -> None: ...
+    def call_library(self, command: CallHost) -> None: ...
 
     @abstractmethod
     def graph(self) -> Any:
@@ -88,11 +87,8 @@ def emit(commands: Sequence[Command], sink: Sink) -> None:
             sink.launch(step_call(command), early=after_our_kernel and command.function.waits)
         elif isinstance(command, Streamed):
             _emit_slabs(command, sink)
-        elif isinstance(command, RunPlugin):
-            for launch in command.launches:
-                sink.launch(plugin_call(launch, command.name))
-            if command.call:
-                sink.call_library(command)
+        elif isinstance(command, CallHost):
+            sink.call_library(command)
         elif isinstance(command, Copy):
             _emit_copies([command], sink)
         elif isinstance(command, Clear):
@@ -103,7 +99,7 @@ def emit(commands: Sequence[Command], sink: Sink) -> None:
                 sink.launch(strided_copy_call(sink.context, command))
         else:
             sink.decide(command)
-        after_our_kernel = isinstance(command, Launch)
+        after_our_kernel = isinstance(command, Launch) and command.function.waits
 
 
 def _emit_copies(copies: Sequence[Copy], sink: Sink) -> None:

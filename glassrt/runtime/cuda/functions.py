@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 from cuda.bindings import driver as cu
 
-from glassrt.plan.plan import Kernel, PluginKernel
-from glassrt.runtime.commands import Launch, PluginKernelLaunch, Region, StridedCopy
+from glassrt.plan.plan import Kernel, TmaTile
+from glassrt.runtime.commands import Launch, Placed, StridedCopy
 from glassrt.runtime.cuda.contexts import CudaContext
 from glassrt.runtime.cuda.driver import check, has_conditional_nodes
 from glassrt.support.errors import DeviceError, InputError
@@ -62,15 +62,14 @@ class Function:
     threads: int
     shared_bytes: int = 0
     waits: bool = False  # for the kernel before it, and so may be launched early
-    descriptors: Sequence[Sequence[int]] = ()
-    parameters: Sequence[str] = ()
+    kernel: Kernel | None = None  # None for the runtime's own
     static_bytes: int = 0  # of __shared__ arrays, which only CUDA C++ declares
 
     @classmethod
     def load(cls, kernel: Kernel) -> Function:
         doing = f"loading a {kernel.name} kernel of {len(kernel.cubin):,} bytes"
         module = check(cu.cuModuleLoadData(kernel.cubin), doing)
-        entry = kernel.entry if isinstance(kernel, PluginKernel) else kernel.name
+        entry = kernel.entry or kernel.name
         try:  # the driver loads lazily, so memory can run out here too
             handle = check(cu.cuModuleGetFunction(module, entry.encode()), doing)
             static_bytes = _static_shared_bytes(handle, kernel)
@@ -79,39 +78,34 @@ class Function:
             cu.cuModuleUnload(module)
             raise
         threads, waits = 32 * kernel.launch_warps, kernel.dependent_launch
-        return cls(
-            module,
-            handle,
-            threads,
-            kernel.shared_bytes,
-            waits,
-            kernel.descriptors,
-            kernel.parameters,
-            static_bytes,
-        )
+        return cls(module, handle, threads, kernel.shared_bytes, waits, kernel, static_bytes)
 
     def call(self, grid: int, words: Sequence[int], name: str) -> KernelCall:
-        plain = len(words) - 5 * len(self.descriptors)
-        expanded, tensor_maps = list(words[:plain]), {}
-        for number, layout in enumerate(self.descriptors):
-            address, offset, rows, columns, stride = words[plain + 5 * number :][:5]
-            start = address + offset * layout[0]
-            tensor_maps[len(expanded)] = _tensor_map(start, rows, columns, stride, *layout)
-            expanded += [0, rows, columns, stride, 1]
-        arguments = Arguments(array("q", [*expanded, *_TRITON_SCRATCH_POINTERS]), tensor_maps)
-        block, doing = (self.threads, 1, 1), f'launching "{name}"'
-        return KernelCall(self.handle, (grid, 1, 1), block, self.shared_bytes, arguments, doing)
+        """Of one of the runtime's own kernels."""
+        arguments, block = Arguments(array("q", words), {}), (self.threads, 1, 1)
+        return KernelCall(self.handle, (grid, 1, 1), block, 0, arguments, f'launching "{name}"')
 
 
 def step_call(launch: Launch) -> KernelCall:
     function: Function = launch.function
-    words = [a if isinstance(a, int) else a.address for a in launch.arguments]
-    return function.call(launch.grid, words, launch.name)
-
-
-def plugin_call(launch: PluginKernelLaunch, name: str) -> KernelCall:
-    function: Function = launch.function
-    words = [*map(_word, function.parameters, launch.arguments), *_TRITON_SCRATCH_POINTERS]
+    kernel = function.kernel
+    assert kernel is not None
+    words: list[int] = []
+    tensor_maps: dict[int, Any] = {}
+    for kind, argument in zip(kernel.parameters, launch.arguments):
+        if isinstance(argument, Placed):
+            tile, shape, strides = (
+                kernel.tma_tiles[len(tensor_maps)],
+                argument.shape,
+                argument.strides,
+            )
+            tensor_maps[len(words)] = _tensor_map(argument.address, shape, strides, tile)
+            # Triton passes the sizes and strides again, after the map.
+            words += [0, *shape, *strides] if kernel.language == "triton" else [0]
+        else:
+            words.append(_word(kind, argument))
+    if kernel.language == "triton":
+        words += _TRITON_SCRATCH_POINTERS
     _allow_shared_memory(function.handle, launch.shared_bytes, function.static_bytes)
     block = launch.threads or (function.threads, 1, 1)
     return KernelCall(
@@ -119,25 +113,23 @@ def plugin_call(launch: PluginKernelLaunch, name: str) -> KernelCall:
         launch.grid,
         block,
         launch.shared_bytes or function.shared_bytes,
-        Arguments(array("Q", words), {}),
-        f'launching "{name}" with the grid {launch.grid} and the block {block}',
+        Arguments(array("Q", words), tensor_maps),
+        f'launching "{launch.name}" with the grid {launch.grid} and the block {block}',
     )
 
 
-def _word(kind: str, argument: Region | int | float) -> int:
-    if isinstance(argument, Region):
-        return argument.address
+def _word(kind: str, argument: Any) -> int:
+    if kind[0] == "*":
+        return getattr(argument, "address", 0) % (1 << 64)
     if kind == "fp32":
         return int(np.array(argument, np.float32).view(np.uint32))
-    return (
-        struct.unpack("Q", struct.pack("d", argument))[0]
-        if kind == "fp64"
-        else int(argument) % (1 << 64)
-    )
+    if kind == "fp64":
+        return struct.unpack("Q", struct.pack("d", argument))[0]
+    return argument % (1 << 64)
 
 
 def _static_shared_bytes(handle: Any, kernel: Kernel) -> int:
-    if not (isinstance(kernel, PluginKernel) and kernel.language == "cuda"):
+    if kernel.language != "cuda":
         return 0
     size = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES
     return int(check(cu.cuFuncGetAttribute(size, handle)))
@@ -151,23 +143,25 @@ def _allow_shared_memory(handle: Any, nbytes: int, static_bytes: int) -> None:
 
 @functools.lru_cache(maxsize=4096)
 def _tensor_map(
-    address: int, rows: int, columns: int, stride: int, itemsize: int, swizzle: int, *box: int
+    address: int, shape: tuple[int, ...], strides: tuple[int, ...], tile: TmaTile
 ) -> Any:
-    kinds = {1: "UINT8", 2: "UINT16", 4: "UINT32"}  # only the size matters to a copy
+    # Only the size of an element matters to a copy. The driver has the innermost axis first.
+    kind = {1: "UINT8", 2: "UINT16", 4: "UINT32", 8: "UINT64"}[tile.itemsize]
+    outer = strides[-2::-1] or (0,)  # one axis has no stride, but the driver wants an array
     encoded = cu.cuTensorMapEncodeTiled(
-        getattr(cu.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{kinds[itemsize]}"),
-        2,
+        getattr(cu.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{kind}"),
+        len(shape),
         address,
-        [cu.cuuint64_t(columns), cu.cuuint64_t(rows)],
-        [cu.cuuint64_t(stride * itemsize)],
-        [cu.cuuint32_t(size) for size in reversed(box)],
-        [cu.cuuint32_t(1), cu.cuuint32_t(1)],
+        [cu.cuuint64_t(size) for size in reversed(shape)],
+        [cu.cuuint64_t(stride * tile.itemsize) for stride in outer],
+        [cu.cuuint32_t(size) for size in reversed(tile.box)],
+        [cu.cuuint32_t(1) for _ in shape],
         cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-        cu.CUtensorMapSwizzle(swizzle),
+        cu.CUtensorMapSwizzle(tile.swizzle),
         cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
         cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )
-    return check(encoded, "describing a matrix to TMA")
+    return check(encoded, "encoding a tensor map for TMA")
 
 
 def support_functions(context: CudaContext) -> dict[str, Function]:

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 from cuda.bindings import driver as cu
 
-from glassrt.runtime.commands import Branch, Command, Loop, RunPlugin
+from glassrt.runtime.commands import Branch, CallHost, Command, Loop
 from glassrt.runtime.cuda.contexts import THREAD_LOCAL, CudaContext
 from glassrt.runtime.cuda.driver import check, has_conditional_nodes
 from glassrt.runtime.cuda.emit import emit
@@ -37,7 +37,7 @@ def _needs_host(context: CudaContext, command: Command) -> bool:
         return not has_conditional_nodes(context.number) or any(
             _needs_host(context, inner) for block in command.blocks for inner in block
         )
-    return isinstance(command, RunPlugin) and command.call is not None
+    return isinstance(command, CallHost)
 
 
 class Graph:

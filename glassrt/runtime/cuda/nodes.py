@@ -13,7 +13,7 @@ from typing import Any
 
 from cuda.bindings import driver as cu
 
-from glassrt.runtime.commands import Region, RunPlugin
+from glassrt.runtime.commands import CallHost, Region
 from glassrt.runtime.cuda.contexts import CudaContext
 from glassrt.runtime.cuda.driver import check, has_programmatic_edges
 from glassrt.runtime.cuda.emit import Sink
@@ -71,7 +71,7 @@ class GraphSink(Sink):
         distinct = {int(node): node for node in self._last + self._recorded[event]}
         self._last = list(distinct.values())
 
-    def call_library(self, command: RunPlugin) -> None:
+    def call_library(self, command: CallHost) -> None:
         raise AssertionError(f'"{command.name}" needs a stream, so it belongs between graphs')
 
     def graph(self) -> Any:

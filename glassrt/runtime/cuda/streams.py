@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from cuda.bindings import driver as cu
 
-from glassrt.runtime.commands import Branch, Loop, Region, RunPlugin
+from glassrt.runtime.commands import Branch, CallHost, Loop, Region
 from glassrt.runtime.cuda.contexts import THREAD_LOCAL, CudaContext
 from glassrt.runtime.cuda.driver import check, has_conditional_nodes
 from glassrt.runtime.cuda.emit import Sink, emit
@@ -71,8 +71,7 @@ class StreamSink(Sink):
     def wait(self, event: int) -> None:
         check(cu.cuStreamWaitEvent(self._stream, event, 0))
 
-    def call_library(self, command: RunPlugin) -> None:
-        assert command.call is not None
+    def call_library(self, command: CallHost) -> None:
         if command.capturable:
             command.call(self._stream)
             return

@@ -2,11 +2,21 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from glassrt.plan.plan import BufferArgument, KernelStep, Place, Plan, Variant
-from glassrt.runtime.commands import Command, Copy, Launch, Region, SlabWork, Streamed, Window
+from glassrt.plan.plan import BufferArgument, KernelStep, Place, Plan, TensorMap, Variant
+from glassrt.runtime.commands import (
+    Command,
+    Copy,
+    Launch,
+    Placed,
+    Region,
+    SlabWork,
+    Streamed,
+    Window,
+)
 from glassrt.runtime.device import HostMemory
 from glassrt.runtime.streaming.placement import Placement, StepWindows
 from glassrt.runtime.streaming.slabs import Slab, Span
@@ -76,9 +86,12 @@ def _launch(variant: Variant, whole: Launch, slab: Slab, regions: Mapping[int, R
     assert variant.slicing is not None
     arguments, first = list(whole.arguments), variant.slicing.argument
     arguments[first : first + 2] = slab.first_tile, slab.end_tile
-    for position, argument in enumerate(variant.arguments):
-        if isinstance(argument, BufferArgument) and (region := regions.get(argument.buffer)):
-            start = slab.windows[argument.buffer].start
-            arguments[position] = Window(region.address - start, region)
-    grid = min(whole.grid, slab.end_tile - slab.first_tile)
-    return Launch(whole.name, whole.function, grid, arguments)
+    for position, argument in enumerate(variant.launches[0].arguments):
+        if isinstance(argument, BufferArgument | TensorMap) and argument.buffer in regions:
+            region, given = regions[argument.buffer], arguments[position]
+            window = Window(region.address - slab.windows[argument.buffer].start, region)
+            arguments[position] = (
+                given._replace(buffer=window) if isinstance(given, Placed) else window
+            )
+    grid = min(whole.grid[0], slab.end_tile - slab.first_tile)
+    return dataclasses.replace(whole, grid=(grid, 1, 1), arguments=arguments, frees=[])

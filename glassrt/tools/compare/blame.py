@@ -16,6 +16,7 @@ import numpy as np
 from glassrt.compiler.calibration import simulation
 from glassrt.compiler.calibration.samples import Feed
 from glassrt.compiler.calibration.simulation import relative_error
+from glassrt.compiler.evaluator import Evaluator, PreparedSchedule
 from glassrt.compiler.fusion import Schedule
 from glassrt.compiler.fusion.precision import Precision
 from glassrt.ir import Node, Value
@@ -25,7 +26,6 @@ from glassrt.ir.ops.moments import PartialMoments
 from glassrt.ir.ops.quantized import Dequantize, holds_8_bits
 from glassrt.plan.precisions import ALL_FP32
 from glassrt.support import dtypes
-from glassrt.targets.cpu import CpuExecutor, CpuProgram
 from glassrt.tools.compare.stepping import Stepped, Stored
 
 _CAUSES = {
@@ -50,14 +50,16 @@ class Culprit:
 
 
 class Investigator:
-    def __init__(self, schedule: Schedule, reference: CpuProgram, feed: Feed, limit: float) -> None:
+    def __init__(
+        self, schedule: Schedule, reference: PreparedSchedule, feed: Feed, limit: float
+    ) -> None:
         """`reference` is the simplified graph in FP32, whose values lie as the engine's do."""
         self._schedule, self._limit = schedule, limit
         self._unrounded = dataclasses.replace(
             schedule, precision=Precision(schedule.graph, ALL_FP32)
         )
-        self._exact = CpuProgram(self._unrounded, reference.signature)
-        self._rounding = CpuProgram(schedule, reference.signature)
+        self._exact = PreparedSchedule(self._unrounded, reference.signature, reference.emulator)
+        self._rounding = PreparedSchedule(schedule, reference.signature, reference.emulator)
         self._twins: dict[Hashable, np.ndarray | None] = {}
         simulation.run(reference, feed, self._remember)
 
@@ -94,9 +96,9 @@ class Investigator:
         return 0.0
 
     def _again(
-        self, program: CpuProgram, step: Stepped, inner: list[tuple[Value, np.ndarray]]
+        self, program: PreparedSchedule, step: Stepped, inner: list[tuple[Value, np.ndarray]]
     ) -> Stored:
-        executor = CpuExecutor(
+        executor = Evaluator(
             program, lambda node, _, results: inner.extend(zip(node.outputs, results))
         )
         executor.sizes = dict(step.sizes)

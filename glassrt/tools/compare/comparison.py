@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import dataclasses
 import functools
 import os
@@ -16,22 +15,22 @@ from typing import Any
 import numpy as np
 import onnx
 
-from glassrt.api.engine import Engine
 from glassrt.compiler import pipeline as compiler
 from glassrt.compiler.calibration import simulation
-from glassrt.compiler.calibration.samples import Feed, read_samples
+from glassrt.compiler.calibration.samples import Feed
 from glassrt.compiler.calibration.simulation import relative_error
+from glassrt.compiler.evaluator import PreparedSchedule
 from glassrt.compiler.passes import simplify
+from glassrt.compiler.target import Build
 from glassrt.plan.axis_order import as_in_model
 from glassrt.plan.options import BuildOptions
-from glassrt.plan.signature import Sizes, check_names
+from glassrt.plan.signature import Sizes
 from glassrt.runtime.host_arrays import as_numpy
-from glassrt.runtime.program import PlanProgram
-from glassrt.support.arguments import BY_NAME, NUMBER, PATH, Kind, optional, require
+from glassrt.runtime.program import PlanProgram, Program
+from glassrt.support.arguments import PATH, require
 from glassrt.support.array_files import restore_dtype
 from glassrt.support.errors import GlassError, InputError
 from glassrt.support.files import explaining
-from glassrt.targets.cpu import CpuProgram
 from glassrt.tools.compare import stepping
 from glassrt.tools.compare.blame import Culprit, Investigator
 
@@ -45,7 +44,7 @@ class Comparison:
     errors: dict[str, float]  # by output; infinite where shapes, NaNs or infinities differ
     culprit: Culprit | None = None
     note: str | None = None  # why a mismatch has no culprit
-    _run: tuple[Engine, Feed] | None = field(default=None, repr=False)
+    _run: tuple[Build, Feed] | None = field(default=None, repr=False)
 
     @property
     def passed(self) -> bool:
@@ -58,11 +57,9 @@ class Comparison:
         require(PATH, InputError, folder=folder)
         if self.culprit is None or self._run is None:
             raise GlassError("no step went wrong, so there is nothing to extract")
-        engine, feed = self._run
-        programs = copy.copy(engine._programs)
-        programs.options = BuildOptions()
-        small, _ = isolating.isolate(programs, feed, self.culprit.nodes)
-        options = engine._programs.options
+        build, feed = self._run
+        in_fp32, options = Build(build.source, BuildOptions(), build.target), build.options
+        small, _ = isolating.isolate(in_fp32, feed, self.culprit.nodes)
         precision = options.precision_as_given
         again = ["glassrt", "compare", "model.onnx", "--input", "inputs.npz"]
         again += small.precision_flags(precision, "inputs.npz")
@@ -75,42 +72,36 @@ class Comparison:
             again += [*small.plugin_flags, "--no-check-plugins"]
         report = [f'step "{self.culprit.step}": {self.culprit.explanation}', shlex.join(again)]
         with explaining(f"cannot write into {folder}"):
-            return reproducer.write(small, report, engine.target, precision, Path(folder))[0]
+            return reproducer.write(small, report, build.target.name, precision, Path(folder))[0]
 
 
-def compare(
-    engine: Engine,
-    inputs: Mapping[str, Any],
-    expected: Mapping[str, Any] | None = None,
-    max_error: float | None = None,
+def compare_outputs(
+    build: Build,
+    program: Program | None,
+    feed: Feed,
+    got: Mapping[str, np.ndarray],
+    expected: Mapping[str, Any] | None,
+    max_error: float | None,
 ) -> Comparison:
-    """`expected` has some or all of the outputs. `max_error` defaults by the engine's precision."""
-    require(Kind(Engine, "an Engine"), InputError, engine=engine)
-    require(Kind(Mapping | np.ndarray | PATH.types, BY_NAME.description), InputError, inputs=inputs)
-    require(optional(BY_NAME), InputError, expected=expected)
-    require(optional(NUMBER), InputError, max_error=max_error)
-    programs = engine._programs
-    limit = MAX_ERRORS[programs.options.precision] if max_error is None else max_error
+    """`program` gave `got` for `feed`. It is None if it was specialized for those inputs."""
+    limit = MAX_ERRORS[build.options.precision] if max_error is None else max_error
     if not limit >= 0:
         raise InputError(f"max_error must be a number from 0 up, not {max_error!r}")
-    (feed,) = read_samples([inputs], engine.inputs)
-    got = engine.run(feed)
     if expected is not None:
-        check_names(engine.outputs, dict.fromkeys(got) | dict(expected), "output")
         if not expected:
             raise InputError("there are no expected outputs to compare with")
         answers = {name: _numbers(name, x, got[name].dtype) for name, x in expected.items()}
     else:
-        answers = _reference_outputs(engine, feed)
+        answers = _reference_outputs(build, feed)
     errors = {name: _error(got[name], answers[name]) for name in answers}
-    result = Comparison(limit, errors, _run=(engine, feed))
+    result = Comparison(limit, errors, _run=(build, feed))
     if result.passed:
         return result
-    answers = answers if expected is None else _reference_outputs(engine, feed)
+    answers = answers if expected is None else _reference_outputs(build, feed)
     if all(_error(got[name], answers[name]) <= limit for name in errors):
         result.note = "the engine matches its model in FP32, so the expected outputs do not"
     else:
-        result.culprit, result.note = _investigate(engine, feed, answers, limit)
+        result.culprit, result.note = _investigate(build, program, feed, answers, limit)
     return result
 
 
@@ -130,11 +121,12 @@ def _error(got: np.ndarray, expected: np.ndarray) -> float:
     return relative_error(got, expected)
 
 
-def _reference_outputs(engine: Engine, feed: Feed) -> dict[str, np.ndarray]:
-    programs = engine._programs
-    options = _with_wide_outputs(programs.options, feed)
-    model = simulation.import_for([feed], programs.source, options, programs.target)
-    return _outputs_of(simulation.program_in_fp32(model.graph, model.signature), feed)
+def _reference_outputs(build: Build, feed: Feed) -> dict[str, np.ndarray]:
+    options = _with_wide_outputs(build.options, feed)
+    model = simulation.import_for([feed], build.source, options, build.target)
+    return _outputs_of(
+        simulation.program_in_fp32(model.graph, model.signature, build.target.emulator), feed
+    )
 
 
 def _with_wide_outputs(options: BuildOptions, feed: Feed) -> BuildOptions:
@@ -143,7 +135,7 @@ def _with_wide_outputs(options: BuildOptions, feed: Feed) -> BuildOptions:
     return dataclasses.replace(options, io_dtypes=kept)
 
 
-def _outputs_of(program: CpuProgram, feed: Feed) -> dict[str, np.ndarray]:
+def _outputs_of(program: PreparedSchedule, feed: Feed) -> dict[str, np.ndarray]:
     return {
         spec.name: as_in_model(spec, x)
         for spec, x in zip(program.signature.outputs, simulation.run(program, feed))
@@ -151,24 +143,22 @@ def _outputs_of(program: CpuProgram, feed: Feed) -> dict[str, np.ndarray]:
 
 
 def _investigate(
-    engine: Engine, feed: Feed, answers: Mapping[str, Any], limit: float
+    build: Build, program: Program | None, feed: Feed, answers: Mapping[str, Any], limit: float
 ) -> tuple[Culprit | None, str | None]:
-    programs = engine._programs
-    program, _ = programs.select({name: x.shape for name, x in feed.items()}, feed.__getitem__)
-    if program is not programs.general:
+    if program is None:
         return None, "an engine that is specialized for its inputs cannot be followed step by step"
-    options = programs.options
-    model = compiler.import_for(programs.source, _with_wide_outputs(options, feed), programs.target)
+    options = build.options
+    model = compiler.import_for(build.source, _with_wide_outputs(options, feed), build.target)
     simplified = simplify(model.graph, dataclasses.replace(options.precisions, default="fp32"))
-    reference = simulation.program_in_fp32(simplified, model.signature)
+    reference = simulation.program_in_fp32(simplified, model.signature, build.target.emulator)
     if any(_error(x, answers[name]) > limit for name, x in _outputs_of(reference, feed).items()):
         return None, "the graph's rewrites change the result even in FP32, before any kernel"
 
-    if isinstance(program, CpuProgram):
+    if isinstance(program, PreparedSchedule):
         schedule, steps_for = program.schedule, functools.partial(stepping.cpu_steps, program)
     else:
         assert isinstance(program, PlanProgram)
-        graph = compiler.import_for(programs.source, options, programs.target).graph
+        graph = compiler.import_for(build.source, options, build.target).graph
         schedule = compiler.plan_schedule(graph, options)
         titles = [step.name.rpartition(" #")[0] for step in program.plan.steps]
         if titles != [group.title for group in schedule.groups]:

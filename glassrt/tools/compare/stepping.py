@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import dataclasses
+from collections import defaultdict
 from collections.abc import Generator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from glassrt import symbolic as sym
+from glassrt.compiler.evaluator import Evaluator, PreparedSchedule
 from glassrt.compiler.fusion import Group, Schedule
 from glassrt.ir import Value
 from glassrt.plan.signature import Sizes
 from glassrt.runtime.executor import PlanExecutor
 from glassrt.runtime.program import PlanProgram, RunSettings
-from glassrt.targets.cpu import CpuExecutor, CpuProgram
 
 Stored = dict[Value, np.ndarray]
 
@@ -27,9 +29,9 @@ class Stepped(NamedTuple):
 
 
 def cpu_steps(
-    program: CpuProgram, inputs: Sequence[np.ndarray], sizes: Sizes
+    program: PreparedSchedule, inputs: Sequence[np.ndarray], sizes: Sizes
 ) -> Generator[Stepped, None, None]:
-    executor, schedule = CpuExecutor(program), program.schedule
+    executor, schedule = Evaluator(program), program.schedule
     executor.sizes = sizes = dict(sizes)
     stored = dict(zip(schedule.graph.inputs, inputs))
     for group in schedule.groups:
@@ -48,15 +50,14 @@ def plan_steps(
     try:
         addresses = executor.stage(inputs, sizes)
         region_of = executor.regions(sizes, addresses)
-        commands = {command.name: command for command in executor.commands(sizes, addresses)}
+        commands = defaultdict(list)
+        for command in executor.commands(sizes, addresses):
+            commands[command.name].append(dataclasses.replace(command, frees=[]))
         executor.last_sizes = sizes
         stored = dict(zip(schedule.graph.inputs, inputs))
         for step, group in zip(program.plan.steps, schedule.groups, strict=True):
             read = {value: stored[value] for value in group.reads if value.array is None}
-            if step.name in commands:  # a step with an empty grid has none
-                command = commands[step.name]
-                command.frees = []
-                executor.device.execute([command])
+            executor.device.execute(commands[step.name])
             now = executor.result_sizes()
             written = {
                 value: executor.device.download(

@@ -3,79 +3,74 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 
+from glassrt.compiler.codegen.plugins.candidates import (
+    PluginCandidate,
+    candidate_for,
+    interpretable,
+    results_of,
+)
+from glassrt.compiler.evaluator import Evaluator, PreparedSchedule
+from glassrt.compiler.frontend.plugin_call import PluginCall, PluginInstance
 from glassrt.compiler.fusion import Group
+from glassrt.compiler.target import Build
 from glassrt.ir import Node
-from glassrt.ir.ops.plugin import PluginCall
-from glassrt.plan.plan import Plan, Runs
+from glassrt.plan.plan import Runs
 from glassrt.plan.signature import Sizes
-from glassrt.plugins.cases import case_for, results_of
-from glassrt.plugins.use import Use, step_of
+from glassrt.runner.comparing import first_index, nans_in
+from glassrt.runner.findings import Finding, Kind, StepTensor
 from glassrt.runtime.program import RunSettings
 from glassrt.support.errors import notice
-from glassrt.targets.cpu import CpuExecutor, CpuProgram
-from glassrt.tools.debugging.comparing import first_index, nans_in
 from glassrt.tools.debugging.executor import DebugExecutor, Suspect
-from glassrt.tools.debugging.findings import Finding, Kind, StepTensor
-
-if TYPE_CHECKING:
-    from glassrt.api.program_cache import ProgramCache
 
 
 class CpuDebugger(DebugExecutor):
-    def __init__(self, program: CpuProgram, programs: ProgramCache, settings: RunSettings) -> None:
-        super().__init__(program.signature, programs, settings, None)
+    def __init__(self, program: PreparedSchedule, build: Build, settings: RunSettings) -> None:
+        super().__init__(program.signature, build, settings, None)
         self._program = program
 
-    def run_steps(
-        self, inputs: Sequence[np.ndarray], sizes: Sizes, folder: Path
-    ) -> list[np.ndarray]:
-        executor = _Watched(self._program, self, folder)
+    def run_steps(self, inputs: Sequence[np.ndarray], sizes: Sizes) -> list[np.ndarray]:
+        executor = _Watched(self._program, self)
         results = executor.run(inputs, sizes)
         self.sizes = executor.result_sizes()
         return results
 
 
-class _Watched(CpuExecutor):
-    def __init__(self, program: CpuProgram, debugger: DebugExecutor, folder: Path) -> None:
+class _Watched(Evaluator):
+    def __init__(self, program: PreparedSchedule, debugger: DebugExecutor) -> None:
         super().__init__(program, notices_overflow=True)
-        self._debugger, self._folder = debugger, folder
+        self._debugger = debugger
 
     def run_node(self, node: Node, operands: list[np.ndarray], group: Group) -> list[np.ndarray]:
         results = None
         if isinstance(node.op, PluginCall):
-            results = self._examine(self.use_at(node, operands), operands)
+            results = self._run_guarded(self.instance_at(node.op, operands), operands)
         results = results or super().run_node(node, operands, group)
         if not node.op.subgraphs() and any(nans_in(result).any() for result in results):
             self._debugger.saw_nan(_nan_in(node, operands, results))
         return results
 
-    def _examine(self, use: Use, operands: list[np.ndarray]) -> list[np.ndarray] | None:
+    def _run_guarded(
+        self, instance: PluginInstance, operands: list[np.ndarray]
+    ) -> list[np.ndarray] | None:
         """Every format that a GPU's build might take. The most precise gives the results."""
         results = None
-        for plan in _plans_without_gpu(use, self.program.schedule.precision.mode):
-            case = case_for(use, plan, operands, {}, self._folder)
-            finding = self._debugger.examiner.examine(case)
-            if finding and finding.kind == Kind.NAN:
-                self._debugger.saw_nan(Suspect.of(finding, case))
-            elif finding:
-                self._debugger.fail(Suspect.of(finding, case))
-            results = results or results_of(case, use)
+        for candidate in _candidates_without_gpu(instance, self.program.schedule.precision.mode):
+            case = candidate.case(operands, {})
+            found = self._debugger.run_case(case)
+            results = results or instance.widened(results_of(case, found))
         return results
 
 
-def _plans_without_gpu(use: Use, precision: str) -> list[Plan]:
-    if "launch" in use.plugin.functions:
-        plans = [use.plan(format) for format in use.formats(precision)]
-        if interpretable := [plan for plan in plans if step_of(plan).runs == Runs.TRITON]:
-            return interpretable
-    notice(f"{use.label}: its GPU code cannot be debugged without a GPU")
-    if use.library_has(Runs.LIBRARY_HOST):
-        return [use.plan(use.plugin.formats[0], Runs.LIBRARY_HOST)]
+def _candidates_without_gpu(instance: PluginInstance, precision: str) -> list[PluginCandidate]:
+    launches = "launch" in instance.plugin.functions
+    if launches and (candidates := interpretable(instance, instance.formats(precision))):
+        return candidates
+    notice(f"{instance.label}: its GPU code cannot be debugged without a GPU")
+    if instance.library_has(Runs.LIBRARY_HOST):
+        return [candidate_for(instance, instance.plugin.formats[0], Runs.LIBRARY_HOST)]
     return []
 
 

@@ -3,28 +3,23 @@
 from __future__ import annotations
 
 import dataclasses
-import tempfile
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 
+from glassrt.compiler.target import Build
 from glassrt.plan.axis_order import as_in_model
-from glassrt.plan.plan import PluginStep
 from glassrt.plan.signature import Signature, Sizes
+from glassrt.runner.case import Case, Contents, Outcome, Request
+from glassrt.runner.comparing import nans_in
+from glassrt.runner.findings import DebugError, Finding, Kind, StepTensor, report
+from glassrt.runner.runner import Runner
 from glassrt.runtime.executor import copy_results
 from glassrt.runtime.program import RunSettings
 from glassrt.support.errors import GlassError, InputError, notice
-from glassrt.tools.debugging.case import Case
-from glassrt.tools.debugging.comparing import nans_in
-from glassrt.tools.debugging.examiner import Examiner
-from glassrt.tools.debugging.findings import DebugError, Finding, StepTensor, report
-
-if TYPE_CHECKING:
-    from glassrt.api.program_cache import ProgramCache
 
 
 @dataclass
@@ -40,32 +35,30 @@ class Suspect:
     @classmethod
     def of(cls, finding: Finding, case: Case) -> Suspect:
         step = case.step
-        if isinstance(step, PluginStep):
-            subject = f'{step.op_type} "{step.nodes[0]}", as {step.format}'
+        if step.plugin:
+            subject = f'{step.plugin.op_type} "{step.nodes[0]}", as {step.plugin.format}'
             return cls(finding, subject, step.nodes, case.tensors, case)
         nodes = ", ".join(f'"{node}"' for node in step.nodes)
-        subject = f'step "{step.name}"' + (f" (nodes {nodes})" if nodes else "")
+        subject = f'step "{step.name}" (nodes {nodes})' if nodes else f'step "{step.name}"'
         return cls(finding, subject, step.nodes, case.tensors)
 
 
 class DebugExecutor:
     def __init__(
-        self, signature: Signature, programs: ProgramCache, settings: RunSettings, gpu: int | None
+        self, signature: Signature, build: Build, settings: RunSettings, gpu: int | None
     ) -> None:
-        self.signature, self.programs, self.settings = signature, programs, settings
-        self.examiner = Examiner(gpu)
-        weakref.finalize(self, self.examiner.close)
+        self.signature, self.build, self.settings = signature, build, settings
+        self.runner = Runner(gpu, build.target.emulator)
+        weakref.finalize(self, self.runner.close)
         self.sizes: Sizes | None = None
         self._inputs: list[np.ndarray] = []
         self._first_nan: Suspect | None = None
         self._given_nan = False
 
     def close(self) -> None:
-        self.examiner.close()
+        self.runner.close()
 
-    def run_steps(
-        self, inputs: Sequence[np.ndarray], sizes: Sizes, folder: Path
-    ) -> list[np.ndarray]:
+    def run_steps(self, inputs: Sequence[np.ndarray], sizes: Sizes) -> list[np.ndarray]:
         """Sets `sizes` too. Calls `fail` or `saw_nan` with what it finds."""
         raise NotImplementedError
 
@@ -74,18 +67,18 @@ class DebugExecutor:
             return self._run_on_host_arrays(inputs, sizes)
         from glassrt.tools.debugging import gpu_arrays
 
-        gpu = self.programs.target.device
+        gpu = self.build.target.device
         results = self._run_on_host_arrays(gpu_arrays.download(inputs, gpu), sizes)
         return gpu_arrays.upload(results, gpu)
 
     def bind(
         self, inputs: Sequence[Any], outputs: Sequence[Any], sizes: Sizes
     ) -> Callable[[int], None]:
-        if self.examiner.gpu is None:
+        if self.runner.gpu is None:
             return lambda stream: copy_results(self.run(inputs, sizes), outputs)
         from glassrt.tools.debugging import gpu_arrays
 
-        gpu = self.programs.target.device
+        gpu = self.build.target.device
 
         def launch(stream: int) -> None:
             gpu_arrays.refuse_capture(stream, gpu)
@@ -104,6 +97,15 @@ class DebugExecutor:
 
     time_steps = time
 
+    def run_case(self, case: Case) -> Contents:
+        return self.accept(case, self.runner.run(case, Request(checks=True, guard_pages=True)))
+
+    def accept(self, case: Case, outcome: Outcome) -> Contents:
+        if outcome.finding:
+            react = self.saw_nan if outcome.finding.kind == Kind.NAN else self.fail
+            react(Suspect.of(outcome.finding, case))
+        return outcome.results
+
     def saw_nan(self, suspect: Suspect) -> None:
         """Models may make NaN and mask it later, so a run goes on unless a plugin made it."""
         if self._given_nan or self._first_nan:
@@ -117,7 +119,7 @@ class DebugExecutor:
 
         closing = []
         if suspect.case:
-            suspect.finding = self.examiner.locate(suspect.case, suspect.finding)
+            suspect.finding = self.runner.locate(suspect.case, suspect.finding)
         if self._first_nan not in (None, suspect):
             assert self._first_nan is not None
             closing.append(f"Before that, the first NaN was made in {self._first_nan.subject}.")
@@ -127,7 +129,7 @@ class DebugExecutor:
             else:
                 small, suspect = self._isolated(suspect)
             lines = report(suspect.finding, suspect.subject, suspect.tensors)
-            target, precision = self.programs.target, self.programs.options.precision_as_given
+            target, precision = self.build.target, self.build.options.precision_as_given
             name = "cuda" if target.architecture else target.name
             folder, told = reproducer.write(
                 small, lines, name, precision, self.settings.reproducer_dir
@@ -147,10 +149,10 @@ class DebugExecutor:
         inputs = {
             spec.name: as_in_model(spec, x) for spec, x in zip(self.signature.inputs, self._inputs)
         }
-        small, culprit = isolate(self.programs, inputs, suspect.nodes, suspect.finding)
+        small, culprit = isolate(self.build, inputs, suspect.nodes, suspect.finding)
         if culprit is None:
             return small, suspect
-        fused = f" (in {suspect.subject})" if len(suspect.nodes) > 1 else ""
+        fused = f" (in {suspect.subject})" if suspect.nodes[1:] else ""
         return small, dataclasses.replace(culprit, subject=culprit.subject + fused)
 
     def _run_on_host_arrays(self, inputs: Sequence[np.ndarray], sizes: Sizes) -> list[np.ndarray]:
@@ -159,13 +161,7 @@ class DebugExecutor:
         self._given_nan = bool(given)
         if given:
             notice(f'the first NaN is in the input "{given[0]}", so no step is blamed for one')
-        try:
-            with tempfile.TemporaryDirectory(prefix="glassrt-debug-") as folder:
-                results = self.run_steps(inputs, sizes, Path(folder))
-        except OSError as error:
-            raise GlassError(
-                f"a debug run keeps tensors in {tempfile.gettempdir()}: {error}"
-            ) from None
+        results = self.run_steps(inputs, sizes)
         if (first := self._first_nan) is not None:
             if any(nans_in(result).any() for result in results):
                 self.fail(first)

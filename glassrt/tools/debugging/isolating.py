@@ -5,52 +5,53 @@ Fusion leaves no tensor between a step's nodes, so this is also how a NaN is pin
 
 from __future__ import annotations
 
-import dataclasses
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from glassrt.api.engine import Engine
-from glassrt.api.program_cache import ProgramCache
+from glassrt.compiler.calibration import simulation
+from glassrt.compiler.evaluator import PreparedSchedule
 from glassrt.compiler.frontend.model_file import tensor_data
 from glassrt.compiler.frontend.nodes import node_name
 from glassrt.compiler.frontend.order import names_read, runnable_order, subgraphs
-from glassrt.plan.options import BuildOptions, Profile
+from glassrt.compiler.pipeline import cpu_schedule
+from glassrt.compiler.target import Build
+from glassrt.plan.options import BuildOptions
 from glassrt.plan.source import SourceModel
+from glassrt.runner.comparing import first_index, nans_in
+from glassrt.runner.findings import Finding, Kind, StepTensor
+from glassrt.runtime.host_arrays import as_host_array
 from glassrt.support import dtypes
-from glassrt.support.errors import GlassError, GlassWarning
-from glassrt.tools.debugging.comparing import first_index, nans_in
+from glassrt.support.errors import GlassError, notices_to
 from glassrt.tools.debugging.executor import Suspect
-from glassrt.tools.debugging.findings import Finding, Kind, StepTensor
 from glassrt.tools.debugging.reproducer import SmallModel, typed
 
 Arrays = Mapping[str, np.ndarray]
 
 
 def isolate(
-    programs: ProgramCache, inputs: Arrays, names: Sequence[str], finding: Finding | None = None
+    build: Build, inputs: Arrays, names: Sequence[str], finding: Finding | None = None
 ) -> tuple[SmallModel, Suspect | None]:
     """With a suspect if one node can be blamed. If the CPU fails, the model is left whole."""
-    model = onnx.load_model_from_string(programs.source.graph)
+    model = onnx.load_model_from_string(build.source.graph)
     wanted = [x for node in model.graph.node if _holds_any(node, names) for x in node.output if x]
     nodes = [n for n in runnable_order(model.graph.node, wanted) if _holds_any(n, names)]
     try:
-        values = _values(programs, model, inputs, sorted({*wanted}.union(*map(names_read, nodes))))
+        values = _values(build, model, inputs, sorted({*wanted}.union(*map(names_read, nodes))))
     except GlassError:
         nodes = []
     if not nodes:
-        return _finished("The model", model, _as_declared(model, inputs), programs), None
+        return _finished("The model", model, _as_declared(model, inputs), build), None
     suspect = None
     if finding and finding.kind == Kind.NAN:
         makers = (n for n in nodes if any(nans_in(values[x]).any() for x in n.output if x))
         if maker := next(makers, None):
-            if programs.options.precisions.half == dtypes.FLOAT16:
+            if build.options.precisions.half == dtypes.FLOAT16:
                 values = {**values, **_overflowed(model, maker, values)}
             nodes, suspect = [maker], None if any(subgraphs(maker)) else _blame(maker, values)
-    return _cut(programs, model, nodes, values), suspect
+    return _cut(build, model, nodes, values), suspect
 
 
 def _holds_any(node: onnx.NodeProto, names: Sequence[str]) -> bool:
@@ -58,22 +59,22 @@ def _holds_any(node: onnx.NodeProto, names: Sequence[str]) -> bool:
     return node_name(node) in names or any(_holds_any(child, names) for child in inner)
 
 
-def _values(
-    programs: ProgramCache, model: onnx.ModelProto, inputs: Arrays, names: list[str]
-) -> Arrays:
+def _values(build: Build, model: onnx.ModelProto, inputs: Arrays, names: list[str]) -> Arrays:
     if not names:
         return {}
     trimmed = onnx.ModelProto()
     trimmed.CopyFrom(model)
     del trimmed.graph.output[:]
     trimmed.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
-    source = SourceModel(trimmed.SerializeToString(), programs.source.weights)
-    shapes = {name: Profile(x.shape, x.shape, x.shape) for name, x in inputs.items()}
-    target = dataclasses.replace(programs.target, name="cpu", architecture=0)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", GlassWarning)
-        options = BuildOptions(programs.options.precision, shapes)
-        return Engine(ProgramCache(source, options, target, None)).run(inputs)
+    source = SourceModel(trimmed.SerializeToString(), build.source.weights)
+    options = BuildOptions(build.options.precision, precisions=build.options.precisions)
+    with notices_to(lambda text: None):
+        imported = simulation.import_for([dict(inputs)], source, options, build.target)
+        schedule = cpu_schedule(imported.graph, options)
+    signature = imported.signature
+    feed = {x.name: as_host_array(inputs[x.name], x.name, x.dtype) for x in signature.inputs}
+    results = simulation.run(PreparedSchedule(schedule, signature, build.target.emulator), feed)
+    return {spec.name: result for spec, result in zip(signature.outputs, results)}
 
 
 def _overflowed(model: onnx.ModelProto, node: onnx.NodeProto, values: Arrays) -> Arrays:
@@ -107,7 +108,7 @@ def _blame(node: onnx.NodeProto, values: Arrays) -> Suspect:
 
 
 def _cut(
-    programs: ProgramCache, model: onnx.ModelProto, nodes: list[onnx.NodeProto], values: Arrays
+    build: Build, model: onnx.ModelProto, nodes: list[onnx.NodeProto], values: Arrays
 ) -> SmallModel:
     made = {name for node in nodes for name in node.output if name}
     read = set().union(*map(names_read, nodes))
@@ -122,7 +123,7 @@ def _cut(
         [numpy_helper.from_array(values[name], name) for name in sorted((read - made) & fixed)],
     )
     model.graph.CopyFrom(graph)
-    return _finished("The node" if len(nodes) == 1 else "The step", model, inputs, programs)
+    return _finished("The node" if len(nodes) == 1 else "The step", model, inputs, build)
 
 
 def _as_declared(model: onnx.ModelProto, inputs: Arrays) -> dict[str, np.ndarray]:
@@ -131,16 +132,16 @@ def _as_declared(model: onnx.ModelProto, inputs: Arrays) -> dict[str, np.ndarray
 
 
 def _finished(
-    what: str, model: onnx.ModelProto, inputs: dict[str, np.ndarray], programs: ProgramCache
+    what: str, model: onnx.ModelProto, inputs: dict[str, np.ndarray], build: Build
 ) -> SmallModel:
     """Puts the weights back into the model."""
     in_functions = (node for function in model.functions for node in function.node)
     for tensor in (*model.graph.initializer, *_tensors([*model.graph.node, *in_functions])):
         if tensor.external_data:
             tensor.CopyFrom(
-                numpy_helper.from_array(tensor_data(tensor, programs.source)[0], tensor.name)
+                numpy_helper.from_array(tensor_data(tensor, build.source)[0], tensor.name)
             )
-    files = [plugin.file for plugin in programs.target.plugins.plugins]
+    files = [plugin.file for plugin in build.target.plugins.plugins]
     return SmallModel(what, model, inputs, files)
 
 

@@ -14,12 +14,11 @@ import onnx
 from onnx import helper, numpy_helper
 
 from glassrt.compiler.frontend.plugin_nodes import FORMAT_ATTRIBUTE
-from glassrt.plan.plan import PluginStep, TensorAttribute
+from glassrt.plan.plan import TensorAttribute
 from glassrt.plan.precisions import EIGHT_BIT, WITH_FP8
-from glassrt.plugins.on_host import from_memory, operands_of
+from glassrt.runner.case import Case
 from glassrt.support.array_files import write_npz
 from glassrt.support.files import sync
-from glassrt.tools.debugging.case import Case
 
 _LARGEST_INLINE_MODEL = 1 << 30
 
@@ -54,38 +53,35 @@ def typed(name: str, array: np.ndarray) -> onnx.ValueInfoProto:
 
 def of_plugin(case: Case) -> SmallModel:
     """The node in the format that failed, on the very bytes that it was given."""
-    step = case.step
-    assert isinstance(step, PluginStep)
-    inputs, constants = {}, []
-    for number, operand in operands_of(step, "input"):
-        tensor = case.tensor(number)
-        shape = tensor.shown(tensor.shape) if operand.layout != "linear" else tensor.shape
-        array = np.array(from_memory(case.store.get(number), shape, operand.layout), order="C")
+    step, plugin = case.step, case.step.plugin
+    assert plugin is not None
+    inputs, constants, outputs = {}, [], []
+    names: dict[str, list[str]] = {"input": [], "output": [], "workspace": []}
+    for operand in plugin.operands:
+        names[operand.role].append("" if operand.buffer is None else operand.name)
+        if operand.buffer is None or operand.role == "workspace":
+            continue
+        tensor = case.tensor(operand.buffer)
+        if operand.role == "output":
+            code = helper.np_dtype_to_tensor_dtype(tensor.dtype)
+            outputs.append(helper.make_tensor_value_info(operand.name, code, None))
+            continue
+        array = np.array(tensor.view(case.contents[operand.buffer]), order="C")
         if operand.known:
             constants.append(numpy_helper.from_array(array, operand.name))
         else:
             inputs[operand.name] = array
-    names = {
-        role: [x.name * (x.buffer is not None) for x in step.operands if x.role == role]
-        for role in ("input", "output")
-    }
     node = helper.make_node(
-        step.op_type, names["input"], names["output"], step.nodes[0], domain=step.domain
+        plugin.op_type, names["input"], names["output"], step.nodes[0], domain=plugin.domain
     )
-    attributes = step.attributes | {FORMAT_ATTRIBUTE: step.format}
+    attributes = plugin.attributes | {FORMAT_ATTRIBUTE: plugin.format}
     node.attribute.extend(_attribute(n, x) for n, x in attributes.items() if x is not None)
-    outputs = [
-        helper.make_tensor_value_info(
-            x.name, helper.np_dtype_to_tensor_dtype(case.tensor(n).dtype), None
-        )
-        for n, x in operands_of(step, "output")
-    ]
     graph = helper.make_graph(
         [node], "reproducer", [typed(*x) for x in inputs.items()], outputs, constants
     )
-    opsets = [helper.make_opsetid(*entry) for entry in ({step.domain: 1} | {"": 18}).items()]
+    opsets = [helper.make_opsetid(*entry) for entry in ({plugin.domain: 1} | {"": 18}).items()]
     return SmallModel(
-        "The node", helper.make_model(graph, opset_imports=opsets), inputs, [step.file]
+        "The node", helper.make_model(graph, opset_imports=opsets), inputs, [plugin.file]
     )
 
 

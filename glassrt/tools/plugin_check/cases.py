@@ -12,18 +12,16 @@ import numpy as np
 
 from glassrt import symbolic as sym
 from glassrt.compiler.frontend.importer import ImportedModel
+from glassrt.compiler.frontend.plugin_call import PluginInstance, node_attributes, plugin_nodes
 from glassrt.ir import Value
 from glassrt.plan.signature import Sizes
 from glassrt.plugins.attributes import REQUIRED
-from glassrt.plugins.choosing import plugin_nodes
-from glassrt.plugins.errors import PluginError
 from glassrt.plugins.formats import Format
 from glassrt.plugins.launches import Tensor
 from glassrt.plugins.patterns import REST, Pattern
 from glassrt.plugins.plugin import Plugin
-from glassrt.plugins.use import Use, node_attributes
 from glassrt.support import dtypes
-from glassrt.support.errors import GlassError, notice
+from glassrt.support.errors import GlassError, PluginError, notice
 
 _SMALL = (2, 3, 5, 3, 2, 3, 2)
 # Sizes are left out if they need more elements than this, and thrice those of the first try.
@@ -37,7 +35,7 @@ Choices = Mapping[str, int | Sequence[int]]
 
 @dataclass
 class CheckCase:
-    use: Use
+    instance: PluginInstance
     formats: list[Format]
     sizes: Sizes
     operands: Sequence[Value | None]
@@ -94,15 +92,19 @@ def cases_from_patterns(
                 else Tensor(name, dtype, pattern.shape(bindings, lambda: 3))
                 for name, pattern, dtype in zip(plugin.inputs, patterns, types)
             ]
-            use = Use(plugin, "check", attributes, inputs)
+            instance = PluginInstance(plugin, "check", attributes, inputs)
             try:
-                use.infer(list(plugin.outputs), dict(zip(plugin.outputs, types[len(inputs) :])))
+                instance.infer(
+                    list(plugin.outputs), dict(zip(plugin.outputs, types[len(inputs) :]))
+                )
             except GlassError as error:
                 yield str(error)
                 continue
-            fitting = [format for format in formats if format in use.formats_at_any_precision()]
-            if budget.allows([sym.fixed(x.dims) for x in use.given + use.outputs]):
-                yield CheckCase(use, fitting, {}, [None] * len(use.given))
+            fitting = [
+                format for format in formats if format in instance.formats_at_any_precision()
+            ]
+            if budget.allows([sym.fixed(x.dims) for x in instance.given + instance.outputs]):
+                yield CheckCase(instance, fitting, {}, [None] * len(instance.given))
 
 
 def cases_from_model(model: ImportedModel, choices: Choices) -> Iterator[CheckCase]:
@@ -116,18 +118,19 @@ def cases_from_model(model: ImportedModel, choices: Choices) -> Iterator[CheckCa
         within = {s.key: int(np.clip(sizes[s.key], *s.span)) for s in symbols}
         tries.append(typical | within)
     seen = set()
-    for use, node in plugin_nodes(model.graph).items():
+    for instance, node in plugin_nodes(model.graph).items():
         budget = _Budget()
         for sizes in tries:
             shapes = tuple(
-                tuple(sym.evaluate(d, sizes) for d in x.dims) for x in use.given + use.outputs
+                tuple(sym.evaluate(d, sizes) for d in x.dims)
+                for x in instance.given + instance.outputs
             )
-            key = use.plugin, repr(use.attributes), shapes
+            key = instance.plugin, repr(instance.attributes), shapes
             holds = all(sym.evaluate(r.left - r.right, sizes) == 0 for r in signature.requirements)
             sound = holds and all(size > 0 for shape in shapes for size in shape)
             if sound and budget.allows(shapes) and key not in seen:
                 seen.add(key)
-                yield CheckCase(use, use.formats_at_any_precision(), sizes, node.inputs)
+                yield CheckCase(instance, instance.formats_at_any_precision(), sizes, node.inputs)
 
 
 def _listed(name: str, choices: Choices) -> list[int]:

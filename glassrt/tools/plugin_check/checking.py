@@ -11,26 +11,23 @@ from typing import Any
 
 import numpy as np
 
-from glassrt.compiler.autotune.cache import default_folder
-from glassrt.compiler.codegen.hardware import Hardware
+from glassrt.compiler.autotune import plugin_inputs
+from glassrt.compiler.autotune.autotuner import Autotuner
+from glassrt.compiler.autotune.plugin_workload import PluginWorkload
+from glassrt.compiler.codegen.plugins.candidates import PluginCandidate, candidate_for
 from glassrt.compiler.frontend.importer import ImportedModel, import_model
 from glassrt.compiler.frontend.model_file import ModelLike, read_model
+from glassrt.compiler.frontend.plugin_call import plugin_nodes
 from glassrt.compiler.frontend.registry import SpecializationNeeded
+from glassrt.compiler.target import Target
 from glassrt.plan.options import BuildOptions
-from glassrt.plan.plan import Plan, Runs
-from glassrt.plugins import workloads
-from glassrt.plugins.choosing import plugin_nodes
-from glassrt.plugins.compiling import PluginCompiler
-from glassrt.plugins.errors import PluginError
+from glassrt.plan.plan import Runs
 from glassrt.plugins.formats import Format
 from glassrt.plugins.loading import PluginSet
 from glassrt.plugins.plugin import Plugin
-from glassrt.plugins.use import step_of
-from glassrt.plugins.vetting import Vetter, Workload
-from glassrt.runtime.target import Target
-from glassrt.support.errors import notice
+from glassrt.support.errors import PluginError, notice
+from glassrt.targets import resolve_target
 from glassrt.tools.debugging import reproducer
-from glassrt.tools.debugging.case import Case
 from glassrt.tools.plugin_check.cases import (
     CheckCase,
     Choices,
@@ -111,7 +108,7 @@ def check(
     samples = [samples] if isinstance(samples, Mapping) else list(samples)
     if (model is None and samples) or (model is not None and attributes):
         raise PluginError("samples go with a model, and attributes with none")
-    checker = _Checker(Target.resolve(target, device, cache_dir), reproducer_dir)
+    checker = _Checker(resolve_target(target, device, cache_dir), reproducer_dir)
     with contextlib.closing(checker):
         if model is None:
             for each in plugins.plugins:
@@ -119,14 +116,14 @@ def check(
             return Report(list(checker.results.values()))
         imported = _imported(model, plugins)
         for sample in samples:
-            workloads.carry(imported.graph, imported.signature, sample, checker.visit)
+            plugin_inputs.carry(imported.graph, imported.signature, sample, checker.visit)
         cases = list(cases_from_model(imported, sizes or {}))
-        with_nodes = {use.plugin for use in plugin_nodes(imported.graph)}
+        with_nodes = {instance.plugin for instance in plugin_nodes(imported.graph)}
         used = [each for each in plugins.plugins if each in with_nodes]
         if not used:
             raise PluginError(f"the model has no node for {[p.op_type for p in plugins.plugins]}")
         for each in used:
-            checker.run_all(each, (case for case in cases if case.use.plugin is each))
+            checker.run_all(each, (case for case in cases if case.instance.plugin is each))
     return Report(list(checker.results.values()))
 
 
@@ -144,19 +141,12 @@ class _Checker:
     def __init__(self, target: Target, reproducer_dir: str | Path | None) -> None:
         self._on_gpu = target.name == "cuda"
         self._reproducer_dir = Path(reproducer_dir) if reproducer_dir else None
-        if self._on_gpu:
-            from glassrt.compiler.pipeline import describe_gpu
-
-            hardware = describe_gpu(target)[0]
-        else:
-            hardware = Hardware.typical(target.architecture or _USUAL_ARCHITECTURE)
-        self._compiler = PluginCompiler(hardware, target.cache_folder or default_folder())
-        self._vetter = Vetter(target.device if self._on_gpu else None)
+        if not target.architecture:
+            name, architecture = f"sm_{_USUAL_ARCHITECTURE}", _USUAL_ARCHITECTURE
+            target = dataclasses.replace(target, name=name, architecture=architecture)
+        self._autotuner = Autotuner(dataclasses.replace(target, progress=False), level=0)
+        self._runner, self.close = self._autotuner.runner, self._autotuner.close
         self.results: dict[tuple[Plugin, Format], FormatResult] = {}
-
-    def close(self) -> None:
-        self._compiler.close()
-        self._vetter.close()
 
     def run_all(self, plugin: Plugin, cases: Iterable[CheckCase | str]) -> None:
         obstacle = "no size fits it"
@@ -165,10 +155,10 @@ class _Checker:
                 obstacle = case
                 continue
             try:
-                workload = workloads.generate(
-                    case.use, case.operands, case.sizes, self._vetter, seed
+                workload = plugin_inputs.generate(
+                    case.instance, case.operands, case.sizes, self._runner, seed
                 )
-            except workloads.NoValidInputs as reason:
+            except plugin_inputs.NoValidInputs as reason:
                 obstacle = str(reason)
                 continue
             self._run(workload, case.formats)
@@ -180,44 +170,42 @@ class _Checker:
                 f"the format {format} of {plugin.op_type} fits none of the nodes that were tried"
             )
 
-    def visit(self, workload: Workload) -> list[np.ndarray] | None:
-        self._run(workload, workload.use.formats_at_any_precision())
-        self._vetter.work_out_expected(workload)
-        return workload.expected
+    def visit(self, workload: PluginWorkload) -> list[np.ndarray] | None:
+        self._run(workload, workload.instance.formats_at_any_precision())
+        return workload.reference(self._runner)
 
-    def _run(self, workload: Workload, formats: list[Format]) -> None:
-        use = workload.use
-        unfit = workloads.round_for(workload, formats)
+    def _run(self, workload: PluginWorkload, formats: list[Format]) -> None:
+        instance = workload.instance
+        unfit = workload.round_for(formats)
         for format in (format for format in formats if format not in unfit):
-            new = FormatResult(use.plugin.op_type, str(format))
-            result = self.results.setdefault((use.plugin, format), new)
+            new = FormatResult(instance.plugin.op_type, str(format))
+            result = self.results.setdefault((instance.plugin, format), new)
             if result.failure:
                 continue
             on_host = (
                 not self._on_gpu
-                and format == use.plugin.formats[0]
-                and use.library_has(Runs.LIBRARY_HOST)
+                and format == instance.plugin.formats[0]
+                and instance.library_has(Runs.LIBRARY_HOST)
             )
-            plan = use.plan(format, Runs.LIBRARY_HOST if on_host else None)
-            if problem := self._compiler.compile(plan):
-                result.failure = f"{use.label}, as {format}: {problem}"
-            elif self._on_gpu or on_host or step_of(plan).runs == Runs.TRITON:
+            candidate = candidate_for(instance, format, Runs.LIBRARY_HOST if on_host else None)
+            if problem := self._autotuner.compile([candidate])[0]:
+                result.failure = f"{instance.label}, as {format}: {problem}"
+            elif self._on_gpu or on_host or candidate.info.runs == Runs.TRITON:
                 result.ran_on = "cuda" if self._on_gpu else "cpu" if on_host else "emulator"
-                self._vet(workload, format, plan, result)
+                self._check(workload, candidate, result)
             else:
-                self._vetter.work_out_expected(workload)  # the reference, at least, has to run
+                workload.reference(self._runner)  # the reference, at least, has to run
 
-    def _vet(self, workload: Workload, format: Format, plan: Plan, result: FormatResult) -> None:
-        def reproduce(case: Case, report: list[str]) -> list[str]:
-            small = reproducer.of_plugin(case)
-            return reproducer.write(
-                small, report, str(result.ran_on), "fp32", self._reproducer_dir
-            )[1]
-
-        plugin = workload.use.plugin
-        verdict = self._vetter.vet(workload, format, plan, locate=True, on_failure=reproduce)
-        if verdict.failure:
-            result.failure = "\n".join(verdict.details)
+    def _check(
+        self, workload: PluginWorkload, candidate: PluginCandidate, result: FormatResult
+    ) -> None:
+        plugin, format = workload.instance.plugin, candidate.tactic
+        outcome = workload.check(self._runner, candidate)
+        if outcome.finding:
+            case, lines = workload.report(self._runner, candidate, outcome.finding)
+            small, target = reproducer.of_plugin(case), str(result.ran_on)
+            told = reproducer.write(small, lines, target, "fp32", self._reproducer_dir)[1]
+            result.failure = "\n".join(lines + told)
             return
         result.shapes.append([list(array.shape) for array in workload.arrays])
         itself = workload.oracle == str(format) or (
@@ -225,9 +213,9 @@ class _Checker:
         )
         result.compared_with = None if itself else workload.oracle
         if self._on_gpu:
-            result.captured = verdict.uncapturable is None and result.captured is not False
-        if verdict.uncapturable and plugin.capturable:
+            result.captured = outcome.uncapturable is None and result.captured is not False
+        if outcome.uncapturable and plugin.capturable:
             result.failure = (
-                f"{workload.use.label}, as {format}, cannot be part of a CUDA graph: "
-                f"{verdict.uncapturable}. Fix that, or declare capturable=False."
+                f"{workload.instance.label}, as {format}, cannot be part of a CUDA graph: "
+                f"{outcome.uncapturable}. Fix that, or declare capturable=False."
             )

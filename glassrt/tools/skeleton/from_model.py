@@ -13,11 +13,10 @@ from glassrt.compiler.frontend.inputs import Declared
 from glassrt.compiler.frontend.model_file import numpy_dtype, read_model
 from glassrt.compiler.frontend.nodes import NodeImporter
 from glassrt.compiler.frontend.order import all_graphs
-from glassrt.plugins.errors import PluginError
 from glassrt.plugins.formats import Format
 from glassrt.plugins.loading import PluginSet
 from glassrt.support import dtypes
-from glassrt.support.errors import GlassError
+from glassrt.support.errors import GlassError, PluginError
 from glassrt.tools.skeleton.outline import Outline, required
 
 _KINDS = {

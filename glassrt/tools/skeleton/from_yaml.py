@@ -10,9 +10,8 @@ import yaml
 
 from glassrt.plan.options import shape_parts
 from glassrt.plugins.attributes import KINDS, REQUIRED, Attribute
-from glassrt.plugins.errors import PluginError
 from glassrt.plugins.formats import Format
-from glassrt.support.errors import ModelError, notice
+from glassrt.support.errors import ModelError, PluginError, notice
 from glassrt.support.text_files import read_text
 from glassrt.tools.skeleton.outline import Outline, identifier
 

@@ -8,9 +8,9 @@ from pathlib import Path
 from numpy.lib.format import MAGIC_PREFIX
 
 from glassrt.container.engine_file import ZIP_MAGIC
-from glassrt.support.destinations import Sources, check_writable
 from glassrt.support.errors import GlassError
 from glassrt.support.files import explaining, read_bytes, write_bytes
+from glassrt.tools.destinations import Sources, check_writable
 from glassrt.trt.trtexec.flags import Options, UsageError
 
 EXPORTS_OF_RUNS = ("exportTimes", "exportOutput", "exportProfile")

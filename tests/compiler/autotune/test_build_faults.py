@@ -13,7 +13,7 @@ import pytest
 
 import glassrt
 from glassrt.compiler.autotune.cache import Cache
-from glassrt.compiler.autotune.process import Worker
+from glassrt.runner.process import Worker
 from glassrt.support import files
 from tests.support.command_line import ROOT, python
 from tests.support.models import model
@@ -191,7 +191,7 @@ def test_ctrl_c_kills_a_busy_worker_and_its_tools(monkeypatch):
     Path("busy.py").write_text(
         """if True:
         import subprocess
-        from glassrt.compiler.autotune.process import serve, tell
+        from glassrt.runner.process import serve, tell
 
         def handle(request):
             tool = subprocess.Popen(["sleep", "600"])

@@ -1,24 +1,24 @@
-"""The timing worker's defences, and the cache."""
+"""The autotuner's defences, and the cache."""
 
-import dataclasses
+import contextlib
+import re
 
 import numpy as np
 import pytest
 
 import glassrt
 from glassrt.compiler import pipeline as compiler
-from glassrt.compiler.autotune.cache import default_folder
-from glassrt.compiler.autotune.compiler import KernelCompiler
+from glassrt.compiler.autotune.autotuner import Autotuner
 from glassrt.compiler.autotune.digest import digest_kernel, majority
-from glassrt.compiler.autotune.timer import Timer, Workload
-from glassrt.compiler.codegen.hardware import Hardware
+from glassrt.compiler.autotune.tactic_workload import TacticWorkload
 from glassrt.compiler.frontend.importer import import_model
 from glassrt.compiler.frontend.model_file import read_model
 from glassrt.compiler.templates.contraction_tactics import ContractionTactic
 from glassrt.compiler.templates.plane_tactics import PlaneTactic
 from glassrt.plan.options import BuildOptions
-from glassrt.runtime.target import gpu_architecture
+from glassrt.runner.runner import Runner
 from glassrt.support import dtypes
+from glassrt.targets import resolve_target
 from glassrt.targets.emulator import EmulatorDevice
 from tests.support.models import check, model, normal
 from tests.support.template_models import MODELS
@@ -41,31 +41,31 @@ def trials_with(sabotage, target):
     """The trials of three good candidates, and of a spoiled one that runs before them."""
     options = BuildOptions.parse(shapes={"x": [1000]})
     imported = import_model(read_model(model("(float[n] x) => (y) { y = Tanh(x) }")), options)
-    hardware = Hardware.typical(gpu_architecture(0) if target == "cuda" else 90)
-    builder = compiler.start_plan(imported, options, hardware)
     trials = []
 
-    def judge(contests):
-        for contest in contests:
-            bad, *good = contest.candidates(4)
-            *head, store = bad.kernel.source.splitlines()
-            spoiled = "\n".join([*head, SABOTAGE[sabotage](store), ""])
-            assert spoiled != bad.kernel.source
-            bad.kernel = dataclasses.replace(bad.kernel, source=spoiled)
-            digest = digest_kernel(dtypes.FLOAT32)
-            if target == "cuda":
-                kernels = [digest, *(candidate.kernel for candidate in (bad, *good))]
-                failures = KernelCompiler(hardware, default_folder()).compile(
-                    kernels, lambda *_: None
-                )
-                assert not any(failures)
-            timer = Timer(0 if target == "cuda" else None, {dtypes.FLOAT32: digest}, deadline=5)
-            trials.extend(timer.trials(Workload(contest, builder.plan), [bad, *good]))
-            timer.close()
-            contest.winner = good[0]
+    def choose(choices):
+        (choice,) = choices
+        bad, *good = choice.candidates(4)
+        (kernel,) = bad.kernels
+        *head, store = kernel.source.splitlines()
+        assert SABOTAGE[sabotage](store) != store
+        kernel.source = "\n".join([*head, SABOTAGE[sabotage](store), ""])
+        workload = TacticWorkload(choice, [bad, *good])
+        workload.deadline, choice.winner = 5, good[0]
+        trials.extend(*autotuner.measure([workload]))
 
-    compiler.finish_plan(builder, options, judge)
+    with autotuner_for(target) as autotuner:
+        builder = compiler.start_plan(imported, options, autotuner.hardware)
+        compiler.finish_plan(builder, options, lambda choices: choices and choose(choices))
     return trials
+
+
+@contextlib.contextmanager
+def autotuner_for(target):
+    """With no timings in its cache."""
+    with contextlib.closing(Autotuner(resolve_target(target), level=1)) as autotuner:
+        autotuner._cache.get = autotuner._cache.put = lambda *arguments: None
+        yield autotuner
 
 
 def test_float8_results_are_compared_by_value():
@@ -86,13 +86,13 @@ def test_float8_results_are_compared_by_value():
     [
         ("differs", "output differs"),
         ("unwritten", "output differs"),
-        ("stray", "DeviceError"),
+        ("stray", "^(out-of-bounds write|fault): "),
         ("slow", "did not finish within 5 s"),
     ],
 )
 def test_a_bad_candidate_costs_only_itself(sabotage, reason, kernel_target):
     bad, *good = trials_with(sabotage, kernel_target)
-    assert bad.microseconds is None and reason in bad.failure
+    assert bad.microseconds is None and re.search(reason, bad.failure)
     assert len(good) == 3 and all(trial.microseconds > 0 for trial in good)
 
 
@@ -100,22 +100,20 @@ def test_a_large_step_is_timed_and_checked_on_a_slab():
     """The candidates' slabs end at different elements, and the emulator guards every buffer."""
     options = BuildOptions.parse("fp16", {"x": [1, 16, 24, 128]}, memory_limit="1GiB")
     imported = import_model(read_model(conv_then_norm(2, count=16)), options)
-    builder = compiler.start_plan(imported, options, compiler.EMULATED_HARDWARE)
     found = []
 
-    def judge(contests):
-        for contest in contests:
-            (contest.winner,) = contest.candidates(1)
-            if "conv" in contest.step.step.name:
+    def choose(choices):
+        for choice in choices:
+            (choice.winner,) = choice.candidates(1)
+            if "conv" in choice.step.step.name:
                 tactics = [PlaneTactic(128, 16, 64, planes=3), ContractionTactic(256, 16, 256)]
-                candidates = list(map(contest.make, tactics))
-                whole, slab = (Workload(contest, builder.plan, share) for share in (1, 0.1))
-                whole.launch_of(candidates[0])
-                timer = Timer(None, {dtypes.FLOAT16: digest_kernel(dtypes.FLOAT16)})
-                found.extend([timer.trials(slab, candidates), slab, whole])
-                timer.close()
+                candidates = list(map(choice.make, tactics))
+                whole, slab = (TacticWorkload(choice, candidates, share) for share in (1, 0.1))
+                found.extend([*autotuner.measure([slab]), slab, whole])
 
-    compiler.finish_plan(builder, options, judge)
+    with autotuner_for("emulator") as autotuner:
+        builder = compiler.start_plan(imported, options, autotuner.hardware)
+        compiler.finish_plan(builder, options, choose)
     trials, slab, whole = found
     assert [trial.failure for trial in trials] == [None, None]
     assert slab.nbytes < whole.nbytes / 3
@@ -164,7 +162,7 @@ def test_a_timing_cache_gives_the_same_engine_with_no_timing(tmp_path, monkeypat
     options = {"precision": "fp16", "target": "cuda", "opt_level": 1}
     cache = glassrt.TimingCache()
     first = glassrt.build(proto, **options, timing_cache=cache)
-    monkeypatch.setattr(Timer, "trials", None)
+    monkeypatch.setattr(Runner, "run", None)
     carried = glassrt.TimingCache(cache.serialize())
     second = glassrt.build(proto, **options, timing_cache=carried, cache_dir=tmp_path)
     assert first.serialize() == second.serialize()

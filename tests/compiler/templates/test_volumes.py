@@ -161,7 +161,7 @@ def test_offsets_past_32_bits_on_the_emulator(planes, where, convolving_with):
         if array := {1 << 50: [x], 1 << 51: [y]}.get(getattr(argument, "address", None)):
             part = Region(array[0].ctypes.data, array[0].nbytes)
             launch.arguments[position] = Window(part.address - 4 * first * plane, part)
-    launch.grid, launch.arguments[variant.slicing.argument] = 1, tile
+    launch.grid, launch.arguments[variant.slicing.argument] = (1, 1, 1), tile
     executor.device.execute([launch])
 
     expected = oracle(proto)({"x": np.moveaxis(x, -1, 0)[None]})["y"][0].transpose(1, 2, 3, 0)

@@ -6,16 +6,16 @@ from collections.abc import Callable, Mapping
 
 from glassrt import symbolic as sym
 from glassrt.compiler.codegen.hardware import Hardware
+from glassrt.compiler.codegen.plugins.candidates import PluginCandidate
+from glassrt.compiler.frontend.plugin_call import PluginCall, PluginInstance
 from glassrt.compiler.fusion import Schedule
 from glassrt.ir import Graph, Node, Value, ops
 from glassrt.ir.apply import apply_many
 from glassrt.ir.graph import TensorType, ancestors
-from glassrt.ir.ops.plugin import PluginCall
 from glassrt.ir.ops.views import Input, inverse
 from glassrt.ir.scope import new_scope
-from glassrt.plan.plan import Plan, memory_order
-from glassrt.plugins.on_host import operands_of
-from glassrt.plugins.use import Use, step_of
+from glassrt.plan.plan import memory_order
+from glassrt.plugins.launches import Tensor
 from glassrt.support import dtypes
 
 _BYTES_PER_MICROSECOND = 16_000  # for each multiprocessor
@@ -25,31 +25,26 @@ _LAUNCH_MICROSECONDS = 1.5
 _Change = Callable[[Node, list[Value], bool, list[Value]], tuple[Value, ...]]
 
 
-def with_formats(graph: Graph, plans: Mapping[Use, Plan]) -> Graph:
+def with_formats(graph: Graph, winners: Mapping[PluginInstance, PluginCandidate]) -> Graph:
     """The casts and transposes are ordinary ops, which later passes fuse or cancel."""
 
     def convert(
         node: Node, inputs: list[Value], nested: bool, effects: list[Value]
     ) -> tuple[Value, ...]:
         assert isinstance(node.op, PluginCall)
-        use, plan = node.op.use, plans[node.op.use]
-        step = step_of(plan)
+        instance = node.op.instance
+        tensors = winners[instance].buffers
         with new_scope(nested=True) as scope:
             operands = [
-                ops.transpose(
-                    _cast(x, plan.buffers[n].dtype, operand.tensor),
-                    memory_order(operand.layout, x.rank),
-                )
-                for x, (n, operand) in zip(inputs, operands_of(step, "input"))
+                ops.transpose(_cast(x, tensor.dtype, own.name), _order(tensor))
+                for x, tensor, own in zip(inputs, tensors, instance.given)
             ]
-        outputs = operands_of(step, "output")
-        types = tuple(
-            TensorType(plan.buffers[n].dtype, plan.buffers[n].shape or ()) for n, _ in outputs
-        )
-        stored = apply_many(PluginCall(use, types, plan), *operands)
+        outputs = tensors[len(inputs) :][: len(node.outputs)]
+        types = tuple(TensorType(y.dtype, tuple(y.dims[a] for a in _order(y))) for y in outputs)
+        stored = apply_many(PluginCall(types, instance), *operands)
         results = tuple(
-            ops.cast(ops.transpose(y, inverse(memory_order(operand.layout, y.rank))), old.dtype)
-            for y, (_, operand), old in zip(stored, outputs, node.outputs)
+            ops.cast(ops.transpose(y, inverse(_order(tensor))), old.dtype)
+            for y, tensor, old in zip(stored, outputs, node.outputs)
         )
         for new in ancestors([*results, *scope.effects], stop=lambda n: n.origins is not None):
             new.origins = node.origins
@@ -82,14 +77,16 @@ def with_operands_in_memory(graph: Graph) -> Graph:
     )
 
 
-def estimated_microseconds(schedule: Schedule, hardware: Hardware, leave_out: set[Use]) -> float:
+def estimated_microseconds(
+    schedule: Schedule, hardware: Hardware, leave_out: set[PluginInstance]
+) -> float:
     """From the launches and the bytes moved, which is all that conversions change."""
     total = 0.0
     for group in schedule.groups:
         total += sum(
             estimated_microseconds(inner, hardware, leave_out) for inner in group.subschedules
         )
-        if not group.subschedules and getattr(group.root.op, "use", None) not in leave_out:
+        if not group.subschedules and getattr(group.root.op, "instance", None) not in leave_out:
             moved = (*group.reads, *group.stores)
             nbytes = sum(sym.hint(x.size) * schedule.storage(x).itemsize for x in moved)
             total += _LAUNCH_MICROSECONDS + moving_microseconds(nbytes, hardware)
@@ -98,6 +95,10 @@ def estimated_microseconds(schedule: Schedule, hardware: Hardware, leave_out: se
 
 def moving_microseconds(nbytes: int, hardware: Hardware) -> float:
     return nbytes / (_BYTES_PER_MICROSECOND * hardware.multiprocessors)
+
+
+def _order(tensor: Tensor) -> tuple[int, ...]:
+    return memory_order(tensor.layout, tensor.rank)
 
 
 def _cast(x: Value, dtype: dtypes.DType, name: str) -> Value:

@@ -1,4 +1,4 @@
-"""A plugin at one node: its tensors and attributes there, and a one-step plan for each format."""
+"""A plugin at one node: its tensors and attributes there, and the formats that fit them."""
 
 from __future__ import annotations
 
@@ -10,36 +10,25 @@ from typing import Any
 import numpy as np
 
 from glassrt import symbolic as sym
-from glassrt.ir import ops
-from glassrt.ir.scope import new_scope
-from glassrt.plan.plan import (
-    Buffer,
-    Operand,
-    Place,
-    Plan,
-    PluginStep,
-    Runs,
-    TensorAttribute,
-    memory_order,
-)
+from glassrt.ir import Graph, Node, ops
+from glassrt.ir.ops.external import ExternalCall
 from glassrt.plan.precisions import HALF_TYPES
-from glassrt.plan.signature import Signature
-from glassrt.plugins import abi, patterns
+from glassrt.plan.signature import Sizes
+from glassrt.plugins import patterns
 from glassrt.plugins.attributes import REQUIRED
-from glassrt.plugins.dims import as_dim, as_size
-from glassrt.plugins.errors import PluginError, running_code_of
+from glassrt.plugins.dims import as_dim
 from glassrt.plugins.formats import Format
-from glassrt.plugins.launches import Tensor, Workspace
+from glassrt.plugins.launches import Tensor
 from glassrt.plugins.plugin import Plugin
-from glassrt.plugins.tracing import trace
+from glassrt.runtime.library import Library, open_library
 from glassrt.support import dtypes
 from glassrt.support.dtypes import DType
-from glassrt.support.errors import GlassError, ModelError, ShapeError, UnsupportedError
+from glassrt.support.errors import ModelError, PluginError, ShapeError, UnsupportedError
 from glassrt.symbolic import Shape
 
 
 @dataclass(eq=False)
-class Use:
+class PluginInstance:
     plugin: Plugin
     node: str
     attributes: dict[str, Any]
@@ -57,39 +46,38 @@ class Use:
         return [tensor for tensor in self.inputs if tensor is not None]
 
     @property
-    def library(self) -> abi.Library | None:
-        return abi.open_library(self.plugin.library) if self.plugin.library else None
+    def library(self) -> Library | None:
+        return open_library(self.plugin.library) if self.plugin.library else None
 
-    def library_has(self, runs: Runs) -> bool:
+    def library_has(self, runs: str) -> bool:
         return self.library is not None and self.library.has(runs)
 
     def infer(self, names: Sequence[str], declared: Mapping[str, DType]) -> None:
         """Sets the outputs. `declared` has the types that the model gives for any of the names."""
-        shapes = self._output_shapes()
+        shapes = self._inferred_shapes()
         types = self._output_types()
         for name, dtype, shape in zip(names, types, shapes):
             if any(isinstance(dim, int) and dim < 0 for dim in shape):
                 raise ShapeError(f'its output "{name}" would have the shape {list(shape)}')
             self.outputs.append(Tensor(name, declared.get(name, dtype), shape))
 
-    def at(self, arrays: Sequence[np.ndarray], shapes: Sequence[Shape]) -> Use:
-        """The same node with fixed sizes: for these inputs, and these shapes of its outputs."""
-        remaining = iter(arrays)
+    def output_shapes(self, sizes: Sizes) -> list[Shape]:
+        return [shape_at(tensor, sizes) for tensor in self.outputs]
 
-        def fixed(tensor: Tensor) -> Tensor:
-            array = next(remaining)
+    def at(self, arrays: Sequence[np.ndarray], shapes: Sequence[Shape]) -> PluginInstance:
+        """The same node with fixed sizes: for these inputs, and these shapes of its outputs."""
+
+        def fixed(tensor: Tensor, array: Any) -> Tensor:
             known = None if tensor.known is None else tuple(array.ravel().tolist())
             return Tensor(tensor.name, tensor.dtype, array.shape, known=known)
 
-        return dataclasses.replace(
-            self,
-            inputs=[tensor and fixed(tensor) for tensor in self.inputs],
-            outputs=[Tensor(x.name, x.dtype, shape) for x, shape in zip(self.outputs, shapes)],
-        )
+        inputs = [x and fixed(x, array) for x, array in zip(self.inputs, self.spread(arrays))]
+        outputs = [Tensor(x.name, x.dtype, shape) for x, shape in zip(self.outputs, shapes)]
+        return dataclasses.replace(self, inputs=inputs, outputs=outputs)
 
     def require_valid_shapes(self) -> None:
         """For fixed sizes. Raises ShapeError if the plugin's shape rule refuses them."""
-        self._output_shapes()
+        self._inferred_shapes()
 
     def formats(self, precision: str) -> list[Format]:
         """Those that may serve here, the most precise first."""
@@ -120,76 +108,37 @@ class Use:
             x and Tensor(name, dtype, x.dims, layout, x.known) for name, x, dtype, layout in entries
         ]
 
-    def plan(self, format: Format, runs: Runs | None = None) -> Plan:
-        """One step, with a buffer for each operand: the plugin's GPU code, unless `runs` says."""
-        plugin = self.plugin
-        attributes = {name: _plain(value) for name, value in self.attributes.items()}
-        matched_by = {"plugin_version": plugin.version, "plugin_namespace": plugin.namespace}
-        attributes |= {name: text for name, text in matched_by.items() if text is not None}
-        step = PluginStep(
-            name=plugin.op_type,
-            nodes=[self.node],
-            op_type=plugin.op_type,
-            domain=self.domain,
-            runs=str(runs or Runs.LIBRARY),
-            format=str(format),
-            file=plugin.file,
-            operands=[],
-            attributes=attributes,
-        )
-        plan = Plan(0, Signature([], []), steps=[step])
-        tensors = self.tensors(format)
-        names = [*plugin.inputs, *plugin.outputs]
-        numbers: dict[Tensor, int] = {}
-        for name, own, tensor in zip(names, [*self.inputs, *self.outputs], tensors):
-            role = "input" if name in plugin.inputs else "output"
-            if own is None or tensor is None:
-                step.operands.append(Operand(name, role, "", None))
-            else:
-                numbers[tensor] = _add_operand(plan, step, tensor, role, own.name)
-        if runs is Runs.LIBRARY_SAMPLE:
-            step.writes += step.reads
-        if runs is None and "launch" in plugin.functions:
-            self._trace(plan, step, tensors, numbers)
-        elif runs is not Runs.REFERENCE:
-            self._call_library(plan, step)
-        return plan
+    def by_reference(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """For fixed sizes. Half types go in and come out as float32."""
+        if not any(tensor.size for tensor in self.outputs):
+            return [np.zeros(sym.fixed(tensor.dims), tensor.dtype) for tensor in self.outputs]
+        operands = [x.astype(dtypes.compute_type(x.dtype), copy=False).view() for x in arrays]
+        for operand in operands:
+            operand.flags.writeable = False
+        with np.errstate(all="ignore"):
+            returned = self.plugin.call("reference", self.spread(operands), self.attributes)
+            results = returned if isinstance(returned, list | tuple) else [returned]
+            shapes = [None if x is None else np.shape(x) for x in results]
+            if shapes != [tensor.dims for tensor in self.outputs]:
+                raise PluginError(
+                    f"{self.label}: the reference gave the shapes {shapes}, and the shape rule "
+                    f"{[tensor.dims for tensor in self.outputs]}"
+                )
+            return self.widened(results)
 
-    def _call_library(self, plan: Plan, step: PluginStep) -> None:
-        if self.library is None:
-            raise PluginError(
-                f"{self.label}: the plugin has neither a launch function nor a library"
-            )
-        self.library.host_code(step.runs)
-        step.library_digest, step.capturable = self.library.digest, self.plugin.capturable
-        (nbytes,) = self.plugin.workspace.shape(self._bindings())
-        if nbytes != 0:
-            _add_operand(plan, step, Workspace(as_size(nbytes), "uint8"), "workspace", "")
+    def spread(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray | None]:
+        """With None for each input that the node leaves out."""
+        remaining = iter(arrays)
+        return [next(remaining) if tensor else None for tensor in self.inputs]
 
-    def _trace(
-        self, plan: Plan, step: PluginStep, tensors: list[Tensor | None], numbers: dict[Tensor, int]
-    ) -> None:
-        def buffer_of(tensor: Tensor) -> int:
-            if tensor not in numbers:
-                if not isinstance(tensor, Workspace):
-                    raise PluginError(f'"{tensor.name}" is neither an operand nor a Workspace')
-                numbers[tensor] = _add_operand(plan, step, tensor, "workspace", "")
-            return numbers[tensor]
+    def widened(self, results: Sequence[Any]) -> list[np.ndarray]:
+        """In the types that NumPy computes with."""
+        pairs = zip(results, self.outputs)
+        return [np.asarray(x).astype(dtypes.compute_type(tensor.dtype)) for x, tensor in pairs]
 
-        try:
-            with new_scope() as scope:
-                returned = self.plugin.call("launch", tensors, self.attributes)
-            if scope.requirements:
-                raise PluginError("require_equal belongs in the plugin's shapes function")
-            with running_code_of("its launch function", self.plugin.file):
-                for launch in returned if isinstance(returned, list | tuple) else [returned]:
-                    kernel, traced = trace(launch, len(plan.kernels), buffer_of, self.plugin.file)
-                    plan.kernels.append(kernel)
-                    step.launches.append(traced)
-        except GlassError as error:
-            raise PluginError(f"{self.label}, as {step.format}: {error}") from error.__cause__
-        all_triton = all(getattr(kernel, "language", "") == "triton" for kernel in plan.kernels)
-        step.runs = str(Runs.TRITON if all_triton else Runs.CUDA)
+    def workspace_bytes(self) -> sym.Dim:
+        """Of a library."""
+        return self.plugin.workspace.shape(self._bindings())[0]
 
     def _bindings(self) -> patterns.Bindings:
         described = [
@@ -199,7 +148,7 @@ class Use:
         ]
         return patterns.bind(described, self.attributes, ops.require_equal)
 
-    def _output_shapes(self) -> list[Shape]:
+    def _inferred_shapes(self) -> list[Shape]:
         plugin, bindings = self.plugin, self._bindings()
         if "shapes" not in plugin.functions:
             if None in plugin.outputs.values():
@@ -264,29 +213,27 @@ def node_attributes(plugin: Plugin, given: Mapping[str, Any]) -> dict[str, Any]:
     return values
 
 
-def step_of(plan: Plan) -> PluginStep:
-    (step,) = plan.steps
-    assert isinstance(step, PluginStep)
-    return step
+@dataclass(frozen=True, eq=False)
+class PluginCall(ExternalCall):
+    """Its operands are the model's until a format is chosen, and then that format's."""
+
+    instance: PluginInstance
+
+    __eq__ = object.__eq__
+    __hash__ = object.__hash__
+
+    @property
+    def name(self) -> str:
+        return self.instance.plugin.op_type
 
 
-def _add_operand(plan: Plan, step: PluginStep, tensor: Tensor, role: str, model_name: str) -> int:
-    number = len(plan.buffers)
-    stored = tuple(tensor.dims[axis] for axis in memory_order(tensor.layout, tensor.rank))
-    plan.buffers.append(Buffer(Place.ARENA, tensor.dtype, sym.product(stored), shape=stored))
-    known = tensor.known is not None
-    step.operands.append(
-        Operand(tensor.name, role, model_name, number, tensor.dims, tensor.layout, known)
-    )
-    (step.reads if role == "input" else step.writes).append(number)
-    return number
+def plugin_nodes(graph: Graph) -> dict[PluginInstance, Node]:
+    return {node.op.instance: node for node in graph.all_nodes() if isinstance(node.op, PluginCall)}
+
+
+def shape_at(tensor: Tensor, sizes: Sizes) -> tuple[int, ...]:
+    return tuple(max(0, sym.evaluate(dim, sizes)) for dim in tensor.dims)
 
 
 def _by_precision(format: Format) -> int:
     return -sum(dtype.itemsize for dtype in format.types if dtypes.is_float(dtype))
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, np.ndarray):
-        return TensorAttribute(value.dtype, value.shape, value.tobytes())
-    return value

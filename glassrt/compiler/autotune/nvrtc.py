@@ -9,7 +9,9 @@ import re
 from pathlib import Path
 from typing import Any
 
-from glassrt.plugins.errors import PluginError
+from glassrt.plan.lines import SOURCE_NAME
+from glassrt.plan.plan import Kernel
+from glassrt.support.errors import BuildError
 
 _SCALARS = {
     **{"float": "fp32", "double": "fp64", "bool": "u8", "char": "i8", "signed char": "i8"},
@@ -25,10 +27,11 @@ _POINTEES = {
     **{"float": "fp32", "double": "fp64", "__half": "fp16", "__nv_bfloat16": "bf16"},
     **{"int": "i32", "long": "i64", "long long": "i64"},
 }
-OTHER, OTHER_POINTER = "other", "*"
+OTHER, OTHER_POINTER, TENSOR_MAP = "other", "*", "tensormap"
 _KINDS = [
     OTHER,
     OTHER_POINTER,
+    TENSOR_MAP,
     *dict.fromkeys(_SCALARS.values()),
     *dict.fromkeys(f"*{kind}" for kind in _POINTEES.values()),
 ]
@@ -38,7 +41,7 @@ _PROBE = """
 struct __half;
 struct __nv_bfloat16;
 namespace glassrt_probe {{
-template <class T> struct Kind {{ enum {{ value = 1 }}; }};
+template <class T> struct Kind {{ enum {{ value = sizeof(T) == 128 ? 3 : 1 }}; }};
 template <class T> struct Kind<T*> {{ enum {{ value = 2 }}; }};
 template <class T> struct Kind<const T*> : Kind<T*> {{}};
 {kinds}
@@ -83,24 +86,26 @@ def version() -> str:
 
         _, major, minor = nvrtc.nvrtcVersion()
     except Exception:  # cuda-bindings has raised several kinds for a missing library
-        raise PluginError("a CUDA C++ plugin needs NVRTC: pip install nvidia-cuda-nvrtc") from None
+        raise BuildError("a CUDA C++ kernel needs NVRTC: pip install nvidia-cuda-nvrtc") from None
     return f"nvrtc {major}.{minor}"
 
 
-def compile_cuda(
-    file: str, source: str, name: str, architecture: int, given: list[str]
-) -> dict[str, Any]:
+def compile_cuda(kernel: Kernel, architecture: int) -> dict[str, Any]:
     from cuda.bindings import nvrtc
 
     def filled(what: str) -> bytes:
-        data = b" " * getattr(nvrtc, f"nvrtcGet{what}Size")(program)[1]
+        data = bytearray(getattr(nvrtc, f"nvrtcGet{what}Size")(program)[1])
         getattr(nvrtc, f"nvrtcGet{what}")(program, data)
-        return data
+        return bytes(data)
 
-    options = [*given, "-lineinfo", *(f"-I{folder}" for folder in _toolkit_headers())]
-    if not any(option.startswith(("-arch", "--gpu-architecture")) for option in given):
-        options.append(f"-arch=sm_{architecture}")
-    text = source + _PROBE.format(kinds="\n".join(_specializations()), name=name)
+    name, file = kernel.name, f"{SOURCE_NAME}.cu"
+    options = [*kernel.options, *(f"-I{folder}" for folder in _toolkit_headers())]
+    if kernel.from_plugin:
+        options.append("-lineinfo")
+    if not any(option.startswith(("-arch", "--gpu-architecture")) for option in options):
+        # A plan runs only on its own architecture, so it may use all of that one's instructions.
+        options.append(f"-arch=sm_{architecture}{'a' if architecture >= 90 else ''}")
+    text = kernel.source + _PROBE.format(kinds="\n".join(_specializations()), name=name)
     names, headers = ([x.encode() for x in side] for side in (_HEADERS, _HEADERS.values()))
     _, program = nvrtc.nvrtcCreateProgram(text.encode(), file.encode(), len(names), headers, names)
     try:
@@ -117,11 +122,50 @@ def compile_cuda(
             "cubin": filled("CUBIN"),
             "entry": nvrtc.nvrtcGetLoweredName(program, name.encode())[1].decode(),
             "parameters": [_KINDS[code - 1] for code in codes if code],
-            "shared_bytes": 0,
-            "warps": 0,
         }
     finally:
         nvrtc.nvrtcDestroyProgram(program)
+
+
+def mismatch(kernel: Kernel, taken: list[str]) -> str | None:
+    """Between what the kernel is given and what it takes."""
+    if len(taken) != len(kernel.parameters):
+        return f"{kernel.name} takes {len(taken)} arguments, and is given {len(kernel.parameters)}"
+    for number, (given, wanted) in enumerate(zip(kernel.parameters, taken), 1):
+        if wanted[0] == "*":
+            fits = given in ("null", wanted) or (given[0] == "*" and wanted == OTHER_POINTER)
+        else:
+            as_number = given == "i64" or (given, wanted[:2]) == ("fp64", "fp")
+            fits = given == wanted or (as_number and wanted not in (OTHER, TENSOR_MAP))
+        if not fits:
+            return (
+                f"{kernel.name} takes {_in_words(wanted)} as argument {number}, "
+                f"and is given {_in_words(given)}"
+            )
+    return None
+
+
+def _in_words(kind: str) -> str:
+    if kind[0] == "*":
+        return f"a pointer to {kind[1:]}".removesuffix(" to ")
+    special = {OTHER: "a type that is neither a pointer nor a number", "null": "None"}
+    special[TENSOR_MAP] = "a tensor map"
+    return special.get(kind, "a float" if kind.startswith("fp") else "an integer")
+
+
+def own_headers(kernel: Kernel) -> list[str]:
+    """The text of the files that it includes from its own folders, for the cache's key."""
+    folders = [Path(option[2:]) for option in kernel.options if option.startswith("-I")]
+    found: dict[Path, str] = {}
+    pending = [(kernel.source, folder) for folder in folders[:1]]
+    while pending:
+        text, beside = pending.pop()
+        for name in re.findall(r'#\s*include\s*["<]([^">]+)', text):
+            for path in ((folder / name).resolve() for folder in (beside, *folders)):
+                if path.is_file() and path not in found:
+                    found[path] = path.read_text(errors="replace")
+                    pending.append((found[path], path.parent))
+    return list(found.values())
 
 
 def _specializations() -> list[str]:

@@ -10,27 +10,25 @@ from typing import Any
 import numpy as np
 
 from glassrt import symbolic as sym
+from glassrt.compiler.autotune.plugin_workload import PluginWorkload
 from glassrt.compiler.calibration.simulation import with_room
+from glassrt.compiler.evaluator import Evaluator, PreparedSchedule
+from glassrt.compiler.frontend.plugin_call import PluginCall, PluginInstance, shape_at
 from glassrt.compiler.fusion import Group, schedule_graph
 from glassrt.compiler.passes import optimize
 from glassrt.ir import Graph, Node, Value
 from glassrt.ir.graph import ancestors, on_device
-from glassrt.ir.ops.plugin import PluginCall
 from glassrt.ir.ops.views import Input
 from glassrt.plan.plan import Runs
 from glassrt.plan.signature import Signature, Sizes, TensorSpec, check_names
-from glassrt.plugins.errors import PluginError
-from glassrt.plugins.formats import Format
-from glassrt.plugins.use import Use
-from glassrt.plugins.vetting import Vetter, Workload
+from glassrt.runner.runner import Runner
 from glassrt.runtime.host_arrays import as_host_array
 from glassrt.support import dtypes
-from glassrt.support.errors import BuildError, InputError, ShapeError, notice
-from glassrt.targets.cpu import CpuExecutor, CpuProgram
+from glassrt.support.errors import BuildError, InputError, PluginError, ShapeError, notice
 
 _MOST_SAMPLES = 4
 # Takes a node with its real inputs, and returns its outputs, or None to end the run.
-Visitor = Callable[[Workload], list[np.ndarray] | None]
+Visitor = Callable[[PluginWorkload], list[np.ndarray] | None]
 
 
 class NoValidInputs(Exception):
@@ -41,15 +39,15 @@ class _Enough(Exception):
     pass
 
 
-class _Carrier(CpuExecutor):
-    def __init__(self, program: CpuProgram, visit: Visitor) -> None:
+class _Carrier(Evaluator):
+    def __init__(self, program: PreparedSchedule, visit: Visitor) -> None:
         super().__init__(program)
         self._visit = visit
 
     def run_node(self, node: Node, operands: list[np.ndarray], group: Group) -> list[np.ndarray]:
         if not isinstance(node.op, PluginCall):
             return super().run_node(node, operands, group)
-        results = self._visit(Workload(node.op.use, operands, dict(self.result_sizes())))
+        results = self._visit(PluginWorkload(node.op.instance, operands, dict(self.result_sizes())))
         if results is None:
             raise _Enough
         return results
@@ -76,7 +74,7 @@ def carry(graph: Graph, signature: Signature, sample: Mapping[str, Any], visit: 
     try:
         check_names(signature.inputs, sample, "input")
         arrays = {s.name: as_host_array(sample[s.name], s.name, s.dtype) for s in signature.inputs}
-        program = CpuProgram(schedule_graph(optimize(graph)), signature)
+        program = PreparedSchedule(schedule_graph(optimize(graph)), signature)
         with contextlib.suppress(_Enough):
             with_room(_Carrier(program, visit).run, signature, arrays)
     except InputError as error:
@@ -84,15 +82,21 @@ def carry(graph: Graph, signature: Signature, sample: Mapping[str, Any], visit: 
 
 
 def generate(
-    use: Use, operands: Sequence[Value | None], sizes: Sizes, vetter: Vetter, seed: int = 0
-) -> Workload:
+    instance: PluginInstance,
+    operands: Sequence[Value | None],
+    sizes: Sizes,
+    runner: Runner,
+    seed: int = 0,
+) -> PluginWorkload:
     """`operands` are the node's in the graph, or None where there is no graph."""
     random = np.random.default_rng(seed)
-    shapes = [tuple(max(0, sym.evaluate(d, sizes)) for d in x.dims) for x in use.given]
-    arrays = [_random(shape, x.dtype, random) for shape, x in zip(shapes, use.given)]
-    has_generator = "sample" in use.plugin.functions or use.library_has(Runs.LIBRARY_SAMPLE)
+    shapes = [shape_at(tensor, sizes) for tensor in instance.given]
+    arrays = [_random(shape, x.dtype, random) for shape, x in zip(shapes, instance.given)]
+    has_generator = "sample" in instance.plugin.functions or instance.library_has(
+        Runs.LIBRARY_SAMPLE
+    )
     known: dict[int, np.ndarray] = {}
-    for position, (tensor, value) in enumerate(zip(use.given, operands)):
+    for position, (tensor, value) in enumerate(zip(instance.given, operands)):
         if value is not None and value.array is not None:
             known[position] = value.array.astype(arrays[position].dtype)
         elif tensor.known is not None:
@@ -102,43 +106,28 @@ def generate(
             with contextlib.suppress(NoValidInputs, InputError):
                 known[position] = _computed(value, sizes, None if has_generator else random)
     unknown = [
-        x.name for i, x in enumerate(use.given) if dtypes.is_integer(x.dtype) and i not in known
+        x.name
+        for i, x in enumerate(instance.given)
+        if dtypes.is_integer(x.dtype) and i not in known
     ]
     if unknown and not has_generator:
         raise NoValidInputs(
             f'random integers may not be valid for its input "{unknown[0]}". Give samples, or '
             "give the plugin a sample function"
         )
-    workload = Workload(use, [np.array(known.get(i, x)) for i, x in enumerate(arrays)], sizes)
+    workload = PluginWorkload(
+        instance, [np.array(known.get(i, x)) for i, x in enumerate(arrays)], sizes
+    )
     try:
         workload.fixed.require_valid_shapes()
         if has_generator:
-            workload.arrays = _sampled(workload, random, vetter)
+            workload.arrays = _sampled(workload, random, runner)
     except ShapeError as error:
         raise NoValidInputs(f"at the typical sizes, {error}") from None
     # Integers have to agree with each other, so the generator's are taken whole or not at all.
-    if not unknown or "shapes" in use.plugin.functions:
+    if not unknown or "shapes" in instance.plugin.functions:
         workload.arrays = [known.get(i, x) for i, x in enumerate(workload.arrays)]
     return workload
-
-
-def round_for(workload: Workload, formats: Sequence[Format]) -> dict[Format, str]:
-    """Rounds the inputs so that all formats get the same numbers. Returns those that cannot."""
-    present = [i for i, tensor in enumerate(workload.use.inputs) if tensor is not None]
-    unfit = {}
-    for format in formats:
-        pairs = list(zip(workload.arrays, (format.types[i] for i in present)))
-        with np.errstate(all="ignore"):
-            rounded = [x.astype(dtype).astype(x.dtype) for x, dtype in pairs]
-        for (x, dtype), new, tensor in zip(pairs, rounded, workload.use.given):
-            lost = np.isfinite(x) & ~np.isfinite(new) if dtypes.is_float(dtype) else x != new
-            if lost.any():
-                unfit[format] = (
-                    f'its input "{tensor.name}" has {x[lost][0]:g}, which {dtype} cannot hold'
-                )
-        if format not in unfit:
-            workload.arrays = rounded
-    return unfit
 
 
 def _random(shape: tuple[int, ...], dtype: dtypes.DType, random: np.random.Generator) -> np.ndarray:
@@ -150,18 +139,17 @@ def _random(shape: tuple[int, ...], dtype: dtypes.DType, random: np.random.Gener
     )
 
 
-def _sampled(workload: Workload, random: np.random.Generator, vetter: Vetter) -> list[np.ndarray]:
-    use = workload.use
-    if "sample" not in use.plugin.functions:
-        return [
-            x.astype(y.dtype) for x, y in zip(vetter.sample_by_library(workload), workload.arrays)
-        ]
-    remaining = iter(workload.arrays)
-    given = [tensor and next(remaining) for tensor in use.inputs]
-    if use.plugin.call("sample", [random, *given], use.attributes) is not None:
+def _sampled(
+    workload: PluginWorkload, random: np.random.Generator, runner: Runner
+) -> list[np.ndarray]:
+    instance = workload.instance
+    if "sample" not in instance.plugin.functions:
+        return workload.results(runner, Runs.LIBRARY_SAMPLE)
+    given = instance.spread(workload.arrays)
+    if instance.plugin.call("sample", [random, *given], instance.attributes) is not None:
         raise PluginError(
-            f"the sample function of the plugin {use.plugin.op_type} must change its arrays in "
-            "place, as in x[...] = 0, and return nothing"
+            f"the sample function of the plugin {instance.plugin.op_type} must change its arrays "
+            "in place, as in x[...] = 0, and return nothing"
         )
     return workload.arrays
 
@@ -178,7 +166,7 @@ def _computed(value: Value, sizes: Sizes, random: np.random.Generator | None) ->
     if (sources and not usable) or opaque:
         raise NoValidInputs
     signature = Signature([], [TensorSpec("", value.dtype, value.shape)])
-    program = CpuProgram(schedule_graph(optimize(Graph(sources, [value]))), signature)
+    program = PreparedSchedule(schedule_graph(optimize(Graph(sources, [value]))), signature)
     shapes = [tuple(sym.evaluate(dim, sizes) for dim in x.shape) for x in sources]
     inputs = [_random(shape, x.dtype, random) for shape, x in zip(shapes, sources) if random]
-    return CpuExecutor(program).run(inputs, sizes)[0]
+    return Evaluator(program).run(inputs, sizes)[0]

@@ -1,4 +1,4 @@
-"""Calls a shared library through the C ABI of include/glassrt_plugin.h."""
+"""Calls a plugin's shared library, through the C ABI of glassrt_plugin.h."""
 
 from __future__ import annotations
 
@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from glassrt.plan.plan import PluginStep, Runs, TensorAttribute
-from glassrt.plugins.errors import LibraryError, PluginError
-from glassrt.runtime.placed import HostCode, Placed
+from glassrt.plan.plan import KernelStep, Runs, TensorAttribute
+from glassrt.runtime.commands import HostCode, Placed
+from glassrt.support.errors import LibraryError, PluginError
 from glassrt.support.files import explaining
 
 ABI = 1
@@ -109,19 +109,21 @@ def open_library(path: Path) -> Library:
     return _loaded[path]
 
 
-def _call(function: Any, step: PluginStep, placed: Sequence[Placed | None], stream: int) -> None:
+def _call(function: Any, step: KernelStep, placed: Sequence[Any], stream: int) -> None:
+    plugin = step.plugin
+    assert plugin is not None
     by_role: dict[str, list[Any]] = {"input": [], "output": [], "workspace": []}
-    for operand, tensor in zip(step.operands, placed):
+    for operand, tensor in zip(plugin.operands, placed):
         by_role[operand.role].append(tensor)
     inputs, outputs = (list(map(_tensor, by_role[role])) for role in ("input", "output"))
-    attributes = [_attribute(*item) for item in step.attributes.items() if item[1] is not None]
+    attributes = [_attribute(*item) for item in plugin.attributes.items() if item[1] is not None]
     message = ctypes.create_string_buffer(_ERROR_BYTES)
     call = _Call(
         ABI,
         len(inputs),
         len(outputs),
         len(attributes),
-        step.op_type.encode(),
+        plugin.op_type.encode(),
         _array(_Tensor, inputs),
         _array(_Tensor, outputs),
         _array(_Attribute, attributes),
@@ -134,7 +136,7 @@ def _call(function: Any, step: PluginStep, placed: Sequence[Placed | None], stre
     if status := function(ctypes.byref(call)):
         cause = message.value.decode(errors="replace") or "it gave no message"
         raise LibraryError(
-            f'{step.op_type} "{step.nodes[0]}": its library returned {status}: {cause}'
+            f'{plugin.op_type} "{step.nodes[0]}": its library returned {status}: {cause}'
         )
 
 

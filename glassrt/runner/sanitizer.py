@@ -5,9 +5,9 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import importlib.util
-import json
 import linecache
 import os
+import pickle
 import re
 import shutil
 import signal
@@ -17,12 +17,10 @@ import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
-from glassrt.compiler.autotune.process import worker_environment
-from glassrt.plan.lines import SourceLine, source_line
-from glassrt.plan.plan import PluginKernel, PluginStep
-from glassrt.tools.debugging.case import Case
-from glassrt.tools.debugging.findings import Finding
-from glassrt.tools.debugging.probe import out_of_bounds
+from glassrt.plan.lines import SOURCE_NAME, SourceLine, source_line
+from glassrt.runner.case import Case
+from glassrt.runner.findings import Finding, out_of_bounds
+from glassrt.runner.process import worker_environment
 
 _DEADLINE = 300.0
 _PADDING = 1 << 19  # after each allocation, so that an overrun does not land in the next one
@@ -40,7 +38,7 @@ def find_sanitizer() -> str | None:
 
 
 def locate(case: Case, gpu: int, finding: Finding) -> Finding:
-    if not isinstance(case.step, PluginStep):
+    if not case.step.plugin:
         return dataclasses.replace(
             finding, advice="This kernel is GlassRT's own, so this is a bug in GlassRT."
         )
@@ -74,9 +72,7 @@ def _overrun(
     case: Case, finding: Finding, access: re.Match[str], address: int, starts: Mapping[int, int]
 ) -> Finding:
     def distance(buffer: int) -> int:
-        return max(
-            starts[buffer] - address, address - starts[buffer] - case.nbytes(case.tensor(buffer))
-        )
+        return max(starts[buffer] - address, address - starts[buffer] - case.tensor(buffer).nbytes)
 
     nearest = min(starts, key=distance)
     # Far from every tensor, the nearest may not be the one that was meant.
@@ -89,7 +85,7 @@ def _overrun(
     tensor = case.tensor(buffer)
     offset = address - starts[buffer]
     if offset >= 0:  # a vector may straddle the end
-        offset = max(offset, case.nbytes(tensor))
+        offset = max(offset, tensor.nbytes)
     return out_of_bounds(
         tensor, "read" if access[1] == "read" else "wrote", offset // tensor.dtype.itemsize
     )
@@ -97,17 +93,9 @@ def _overrun(
 
 def _line(case: Case, report: str) -> SourceLine | None:
     """The innermost frame in the plugin's own source, or else the innermost of all."""
-    from glassrt.plugins.compile_worker import SOURCE_NAME
-
-    assert isinstance(case.step, PluginStep)
     places = [(file, int(line)) for _, file, line in _PLACE.findall(report)]
-    kernels = [case.store.plan.kernels[launch.kernel] for launch in case.step.launches]
-    named = [
-        k
-        for k in kernels
-        if isinstance(k, PluginKernel)
-        and re.search(rf"\b{re.escape(k.name.partition('<')[0])}\b", report)
-    ]
+    kernels = case.plan.kernels
+    named = [k for k in kernels if re.search(rf"\b{re.escape(k.name.partition('<')[0])}\b", report)]
     for file, line in places:
         if Path(file).stem == SOURCE_NAME and kernels:
             return source_line((named or kernels)[0], line)
@@ -121,13 +109,8 @@ def _line(case: Case, report: str) -> SourceLine | None:
 def _run(program: str, case: Case, gpu: int) -> tuple[str, dict[int, int]]:
     with tempfile.TemporaryDirectory(prefix="glassrt-") as name:
         request, addresses, log = (Path(name) / file for file in ("request", "addresses", "log"))
-        fields = {
-            "case": case.as_json(),
-            "gpu": gpu,
-            "addresses": str(addresses),
-            "parent": os.getpid(),
-        }
-        request.write_text(json.dumps(fields))
+        with request.open("wb") as file:
+            case.dump((os.getpid(), gpu, case), file)
         options = {
             "tool": "memcheck",
             "padding": _PADDING,
@@ -138,14 +121,7 @@ def _run(program: str, case: Case, gpu: int) -> tuple[str, dict[int, int]]:
             "launch-timeout": 120,
         }
         command = [program, *(f"--{option}={value}" for option, value in options.items())]
-        command += [
-            sys.executable,
-            "-P",
-            "-m",
-            "glassrt.tools.debugging.worker",
-            "once",
-            str(request),
-        ]
+        command += [sys.executable, "-P", "-m", "glassrt.runner.worker", "once", name]
         with log.open("wb") as output:
             try:
                 process = subprocess.Popen(
@@ -165,5 +141,5 @@ def _run(program: str, case: Case, gpu: int) -> tuple[str, dict[int, int]]:
                 if process.poll() is None:
                     os.killpg(process.pid, signal.SIGKILL)
                     process.wait()
-        placed = json.loads(addresses.read_text()) if addresses.exists() else {}
-        return log.read_text(errors="replace"), {int(n): at for n, at in placed.items()}
+        placed = pickle.loads(addresses.read_bytes()) if addresses.exists() else {}
+        return log.read_text(errors="replace"), placed

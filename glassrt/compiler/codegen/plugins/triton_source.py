@@ -13,7 +13,7 @@ import textwrap
 import types
 from typing import Any
 
-from glassrt.plugins.errors import PluginError
+from glassrt.support.errors import PluginError
 
 Origins = list[tuple[int, str, int]]
 
@@ -58,14 +58,6 @@ def plain_constant(value: Any) -> Any:
     if hasattr(value, "__index__"):
         return value.__index__()  # a size that is not fixed says so here
     raise PluginError(f"a tl.constexpr must be a number, text, None or a type, not {value!r:.80}")
-
-
-def constant_from(plain: Any) -> Any:
-    import triton.language as tl
-
-    if isinstance(plain, dict):
-        return tl.dtype(plain["triton_type"])
-    return tuple(map(constant_from, plain)) if isinstance(plain, list) else plain
 
 
 class _Module:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-import dataclasses
 import enum
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from glassrt.plan.lines import SourceLine
 from glassrt.support.dtypes import DType
@@ -38,13 +40,29 @@ class StepTensor:
     shape: tuple[int, ...]  # in the order of memory
     model_name: str = ""
     axes: tuple[int, ...] = ()  # where each of the model's axes is in memory, if elsewhere
+    whole: bool = False  # whether the step has to write all of it
+    noise: bool = False  # whether it is filled with random numbers, in place of contents
+    cold: bool = False  # whether it has several copies, so that timing never finds it in a cache
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    def view(self, flat: np.ndarray) -> np.ndarray:
+        """With the model's order of axes."""
+        return flat.reshape(self.shape).transpose(self.shown(range(len(self.shape))))
 
     def shown(self, items: Sequence[int]) -> list[int]:
         """A shape or an index, in the model's order of axes."""
         return [int(items[axis]) for axis in self.axes or range(len(items))]
 
     def __str__(self) -> str:
-        return f"{self.dtype}{self.shown(self.shape)}" + (" channels_last" if self.axes else "")
+        layout = " channels_last" if self.axes else ""
+        return f"{self.dtype}{self.shown(self.shape)}{layout}"
 
 
 @dataclass
@@ -55,16 +73,17 @@ class Finding:
     line: SourceLine | None = None
     advice: str = ""
 
-    def as_json(self) -> dict[str, Any]:
-        return dataclasses.asdict(self)
-
-    @classmethod
-    def from_json(cls, fields: dict[str, Any]) -> Finding:
-        line = fields.pop("line")
-        return cls(**fields, line=SourceLine(*line) if line else None)
-
     def __str__(self) -> str:
-        return f"{self.kind}: {self.detail}" + (f", at {self.line}" if self.line else "")
+        place = f", at {self.line}" if self.line else ""
+        return f"{self.kind}: {self.detail}{place}"
+
+
+def out_of_bounds(tensor: StepTensor, verb: str, element: int) -> Finding:
+    if 0 <= element < tensor.size:
+        detail = f'it {verb} element {element} of its input "{tensor.name}"'
+        return Finding(Kind.MODIFIED, detail, tensor.buffer)
+    detail = f'it {verb} element {element} of "{tensor.name}", which has {tensor.size}'
+    return Finding(Kind.READ if verb == "read" else Kind.WRITE, detail, tensor.buffer)
 
 
 class DebugError(GlassError):
@@ -107,9 +126,9 @@ def report(finding: Finding, subject: str, tensors: Sequence[StepTensor]) -> lis
         lines.append(f"  at {finding.line}")
     shown = [tensor for tensor in tensors if tensor.role != "state"]
     names = [
-        t.name + (f' ("{t.model_name}")' if t.model_name not in ("", t.name) else "") for t in shown
+        t.name if t.model_name in ("", t.name) else f'{t.name} ("{t.model_name}")' for t in shown
     ]
     for tensor, name in zip(shown, names):
         mark = "  <--" if tensor.buffer == finding.buffer else ""
         lines.append(f"  {tensor.role:<9} {name:<{max(map(len, names))}}  {tensor}{mark}")
-    return lines + ([finding.advice] if finding.advice else [])
+    return [*lines, finding.advice] if finding.advice else lines

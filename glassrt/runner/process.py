@@ -1,4 +1,4 @@
-"""A worker process that answers requests in lines of JSON, and dies with its parent.
+"""A worker process that answers pickled requests, and dies with its parent.
 
 It is a plain subprocess: multiprocessing breaks in a script with no main guard, and after CUDA
 has started. Its temporary files go to a folder of its own, which is removed however it ends.
@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import contextlib
 import errno
-import json
 import os
+import pickle
 import queue
 import shutil
 import signal
@@ -18,7 +18,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
 
@@ -26,8 +26,8 @@ from glassrt.runtime.device import KernelFault
 from glassrt.support.errors import BuildError
 from glassrt.support.files import scratch_folder
 
-_PACKAGE_PARENT = str(Path(__file__).resolve().parents[3])
-_to_parent: list[IO[str]] = []  # in a worker, its one channel
+_PACKAGE_PARENT = str(Path(__file__).resolve().parents[2])
+_to_parent: list[IO[bytes]] = []  # in a worker, its one channel
 _POLL_SECONDS = 0.1
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
@@ -64,7 +64,7 @@ class Worker:
         self._module = module
         self._environment = dict(environment or {})
         self._process: subprocess.Popen[bytes] | None = None
-        self._replies: queue.Queue[bytes] = queue.Queue()
+        self._replies: queue.Queue[Any] = queue.Queue()
         self._resources = contextlib.ExitStack()
 
     @property
@@ -77,13 +77,14 @@ class Worker:
         deadline: float,
         on_note: Callable[[Any], float] | None = None,
         cancel: threading.Event | None = None,
+        dump: Callable[[Any, IO[bytes]], None] = pickle.dump,
     ) -> Any:
         """`on_note` takes what the worker `tell`s on the way, and gives the next deadline."""
         try:
             process = self._process or self._start()
             assert process.stdin is not None
             with contextlib.suppress(OSError):  # a dead worker shows as an empty reply
-                process.stdin.write(json.dumps(request).encode() + b"\n")
+                dump(request, process.stdin)
                 process.stdin.flush()
             while "note" in (reply := self._next_reply(process, deadline, cancel)):
                 deadline = on_note(reply["note"]) if on_note else deadline
@@ -99,21 +100,23 @@ class Worker:
     def _next_reply(
         self, process: subprocess.Popen[bytes], deadline: float, cancel: threading.Event | None
     ) -> dict[str, Any]:
-        end, line = time.monotonic() + deadline, None
-        while line is None:
+        end, reply = time.monotonic() + deadline, None
+        while reply is None:
             if cancel is not None and cancel.is_set():
                 raise Cancelled
             try:
-                line = self._replies.get(timeout=min(_POLL_SECONDS, max(0, end - time.monotonic())))
+                reply = self._replies.get(
+                    timeout=min(_POLL_SECONDS, max(0, end - time.monotonic()))
+                )
             except queue.Empty:
                 if time.monotonic() >= end:
                     raise WorkerHang(f"did not finish within {deadline:g} s") from None
-        if not line.endswith(b"\n"):
+        if not reply:
             _kill(process)
             self._log.seek(0)
             last = self._log.read().decode(errors="replace").strip().splitlines()[-1:]
             raise WorkerFailure(" ".join([f"crashed with status {process.returncode}", *last]))
-        return json.loads(line)
+        return reply
 
     def stop(self) -> None:
         process, self._process = self._process, None
@@ -140,7 +143,7 @@ class Worker:
             raise BuildError(f"cannot start a worker process: {error}") from None
         self._replies = queue.Queue()
         arguments = self._process.stdout, self._replies
-        threading.Thread(target=_forward_lines, args=arguments, daemon=True).start()
+        threading.Thread(target=_forward_replies, args=arguments, daemon=True).start()
         return self._process
 
 
@@ -149,12 +152,12 @@ def serve(handle: Callable[[Any], Any]) -> None:
     parent, scratch = int(sys.argv[1]), sys.argv[2]
     tempfile.tempdir = scratch  # on a full disk, Python would move on to the working folder
     threading.Thread(target=_follow_parent, args=(parent, scratch), daemon=True).start()
-    _to_parent.append(os.fdopen(os.dup(1), "w"))
+    _to_parent.append(os.fdopen(os.dup(1), "wb"))
     os.dup2(2, 1)  # what libraries print must not get into the replies
     try:
-        for line in sys.stdin:
+        for request in _messages(sys.stdin.buffer):
             try:
-                reply = {"result": handle(json.loads(line))}
+                reply = {"result": handle(request)}
             except Exception as error:
                 number = error.errno if isinstance(error, OSError) else None
                 reply = {"error": _describe(error), "errno": number}
@@ -183,7 +186,8 @@ def tell(note: Any) -> None:
 
 def _send(message: dict[str, Any]) -> None:
     for stream in _to_parent:
-        print(json.dumps(message), file=stream, flush=True)
+        pickle.dump(message, stream, pickle.HIGHEST_PROTOCOL)
+        stream.flush()
 
 
 def _describe(error: BaseException) -> str:
@@ -193,16 +197,23 @@ def _describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {str(error)[-1500:]}{cause}"
 
 
-def _forward_lines(stream: IO[bytes], lines: queue.Queue[bytes]) -> None:
-    with stream:
-        for line in stream:
-            lines.put(line)
-    lines.put(b"")
+def _messages(stream: IO[bytes]) -> Iterator[Any]:
+    with stream, contextlib.suppress(EOFError, pickle.UnpicklingError):  # the other side died
+        while True:
+            yield pickle.load(stream)
+
+
+def _forward_replies(stream: IO[bytes], replies: queue.Queue[Any]) -> None:
+    try:
+        for reply in _messages(stream):
+            replies.put(reply)
+    finally:
+        replies.put({})
 
 
 def _kill(process: subprocess.Popen[bytes]) -> None:
     """With the tools that it has started, such as ptxas."""
-    if process.returncode is None and hasattr(os, "killpg"):  # not reaped, so the id is still its
+    if process.returncode is None:  # not reaped, so the id is still its
         with contextlib.suppress(OSError):
             os.killpg(process.pid, signal.SIGKILL)
     process.kill()

@@ -5,21 +5,19 @@ from __future__ import annotations
 import re
 
 from glassrt.plan.lines import SourceLine, source_line
-from glassrt.plan.plan import BufferArgument, PluginKernel, PluginStep
-from glassrt.tools.debugging.case import Case
+from glassrt.plan.plan import BufferArgument, Kernel, KernelLaunch
+from glassrt.runner.case import Case
 
 
 def line_that_writes(case: Case, buffer: int | None) -> SourceLine | None:
     """In the last kernel that takes the buffer. Failing that, the line that begins the kernel."""
-    if not isinstance(case.step, PluginStep) or not case.step.launches:
-        return None
+    launches = [x for x in case.step.variants[0].launches if isinstance(x, KernelLaunch)]
     wanted = BufferArgument(-1 if buffer is None else buffer)
-    takers = [launch for launch in case.step.launches if wanted in launch.arguments]
-    if not takers and len(case.step.launches) > 1:
+    takers = [launch for launch in launches if wanted in launch.arguments]
+    if not case.step.plugin or not (takers or len(launches) == 1):
         return None
-    launch = (takers or case.step.launches)[-1]
-    kernel = case.store.plan.kernels[launch.kernel]
-    assert isinstance(kernel, PluginKernel)
+    launch = (takers or launches)[-1]
+    kernel = case.plan.kernels[launch.kernel]
     code = re.sub(r"#.*" if kernel.language == "triton" else r"//.*", "", kernel.source)
     name = re.escape(kernel.name.partition("<")[0].rpartition("::")[2].strip())
     header = re.search(rf"(?:def|void)\s+(?:\w+\([^)]*\)\s*)?{name}\s*\(([^)]*)\)", code)
@@ -33,7 +31,7 @@ def line_that_writes(case: Case, buffer: int | None) -> SourceLine | None:
     return source_line(kernel, code.count("\n", 0, position) + 1)
 
 
-def _parameter_names(declarations: str, kernel: PluginKernel) -> list[str]:
+def _parameter_names(declarations: str, kernel: Kernel) -> list[str]:
     words = [
         found
         for text in declarations.split(",")

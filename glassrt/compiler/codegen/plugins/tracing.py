@@ -5,34 +5,34 @@ from __future__ import annotations
 import inspect
 import linecache
 import numbers
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from glassrt import symbolic as sym
+from glassrt.compiler.codegen.candidate import Candidate
+from glassrt.compiler.codegen.plugins import triton_source
 from glassrt.compiler.codegen.triton.types import memory_type
-from glassrt.plan.plan import BufferArgument, PluginKernel, PluginLaunch
-from glassrt.plugins import triton_source
+from glassrt.plan.plan import Argument, Kernel
 from glassrt.plugins.dims import Size, as_dim
-from glassrt.plugins.errors import PluginError
-from glassrt.plugins.launches import Cuda, Tensor, Triton
+from glassrt.plugins.launches import Cuda, Tensor, Triton, Workspace
 from glassrt.support import dtypes
+from glassrt.support.errors import PluginError
 from glassrt.support.text_files import read_text
 
-BufferOf = Callable[[Tensor], int]
-Traced = tuple[PluginKernel, PluginLaunch]
 _ANNOTATIONS = {"int32": "i32", "int64": "i64", "float32": "fp32", "float64": "fp64"}
 
 
-def trace(launch: Any, number: int, buffer_of: BufferOf, plugin_file: str) -> Traced:
+def trace(launch: Any, candidate: Candidate, plugin_file: str) -> None:
+    """Adds the launch to a candidate that has the node's operands as its buffers."""
     if isinstance(launch, Triton):
-        return _triton(launch, number, buffer_of)
+        return _triton(launch, candidate)
     if isinstance(launch, Cuda):
-        return _cuda(launch, number, buffer_of, plugin_file)
+        return _cuda(launch, candidate, plugin_file)
     raise PluginError(f"launch must return a Triton, a Cuda or a list of them, not {launch!r:.80}")
 
 
-def _triton(launch: Triton, number: int, buffer_of: BufferOf) -> Traced:
+def _triton(launch: Triton, candidate: Candidate) -> None:
     function = triton_source.python_function(launch.kernel)
     signature = inspect.signature(function)
     try:
@@ -44,39 +44,39 @@ def _triton(launch: Triton, number: int, buffer_of: BufferOf) -> Traced:
     bound.apply_defaults()
     source, origins = triton_source.module_source(launch.kernel)
     warps, stages = int(launch.warps), int(launch.stages)
-    kernel = PluginKernel(
-        function.__name__, source, [], warps, stages, False, language="triton", origins=origins
-    )
-    arguments = []
+    kernel = Kernel(function.__name__, source, [], warps, stages, origins=origins)
+    arguments: list[Argument] = []
     for name, value in bound.arguments.items():
         annotation = signature.parameters[name].annotation
         if "constexpr" in str(annotation) or not _is_passed_at_run_time(value):
             kernel.constants[name] = triton_source.plain_constant(value)
             continue
-        arguments.append(_argument(value, buffer_of))
-        kernel.parameters.append(_triton_type(value, str(annotation)))
-    return kernel, PluginLaunch(number, _three(launch.grid, "grid"), (), 0, arguments)
+        argument, kind = _argument(value, candidate), _triton_type(value, str(annotation))
+        # Triton's own launcher tells it the same, and it needs that to load whole vectors.
+        if kind[0] == "i" and isinstance(argument, sym.Dim) and sym.modulo(argument, 16) == 0:
+            kernel.multiples_of_16.append(len(arguments))
+        arguments.append(argument)
+        kernel.parameters.append(kind)
+    candidate.launch(kernel, _axes(launch.grid, "grid"), arguments)
 
 
-def _cuda(launch: Cuda, number: int, buffer_of: BufferOf, plugin_file: str) -> Traced:
+def _cuda(launch: Cuda, candidate: Candidate, plugin_file: str) -> None:
     source, file, line = _cuda_source(launch.source, plugin_file)
-    # What the kernel is given. Compiling puts in what it takes, once the two are seen to fit.
-    given = list(map(_cuda_type, launch.arguments))
-    options = [f"-I{Path(file).parent}", *launch.options]
-    kernel = PluginKernel(
+    arguments = [None if x is None else _argument(x, candidate) for x in launch.arguments]
+    grid, threads = _axes(launch.grid, "grid"), _axes(launch.block, "block")
+    shared_bytes = as_dim(launch.shared_bytes)
+    kernel = Kernel(
         launch.name,
         source,
-        given,
-        0,
-        0,
-        False,
+        # What the kernel is given. Compiling puts in what it takes, once the two are seen to fit.
+        list(map(_cuda_type, launch.arguments)),
+        warps=-(-sym.hint(sym.product(threads)) // 32),
         language="cuda",
-        options=options,
+        shared_bytes=sym.hint(shared_bytes),
+        options=[f"-I{Path(file).parent}", *launch.options],
         origins=[(1, file, line)],
     )
-    arguments = [0 if x is None else _argument(x, buffer_of) for x in launch.arguments]
-    grid, threads = _three(launch.grid, "grid"), _three(launch.block, "block")
-    return kernel, PluginLaunch(number, grid, threads, as_dim(launch.shared_bytes), arguments)
+    candidate.launch(kernel, grid, arguments, threads, shared_bytes)
 
 
 def _cuda_source(source: str | Path, plugin_file: str) -> tuple[str, str, int]:
@@ -105,9 +105,11 @@ def _is_float(value: Any) -> bool:
     return isinstance(value, numbers.Real) and not isinstance(value, numbers.Integral)
 
 
-def _argument(value: Any, buffer_of: BufferOf) -> BufferArgument | sym.Dim | float:
+def _argument(value: Any, candidate: Candidate) -> Argument:
     if isinstance(value, Tensor):
-        return BufferArgument(buffer_of(value))
+        if value not in candidate.buffers and not isinstance(value, Workspace):
+            raise PluginError(f'"{value.name}" is neither an operand nor a Workspace')
+        return candidate.pointer(value)
     if not isinstance(value, Size | numbers.Real):
         raise PluginError(f"a kernel takes tensors, sizes and numbers, not {value!r:.80}")
     return float(value) if _is_float(value) else as_dim(value)
@@ -136,8 +138,8 @@ def _triton_type(value: Any, annotation: str) -> str:
     return "i64" if max(known) > dtypes.highest(dtypes.INT32) else "i32"
 
 
-def _three(sizes: Any, what: str) -> sym.Shape:
+def _axes(sizes: Any, what: str) -> sym.Shape:
     dims = tuple(map(as_dim, sizes if isinstance(sizes, Sequence) else [sizes]))
     if not 1 <= len(dims) <= 3:
         raise PluginError(f"a {what} has one to three sizes, not {len(dims)}")
-    return (*dims, 1, 1)[:3]
+    return dims

@@ -1,0 +1,186 @@
+"""Compiles candidates, has them checked and timed, and keeps their trials in the caches."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from glassrt.compiler.autotune.cache import Cache, default_folder, key_of
+from glassrt.compiler.autotune.compiler import KernelCompiler
+from glassrt.compiler.autotune.progress import Progress
+from glassrt.compiler.autotune.tactic_workload import TacticWorkload
+from glassrt.compiler.autotune.workload import Workload
+from glassrt.compiler.codegen.candidate import Candidate
+from glassrt.compiler.codegen.hardware import Hardware
+from glassrt.compiler.fusion import Kind
+from glassrt.compiler.lowering.variants import Choice
+from glassrt.compiler.target import Target
+from glassrt.plan.plan import Trial
+from glassrt.runner.runner import NotRun, Runner
+from glassrt.support.errors import BuildError, notice
+
+# How many candidates are timed for a tensor-core step, by optimization level. Others get half.
+CANDIDATES = (1, 4, 8, 14, 28, 64)
+# With few multiprocessors the cost model picks large tiles, which the interpreter runs fastest.
+EMULATED_HARDWARE = Hardware(90, multiprocessors=1, shared_bytes=227 << 10)
+_SLAB_BYTES = 512 << 20  # well beyond any L2
+_MOST_ATTEMPTS = 12
+
+
+@dataclass(frozen=True)
+class Card:
+    """The GPU that candidates are timed on."""
+
+    number: int
+    identity: str  # model and driver
+    room: int  # the most bytes that timing may take
+
+
+def describe_gpu(target: Target, memory_limit: int | None = None) -> tuple[Hardware, Card | None]:
+    if target.name == "emulator":
+        return EMULATED_HARDWARE, None
+    if target.name != "cuda":
+        return Hardware.typical(target.architecture), None
+    from glassrt.runtime.cuda.driver import gpu_properties
+
+    gpu = gpu_properties(target.device)
+    hardware = Hardware(gpu.architecture, gpu.multiprocessors, gpu.shared_bytes)
+    room = min(gpu.memory_bytes, memory_limit or gpu.memory_bytes) // 2
+    return hardware, Card(target.device, f"{gpu.name}, driver {gpu.driver}", room)
+
+
+class Autotuner:
+    def __init__(self, target: Target, level: int, memory_limit: int | None = None) -> None:
+        self.hardware, self.card = describe_gpu(target, memory_limit)
+        self.level = _possible_level(level) if self.card else 0
+        self.runner = Runner(self.card.number if self.card else None, target.emulator)
+        folder = target.cache_folder or default_folder()
+        self.compiler = KernelCompiler(self.hardware, folder)
+        self._interprets = target.name == "emulator"
+        self._progress = Progress(target.progress)
+        self._cache = Cache(folder, "timings")
+        self._callers_cache = {} if target.timing_cache is None else target.timing_cache._entries
+        self._trials: dict[str, list[Trial]] = {}
+
+    def close(self) -> None:
+        self.runner.close()
+        self._progress.close()
+
+    def compile(self, candidates: Sequence[Candidate]) -> list[str | None]:
+        """Returns, for each, why that failed or None."""
+        if self._interprets:
+            return [None] * len(candidates)
+        groups = [candidate.kernels for candidate in candidates]
+        return self.compiler.compile(groups, self._progress.stage("Compiling"))
+
+    def measure(
+        self, workloads: Sequence[Workload], advance: Callable[[int, int], None] | None = None
+    ) -> list[list[Trial]]:
+        """For each, a trial of each candidate; or none, with a notice, if its data had no room."""
+        keys = list(map(self._key, workloads))
+        for key, workload in zip(keys, workloads):
+            if key not in self._trials and (
+                entry := self._callers_cache.get(key) or self._cache.get(key)
+            ):
+                self._trials[key] = [workload.from_cache(Trial(**fields)) for fields in entry]
+                self._callers_cache[key] = entry
+        new = {key: workload for key, workload in zip(keys, workloads) if key not in self._trials}
+        helpers = Candidate("", kernels=[k for workload in new.values() for k in workload.helpers])
+        candidates = [helpers, *(x for workload in new.values() for x in workload.candidates)]
+        failures = dict(zip(candidates, self.compile(candidates)))
+        if failures[helpers]:
+            raise BuildError(f"the kernel that checks outputs failed: {failures[helpers]}")
+        for done, (key, workload) in enumerate(new.items(), 1):
+            trials = self._trials[key] = self._run(workload, failures)
+            if trials and workload.worth_keeping(trials):
+                self._callers_cache[key] = list(map(dataclasses.asdict, trials))
+                self._cache.put(key, self._callers_cache[key])
+            if advance:
+                advance(done, len(new))
+        return [
+            [dataclasses.replace(trial, point=workload.point) for trial in self._trials[key]]
+            for key, workload in zip(keys, workloads)
+        ]
+
+    def choose(self, choices: Sequence[Choice]) -> None:
+        """Sets the winners: by timing where there is a GPU, else by the cost model's order."""
+        workloads = list(filter(None, map(self._workload, choices)))
+        ranked: dict[Choice, list[Candidate]] = {}
+        for workload, trials in zip(
+            workloads, self.measure(workloads, self._progress.stage("Timing"))
+        ):
+            choice, candidates = workload.choice, workload.candidates
+            choice.trials = trials
+            times = [(t.microseconds, i) for i, t in enumerate(trials) if t.microseconds]
+            if trials and not times and any(k.cubin for x in candidates for k in x.kernels):
+                raise _no_kernel(choice)
+            ranked[choice] = [candidates[i] for _, i in sorted(times)]
+        self._take_first_that_compiles(list(choices), ranked)
+
+    def _key(self, workload: Workload) -> str:
+        kernels = [self.compiler.key(k) for x in workload.candidates for k in x.kernels]
+        return key_of(
+            self.card.identity if self.card else "emulator", kernels, *workload.identity()
+        )
+
+    def _run(self, workload: Workload, failures: dict[Candidate, str | None]) -> list[Trial]:
+        try:
+            runnable = [candidate for candidate in workload.candidates if not failures[candidate]]
+            ran = iter(workload.run(self.runner, runnable))
+        except NotRun as error:
+            notice(f"{error}. So it is neither checked nor timed at its {workload.point} shape")
+            return []
+        return [
+            Trial(workload.point, x.label, None, failures[x]) if failures[x] else next(ran)
+            for x in workload.candidates
+        ]
+
+    def _workload(self, choice: Choice) -> TacticWorkload | None:
+        if not (self.card and self.level and choice.timed) or len(choice.tactics) == 1:
+            return None
+        heavy = choice.step.template.group.kind is Kind.ANCHOR
+        candidates = choice.candidates(CANDIDATES[self.level] // (1 if heavy else 2))
+        workload, slab = TacticWorkload(choice, candidates), min(_SLAB_BYTES, self.card.room // 2)
+        if workload.nbytes > 2 * slab and all(candidate.tiles for candidate in candidates):
+            workload = TacticWorkload(choice, candidates, slab / workload.nbytes)
+        return None if workload.nbytes > self.card.room or workload.is_empty else workload
+
+    def _take_first_that_compiles(
+        self, choices: list[Choice], ranked: dict[Choice, list[Candidate]]
+    ) -> None:
+        for attempt in range(_MOST_ATTEMPTS):
+            tries = []
+            for choice in choices:
+                timed = ranked.get(choice)
+                # With nothing timed, the cost model's next choices are tried.
+                options = timed[attempt:] if timed else choice.candidates(1, skip=attempt)
+                if not options:
+                    raise _no_kernel(choice)
+                tries.append(options[0])
+            for choice, candidate, failure in zip(choices, tries, self.compile(tries)):
+                if failure:
+                    choice.trials.append(Trial(choice.point, candidate.label, None, failure))
+                else:
+                    choice.winner = candidate
+            choices = [choice for choice in choices if choice.winner is None]
+            if not choices:
+                return
+        raise _no_kernel(choices[0])
+
+
+def _possible_level(level: int) -> int:
+    from glassrt.runtime.cuda.driver import CANNOT_TIME, can_time
+
+    if level and not can_time():
+        notice(f"building as at opt_level 0, which gives slower kernels: {CANNOT_TIME}")
+        return 0
+    return level
+
+
+def _no_kernel(choice: Choice) -> BuildError:
+    step = choice.step.step
+    reasons = [f"  {trial.tactic}: {trial.failure}" for trial in choice.trials[:3]]
+    return BuildError(
+        "\n".join([f'no kernel works for "{step.name}" (nodes {step.nodes}):', *reasons])
+    )

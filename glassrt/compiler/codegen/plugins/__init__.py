@@ -1,0 +1,1 @@
+"""Turns what a plugin declares and launches into candidates."""
