@@ -11,24 +11,26 @@ from typing import TYPE_CHECKING, Any
 
 from glassrt.api.context import Context
 from glassrt.api.program_cache import ProgramCache
+from glassrt.compiler.target import Target
 from glassrt.container import engine_file
 from glassrt.container.timing_cache import TimingCache
 from glassrt.plan.describe import describe_tensor
 from glassrt.plan.options import DEFAULT_OPT_LEVEL, BuildOptions, parse_memory_limit
-from glassrt.plan.plan import Place, Plan
-from glassrt.plan.signature import TensorSpec
+from glassrt.plan.plan import Plan
+from glassrt.plan.signature import TensorSpec, check_names
 from glassrt.plan.source import SourceModel
 from glassrt.plugins.loading import PluginSet
 from glassrt.runtime.program import ArenaSlot, PlanProgram, RunSettings
 from glassrt.runtime.streaming.budget import can_fit
-from glassrt.runtime.target import Target
 from glassrt.support.arguments import PATH, SWITCH, Kind, optional, require
 from glassrt.support.errors import BuildError, EngineFileError, GlassError, InputError, notice
+from glassrt.targets import resolve_target
 
 if TYPE_CHECKING:
     import numpy as np
 
     from glassrt.compiler.frontend.model_file import ModelLike
+    from glassrt.tools.compare.comparison import Comparison
 
 _FILE_OR_BYTES = Kind(PATH.types | bytes | bytearray | memoryview, "a path or an engine's bytes")
 
@@ -265,7 +267,7 @@ def build(
         what the GPU has free. Large tensors that do not fit are streamed from the host.
     """
     from glassrt.compiler.calibration.choice import Request, choose_precisions
-    from glassrt.compiler.calibration.samples import read_samples
+    from glassrt.compiler.calibration.samples import PluginSamples, read_samples
     from glassrt.compiler.frontend.declared import input_specs
     from glassrt.compiler.frontend.model_file import read_model
 
@@ -288,7 +290,8 @@ def build(
     given.check = check_plugins
     if samples is not None:
         given.samples = [*read_samples(samples, input_specs(source, options))]
-    request.samples = given.samples
+    if not isinstance(samples, PluginSamples):
+        request.samples = given.samples
     chosen = choose_precisions(source, options, here, request)
     engine = Engine(
         ProgramCache(source, dataclasses.replace(options, precisions=chosen), here, None)
@@ -338,8 +341,8 @@ def load(
         here.plugins.require(stored.options.plugins, f"rebuilding it for {needed} needs that")
         notice(f"{label} {reason}; rebuilding it for {needed}")
     plan = None if reason else stored.plan
-    if plan and rebuild and not as_stored:
-        plan = _with_fault_checks(plan, stored.source, options, here, label)
+    if plan and plan.outdated and rebuild and not as_stored:
+        plan = _renewed(plan, stored.source, options, here, label)
     ready = PlanProgram(plan, stored.source, here, limit) if plan else None
     for library in here.plugins.tensorrt_libraries if ready else ():
         notice(f"{library}: built for TensorRT's C++ ABI, and the engine does not need it")
@@ -348,13 +351,10 @@ def load(
     return Engine(programs, stored.metadata)
 
 
-def _with_fault_checks(
+def _renewed(
     plan: Plan, source: SourceModel, options: BuildOptions, target: Target, label: str
 ) -> Plan:
-    """Before plan format 3, kernels noticed no overflow and raised no alarm."""
-    is_current = any(buffer.place is Place.ALARM for buffer in plan.buffers)
-    if is_current or not (plan.faults or options.precisions.watches_overflow):
-        return plan
+    """With this release's kernels and the old plan's tactics."""
     lack = f"{label} is from an earlier release, whose kernels can miss an overflow or a bad index"
     try:
         from glassrt.compiler.pipeline import replan
@@ -368,6 +368,25 @@ def _with_fault_checks(
     return plan
 
 
+def compare(
+    engine: Engine,
+    inputs: Mapping[str, Any],
+    expected: Mapping[str, Any] | None = None,
+    max_error: float | None = None,
+) -> Comparison:
+    """`expected` has some or all of the outputs. `max_error` defaults by the engine's precision."""
+    from glassrt.compiler.calibration.samples import read_samples
+    from glassrt.tools.compare.comparison import compare_outputs
+
+    (feed,) = read_samples([inputs], engine.inputs)
+    got, programs = engine.run(feed), engine._programs
+    if expected is not None:
+        check_names(engine.outputs, dict.fromkeys(got) | dict(expected), "output")
+    program, _ = programs.select({name: x.shape for name, x in feed.items()}, feed.__getitem__)
+    general = program if program is programs.general else None
+    return compare_outputs(programs, general, feed, got, expected, max_error)
+
+
 def _target(
     name: str,
     device: int,
@@ -378,5 +397,5 @@ def _target(
 ) -> Target:
     require(optional(PATH), BuildError, cache_dir=cache_dir)
     require(optional(SWITCH), BuildError, progress=progress)
-    here = Target.resolve(name, device, cache_dir, progress, timing_cache)
+    here = resolve_target(name, device, cache_dir, progress, timing_cache)
     return dataclasses.replace(here, plugins=PluginSet(plugins))

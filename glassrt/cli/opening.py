@@ -18,9 +18,9 @@ from glassrt.plan.precisions import EIGHT_BIT, WITH_FP8
 from glassrt.plan.signature import check_names
 from glassrt.runtime.host_arrays import as_host_array
 from glassrt.support.array_files import Given, restore_dtype
-from glassrt.support.destinations import Sources, check_writable
 from glassrt.support.errors import InputError, notice
 from glassrt.support.files import explaining
+from glassrt.tools.destinations import Sources, check_writable
 
 
 def is_engine(path: Path) -> bool:
@@ -90,6 +90,7 @@ def open_with_inputs(
 
 def _build_for(path: Path, flags: BuildFlags, given: Given, complete: bool, debug: bool) -> Engine:
     """Builds for the shapes of the given arrays, once they are known to fit the model."""
+    from glassrt.compiler.calibration.samples import PluginSamples
     from glassrt.compiler.frontend.inputs import declared_inputs, io_dtype
     from glassrt.compiler.frontend.model_file import graph_of, read_model
 
@@ -118,9 +119,9 @@ def _build_for(path: Path, flags: BuildFlags, given: Given, complete: bool, debu
     choosing = flags.samples or flags.calibration_cache or flags.tolerance is not None
     choosing = choosing or not EIGHT_BIT.keys().isdisjoint(map(str.lower, asked))
     if not choosing and len(arrays) == len(declared) and exact:
-        keywords["promote"] = False
         types = {n: io_dtype(n, entry.dtype, flags.io_dtypes) for n, entry in declared.items()}
-        keywords["samples"] = [{n: restore_dtype(x, types[n]) for n, x in arrays.items()}]
+        feed = {n: restore_dtype(x, types[n]) for n, x in arrays.items()}
+        keywords["samples"] = PluginSamples([feed])
     keywords["check_plugins"] &= not debug
     return build(source, **keywords)
 

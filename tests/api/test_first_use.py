@@ -41,7 +41,7 @@ def test_outputs_with_no_declared_type_are_listed(extra):
     proto = by_axis()
     if extra:
         del proto.graph.output[1]
-    engine = glassrt.build(proto, target="cpu", extra_outputs=["l"] * extra)
+    engine = glassrt.build(proto, target="cpu", extra_outputs=["l"] if extra else [])
     assert list(map(tensor_metadata, engine.outputs)) == [
         {"name": "y", "datatype": "FP32", "shape": [-1, -1]},
         {"name": "l", "datatype": "BOOL", "shape": [-1]},
@@ -109,7 +109,8 @@ def test_layouts_are_listed():
 
 
 @pytest.mark.parametrize(
-    "option", [{"shapes": {"z": "1"}}, {"io_dtypes": {"z": "fp16"}}, {"io_layouts": {"z": "nhwc"}}]
+    "option",
+    [{"shapes": {"z": "1"}}, {"io_dtypes": {"z": "fp16"}}, {"io_layouts": {"z": "channels_last"}}],
 )
 def test_options_for_unknown_tensors_are_refused_by_the_build(option):
     with pytest.raises(glassrt.BuildError, match='"z"'):

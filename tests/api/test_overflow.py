@@ -5,12 +5,14 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import onnx
 import pytest
 
 import glassrt
 from glassrt.compiler.templates.contraction_tactics import ContractionTactic
 from glassrt.support.errors import notices_to
 from tests.engines import FOLDER, TALL, ramp
+from tests.support.command_line import glassrt_command
 from tests.support.models import TOLERANCE, assert_matches, model, normal, oracle
 
 pytestmark = pytest.mark.filterwarnings("error::glassrt.GlassWarning")
@@ -219,7 +221,7 @@ def test_with_no_compiler_an_overflow_is_an_error(mock_gpu, monkeypatch):
         engine.run({"x": LARGE})
 
 
-def test_an_engine_from_before_the_checks_is_rebuilt_with_them(any_gpu):
+def test_an_engine_from_before_the_checks_is_rebuilt_with_them(any_gpu, untimed):
     with pytest.warns(glassrt.GlassWarning, match="rebuil"):
         engine = glassrt.load(FOLDER / "format-1-plan-2.engine")
     notices = run_and_match(engine, TALL, {"x": ramp(1, 16, 96, 32) * 1e6})
@@ -236,3 +238,14 @@ def test_equal_layers_share_a_kernel_and_proofs_spare_checks():
     assert len({step.variants[0].kernel for step in plan.steps[2:6]}) == 1
     watched = {fault.narrowing.node for fault in plan.faults}
     assert watched == {f"m{n + 1}" for n in range(6)}
+
+
+def test_a_model_that_the_command_line_builds_for_its_inputs_is_widened(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    onnx.save(graph(NORMED), "m.onnx")
+    np.savez("x.npz", x=LARGE)
+    run = ["run", "m.onnx", "--precision", "fp16", "--target", "cpu", "-i", "x.npz", "-o", "y.npz"]
+    done = glassrt_command(*run)
+    assert 'node "h": a result is too large for FP16' in done.err
+    assert_matches(dict(np.load("y.npz")), oracle(graph(NORMED))({"x": LARGE}), TOLERANCE["fp16"])
+    assert glassrt_command(*run, "--no-promote", "--json").json["outputs"][0]["not_finite"]

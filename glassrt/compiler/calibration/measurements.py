@@ -13,22 +13,22 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import msgspec
 import numpy as np
 
 from glassrt.compiler.calibration import simulation
 from glassrt.compiler.calibration.histogram import Histogram
 from glassrt.compiler.calibration.samples import Feed
+from glassrt.compiler.evaluator import PreparedSchedule
 from glassrt.compiler.frontend.model_file import graph_of
 from glassrt.compiler.frontend.nodes import node_name
 from glassrt.compiler.passes.quantize import why_not_quantized
-from glassrt.container.field_types import check_fields
 from glassrt.ir import Node
 from glassrt.plan.source import SourceModel
 from glassrt.support import dtypes
 from glassrt.support.errors import BuildError
 from glassrt.support.files import write_bytes
 from glassrt.support.text_files import as_text
-from glassrt.targets.cpu import CpuProgram
 
 _FORMAT = "GlassRT calibration 1"
 _LARGEST_FILE = 64 << 20
@@ -56,7 +56,7 @@ class Measurements:
     samples: str | None = None
 
 
-def measure(reference: CpuProgram, feeds: Sequence[Feed], method: str | None) -> Measurements:
+def measure(reference: PreparedSchedule, feeds: Sequence[Feed], method: str | None) -> Measurements:
     """With no method, only the peaks."""
     peaks: dict[str, float] = defaultdict(float)
     histograms: dict[str, Histogram] = defaultdict(Histogram)
@@ -127,8 +127,7 @@ def read_file(path: Path, source: SourceModel, renamed: Mapping[str, str] = {}) 
             if fields.pop("format") != _FORMAT:
                 raise ValueError("it has another format")
             checksum = fields.pop("checksum", None)
-            found = Measurements(**fields)
-            check_fields(found)
+            found = msgspec.convert(fields, Measurements)
             if checksum not in (None, _checksum(found)):
                 raise ValueError('its checksum differs. If you edited it, delete "checksum" too')
         numbers = (*found.peaks.values(), *found.reaches.values())
