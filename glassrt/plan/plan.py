@@ -49,12 +49,22 @@ class Buffer:
 
 
 @dataclass(frozen=True)
+class Im2col:
+    """How TMA walks an image, by its spatial axes: the windows' corners, and their strides."""
+
+    lower: tuple[int, ...]  # the first corner
+    upper: tuple[int, ...]  # the last that a corner may be, counted from the last pixel
+    strides: tuple[int, ...]
+
+
+@dataclass(frozen=True)
 class TmaTile:
     """What TMA copies through a tensor map, and how that lies in shared memory."""
 
     itemsize: int
     swizzle: int  # a CUtensorMapSwizzle: 0 for none, and 1, 2 or 3 for 32, 64 or 128 bytes
     box: tuple[int, ...]  # in elements, the innermost axis last
+    im2col: Im2col | None = None  # the box is then pixels by channels
 
 
 @dataclass
@@ -266,8 +276,12 @@ class KernelStep(BaseStep):
     def host_calls(self) -> list[HostCall]:
         return [x for variant in self.variants for x in variant.launches if isinstance(x, HostCall)]
 
-    def variant_for(self, sizes: Mapping[str, int]) -> Variant:
-        return next(v for v in self.variants if all(sym.evaluate(g, sizes) >= 0 for g in v.guard))
+    def variant_for(self, sizes: Mapping[str, int], streaming: bool = False) -> Variant:
+        """For `streaming`, one that can run in slabs goes first."""
+        variants = (
+            sorted(self.variants, key=lambda v: not v.slicing) if streaming else self.variants
+        )
+        return next(v for v in variants if all(sym.evaluate(g, sizes) >= 0 for g in v.guard))
 
 
 @dataclass(kw_only=True)

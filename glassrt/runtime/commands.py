@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
@@ -154,8 +154,12 @@ def commands_for(
     functions: Sequence[Any],
     status: int,
     host_code: Mapping[tuple[str, str], HostCode],
+    streamed: Container[str] = (),
 ) -> list[Command]:
-    """`host_code` is by a step's name and its call's code. A step's commands have its name."""
+    """`host_code` is by a step's name and its call's code. A step's commands have its name.
+
+    `streamed` names the steps that will run in slabs.
+    """
 
     def convert(steps: list[Step]) -> list[Command]:
         commands: list[Command] = []
@@ -177,7 +181,7 @@ def commands_for(
     def launches_of(step: KernelStep) -> list[Command]:
         if step.plugin and not any(region_of(number).nbytes for number in step.writes):
             return []
-        launches = step.variant_for(sizes).launches
+        launches = step.variant_for(sizes, step.name in streamed).launches
         made = (call(step, x) if isinstance(x, HostCall) else launch(step, x) for x in launches)
         return [c for c in made if isinstance(c, CallHost) or min(c.grid) > 0]
 

@@ -207,7 +207,13 @@ class PlanExecutor:
         sizes = sym.FrozenValues(sizes)
         region_of = self.regions(sizes, addresses, layout)
         commands = commands_for(
-            self.plan, sizes, region_of, self.loaded.functions, self.state, self.loaded.host_code
+            self.plan,
+            sizes,
+            region_of,
+            self.loaded.functions,
+            self.state,
+            self.loaded.host_code,
+            layout.placement.streamed if layout else (),
         )
         commands = layout.in_slabs(commands) if layout else commands
         # A fault that nobody asked about must not stay set. A step with no work has no command.

@@ -6,6 +6,7 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from glassrt.compiler.autotune import nvrtc
 from glassrt.compiler.autotune.cache import Cache, default_folder, key_of
 from glassrt.compiler.autotune.compiler import KernelCompiler
 from glassrt.compiler.autotune.progress import Progress
@@ -41,13 +42,23 @@ def describe_gpu(target: Target, memory_limit: int | None = None) -> tuple[Hardw
     if target.name == "emulator":
         return EMULATED_HARDWARE, None
     if target.name != "cuda":
-        return Hardware.typical(target.architecture), None
+        return _with_hopper_kernels(Hardware.typical(target.architecture)), None
     from glassrt.runtime.cuda.driver import gpu_properties
 
     gpu = gpu_properties(target.device)
     hardware = Hardware(gpu.architecture, gpu.multiprocessors, gpu.shared_bytes)
     room = min(gpu.memory_bytes, memory_limit or gpu.memory_bytes) // 2
-    return hardware, Card(target.device, f"{gpu.name}, driver {gpu.driver}", room)
+    return _with_hopper_kernels(hardware, gpu.driver), Card(
+        target.device, f"{gpu.name}, driver {gpu.driver}", room
+    )
+
+
+def _with_hopper_kernels(hardware: Hardware, driver: int | None = None) -> Hardware:
+    if hardware.architecture != 90:
+        return hardware
+    if obstacle := nvrtc.obstacle(driver):
+        notice(f"large matmuls, convolutions and attentions get slower kernels, as {obstacle}")
+    return dataclasses.replace(hardware, hopper_kernels=not obstacle)
 
 
 class Autotuner:
@@ -140,7 +151,10 @@ class Autotuner:
         if not (self.card and self.level and choice.timed) or len(choice.tactics) == 1:
             return None
         heavy = choice.step.template.group.kind is Kind.ANCHOR
-        candidates = choice.candidates(CANDIDATES[self.level] // (1 if heavy else 2))
+        count = CANDIDATES[self.level] // (1 if heavy else 2)
+        if choice.tactics[0].portable:  # outsiders come on top of the template's own
+            count += sum(not tactic.portable for tactic in choice.tactics[:count])
+        candidates = choice.candidates(count)
         workload, slab = TacticWorkload(choice, candidates), min(_SLAB_BYTES, self.card.room // 2)
         if workload.nbytes > 2 * slab and all(candidate.tiles for candidate in candidates):
             workload = TacticWorkload(choice, candidates, slab / workload.nbytes)

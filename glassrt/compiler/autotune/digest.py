@@ -54,9 +54,15 @@ def digest_kernel(dtype: DType) -> Kernel:
 
 
 def majority(
-    digests: Sequence[Digest], types: Sequence[DType], in_8_bits: bool = False
+    digests: Sequence[Digest],
+    types: Sequence[DType],
+    in_8_bits: bool = False,
+    voters: Sequence[bool] = (),
 ) -> list[bool]:
-    """Which candidates side with the largest group that agrees; the earliest wins a tie."""
+    """Which candidates side with the largest group that agrees; the earliest wins a tie.
+
+    If any are `voters`, the group is found among those alone.
+    """
     agree = np.ones((len(digests), len(digests)), bool)
     for output, dtype in enumerate(types):
         signed, squares, strange = (
@@ -68,4 +74,5 @@ def majority(
         room = (_8_BIT_TOLERANCE if in_8_bits else tolerance) * np.sqrt(squares)[:, None]
         agree &= (np.abs(signed[:, None] - signed) <= room + 1e-6).all(-1)
         agree &= (strange[:, None] == strange).all(-1)
-    return agree[agree.sum(1).argmax()].tolist()
+    votes = np.array(voters if any(voters) else [True] * len(digests))
+    return agree[np.where(votes, agree[:, votes].sum(1), -1).argmax()].tolist()

@@ -90,6 +90,16 @@ def version() -> str:
     return f"nvrtc {major}.{minor}"
 
 
+def obstacle(driver: int | None) -> str | None:
+    """Why its cubins cannot be made, or not be loaded by a driver of this CUDA version."""
+    try:
+        major = int(float(version().split()[1]))
+    except BuildError as error:
+        return str(error)
+    too_old = driver is not None and driver // 1000 < major
+    return f"the driver cannot load the code of NVRTC {major}" if too_old else None
+
+
 def compile_cuda(kernel: Kernel, architecture: int) -> dict[str, Any]:
     from cuda.bindings import nvrtc
 

@@ -89,7 +89,10 @@ class TacticWorkload(Workload):
         types = [self._tensors[n].dtype for n in self._outputs]
         quantizes = any(isinstance(node.op, Quantize) for node in self._group.nodes)
         found = [outcome.digests for outcome in outcomes if not outcome.finding]
-        agree = iter(majority(found, types, self._multiplies_bytes or quantizes) if found else [])
+        # Kernels from another source share their mistakes, so they do not outvote Triton's.
+        voters = [x.tactic.portable for x, y in zip(candidates, outcomes) if not y.finding]
+        in_8_bits = self._multiplies_bytes or quantizes
+        agree = iter(majority(found, types, in_8_bits, voters) if found else [])
         trials = []
         for candidate, outcome in zip(candidates, outcomes):
             time, failure = None, None

@@ -8,6 +8,7 @@ from typing import Any
 
 from glassrt import symbolic as sym
 from glassrt.compiler.fusion import Group
+from glassrt.compiler.fusion.precision import Precision
 from glassrt.ir import Value
 from glassrt.ir.graph import on_device
 from glassrt.ir.ops.assemble import Concat
@@ -87,10 +88,18 @@ def _widens(value: Value) -> bool:
     return from_half and value.dtype == dtypes.FLOAT32
 
 
-def matrix_read(
-    group: Group, read: Callable[[Any, Dim, Dim], object], rows: Dim, columns: Dim
+def operand_matrix(
+    group: Group,
+    precision: Precision,
+    read: Callable[[Any, Dim, Dim], object],
+    rows: Dim,
+    columns: Dim,
 ) -> Matrix | None:
-    """`read` takes a Reader, a row and a column."""
+    """An operand of the group's product, if TMA can load it as tensor cores take it.
+
+
+    `read` takes a Reader, a row and a column.
+    """
 
     def locate(row: Dim, column: Dim) -> tuple[Value, Index]:
         locator = _Locator(group)
@@ -98,9 +107,12 @@ def matrix_read(
         return locator.found
 
     try:
-        return matrix_at(locate, rows, columns)
+        matrix = matrix_at(locate, rows, columns)
     except _NotPlain:
         return None
+    dtype = precision.operand_type(group.root)
+    fits = matrix and precision.storage(matrix.value) == dtype and can_describe(matrix, dtype)
+    return matrix if fits else None
 
 
 def matrix_at(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from glassrt import symbolic as sym
 from glassrt.compiler.codegen.candidate import Candidate
 from glassrt.compiler.codegen.source import AFTER_WAIT, BEFORE_WAIT, BODY
 from glassrt.compiler.codegen.template import Tactic, Template
@@ -13,10 +12,7 @@ from glassrt.compiler.codegen.writer import STATE, Duty, State
 from glassrt.ir.ops.effects import DefineDim
 from glassrt.ir.ops.loops import WriteRow
 from glassrt.plan.plan import EARLY_STATUS, Argument, Kernel, TensorMap
-from glassrt.symbolic import Dim
 
-# Below 2**31 by enough that a tile which overhangs its tensor cannot wrap around.
-MAX_32BIT_EXTENT = (1 << 31) - (1 << 20)
 _IMPORTS = {
     "libdevice.": "from triton.language.extra import libdevice",
     "gdc_wait": "from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait",
@@ -76,9 +72,7 @@ def generate(
         template.name, source, parameters, tactic.warps, tactic.stages, dependent_launch
     )
     candidate.launch(kernel, (writer.grid,), arguments)
-    guard = [sym.lower_bound(dim) for dim in writer.guard]  # the host cannot see device dims
-    guard += [] if wide else _fits_32_bits(writer)
-    candidate.guard = [dim for dim in dict.fromkeys(guard) if not sym.provably_le(0, dim)]
+    candidate.guard = writer.guard_dims()
     return candidate
 
 
@@ -93,9 +87,3 @@ def _write_duty(writer: TritonWriter) -> None:
     writer.line(f"relays = {first} & (early != 0)")
     writer.line(f'tl.atomic_max({state}, early, mask=relays, sem="relaxed")')
     writer.line(f"tl.store({state} + {EARLY_STATUS}, 0, mask=relays)")
-
-
-def _fits_32_bits(writer: TritonWriter) -> list[Dim]:
-    narrow = [dim for dim, is_wide in writer.host_dims if not is_wide]
-    extents = {*writer.extents, *narrow, *(-dim for dim in narrow)}
-    return sorted((MAX_32BIT_EXTENT - sym.upper_bound(dim) for dim in extents), key=str)

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar, Protocol
 
 from glassrt import symbolic as sym
+from glassrt.compiler.codegen.candidate import Candidate
 from glassrt.compiler.codegen.hardware import Hardware
 from glassrt.compiler.codegen.triton.writer import TritonWriter
+from glassrt.compiler.codegen.writer import State
 from glassrt.compiler.fusion import Group
 from glassrt.compiler.fusion.precision import Precision
 from glassrt.symbolic import Dim
@@ -20,6 +22,8 @@ Sizes = Mapping[str, int]
 class Tactic:
     """A template's free choices."""
 
+    # Whether it is a Triton template's, which can be streamed and which others are held against.
+    portable: ClassVar[bool] = True
     warps: int = 4
     stages: int = 1
 
@@ -53,6 +57,20 @@ class Template:
     def work(self) -> Dim:
         """Grows with the kernel's running time. Guards choose between variants by it."""
         return sym.upper_bound(sym.product(self.group.shape))
+
+
+class CandidateSource(Protocol):
+    """Offers other ways to run a template's group, which compete with the template's kernels."""
+
+    tactic_type: ClassVar[type[Tactic]]
+
+    def tactics(self, sizes: Sizes) -> list[Any]:
+        """The most promising first, and none if it cannot serve the group or would not pay."""
+
+    def leads(self, sizes: Sizes) -> bool:
+        """Whether its first tactic is the better guess where nothing is timed."""
+
+    def candidate(self, tactic: Any, state: State) -> Candidate: ...
 
 
 def size_at(dim: Dim, sizes: Sizes) -> int:

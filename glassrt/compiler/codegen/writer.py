@@ -11,7 +11,9 @@ from dataclasses import dataclass, field, replace
 from functools import partial, reduce
 from typing import Protocol
 
+from glassrt import symbolic as sym
 from glassrt.compiler.codegen.source import Code, SourceWriter
+from glassrt.compiler.codegen.triton.types import memory_type
 from glassrt.compiler.fusion import Group
 from glassrt.compiler.fusion.narrowing import narrowings_of
 from glassrt.compiler.fusion.placement import Placement
@@ -27,6 +29,9 @@ from glassrt.support import dtypes
 from glassrt.support.dtypes import DType
 from glassrt.symbolic import Dim, Source, Symbol
 from glassrt.symbolic.indexing import Index, Within
+
+# Below 2**31 by enough that a tile which overhangs its tensor cannot wrap around.
+MAX_32BIT_EXTENT = (1 << 31) - (1 << 20)
 
 
 class Duty(enum.Enum):
@@ -191,6 +196,20 @@ class KernelWriter(SourceWriter, ABC):
         if here is None:
             return element
         return self.call("where", element.dtype, here, element, self.literal(fill, element.dtype))
+
+    def pointer_type(self, target: Value | Scratch) -> str:
+        """As a plan spells a kernel's parameters."""
+        dtype = target.dtype if isinstance(target, Scratch) else self.precision.storage(target)
+        return f"*{memory_type(dtype)}"
+
+    def guard_dims(self) -> list[Dim]:
+        """Once the kernel is written: what must be at least 0 for it to be right."""
+        guard = [sym.lower_bound(dim) for dim in self.guard]  # the host cannot see device dims
+        if not self.wide:
+            narrow = [dim for dim, is_wide in self.host_dims if not is_wide]
+            extents = {*self.extents, *narrow, *(-dim for dim in narrow)}
+            guard += sorted((MAX_32BIT_EXTENT - sym.upper_bound(dim) for dim in extents), key=str)
+        return [dim for dim in dict.fromkeys(guard) if not sym.provably_le(0, dim)]
 
     # The Reader protocol
 

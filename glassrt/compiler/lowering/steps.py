@@ -6,18 +6,20 @@ import dataclasses
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from glassrt import symbolic as sym
 from glassrt.compiler.codegen.candidate import Candidate
 from glassrt.compiler.codegen.hardware import Hardware
 from glassrt.compiler.codegen.plugins.candidates import PluginCandidate
-from glassrt.compiler.codegen.template import Template
+from glassrt.compiler.codegen.template import CandidateSource, Template
 from glassrt.compiler.codegen.writer import Duty, FaultStatus, Scratch
 from glassrt.compiler.frontend.plugin_call import PluginCall, PluginInstance
 from glassrt.compiler.fusion import Group, Schedule
 from glassrt.compiler.fusion.work import work_of
 from glassrt.compiler.templates import template_for
+from glassrt.compiler.templates.sources import sources_for
 from glassrt.ir import Node, Value
 from glassrt.ir.apply import Constant
 from glassrt.ir.ops.control import If, While
@@ -51,6 +53,10 @@ class OpenStep:
 
     step: KernelStep
     template: Template
+
+    @cached_property
+    def sources(self) -> list[CandidateSource]:
+        return sources_for(self.template)
 
 
 class PlanBuilder:

@@ -14,6 +14,7 @@ from glassrt.compiler.codegen.generate import generate
 from glassrt.compiler.codegen.template import Tactic, size_at
 from glassrt.compiler.codegen.writer import FaultStatus
 from glassrt.compiler.lowering.steps import OpenStep, PlanBuilder
+from glassrt.compiler.templates.sources import with_tactics_of
 from glassrt.ir import Value
 from glassrt.plan.options import BuildOptions
 from glassrt.plan.plan import KernelLaunch, KernelStep, Plan, Trial, walk
@@ -78,8 +79,8 @@ def choose_variants(builder: PlanBuilder, choose: Choose, options: BuildOptions)
 
     fallbacks = {}
     for step, choices in entries.items():
-        last = choices[-1].winner
-        if last is not None and last.guard:
+        winners = [choice.winner for choice in choices if choice.winner]
+        if winners[-1].guard or not winners[-1].tactic.portable:
             fallbacks[step] = variants.fallback_for(step, choices[-1])
     choose(variants.take_new_choices())
 
@@ -125,7 +126,7 @@ class _Variants:
         return [self._choice(step, name, sizes) for name, sizes in points.items() if wanted[name]]
 
     def fallback_for(self, step: OpenStep, last: Choice) -> Choice:
-        """For whatever the guards of the tuned variants leave over."""
+        """A Triton kernel, for streaming and for whatever the tuned variants' guards leave over."""
         assert last.winner is not None
 
         guarded: set[Hashable] = set()
@@ -140,7 +141,9 @@ class _Variants:
 
         key = ("fallback", last)
         if key not in self._choices:
-            tactics = [last.winner.tactic, *last.tactics]
+            times = {t.tactic.removesuffix(WIDE_LABEL): t.microseconds for t in last.trials}
+            timed = sorted(last.tactics, key=lambda tactic: times.get(str(tactic)) or math.inf)
+            tactics = [tactic for tactic in (last.winner.tactic, *timed) if tactic.portable]
             self._add(
                 key, Choice(step, last.plan, last.point, last.sizes, tactics, make, timed=False)
             )
@@ -173,6 +176,9 @@ class _Variants:
 
     def _generate(self, step: OpenStep, tactic: Tactic, wide: bool) -> Candidate:
         template, options = step.template, self.options
+        if not tactic.portable:
+            source = next(x for x in step.sources if isinstance(tactic, x.tactic_type))
+            return source.candidate(tactic, self.builder)
         tensors = (x for x in template.group.reads + template.group.stores if x.array is None)
         large = any(sym.span(x.size)[1] >= _LARGE_TENSOR for x in tensors)
         sliced = template.can_be_sliced and (large or options.memory_limit is not None)
@@ -180,13 +186,17 @@ class _Variants:
 
     def _choice(self, step: OpenStep, point: str, sizes: Sizes) -> Choice:
         def make(tactic: Tactic) -> Candidate | None:
-            options = (self._generate(step, tactic, wide) for wide in (False, True))
+            widths = (False, True) if tactic.portable else (False,)
+            options = (self._generate(step, tactic, wide) for wide in widths)
             return next(
                 (c for c in options if all(sym.evaluate(g, sizes) >= 0 for g in c.guard)), None
             )
 
         tactics = step.template.tactics(sizes)
         sample = self._generate(step, step.template.sample_of(tactics), wide=False)
+        # The other sources have 32-bit indices, and cannot run in slabs.
+        if not self.options.force_64bit_indices and self.options.memory_limit is None:
+            tactics = with_tactics_of(step.sources, tactics, sizes)
         key = (point, *_extents(sample, step), *tactics)
         if key not in self._choices:
             requirements = self.builder.plan.signature.requirements

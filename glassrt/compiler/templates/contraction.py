@@ -11,7 +11,7 @@ from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 from glassrt import symbolic as sym
-from glassrt.compiler.codegen.descriptors import Matrix, can_describe, matrix_at, matrix_read
+from glassrt.compiler.codegen.descriptors import Matrix, can_describe, matrix_at, operand_matrix
 from glassrt.compiler.codegen.hardware import Hardware
 from glassrt.compiler.codegen.source import BEFORE_WAIT, Code
 from glassrt.compiler.codegen.template import Sizes, Template, power_of_two_above, size_at
@@ -111,9 +111,7 @@ class ContractionTemplate(Template):
         def access(reader: Any, row: Dim, k: Dim) -> Element:
             return read(reader, self.a, self.b, (0, row, segment.place(k)))
 
-        matrix = matrix_read(self.group, access, rows, segment.length)
-        fits = matrix and self.precision.storage(matrix.value) == self.dtype
-        return matrix if matrix and fits and can_describe(matrix, self.dtype) else None
+        return operand_matrix(self.group, self.precision, access, rows, segment.length)
 
     def result_matrix(
         self, value: Value, index: Callable[[Index, Dim], Index], columns: Dim

@@ -148,14 +148,20 @@ def _tensor_map(
     # Only the size of an element matters to a copy. The driver has the innermost axis first.
     kind = {1: "UINT8", 2: "UINT16", 4: "UINT32", 8: "UINT64"}[tile.itemsize]
     outer = strides[-2::-1] or (0,)  # one axis has no stride, but the driver wants an array
-    encoded = cu.cuTensorMapEncodeTiled(
+    steps = [1] * len(shape)
+    encode: Any = cu.cuTensorMapEncodeTiled
+    box: list[Any] = [[cu.cuuint32_t(size) for size in reversed(tile.box)]]
+    if im2col := tile.im2col:
+        encode, steps = cu.cuTensorMapEncodeIm2col, [1, *reversed(im2col.strides), 1]
+        box = [list(im2col.lower[::-1]), list(im2col.upper[::-1]), *reversed(tile.box)]
+    encoded = encode(
         getattr(cu.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{kind}"),
         len(shape),
         address,
         [cu.cuuint64_t(size) for size in reversed(shape)],
         [cu.cuuint64_t(stride * tile.itemsize) for stride in outer],
-        [cu.cuuint32_t(size) for size in reversed(tile.box)],
-        [cu.cuuint32_t(1) for _ in shape],
+        *box,
+        list(map(cu.cuuint32_t, steps)),
         cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
         cu.CUtensorMapSwizzle(tile.swizzle),
         cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,

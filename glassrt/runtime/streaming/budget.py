@@ -80,7 +80,7 @@ def place_within(
         ),
     ]
     steps = (step for step in plan.steps if isinstance(step, KernelStep) and not step.plugin)
-    if not budget.is_limit and not all(step.variants[0].slicing for step in steps):
+    if not budget.is_limit and not all(step.variants[-1].slicing for step in steps):
         lines.append("An engine that is built with a memory_limit can stream smaller tensors too.")
     raise OutOfMemoryError("\n".join(lines))
 

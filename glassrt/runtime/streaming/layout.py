@@ -66,7 +66,9 @@ class Layout:
 
         slabs, spans = windows.slabs, windows.slabs[at].windows
         regions = {number: on_gpu(at, number, span) for number, span in spans.items()}
-        work = SlabWork(_launch(step.variant_for(self.sizes), whole, slabs[at], regions))
+        work = SlabWork(
+            _launch(step.variant_for(self.sizes, streaming=True), whole, slabs[at], regions)
+        )
         for number, span in spans.items():
             if number not in step.writes:
                 work.fetch.append(Copy("fetch", regions[number], on_host(number, span)))

@@ -51,7 +51,9 @@ class Placer:
         outermost = set(map(id, plan.steps))
         for moment, step in enumerate(self._moments):
             may_leave: set[int] = set()
-            sliced = isinstance(step, KernelStep) and step.variant_for(sizes).slicing
+            sliced = (
+                isinstance(step, KernelStep) and step.variant_for(sizes, streaming=True).slicing
+            )
             if isinstance(step, KernelStep) and sliced and id(step) in outermost:
                 self._slices[moment] = StepSlices(plan, step, sizes)
                 may_leave = self._slices[moment].may_leave

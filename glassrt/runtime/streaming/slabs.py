@@ -70,7 +70,7 @@ class StepSlices:
     """What thin slices of a step touch. A slab is a run of them."""
 
     def __init__(self, plan: Plan, step: KernelStep, sizes: Mapping[str, int]) -> None:
-        slicing = step.variant_for(sizes).slicing
+        slicing = step.variant_for(sizes, streaming=True).slicing
         assert slicing is not None
         self._cuts = thin_slices(max(0, sym.evaluate(slicing.tiles, sizes)))
         self._reaches: dict[int, _Reach] = {}

@@ -10,8 +10,7 @@ from glassrt.compiler.codegen.descriptors import Descriptor, Matrix
 from glassrt.compiler.codegen.source import AFTER_WAIT, BEFORE_WAIT, Code
 from glassrt.compiler.codegen.tile_accesses import TileAccesses
 from glassrt.compiler.codegen.triton.renderer import TritonRenderer
-from glassrt.compiler.codegen.triton.types import memory_type
-from glassrt.compiler.codegen.writer import STATE, KernelWriter, Scratch, State
+from glassrt.compiler.codegen.writer import STATE, KernelWriter, State
 from glassrt.compiler.fusion import Group
 from glassrt.compiler.fusion.precision import Precision
 from glassrt.ir import Node, Value
@@ -155,10 +154,6 @@ class TritonWriter(KernelWriter):
             f"tl.load({self.pointer(STATE)} + {self.state.word_of(symbol)}).to({self.index_type})"
         )
         return self.assign("count", Code(text, 0, AFTER_WAIT))
-
-    def pointer_type(self, target: Value | Scratch) -> str:
-        dtype = target.dtype if isinstance(target, Scratch) else self.precision.storage(target)
-        return f"*{memory_type(dtype)}"
 
     def _count_tiles(self, tile: Dim, count: Dim) -> None:
         if self.tiles:

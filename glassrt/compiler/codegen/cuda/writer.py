@@ -1,0 +1,191 @@
+"""Writes scalar CUDA C++ for the holes of a hand-written kernel, with accesses in vectors."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from glassrt import symbolic as sym
+from glassrt.compiler.codegen.cuda.renderer import CudaRenderer
+from glassrt.compiler.codegen.source import Block, Code
+from glassrt.compiler.codegen.template import power_of_two_above
+from glassrt.compiler.codegen.writer import KernelWriter, State
+from glassrt.compiler.fusion import Group
+from glassrt.compiler.fusion.precision import Precision
+from glassrt.ir import Node, Value
+from glassrt.ir.reader import Element
+from glassrt.plan.precisions import Narrowing
+from glassrt.support import dtypes
+from glassrt.symbolic import Dim
+from glassrt.symbolic.expr import terms_of
+from glassrt.symbolic.indexing import Index, Within, ravel
+
+_WIDEST_VECTOR = 16  # elements
+_OVERHANG = 1024  # more than any tile reaches past its tensor
+
+
+@dataclass(frozen=True)
+class _Window:
+    """An aligned run of elements, of which each trip of a vector's loop touches one."""
+
+    first: Dim
+    size: int
+    slot: Dim = field(compare=False)  # in terms of the trip
+    slots: frozenset[int] = field(compare=False)
+
+
+class CudaWriter(KernelWriter):
+    renderer = CudaRenderer()
+
+    def __init__(self, group: Group, precision: Precision, state: State) -> None:
+        super().__init__(group, precision, state, wide=False)
+        self.holes: dict[str, list[str]] = {}
+        self._hole_depth = 0
+        self._after_hole: list[str] = []
+        self.trip: Dim = 0  # of the vector's loop
+        self._width = 1
+        # For each window and its mask: the array that gathers it, and the slots that are filled.
+        self._stores: dict[tuple[Value, _Window, str], tuple[str, set[int]]] = {}
+
+    @contextmanager
+    def hole(self, name: str) -> Iterator[None]:
+        """What is written meanwhile takes the place of `$name` in the kernel."""
+        self.blocks.append(Block())
+        self._hole_depth, self._after_hole = self.depth, []
+        yield
+        self.holes[name] = self.blocks.pop().lines + self._after_hole
+
+    def variable(self, name: str, extent: Dim) -> Dim:
+        """One that the hand-written code has in scope at this hole."""
+        self.extents.add(extent + _OVERHANG)
+        return self.declare(name, Code(name, 0, self.depth), extent)
+
+    @contextmanager
+    def unrolled(self, name: str, count: int) -> Iterator[Dim]:
+        with self.block(f"UNROLL for (int {name} = 0; {name} < {count}; {name}++)"):
+            yield self.declare(name, Code(name, 0, self.depth), count)
+
+    def inside(self, name: str, position: Dim, extent: Dim) -> Dim:
+        """Names a position that may lie before 0 or past its extent."""
+        self.extents.add(extent + _OVERHANG)
+        code = self.format(position)._replace(depth=self.depth)
+        sure = sym.provably_le(0, position) and sym.provably_le(position + 1, extent)
+        test = Code(f"u32({name}) < u32({self.format(extent).text})", 0, self.depth)
+        return self.declare(name, code, extent, None if sure else test)
+
+    @contextmanager
+    def vector(self, name: str, number: Dim, width: int, extent: Dim) -> Iterator[Dim]:
+        """Loops over the positions of vector `number`, with `e` counting them."""
+        count = sym.exact_quotient(extent, width)
+        first = None if count is None else self.inside(f"{name}_vector", number, count) * width
+        with self.unrolled("e", width) as self.trip:
+            self._width = width
+            if first is None:
+                yield self.inside(name, number * width + self.trip, extent)
+            else:
+                yield first + self.trip
+        self.trip, self._width = 0, 1
+        for (value, window, inside), (array, slots) in self._stores.items():
+            address = self._address(value, window.first)
+            if len(slots) == window.size:
+                self.line(f"store_vector({address}, {array}, {inside});")
+            else:
+                for slot in sorted(slots):
+                    self.line(f"store({address} + {slot}, {array}[{slot}], {inside});")
+        self._stores.clear()
+
+    def tests_for(self, condition: Within) -> list[Code]:
+        window = self._window(condition.position)
+        ends = condition.low, condition.high
+        if window and all(sym.modulo(end, window.size) == 0 for end in ends):
+            condition = Within(window.first, *ends)  # the same for the whole vector
+        return super().tests_for(condition)
+
+    def store(
+        self, value: Value, index: Index, element: Element, *lanes: Dim, when: Sequence[Within] = ()
+    ) -> None:
+        self.extents.add(value.size)
+        dtype, offset = self.precision.storage(value), ravel(index, value.shape)
+        tests = [test for condition in when for test in self.tests_for(condition)]
+        mask = self.all_of(self.bounds_of(offset, *lanes) + tests)
+        window = self._vector_access(value, offset, mask)
+        with self._watching(value, self._narrowings.stores, element, mask):
+            if window is None:
+                data = self.call("convert", dtype, element).code
+                self.line(f"store({self._address(value, offset)}, {data}, {_holds(mask)});")
+                return
+            # Halves wait as floats, so that two are rounded in one instruction.
+            held = dtypes.FLOAT32 if dtype in dtypes.HALVES else dtype
+            key = value, window, _holds(mask)
+            if key not in self._stores:
+                self._stores[key] = self.fresh("stored"), set()
+                declaration = f"{self._stores[key][0]}[{window.size}]"
+                self.line(f"{self.renderer.type_name(held)} {declaration};", self.depth - 1)
+            array, slots = self._stores[key]
+            slots |= window.slots
+            data = self.call("convert", held, element).code
+            self.line(f"{array}[{self.format(window.slot).text}] = {data};")
+
+    def report(self, failed: Element, index: Index, node: Node, message: str) -> None:
+        mask = self.all_of([Code(failed.code, 0, self.depth), *self._active_tests(*index)])
+        self.line(self._reporting(_holds(mask), self.state.fault_number(node, message)))
+
+    def _load(self, value: Value, index: Index) -> Element:
+        dtype, offset = self.precision.storage(value), ravel(index, value.shape)
+        mask = self.all_of(self._active_tests(offset))
+        if window := self._vector_access(value, offset, mask):
+            address = self._address(value, window.first)
+            load = f"load_vector<{window.size}>({address}, {_holds(mask)})"
+            vector = self.assign("vector", Code(load, 0, self.depth - 1)).text
+            code = Code(f"{vector}[{self.format(window.slot).text}]", 0, self.depth)
+        else:
+            depth = max(self._hole_depth, self.format(offset).depth, mask.depth if mask else 0)
+            code = Code(f"load({self._address(value, offset)}, {_holds(mask)})", 0, depth)
+        return Element(self.assign("v", code).text, dtype, zero_outside=True)
+
+    def _address(self, value: Value, offset: Dim) -> str:
+        return f"{self.pointer(value)} + ({self.format(offset).text})"
+
+    def _window(self, position: Dim) -> _Window | None:
+        """The one that holds the position throughout the vector's loop, if that is small."""
+        trips = sym.symbols_in(self.trip)
+        if trips.isdisjoint(sym.symbols_in(position)):
+            return None
+        places = [sym.substitute(position, dict.fromkeys(trips, e)) for e in range(self._width)]
+        steps = [place - places[0] for place in places]
+        if sym.symbols_in(*steps) or min(sym.fixed(steps)) < 0:
+            return None
+        size = power_of_two_above(max(sym.fixed(steps)) + 1)
+        skipped = terms_of(places[0]).get((), 0) % size
+        first, slots = places[0] - skipped, frozenset(skipped + n for n in sym.fixed(steps))
+        if not max(slots) < size <= _WIDEST_VECTOR or sym.modulo(first, size) != 0:
+            return None
+        ahead = self.format(first).depth < self.depth
+        return _Window(first, size, position - first, slots) if ahead else None
+
+    def _vector_access(self, value: Value, offset: Dim, mask: Code | None) -> _Window | None:
+        window = None if mask and mask.depth == self.depth else self._window(offset)
+        if window is None or sym.modulo(value.size, window.size) != 0:
+            return None
+        return window if window.size * self.precision.storage(value).itemsize >= 4 else None
+
+    @contextmanager
+    def _watching(
+        self, value: Value, among: Mapping[Value, Narrowing], element: Element, mask: Code | None
+    ) -> Iterator[None]:
+        if value in among and element.dtype == dtypes.FLOAT32:
+            largest = self.fresh("largest")
+            self.line(f"float {largest} = 0;", self._hole_depth)
+            self.line(f"if ({_holds(mask)}) keep_largest_finite({largest}, {element.code});")
+            number = self.state.overflow_number(value, among[value])
+            self._after_hole.append(self._reporting(f"{largest} >= FP16_OVERFLOW", number))
+        yield
+
+    def _reporting(self, condition: str, fault: int) -> str:
+        status, alarm = self._fault_pointers()
+        return f"if ({condition}) report({status}, {alarm}, {self._fault(fault)});"
+
+
+def _holds(mask: Code | None) -> str:
+    return "true" if mask is None else mask.text

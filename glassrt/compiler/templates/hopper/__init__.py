@@ -1,0 +1,1 @@
+"""Hand-scheduled kernels for sm_90, in CUDA C++. They compete with the Triton templates."""

@@ -1,0 +1,169 @@
+// Flash attention. One warp feeds queries, keys and values by TMA, and each warpgroup has 64 queries.
+// Warpgroups use the tensor cores in turn, and each runs its softmax under its own next product.
+
+constexpr int QUERIES = 64 * GROUPS, KEY_PANELS = (WIDTH + 63) / 64, VALUE_PANELS = (VALUE_WIDTH + 63) / 64;
+constexpr int PANEL_BYTES = KEYS * 128, QUERY_BYTES = QUERIES * 128 * KEY_PANELS;
+constexpr float LOG2_E = 1.4426950408889634f;
+using KeyRing = Ring<STAGES, PANEL_BYTES * (KEY_PANELS > VALUE_PANELS ? KEY_PANELS : VALUE_PANELS)>;
+
+extern "C" __global__ void __launch_bounds__(128 * GROUPS + 128, 1)
+$signature
+{
+  extern __shared__ __align__(1024) char shared[];
+  launch_dependents();
+  const u32 q_tile = __cvta_generic_to_shared(shared);
+  KeyRing ring = {q_tile + QUERY_BYTES};
+  const Barrier q_full = {ring.base + KeyRing::BYTES}, q_empty = {q_full.address + 8};
+  int2& visible_keys = *(int2*)(shared + QUERY_BYTES + KeyRing::BYTES + 16);  // first key, and steps
+  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
+  if (threadIdx.x == 0) ring.init(4 * GROUPS), q_full.init(1), q_empty.init(4 * GROUPS), publish_barriers();
+  if (threadIdx.x == 32) prefetch(q), prefetch(k), prefetch(v);
+  __syncthreads();
+
+  $sizes
+  const u32 query_tiles = (queries - 1) / QUERIES + 1, tiles = heads * query_tiles;
+  // Late queries tend to see the most keys, so they go first, and blocks take rounds in a zigzag.
+  auto tile_in = [&](u32 round) { return round * gridDim.x + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x); };
+  struct Place { int head, query_tile; };
+  auto place_of = [&](u32 tile) {
+    const u32 first = tile / (heads_together * query_tiles) * heads_together, count = min(u32(heads_together), heads - first);
+    const u32 rest = tile - first * query_tiles;
+    return Place{int(first + rest % count), int(query_tiles - 1 - rest / count)};
+  };
+  // The keys that a query sees. `plain` says that the mask adds nothing to their scores.
+  struct Span { int first, end; bool plain; };
+  auto span_of = [&](int head, int query) -> Span {
+    $span
+  };
+  wait_for_earlier_kernels();
+  $after_wait
+
+  if (warp >= 4 * GROUPS) {
+    give_up_registers<GROUPS == 3 ? 32 : 40>();
+    for (u32 round = 0; warp == 4 * GROUPS && tile_in(round) < tiles; round++) {
+      const auto [head, query_tile] = place_of(tile_in(round));
+      int first = keys, end = 0;
+      UNROLL for (int row = 0; row < QUERIES; row += 32) {
+        const Span span = span_of(head, min(query_tile * QUERIES + row + lane, queries - 1));
+        first = min(first, span.first), end = max(end, span.end);
+      }
+      first = __reduce_min_sync(~0u, first) / 8 * 8, end = __reduce_max_sync(~0u, end);
+      const int steps = max(1, (end - first + KEYS - 1) / KEYS);
+      if (lane == 0) {
+        $slabs
+        q_empty.wait(round % 2 ^ 1);
+        visible_keys = {first, steps};
+        q_full.arrive_expecting(QUERY_BYTES);
+        UNROLL for (int panel = 0; panel < KEY_PANELS; panel++)
+          load_tile(q_tile + panel * QUERIES * 128, q, q_full, 64 * panel, query_tile * QUERIES, q_slab);
+        for (int key = first; key < first + steps * KEYS; key += KEYS) {
+          ring.begin_filling(KEY_PANELS * PANEL_BYTES);
+          UNROLL for (int panel = 0; panel < KEY_PANELS; panel++)
+            load_tile(ring.data() + panel * PANEL_BYTES, k, ring.full(), 64 * panel, key, k_slab);
+          ring.advance(), ring.begin_filling(VALUE_PANELS * PANEL_BYTES);
+          UNROLL for (int panel = 0; panel < VALUE_PANELS; panel++)
+            load_tile(ring.data() + panel * PANEL_BYTES, v, ring.full(), 64 * panel, key, v_slab);
+          ring.advance();
+        }
+      }
+      __syncwarp();
+    }
+  } else {
+    take_registers<GROUPS == 3 ? 160 : 232>();
+    const int group = warp / 4, thread_row = 16 * warp + lane / 4, quad = lane % 4;
+    auto release = [&](Barrier empty) { if (lane == 0) empty.arrive(); };
+    if (group == GROUPS - 1) pass_tensor_cores_to(0);
+    for (u32 round = 0; tile_in(round) < tiles; round++) {
+      const auto [head, query_tile] = place_of(tile_in(round));
+      // A thread has two rows, 8 apart. Element 4 * j + 2 * r + e is column 8 * j + 2 * quad + e of row r.
+      Span spans[2];
+      UNROLL for (int r = 0; r < 2; r++) spans[r] = span_of(head, min(query_tile * QUERIES + thread_row + 8 * r, queries - 1));
+      const bool plain = spans[0].plain && spans[1].plain;
+      const float factor = plain ? SCALE * LOG2_E : LOG2_E;
+      float scores[KEYS / 2], total[VALUE_WIDTH / 2] = {}, peak[2] = {-INFINITY, -INFINITY}, mass[2] = {}, decay[2];
+      u32 weights[KEYS / 4];
+
+      auto multiply_keys = [&] {
+        mma_fence();
+        UNROLL for (int i = 0; i < (WIDTH + 15) / 16; i++)
+          mma_scores(scores, matrix_at(q_tile + (i / 4 * QUERIES + 64 * group) * 128) + i % 4 * 2,
+                     matrix_at(ring.data() + i / 4 * PANEL_BYTES) + i % 4 * 2, i > 0);
+        mma_commit();
+      };
+      auto multiply_values = [&](const KeyRing& values) {
+        mma_fence();
+        UNROLL for (int i = 0; i < KEYS / 16; i++)
+          mma_values(total, weights + 4 * i, matrix_at(values.data() + i * 16 * 128, PANEL_BYTES), true);
+        mma_commit();
+      };
+      auto softmax = [&](int first_key) {
+        pin(scores);
+        if (!plain) {
+          $masks
+        }
+        if (first_key < max(spans[0].first, spans[1].first) || first_key + KEYS > min(spans[0].end, spans[1].end)) {
+          UNROLL for (int r = 0; r < 2; r++) {
+            const u32 offset = first_key + 2 * quad - spans[r].first, length = max(0, spans[r].end - spans[r].first);
+            UNROLL for (int i = 0; i < KEYS / 4; i++)
+              if (offset + i / 2 * 8 + i % 2 >= length) scores[i / 2 * 4 + 2 * r + i % 2] = -INFINITY;
+          }
+        }
+        float shift[2];
+        UNROLL for (int r = 0; r < 2; r++) {
+          float top = peak[r];
+          UNROLL for (int i = 0; i < KEYS / 4; i++) top = fmaxf(top, scores[i / 2 * 4 + 2 * r + i % 2]);
+          top = fmaxf(top, __shfl_xor_sync(~0u, top, 1)), top = fmaxf(top, __shfl_xor_sync(~0u, top, 2));
+          shift[r] = top == -INFINITY ? 0 : top;
+          decay[r] = quick_exp2((peak[r] - shift[r]) * factor), peak[r] = top;
+        }
+        // A large peak, such as a mask's, would lose its digits in the multiply-add below.
+        if (fmaxf(fabsf(shift[0]), fabsf(shift[1])) * factor > 1024) {
+          UNROLL for (int i = 0; i < KEYS / 2; i++) scores[i] -= shift[i / 2 % 2];
+          shift[0] = shift[1] = 0;
+        }
+        UNROLL for (int r = 0; r < 2; r++) {
+          mass[r] *= decay[r];
+          UNROLL for (int i = 0; i < KEYS / 4; i++) {
+            float& score = scores[i / 2 * 4 + 2 * r + i % 2];
+            score = quick_exp2(fmaf(score, factor, -shift[r] * factor)), mass[r] += score;
+          }
+        }
+      };
+      auto round_weights = [&] {
+        UNROLL for (int i = 0; i < KEYS / 4; i++) weights[i] = Operand::pack(scores[2 * i], scores[2 * i + 1]);
+      };
+
+      q_full.wait(round % 2);
+      const int first = __shfl_sync(~0u, visible_keys.x, 0), steps = __shfl_sync(~0u, visible_keys.y, 0);
+      ring.wait_until_full(), multiply_keys(), mma_wait<0>(), release(ring.empty());
+      if (steps == 1) release(q_empty);
+      softmax(first), round_weights();
+      for (int step = 1; step < steps; step++) {
+        ring.advance();
+        const KeyRing values = ring;
+        ring.advance(), values.wait_until_full(), ring.wait_until_full();
+        wait_for_tensor_cores(group), multiply_keys(), multiply_values(values), pass_tensor_cores_to((group + 1) % GROUPS);
+        mma_wait<1>(), release(ring.empty());
+        if (step == steps - 1) release(q_empty);
+        softmax(first + step * KEYS);
+        mma_wait<0>(), pin(total), release(values.empty());
+        UNROLL for (int i = 0; i < VALUE_WIDTH / 2; i++) total[i] *= decay[i / 2 % 2];
+        round_weights();
+      }
+      ring.advance(), ring.wait_until_full(), multiply_values(ring);
+      mma_wait<0>(), pin(total), release(ring.empty()), ring.advance();
+
+      float result[(VALUE_WIDTH + 31) / 32 * 16] = {};
+      UNROLL for (int r = 0; r < 2; r++) {
+        mass[r] = sum_over_quad(mass[r]);
+        const float inverse = 1 / mass[r];
+        UNROLL for (int i = 0; i < VALUE_WIDTH / 4; i++) {
+          const int at = i / 2 * 4 + 2 * r + i % 2;
+          result[at] = ZERO_MASKED_ROWS && !(mass[r] > 0) ? 0 : total[at] * inverse;
+        }
+      }
+      gather_vectors(result, quad);
+      $epilogue
+    }
+  }
+}

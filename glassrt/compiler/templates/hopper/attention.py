@@ -1,0 +1,230 @@
+"""Hopper's flash attention. The kernel is attention.cu."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import ClassVar
+
+from glassrt import symbolic as sym
+from glassrt.compiler.codegen import tensor_maps
+from glassrt.compiler.codegen.candidate import Candidate
+from glassrt.compiler.codegen.cuda.module import CudaModule, source_file
+from glassrt.compiler.codegen.cuda.writer import CudaWriter
+from glassrt.compiler.codegen.descriptors import Matrix, operand_matrix
+from glassrt.compiler.codegen.template import Sizes, Tactic, ceil_div, size_at
+from glassrt.compiler.codegen.tensor_maps import ROW_BYTES
+from glassrt.compiler.codegen.writer import State
+from glassrt.compiler.templates.attention import AttentionTemplate
+from glassrt.compiler.templates.hopper import instructions
+from glassrt.compiler.templates.hopper.epilogue import CHUNK, Accumulator, Epilogue
+from glassrt.ir import Value
+from glassrt.ir.graph import on_device
+from glassrt.ir.reader import Element
+from glassrt.support import dtypes
+from glassrt.symbolic import Dim, Source
+from glassrt.symbolic.indexing import unravel
+
+# Registers for scores, weights and sums, by the number of warpgroups.
+_MOST_REGISTERS = {2: 196, 3: 128}
+_MOST_STAGES = 8
+_MOST_TACTICS = 5
+_BARRIER_BYTES = 16  # for each stage
+_OTHER_BYTES = 32  # the queries' barriers, and their range of keys
+_LEAST_SCORES = 1 << 19
+_MANY_SCORES = 1 << 23
+_CACHED_BYTES = 32 << 20  # of keys and values, for the heads that run together
+
+
+@dataclass(frozen=True)
+class HopperAttentionTactic(Tactic):
+    portable = False
+    groups: int  # warpgroups, with 64 queries each
+    keys: int
+    persistent: bool = True
+
+    @property
+    def family(self) -> Hashable:
+        return type(self)
+
+    def __str__(self) -> str:
+        tile = f"Hopper tile {64 * self.groups}x{self.keys}, {self.stages} stages"
+        return f"{tile}, persistent" if self.persistent else tile
+
+
+class HopperAttention:
+    """A source of candidates for the group of an attention's template."""
+
+    tactic_type: ClassVar[type[Tactic]] = HopperAttentionTactic
+
+    def __init__(self, template: AttentionTemplate) -> None:
+        self.template, self.group, self.op = template, template.group, template.op
+        self.node = node = template.group.root
+        q, k, v = node.inputs[:3]
+        self.dtype = template.precision.operand_type(node)
+        self.heads, self.queries, self.keys = sym.product(q.shape[:-2]), q.shape[-2], k.shape[-2]
+        self.width, self.value_width = sym.fixed((q.shape[-1], v.shape[-1]))
+        head = 0 if self.heads == 1 else sym.symbol("head", Source.INDEX, 0, self.heads - 1, 0)
+        self._batch = unravel(head, q.shape[:-2])
+
+    @cached_property
+    def applies(self) -> bool:
+        counted = any(on_device(*node.symbols) for node in self.group.nodes)
+        return self.dtype in dtypes.HALVES and not counted and all(self._matrices)
+
+    def tactics(self, sizes: Sizes) -> list[HopperAttentionTactic]:
+        heads, queries, keys = (size_at(n, sizes) for n in (self.heads, self.queries, self.keys))
+        if queries < 64 or heads * queries * keys < _LEAST_SCORES or not self.applies:
+            return []
+        multiprocessors = self.template.hardware.multiprocessors
+
+        def cost(tactic: HopperAttentionTactic) -> float:
+            rounds = heads * ceil_div(queries, 64 * tactic.groups) / multiprocessors
+            steps: float = ceil_div(keys, tactic.keys)
+            if self.op.has_spans:  # about half of the keys, and those around the diagonal
+                rounds, steps = max(1, rounds), (keys + 64 * tactic.groups) / 2 / tactic.keys + 0.5
+            else:
+                rounds = -(-rounds // 1)
+            # A third warpgroup hides more of the softmax.
+            step = (tactic.keys + 24) * tactic.groups * (0.92 if tactic.groups == 3 else 1)
+            return rounds * (steps + 1) * step
+
+        ranked = sorted(self.possible_tactics(), key=cost)
+        other_size = next((t for t in ranked if t.groups != ranked[0].groups), ranked[0])
+        chosen = [ranked[0], replace(ranked[0], persistent=False), other_size, *ranked[1:]]
+        return list(dict.fromkeys(chosen))[:_MOST_TACTICS]
+
+    def leads(self, sizes: Sizes) -> bool:
+        return size_at(self.heads * self.queries * self.keys, sizes) >= _MANY_SCORES
+
+    def possible_tactics(self) -> Iterator[HopperAttentionTactic]:
+        for groups, registers in _MOST_REGISTERS.items():
+            for keys in range(32, 257, 16):
+                tactic = HopperAttentionTactic(groups, keys, warps=4 * (groups + 1), stages=0)
+                room = self.template.hardware.shared_bytes - self._shared_bytes(tactic)
+                stages = min(_MOST_STAGES, room // self._stage_bytes(keys))
+                if 3 * keys // 4 + self.value_width // 2 <= registers and stages >= 4:
+                    yield replace(tactic, stages=stages)
+
+    def candidate(self, tactic: HopperAttentionTactic, state: State) -> Candidate:
+        kernel = CudaWriter(self.group, self.template.precision, state)
+        rows, itemsize, renderer = 64 * tactic.groups, self.dtype.itemsize, kernel.renderer
+        query_tiles = sym.ceildiv(self.queries, rows)
+
+        module = CudaModule(self.template.name, source_file(__package__, "attention.cu"))
+        module.definitions = [
+            source_file(__package__, "hopper.cuh"),
+            instructions.mma("mma_scores", tactic.keys, self.dtype),
+            instructions.mma("mma_values", self.value_width, self.dtype, from_registers=True),
+            instructions.tma_load("load_tile", 3),
+            f"using Operand = {renderer.type_name(self.dtype)};\n"
+            f"constexpr float SCALE = {self.op.scale!r};",
+        ]
+        module.constants = {
+            "GROUPS": tactic.groups,
+            "KEYS": tactic.keys,
+            "WIDTH": self.width,
+            "VALUE_WIDTH": self.value_width,
+            "STAGES": tactic.stages,
+            "ZERO_MASKED_ROWS": self.op.zero_masked_rows,
+        }
+        module.sizes = {"heads": self.heads, "queries": self.queries, "keys": self.keys}
+        module.sizes["heads_together"] = self._heads_together()
+
+        def at_head() -> Dim:
+            return 0 if self.heads == 1 else kernel.variable("head", self.heads)
+
+        def first_row() -> Dim:
+            query_tile = kernel.variable("query_tile", query_tiles)
+            return query_tile * rows + kernel.variable("thread_row", rows - 8)
+
+        with kernel.hole("slabs"):
+            at_head()
+            for name, matrix, box in zip("qkv", self._matrices, (rows, tactic.keys, tactic.keys)):
+                assert matrix is not None
+                module.maps[name] = tensor_maps.boxes_of_rows(matrix, itemsize, box)
+                slab = kernel.format(tensor_maps.slab_of(matrix, itemsize)).text
+                kernel.line(f"const int {name}_slab = {slab};")
+                kernel.guard += matrix.limits
+                kernel.extents.add(matrix.value.size)
+        with kernel.hole("span"):
+            at_head()
+            self._write_span(kernel)
+        with kernel.hole("masks"):
+            at_head()
+            self._write_masks(kernel, tactic, first_row())
+        with kernel.hole("epilogue"):
+            at_head()
+            tile = Accumulator(
+                "result",
+                dtypes.FLOAT32,
+                blocks=1,
+                columns=ceil_div(self.value_width, CHUNK) * CHUNK,
+                pairs_apart=False,
+                first_row=first_row(),
+                column_tile=0,
+                rows=self.queries,
+                width=self.value_width,
+                position=lambda row, column: (*self._batch, row, column),
+            )
+            Epilogue(kernel, tile).write(self.group.stores)
+
+        kernel.guard.append(self.keys - 1)
+        blocks = self.heads * query_tiles
+        kernel.extents.add(2 * blocks)
+        if tactic.persistent:
+            blocks = sym.minimum(blocks, self.template.hardware.multiprocessors)
+        return module.candidate(kernel, tactic, blocks, self._shared_bytes(tactic))
+
+    def _write_span(self, kernel: CudaWriter) -> None:
+        # A plain row's scale is applied after its peak is found, which has to keep the order.
+        scales_late = self.op.scale > 0 and not self.op.softcap
+        first, end, plain = "0", "keys", "false" if self.op.has_masks else "true"
+        if spans := self.op.masks(self.node.inputs).spans:
+            index = (*self._batch, kernel.variable("query", self.queries), 0)
+            first, end, plain = (kernel.read(x, index).code for x in spans.operands())
+            first, end = f"max({first}, 0)", f"min({end}, keys)"
+        kernel.line(f"return {{{first}, {end}, {plain if scales_late else 'false'}}};")
+
+    def _write_masks(
+        self, kernel: CudaWriter, tactic: HopperAttentionTactic, first_row: Dim
+    ) -> None:
+        # Steps start at multiples of 8, so a thread's two keys are an aligned pair.
+        kernel.line("const int first_pair = first_key / 2 + quad;")
+        first_pair = kernel.variable("first_pair", self.keys + tactic.keys)
+        with kernel.unrolled("j", tactic.keys // 8) as j, kernel.unrolled("r", 2) as r:
+            query = kernel.inside("query", first_row + 8 * r, self.queries)
+            with kernel.vector("key", first_pair + 4 * j, 2, self.keys) as key:
+                score = Element("scores[4 * j + 2 * r + e]", dtypes.FLOAT32)
+                scaled = self.op.scaled(kernel, score)
+                masked = self.op.masked(kernel, self.node, (*self._batch, query, key), scaled)
+                kernel.line(f"{score.code} = {masked.code};")
+
+    def _heads_together(self) -> Dim:
+        """With spans, heads take turns, so that the longest tiles of all of them go first."""
+        if not self.op.has_spans:
+            return 1
+        row_bytes = (self.width + self.value_width) * self.dtype.itemsize
+        fitting = sym.floordiv(_CACHED_BYTES // row_bytes, sym.maximum(self.keys, 1))
+        return sym.minimum(sym.maximum(fitting, 1) * self.template.sharing, self.heads)
+
+    @cached_property
+    def _matrices(self) -> list[Matrix | None]:
+        def matrix(x: Value) -> Matrix | None:
+            return operand_matrix(
+                self.group,
+                self.template.precision,
+                lambda reader, row, column: reader.read(x, (*self._batch, row, column)),
+                *x.shape[-2:],
+            )
+
+        return list(map(matrix, self.node.inputs[:3]))
+
+    def _stage_bytes(self, keys: int) -> int:
+        panels = ceil_div(max(self.width, self.value_width), 64)
+        return keys * ROW_BYTES * panels + _BARRIER_BYTES
+
+    def _shared_bytes(self, tactic: HopperAttentionTactic) -> int:
+        queries = 64 * tactic.groups * ROW_BYTES * ceil_div(self.width, 64)
+        return queries + tactic.stages * self._stage_bytes(tactic.keys) + _OTHER_BYTES

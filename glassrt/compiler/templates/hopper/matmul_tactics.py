@@ -1,0 +1,135 @@
+"""Tile shapes for Hopper's matmul and convolution, ranked by a cost model."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections import Counter
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
+
+from glassrt.compiler.codegen.hardware import Hardware
+from glassrt.compiler.codegen.template import Tactic, ceil_div
+from glassrt.compiler.codegen.tensor_maps import ROW_BYTES
+
+_MOST_STAGES = 8
+_BARRIER_BYTES = 16  # for each stage
+# Registers for sums, by the number of warpgroups that multiply. The rest are the epilogue's.
+_MOST_SUMS = {2: 160, 3: 96}
+_MOST_PROMOTED_SUMS = {2: 192, 3: 128}  # a step's own sums are dead by the epilogue
+
+
+@dataclass(frozen=True)
+class HopperMatmulTactic(Tactic):
+    portable = False
+    groups: int  # warpgroups that multiply
+    blocks: int  # of 64 rows, for each of them
+    n: int
+    pingpong: bool = False  # each warpgroup has a tile of its own
+    cluster: tuple[int, int] = (1, 1)  # tiles down and across that share their loads
+
+    @property
+    def m(self) -> int:
+        return 64 * self.blocks * (1 if self.pingpong else self.groups)
+
+    @property
+    def stage_bytes(self) -> int:
+        return (self.m + self.n) * ROW_BYTES + _BARRIER_BYTES
+
+    @property
+    def family(self) -> Hashable:
+        return type(self)
+
+    def holds_pairs_apart(self, distance: int) -> bool:
+        """Whether a tile's two halves lie apart in the weights, one for each side of its pairs."""
+        return distance > 0 and self.n % (2 * distance) != 0
+
+    def __str__(self) -> str:
+        parts = [f"Hopper tile {self.m}x{self.n}", f"{self.groups} warpgroups"]
+        if self.pingpong:
+            parts.append("ping-pong")
+        if self.cluster != (1, 1):
+            parts.append("cluster {}x{}".format(*self.cluster))
+        return ", ".join([*parts, f"{self.stages} stages"])
+
+
+@dataclass(frozen=True)
+class HopperProblem:
+    batch: int
+    m: int
+    n: int
+    steps: int  # of 128 bytes along k
+    promotes: bool  # each step's sums are added to others, in FP32
+    pair_distance: int
+    head_width: int
+    heavy_epilogue: bool
+
+    def allows(self, tactic: HopperMatmulTactic) -> bool:
+        apart = tactic.holds_pairs_apart(self.pair_distance)
+        if (apart or tactic.cluster[0] > 1) and tactic.n % 64:  # each half is whole blocks of 32
+            return False
+        one_block = self.n == 2 * self.pair_distance
+        if apart and not one_block and self.pair_distance % (tactic.n // 2):
+            return False
+        return not self.head_width or (tactic.n % self.head_width == 0 and not apart)
+
+
+def matmul_tactic(
+    hardware: Hardware,
+    groups: int,
+    blocks: int,
+    n: int,
+    pingpong: bool = False,
+    cluster: tuple[int, int] = (1, 1),
+) -> HopperMatmulTactic:
+    """With as many stages as fit."""
+    make = functools.partial(HopperMatmulTactic, groups, blocks, n, pingpong, cluster)
+    stages = min(_MOST_STAGES, hardware.shared_bytes // make().stage_bytes)
+    return make(warps=4 * (groups + 1), stages=stages)
+
+
+@functools.lru_cache(maxsize=1024)
+def ranked_tactics(problem: HopperProblem, hardware: Hardware) -> list[HopperMatmulTactic]:
+    """The cost model is rough, so tactics that resemble a better one are pushed back."""
+    tactics = filter(problem.allows, _tactics(problem, hardware))
+    seen: Counter[Hashable] = Counter()
+    spread = []
+    for cost, label, tactic in sorted((_cycles(t, problem, hardware), str(t), t) for t in tactics):
+        tile, schedule = (tactic.m, tactic.n), (tactic.pingpong, tactic.cluster != (1, 1))
+        spread.append((cost * 1.04 ** seen[tile] * 1.02 ** seen[schedule], label, tactic))
+        seen.update([tile, schedule])
+    return [tactic for _, _, tactic in sorted(spread)]
+
+
+def _tactics(problem: HopperProblem, hardware: Hardware) -> Iterator[HopperMatmulTactic]:
+    schedules = (2, False), (2, True), (3, False)
+    clusters = (1, 1), (2, 1), (1, 2)
+    for (groups, pingpong), blocks, n, cluster in itertools.product(
+        schedules, (1, 2), range(32, 257, 32), clusters
+    ):
+        fits = blocks * n // 2 <= _MOST_SUMS[groups]
+        if problem.promotes:  # alone on the tensor cores, a warpgroup would leave them idle
+            fits &= (blocks + 1) * n // 2 <= _MOST_PROMOTED_SUMS[groups] and not pingpong
+        if fits:
+            yield matmul_tactic(hardware, groups, blocks, n, pingpong, cluster)
+
+
+def _cycles(tactic: HopperMatmulTactic, problem: HopperProblem, hardware: Hardware) -> float:
+    m, n, (down, across) = tactic.m, tactic.n, tactic.cluster
+    tiles = problem.batch * ceil_div(problem.m, m * down) * ceil_div(problem.n, n * across)
+    rounds = ceil_div(tiles * down * across, hardware.multiprocessors)
+
+    # A narrow wgmma waits for shared memory, and a small tile for L2.
+    multiplying = m / 64 * max(2 * n, 64 + n)
+    loading = (m + n) * ROW_BYTES / 62
+    # Under the power limit, each byte that L2 sends slows the clock.
+    step = max(multiplying, loading) + (m / across + n / down) * 0.4
+    epilogue = m * n / (6 if problem.heavy_epilogue else 10)
+    products = problem.steps * step
+    if tactic.pingpong:
+        # With half the threads, but under the other warpgroup's products, save the last time.
+        total = products + (rounds - 1) * max(products, (products + 1.5 * epilogue) / 2)
+        total += 1.5 * epilogue
+    else:
+        total = rounds * (products + epilogue)
+    return 3500 + total + (800 if tactic.cluster != (1, 1) else 0)

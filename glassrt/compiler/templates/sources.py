@@ -1,0 +1,41 @@
+"""The sources of candidates besides a group's Triton template, and the order of their tactics."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+from glassrt.compiler.codegen.template import CandidateSource, Sizes, Tactic, Template
+from glassrt.compiler.templates.attention import AttentionTemplate
+from glassrt.compiler.templates.contraction import ContractionTemplate
+from glassrt.compiler.templates.hopper.attention import HopperAttention
+from glassrt.compiler.templates.hopper.matmul import HopperMatmul
+
+# Where a source is not expected to win, this many of its tactics are tried, this far apart.
+_OUTSIDERS, _OUTSIDER_SPACING = 3, 4
+
+
+def sources_for(template: Template) -> list[CandidateSource]:
+    if not template.hardware.hopper_kernels:
+        return []
+    if isinstance(template, ContractionTemplate):
+        return [HopperMatmul(template)]
+    return [HopperAttention(template)] if isinstance(template, AttentionTemplate) else []
+
+
+def with_tactics_of(
+    sources: Sequence[CandidateSource], tactics: list[Any], sizes: Sizes
+) -> list[Tactic]:
+    """The template's tactics and the sources', the most promising first."""
+    for source in sources:
+        if not (others := source.tactics(sizes)):
+            continue
+        if source.leads(sizes):
+            pairs = itertools.zip_longest(others, tactics)
+            tactics = [tactic for pair in pairs for tactic in pair if tactic is not None]
+        else:
+            tactics = list(tactics)
+            for number, tactic in enumerate(others[:_OUTSIDERS]):
+                tactics.insert(2 + number * _OUTSIDER_SPACING, tactic)
+    return tactics
