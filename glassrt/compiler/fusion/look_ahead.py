@@ -20,6 +20,8 @@ from glassrt.ir.ops.linear import MatMul
 from glassrt.ir.ops.reductions import Normalize
 from glassrt.ir.ops.views import Slice
 
+_MOST_COLUMNS = 1 << 20  # each slice tries them one by one
+
 
 @dataclass
 class Trial:
@@ -38,7 +40,8 @@ def product_trial(product: Node, graph: Graph, demand: Mapping[Value, Demand]) -
     # An operand as large as the product has a kernel of its own, which can take the epilogue.
     plain.needs = [x for x in plain.needs if sym.hint(x.size) < sym.hint(product.output.size)]
     columns = product.output.shape[-1]
-    if not (plain.slices and isinstance(product.op, MatMul) and isinstance(columns, int)):
+    countable = isinstance(columns, int) and columns <= _MOST_COLUMNS
+    if not (plain.slices and isinstance(product.op, MatMul) and countable):
         return plain
     single = _try(product, 0, graph, demand)
     paired = _paired_trials(single, graph, demand)

@@ -69,7 +69,7 @@ class Problem:
     m: int
     n: int
     k: int
-    run: int  # consecutive elements along k: a convolution's channels
+    run: int  # consecutive elements along k: a convolution's channels; 0 for pieces with one tap
     itemsize: int
     passes: int  # tensor-core products for each product
     can_split: bool
@@ -230,6 +230,8 @@ def _microseconds(tactic: ContractionTactic, problem: Problem, hardware: Hardwar
     left_rate = 208e3 if tactic.tma and problem.plain_operands == 2 else 143e3
     if problem.run % k and problem.run != problem.k:  # a tile that spans several taps
         left_rate /= 4
+    elif not (problem.one_loop or problem.run) and problem.plain_operands < 2:
+        left_rate /= 2  # an estimate, for the work that each tile does on a concat's pieces
     loading = k * problem.itemsize * (m / left_rate + n / (208e3 if tactic.tma else 143e3))
     if m >= 16 * tactic.warps >= _WARP_GROUP_ROWS or hardware.architecture != 90:
         columns = sum(max(width, 32 + width / 2) for width in tactic.widths) / 7.8e6

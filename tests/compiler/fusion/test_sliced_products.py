@@ -9,6 +9,8 @@ from onnxruntime import quantization
 
 import glassrt
 from glassrt.compiler.codegen.hardware import Hardware
+from glassrt.compiler.codegen.renderer import Spelling
+from glassrt.compiler.codegen.triton.renderer import TritonRenderer
 from glassrt.compiler.frontend.importer import import_model
 from glassrt.compiler.frontend.model_file import read_model
 from glassrt.compiler.pipeline import plan_schedule
@@ -145,12 +147,19 @@ def test_a_norm_folds_into_a_gated_matrix_vector_product(target):
     assert len(step_titles(check(proto, {"x": normal(1, 40)}, target=target))) == 1
 
 
-def test_slices_that_cheap_readers_take_as_views_stay_views():
-    text = """(float[n, 16] c, float[n, s, 8] x) => (y) { m = MatMul(c, w) u = Unsqueeze(m, axis)
-        shift, scale = Split<axis=-1, num_outputs=2>(u) l = LayerNormalization(x, gain)
-        more = Add(scale, one) scaled = Mul(l, more) y = Add(scaled, shift) }"""
-    proto = model(text, w=normal(16, 16), axis=np.array([1]), gain=normal(8), one=1.0)
-    assert [len(group.stores) for group in groups_of(proto)] == [1, 1]
+def test_modulations_share_one_product_and_cost_no_pass(target):
+    layer = """s{0} = Sigmoid(c) a{0} = Mul(c, s{0}) m{0} = MatMul(a{0}, w{0})
+        u{0} = Unsqueeze(m{0}, axis)
+        shift{0}, scale{0}, gate{0} = Split<axis=-1, num_outputs=3>(u{0})
+        l{0} = LayerNormalization(x{0}, gain) more{0} = Add(scale{0}, one) p{0} = Mul(l{0}, more{0})
+        q{0} = Add(p{0}, shift{0}) r{0} = MatMul(q{0}, v) g{0} = Mul(gate{0}, r{0})
+        x{1} = Add(x{0}, g{0})"""
+    body = " ".join(layer.format(number, number + 1) for number in range(2))
+    weights = {"w0": normal(16, 24), "w1": normal(16, 24, seed=1), "v": normal(8, 8)}
+    text = f"(float[n, 16] c, float[n, s, 8] x0) => (x2) {{ {body} }}"
+    proto = model(text, axis=np.array([1]), gain=normal(8), one=1.0, **weights)
+    engine = check(proto, {"c": normal(2, 16), "x0": normal(2, 7, 8)}, target=target)
+    assert [len(step["writes"]) for step in engine.describe()["steps"]] == [1] * 6
 
 
 @pytest.mark.parametrize("name", ["swiglu", "halves-rms"])
@@ -204,6 +213,15 @@ def test_compare_passes_a_right_engine(name, target):
     assert glassrt.compare(engine, FEEDS[0]).passed
     wrong = {key: x + 1 for key, x in oracle(proto)(FEEDS[0]).items()}
     assert not glassrt.compare(engine, FEEDS[0], wrong).passed
+
+
+def test_compare_names_a_gated_kernel_that_is_wrong(kernel_target, monkeypatch, tmp_path):
+    proto = model(GATED.replace("Relu", "Sinh"), **{k: w / 8 for k, w in WEIGHTS.items()})
+    monkeypatch.setitem(TritonRenderer.spellings, "sinh", Spelling("{0} * 3.0"))
+    result = glassrt.compare(build(proto, "fp32", kernel_target), {"x": normal(70, 32)})
+    assert (result.culprit.cause, sorted(result.culprit.nodes)) == ("kernel", list("aghu"))
+    part = onnx.load(result.extract(tmp_path) / "model.onnx")
+    assert sorted(node.op_type for node in part.graph.node) == ["MatMul", "MatMul", "Mul", "Sinh"]
 
 
 @pytest.mark.filterwarnings("ignore:to stay within")
