@@ -145,6 +145,8 @@ def _variant(variant: dict[str, Any]) -> str:
 def _trial(trial: dict[str, Any]) -> tuple[str, str, str]:
     timed = trial["microseconds"] is not None
     result = output.duration(trial["microseconds"]) if timed else trial["failure"] or "not timed"
+    if "sustained" in trial:
+        result += f", {output.duration(trial['sustained'])} sustained"
     return trial["point"], trial["tactic"], result
 
 

@@ -133,6 +133,7 @@ def _step(plan: Plan, step: Step, sizes: Sizes, parent: str | None) -> dict[str,
         return entry
     entry["tried"] = [
         {"point": x.point, "tactic": x.tactic, "microseconds": x.microseconds, "failure": x.failure}
+        | ({"sustained": x.sustained} if x.sustained else {})
         for x in step.trials
     ]
     if step.plugin:

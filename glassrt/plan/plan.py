@@ -200,9 +200,10 @@ class Trial:
 
     point: str  # low, opt or high
     tactic: str
-    microseconds: float | None
+    microseconds: float | None  # in a short burst
     failure: str | None = None
     uncapturable: str | None = None  # why its host code cannot be part of a CUDA graph
+    sustained: float | None = None  # microseconds at the power limit; where measured, they decide
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ from glassrt.support import dtypes
 
 POISON = 0xFF  # NaN in every float type, and -1 in every integer type
 DIGEST_PARTS = 256
-_NOISE_ELEMENTS = (1 << 18) - 8
+NOISE_ELEMENTS = (1 << 18) - 8
 _MOST_REPEATS = 24
 _WEIGHT_POOL_BYTES = 192 << 20
 _CHAIN_MICROSECONDS = 150
@@ -52,12 +52,15 @@ class Bench:
         inputs = [tensor for tensor in case.tensors if tensor.role == "input"]
         # The candidates of one step follow each other, on the same noise.
         if [*self._allocations] != case.tensors or any(t.buffer in case.contents for t in inputs):
-            while self._allocations:
-                self.device.free(self._allocations.popitem()[1])
+            self.release()
             for tensor in case.tensors:
-                self._allocations[tensor] = self.device.allocate(_span(tensor))
+                self._allocations[tensor] = self.device.allocate(self.span(tensor))
             self.restore(inputs, {t.buffer: at for t, at in self._allocations.items()})
         self.addresses = {tensor.buffer: at for tensor, at in self._allocations.items()}
+
+    def release(self) -> None:
+        while self._allocations:
+            self.device.free(self._allocations.popitem()[1])
 
     def load(self, code: HostCode | None = None) -> None:
         """The step's kernels, and its host code: that which is given, or else its library's."""
@@ -103,11 +106,11 @@ class Bench:
         self, tensors: Iterable[StepTensor], addresses: Mapping[int, int], poison: int = POISON
     ) -> None:
         for tensor in tensors:
-            region = Region(addresses[tensor.buffer], _span(tensor))
+            region = Region(addresses[tensor.buffer], self.span(tensor))
             if tensor.buffer in self.case.contents:
                 self.device.upload(region.address, self.case.contents[tensor.buffer])
             elif tensor.noise:
-                self._fill_with_noise(region, tensor.dtype)
+                self.tile(region, _noise(tensor.dtype))
             else:
                 self.device.fill(region, poison if tensor.role in ("output", "workspace") else 0)
 
@@ -128,23 +131,25 @@ class Bench:
         self.device.execute([Launch("digest", function, (parts, 1, 1), arguments)])
         return self.device.download(self._digest_room.address, dtypes.FLOAT32, (parts, 3))
 
-    def time(self) -> float:
-        """Of one run in a chain of them, in which each finds its weights cold."""
-
-        def commands(repeat: int) -> list[Command]:
+    def chain(self, repeats: int) -> list[Command]:
+        """Runs that take copies of the weights in turn, so that each finds its own cold."""
+        commands = []
+        for repeat in range(repeats):
             addresses = {
                 t.buffer: self.addresses[t.buffer] + repeat % _copies(t) * aligned(t.nbytes)
                 for t in self.case.tensors
             }
-            return self.commands(addresses, capturable=True)
+            commands += self.commands(addresses, capturable=True)
+        return commands
 
+    def time(self) -> float:
+        """Of one run in a short chain of them."""
         with watched(runs=4):
-            (rough,) = self.device.time(commands(0), runs=1, cold=False)
+            (rough,) = self.device.time(self.chain(1), runs=1, cold=False)
             if rough > _SLOW_MICROSECONDS:
                 return round(rough, 2)
             repeats = int(min(_MOST_REPEATS, max(2, _CHAIN_MICROSECONDS // max(1, rough - 4))))
-            chain = [command for repeat in range(repeats) for command in commands(repeat)]
-            took = statistics.median(self.device.time(chain, runs=5, cold=True))
+            took = statistics.median(self.device.time(self.chain(repeats), runs=5, cold=True))
             empty = min(self.device.time([], runs=3, cold=True))
         return max(0.01, round((took - empty) / repeats, 2))
 
@@ -152,8 +157,13 @@ class Bench:
     def _digest_room(self) -> Region:
         return Region(self.device.allocate(12 * DIGEST_PARTS), 12 * DIGEST_PARTS)
 
-    def _fill_with_noise(self, region: Region, dtype: dtypes.DType) -> None:
-        first = _noise(dtype)[: region.nbytes // dtype.itemsize]
+    @staticmethod
+    def span(tensor: StepTensor) -> int:
+        """The bytes of all its copies."""
+        return (_copies(tensor) - 1) * aligned(tensor.nbytes) + tensor.nbytes
+
+    def tile(self, region: Region, pattern: np.ndarray) -> None:
+        first = pattern[: region.nbytes // pattern.itemsize]
         self.device.upload(region.address, first)
         done = first.nbytes
         while done < region.nbytes:
@@ -164,14 +174,10 @@ class Bench:
 
 @functools.cache
 def _noise(dtype: dtypes.DType) -> np.ndarray:
-    noise = np.random.default_rng(0).uniform(-0.5, 0.5, _NOISE_ELEMENTS)
+    noise = np.random.default_rng(0).uniform(-0.5, 0.5, NOISE_ELEMENTS)
     return (16 * noise if dtype == dtypes.INT8 else noise).astype(dtype)
 
 
 def _copies(tensor: StepTensor) -> int:
     most = _MOST_REPEATS if tensor.cold else 1
     return min(most, max(1, _WEIGHT_POOL_BYTES // max(1, tensor.nbytes)))
-
-
-def _span(tensor: StepTensor) -> int:
-    return (_copies(tensor) - 1) * aligned(tensor.nbytes) + tensor.nbytes

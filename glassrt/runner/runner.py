@@ -82,6 +82,20 @@ class Runner:
             self.close()  # the library may be left with an error that it has not collected
         return outcome
 
+    def race(self, cases: list[Case], bursts: list[float]) -> list[float]:
+        """The sustained times of cases that have passed, and that took `bursts` then."""
+        self._start()
+        try:
+            return self._worker.ask(
+                ("race", self.gpu, cases, bursts),
+                _PATIENCE,
+                lambda note: note[0] * chosen_deadline() or _PATIENCE,
+                dump=cases[0].dump,
+            )
+        except WorkerFailure as failure:
+            self.close()
+            raise NotRun(f'step "{cases[0].step.name}" failed under load: {failure}') from None
+
     def locate(self, case: Case, finding: Finding) -> Finding:
         """Adds the source line. On a GPU that takes another run, under compute-sanitizer."""
         on_gpu = self.gpu is not None and all(x.code == Runs.LIBRARY for x in case.step.host_calls)

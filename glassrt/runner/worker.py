@@ -18,6 +18,7 @@ from glassrt.runner.fenced import Fenced, fenced_memory
 from glassrt.runner.findings import Finding, Kind, out_of_bounds
 from glassrt.runner.guards import Guards
 from glassrt.runner.process import follow_parent, serve, tell
+from glassrt.runner.race import race
 from glassrt.runtime.device import Device, EmulatedFault, wall_times
 from glassrt.support.errors import DeviceError
 
@@ -31,6 +32,9 @@ class _Server:
         self._benches: dict[int | None, Bench] = {None: Bench(emulator())}
         if gpu is not None:
             self._benches[gpu] = _bench_on(gpu)
+
+    def race(self, gpu: int | None, cases: list[Case], bursts: list[float]) -> list[float]:
+        return race(self._benches[gpu], cases, bursts)
 
     def run(self, gpu: int | None, case: Case, request: Request) -> Outcome:
         bench, guards, fence = self._benches[gpu], None, None

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from glassrt.compiler.autotune import nvrtc
 from glassrt.compiler.autotune.cache import Cache, default_folder, key_of
 from glassrt.compiler.autotune.compiler import KernelCompiler
+from glassrt.compiler.autotune.finals import finalists, ranking
 from glassrt.compiler.autotune.progress import Progress
 from glassrt.compiler.autotune.tactic_workload import TacticWorkload
 from glassrt.compiler.autotune.workload import Workload
@@ -117,17 +118,43 @@ class Autotuner:
     def choose(self, choices: Sequence[Choice]) -> None:
         """Sets the winners: by timing where there is a GPU, else by the cost model's order."""
         workloads = list(filter(None, map(self._workload, choices)))
-        ranked: dict[Choice, list[Candidate]] = {}
         for workload, trials in zip(
             workloads, self.measure(workloads, self._progress.stage("Timing"))
         ):
             choice, candidates = workload.choice, workload.candidates
             choice.trials = trials
-            times = [(t.microseconds, i) for i, t in enumerate(trials) if t.microseconds]
-            if trials and not times and any(k.cubin for x in candidates for k in x.kernels):
+            compiled = any(k.cubin for x in candidates for k in x.kernels)
+            if trials and not ranking(trials) and compiled:
                 raise _no_kernel(choice)
-            ranked[choice] = [candidates[i] for _, i in sorted(times)]
+        # Last, because a card that has been under load would be slow in the bursts after it.
+        by_choice = {workload.choice: workload for workload in workloads}
+        finals, advance = finalists(list(by_choice), self.level), self._progress.stage("Racing")
+        for done, (choice, positions) in enumerate(finals.items(), 1):
+            self._race(by_choice[choice], positions)
+            advance(done, len(finals))
+        ranked = {
+            choice: [workload.candidates[i] for i in ranking(choice.trials)]
+            for choice, workload in by_choice.items()
+        }
         self._take_first_that_compiles(list(choices), ranked)
+
+    def _race(self, workload: TacticWorkload, positions: list[int]) -> None:
+        """It has a cache entry of its own, since another model may share only the bursts."""
+        key, trials = key_of("sustained", self._key(workload), positions), workload.choice.trials
+        entry = self._callers_cache.get(key) or self._cache.get(key)
+        if not entry:
+            if any(self.compile([workload.candidates[i] for i in positions])):
+                return  # the bursts were another machine's
+            try:
+                raced = workload.race(self.runner, {i: trials[i] for i in positions})
+            except NotRun as error:
+                notice(f"{error}. So its short trials decide")
+                return
+            entry = list(map(dataclasses.asdict, raced))
+            self._cache.put(key, entry)
+        self._callers_cache[key] = entry
+        for position, fields in zip(positions, entry):
+            trials[position] = dataclasses.replace(trials[position], sustained=fields["sustained"])
 
     def _key(self, workload: Workload) -> str:
         kernels = [self.compiler.key(k) for x in workload.candidates for k in x.kernels]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -104,6 +104,17 @@ class TacticWorkload(Workload):
                 time = round(outcome.microseconds / self._shares.get(candidate, 1), 2)
             trials.append(Trial(self.point, candidate.label, time, failure))
         return trials
+
+    def race(self, runner: Runner, entrants: Mapping[int, Trial]) -> list[Trial]:
+        """The trials of the candidates at these positions, with their sustained times."""
+        candidates = [self.candidates[position] for position in entrants]
+        shares = [self._shares.get(candidate, 1) for candidate in candidates]
+        bursts = [(t.microseconds or 0) * share for t, share in zip(entrants.values(), shares)]
+        times = runner.race(list(map(self._case, candidates)), bursts)
+        return [
+            dataclasses.replace(trial, sustained=round(time / share, 2))
+            for trial, time, share in zip(entrants.values(), times, shares)
+        ]
 
     def worth_keeping(self, trials: Sequence[Trial]) -> bool:
         return any(trial.microseconds is not None for trial in trials)

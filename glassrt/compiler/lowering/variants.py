@@ -37,6 +37,7 @@ class Choice:
     tactics: list[Tactic]
     make: Callable[[Tactic], Candidate | None]  # None if the tactic cannot serve here
     timed: bool = True
+    uses: int = 0  # how many steps share it
     winner: Candidate | None = None
     trials: list[Trial] = field(default_factory=list)
 
@@ -75,6 +76,8 @@ def choose_variants(builder: PlanBuilder, choose: Choose, options: BuildOptions)
     for step, choices in entries.items():
         if any(choice.step in changed for choice in choices):
             entries[step] = variants.choices_for(step, points)
+    for choice in itertools.chain(*entries.values()):
+        choice.uses += 1
     choose(variants.take_new_choices())
 
     fallbacks = {}

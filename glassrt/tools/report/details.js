@@ -61,11 +61,13 @@ function trials(step) {
   }
   const rows = [...new Set(step.tried.map((trial) => trial.point))].flatMap((point) => {
     const tried = step.tried.filter((trial) => trial.point === point)
-      .sort((a, b) => (a.microseconds ?? Number.MAX_VALUE) - (b.microseconds ?? Number.MAX_VALUE));
+      .sort((a, b) => (a.sustained ?? Number.MAX_VALUE) - (b.sustained ?? Number.MAX_VALUE)
+        || (a.microseconds ?? Number.MAX_VALUE) - (b.microseconds ?? Number.MAX_VALUE));
     const slowest = largest(tried.map((trial) => trial.microseconds));
-    return tried.map(({ tactic, microseconds, failure }, rank) =>
+    return tried.map(({ tactic, microseconds, sustained, failure }, rank) =>
       html("tr", { class: rank === 0 && microseconds !== null ? "winner" : "" },
-        html("th", {}, rank ? "" : POINTS[point] ?? shown(point)), cell("", shown(tactic)),
+        html("th", {}, rank ? "" : POINTS[point] ?? shown(point)),
+        cell("", shown(tactic) + (sustained ? ` (${duration(sustained)} sustained)` : "")),
         microseconds === null
           ? html("td", { colspan: 2, class: failure ? "bad" : "faint" }, failure ?? "not timed")
           : [cell("number", duration(microseconds)), cell("", meter(microseconds, null, slowest))]));

@@ -1,0 +1,57 @@
+"""Which candidates meet again under sustained load, and how trials rank."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+
+from glassrt.compiler.lowering.variants import Choice
+from glassrt.plan.plan import Trial
+from glassrt.runner.race import race_seconds
+
+_NEAR = 1.12  # of the best burst
+_MOST_FINALISTS = 4
+# A step can hold the card at its power limit if it is this long, and not bound by memory.
+_LEAST_MICROSECONDS = 20
+_LEAST_MULTIPLY_ADDS_PER_BYTE = 40
+# A model does if such steps take this long together, and this share of its time.
+_LEAST_MODEL_MICROSECONDS = 600
+_LEAST_MODEL_SHARE = 0.4
+_LEAST_STEP_SHARE = 0.005
+# For all races of a build, by optimization level. Estimates are charged, so builds repeat.
+_BUDGET_SECONDS = (0, 0, 4, 10, 30, 90)
+
+
+def ranking(trials: Sequence[Trial]) -> list[int]:
+    """The positions of those that passed, the best first. Finalists go before the others."""
+    passed = [(t, i) for i, t in enumerate(trials) if t.microseconds]
+    return [i for *_, i in sorted((t.sustained or math.inf, t.microseconds, i) for t, i in passed)]
+
+
+def finalists(choices: Sequence[Choice], level: int) -> Mapping[Choice, list[int]]:
+    """Positions among each choice's trials. The steps that take most of a run come first."""
+    bursts = {
+        choice: {i: choice.trials[i].microseconds or 0 for i in order}
+        for choice in choices
+        if choice.point == "opt" and (order := ranking(choice.trials))
+    }
+    best = {choice: min(times.values()) for choice, times in bursts.items()}
+    spent = {choice: choice.uses * time for choice, time in best.items()}
+    hot = [x for x in best if best[x] >= _LEAST_MICROSECONDS and _is_bound_by_arithmetic(x)]
+    total = sum(spent.values())
+    if sum(spent[x] for x in hot) < max(_LEAST_MODEL_MICROSECONDS, _LEAST_MODEL_SHARE * total):
+        return {}
+    found, left = {}, float(_BUDGET_SECONDS[level])
+    for choice in sorted(hot, key=lambda x: -spent[x]):
+        near = [i for i, time in bursts[choice].items() if time <= _NEAR * best[choice]]
+        near = near[:_MOST_FINALISTS]
+        seconds = race_seconds([bursts[choice][i] for i in near])
+        if len(near) > 1 and seconds <= left and spent[choice] >= _LEAST_STEP_SHARE * total:
+            found[choice], left = near, left - seconds
+    return found
+
+
+def _is_bound_by_arithmetic(choice: Choice) -> bool:
+    work = choice.step.step.work
+    assert work is not None
+    return work.multiply_adds > _LEAST_MULTIPLY_ADDS_PER_BYTE * work.moved_bytes
