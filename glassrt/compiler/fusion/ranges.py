@@ -10,6 +10,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from glassrt.compiler.fusion.bounds import largest_magnitude
 from glassrt.ir import Graph, Node, Role, Value
 from glassrt.ir.ops.assemble import Pad
 from glassrt.ir.ops.control import Control, If
@@ -192,7 +193,7 @@ class Ranges:
     def _constant_range(self, array: np.ndarray) -> Range:
         if array.size == 0:
             return Range.ORDINARY
-        largest = max(abs(float(array.max())), abs(float(array.min())))
+        largest = largest_magnitude(array)
         if not np.isfinite(largest):
             largest = float(np.abs(array[np.isfinite(array)]).max(initial=0))
         outside = largest > FP16_MAX or (array.size > 1 and 0 < largest < _TINY)
