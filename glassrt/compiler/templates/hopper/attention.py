@@ -18,7 +18,7 @@ from glassrt.compiler.codegen.tensor_maps import ROW_BYTES
 from glassrt.compiler.codegen.writer import State
 from glassrt.compiler.templates.attention import AttentionTemplate
 from glassrt.compiler.templates.hopper import instructions
-from glassrt.compiler.templates.hopper.epilogue import CHUNK, Accumulator, Epilogue
+from glassrt.compiler.templates.hopper.epilogue import CHUNK, Accumulator, Epilogue, can_write
 from glassrt.ir import Value
 from glassrt.ir.graph import on_device
 from glassrt.ir.reader import Element
@@ -71,7 +71,12 @@ class HopperAttention:
     @cached_property
     def applies(self) -> bool:
         counted = any(on_device(*node.symbols) for node in self.group.nodes)
-        return self.dtype in dtypes.HALVES and not counted and all(self._matrices)
+        return (
+            self.dtype in dtypes.HALVES
+            and not counted
+            and can_write(self.group)
+            and all(self._matrices)
+        )
 
     def tactics(self, sizes: Sizes) -> list[HopperAttentionTactic]:
         heads, queries, keys = (size_at(n, sizes) for n in (self.heads, self.queries, self.keys))
@@ -151,9 +156,10 @@ class HopperAttention:
         with kernel.hole("span"):
             at_head()
             self._write_span(kernel)
-        with kernel.hole("masks"):
-            at_head()
-            self._write_masks(kernel, tactic, first_row())
+        if self.op.has_masks or not self._scales_late:
+            with kernel.hole("masks"):
+                at_head()
+                self._write_masks(kernel, tactic, first_row())
         with kernel.hole("epilogue"):
             at_head()
             tile = Accumulator(
@@ -177,15 +183,18 @@ class HopperAttention:
             blocks = sym.minimum(blocks, self.template.hardware.multiprocessors)
         return module.candidate(kernel, tactic, blocks, self._shared_bytes(tactic))
 
+    @property
+    def _scales_late(self) -> bool:
+        """Whether a plain row's peak can be found before its scores are scaled."""
+        return self.op.scale > 0 and not self.op.softcap
+
     def _write_span(self, kernel: CudaWriter) -> None:
-        # A plain row's scale is applied after its peak is found, which has to keep the order.
-        scales_late = self.op.scale > 0 and not self.op.softcap
         first, end, plain = "0", "keys", "false" if self.op.has_masks else "true"
         if spans := self.op.masks(self.node.inputs).spans:
             index = (*self._batch, kernel.variable("query", self.queries), 0)
             first, end, plain = (kernel.read(x, index).code for x in spans.operands())
             first, end = f"max({first}, 0)", f"min({end}, keys)"
-        kernel.line(f"return {{{first}, {end}, {plain if scales_late else 'false'}}};")
+        kernel.line(f"return {{{first}, {end}, {plain if self._scales_late else 'false'}}};")
 
     def _write_masks(
         self, kernel: CudaWriter, tactic: HopperAttentionTactic, first_row: Dim

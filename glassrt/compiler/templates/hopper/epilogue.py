@@ -13,6 +13,7 @@ from functools import partial
 from glassrt import symbolic as sym
 from glassrt.compiler.codegen.cuda.writer import CudaWriter
 from glassrt.compiler.fusion import Group
+from glassrt.compiler.fusion.demand import own_cost
 from glassrt.compiler.fusion.placement import Placement
 from glassrt.ir import Value
 from glassrt.ir.ops.reductions import Normalize
@@ -24,13 +25,15 @@ from glassrt.symbolic.indexing import Index, Within
 
 CHUNK = 32
 VECTOR = 8
+# A thread's code for a tile is unrolled, and takes minutes to compile with many long functions.
+_LONG_FUNCTION, _MOST_LONG_FUNCTIONS = 8, 3
 
 
 @dataclass(frozen=True)
 class Accumulator:
     """A tile's sums, and where they lie in the result."""
 
-    array: str  # with {block} for the block of 64 rows
+    array: str  # the C++ array of one block of 64 rows, which `block` counts
     dtype: DType
     blocks: int
     columns: int
@@ -44,6 +47,8 @@ class Accumulator:
 
 def can_write(group: Group) -> bool:
     """Whether a thread holds both sides of each pair, and no slice cuts through its vectors."""
+    if sum(own_cost(node) >= _LONG_FUNCTION for node in group.nodes) > _MOST_LONG_FUNCTIONS:
+        return False
     if group.pair_distance % CHUNK and VECTOR % (2 * group.pair_distance):
         return False
     ends = [end for part in group.sections() for end in (part.start, part.stop)]
@@ -80,7 +85,7 @@ class Epilogue:
         # A norm needs all the chunks of a head before it can finish any.
         together = group.head_width // group.sides // (4 * self.width) if norms else 1
         with (
-            kernel.unrolled("part", self.vectors // 4 // together) as part,
+            self._parts(self.vectors // 4 // together) as part,
             kernel.unrolled("block", tile.blocks) as block,
             kernel.unrolled("r", 2) as r,
         ):
@@ -89,12 +94,19 @@ class Epilogue:
             for norm in norms:
                 self._provide_norm(norm, each)
             with each() as column:
-                for value, placements in stores.items():
-                    for placement in placements:
-                        index = group.index_at(placement, kernel.position)
-                        element = kernel.member(value, placement)
-                        when = placement.conditions(kernel.position)
-                        kernel.store(value, index, element, row, column, when=when)
+                self._store(stores, row, column)
+
+    def _parts(self, count: int) -> contextlib.AbstractContextManager[Dim]:
+        """The outermost loop: over the tile's chunks, or over its heads if they have norms."""
+        return self.kernel.unrolled("part", count)
+
+    def _store(self, stores: dict[Value, list[Placement]], row: Dim, column: Dim) -> None:
+        kernel = self.kernel
+        for value, placements in stores.items():
+            for placement in placements:
+                index = self.group.index_at(placement, kernel.position)
+                when = placement.conditions(kernel.position)
+                kernel.store(value, index, kernel.member(value, placement), row, column, when=when)
 
     @contextlib.contextmanager
     def _each_position(
@@ -120,7 +132,7 @@ class Epilogue:
         else:
             chunk = sym.floordiv(group.column_at(chunk * CHUNK, side), CHUNK)
         register = self.kernel.format(16 * chunk + 4 * sym.floordiv(e, 2) + sym.modulo(e, 2)).text
-        return f"{self.tile.array.format(block='block')}[{register} + 2 * r]"
+        return f"{self.tile.array}[{register} + 2 * r]"
 
     def _provide_norm(
         self, norm: Value, each: Callable[[], contextlib.AbstractContextManager[Dim]]

@@ -25,6 +25,7 @@ from glassrt.compiler.templates.hopper.matmul_tactics import (
     HopperProblem,
     ranked_tactics,
 )
+from glassrt.compiler.templates.hopper.moments import EpilogueWithMoments
 from glassrt.ir.graph import on_device
 from glassrt.ir.ops.linear import Conv, NormedMatMul, is_finite
 from glassrt.ir.ops.moments import PartialMoments
@@ -51,6 +52,9 @@ class HopperMatmul:
         self.op, self.a, self.b = template.op, template.a, template.b
         self.itemsize = template.dtype.itemsize
         self.depth = ROW_BYTES // self.itemsize  # of one step
+        self.moments = next(
+            (x for x in self.group.stores if isinstance(x.op, PartialMoments)), None
+        )
         batches = self.sizes.batch
         self._batch = 0 if batches == 1 else sym.symbol("batch", Source.INDEX, 0, batches - 1, 0)
 
@@ -74,7 +78,11 @@ class HopperMatmul:
             promotes=self.template.dtype == dtypes.FLOAT8,
             pair_distance=group.pair_distance,
             head_width=group.head_width,
-            heavy_epilogue=cost > _HEAVY_EPILOGUE,
+            heavy_epilogue=cost > _HEAVY_EPILOGUE or self.moments is not None,
+            gathers_pixels=self._im2col is not None,
+            moments_over=0
+            if self.moments is None
+            else size_at(sym.product(group.shape[1:-1]), sizes),
         )
 
     @cached_property
@@ -85,8 +93,6 @@ class HopperMatmul:
         if not isinstance(p.k, int) or any(on_device(*n.symbols) for n in self.group.nodes):
             return False
         if isinstance(op, Conv) and (op.groups != 1 or op.has_filler):
-            return False
-        if any(isinstance(value.op, PartialMoments) for value in self.group.stores):
             return False
         # A step that runs past its channels multiplies zeros by the weights that follow.
         overhangs = any(sym.modulo(part.run, self.depth) != 0 for part in template.segments)
@@ -133,7 +139,7 @@ class HopperMatmul:
         with kernel.hole("epilogue"):
             batch, row_tile, column_tile = place()
             tile = Accumulator(
-                "total[{block}]",
+                "total[block]",
                 template.sum_type,
                 tactic.blocks,
                 tactic.n,
@@ -145,14 +151,21 @@ class HopperMatmul:
                 sym.floordiv(p.n, self.group.sides),
                 lambda row, column: self.op.result_index(self.a, self.b, (batch, row, column)),
             )
-            Epilogue(kernel, tile).write(self.group.stores)
+            if self.moments is None:
+                Epilogue(kernel, tile).write(self.group.stores)
+            else:
+                module.definitions.append(source_file(__package__, "moments.cuh"))
+                epilogue = EpilogueWithMoments(kernel, tile, tactic, row_tile, self.moments)
+                epilogue.write(self.group.stores)
 
         for matrix in filter(None, [*self._lefts, self._right]):
             kernel.guard += matrix.limits
             kernel.extents.add(matrix.value.size)
         resident = max(2, template.hardware.multiprocessors // 2 * 2)
         blocks = sym.minimum(p.batch * row_tiles * column_tiles, resident)
-        return module.candidate(kernel, tactic, blocks, tactic.stages * tactic.stage_bytes)
+        return module.candidate(
+            kernel, tactic, blocks, tactic.shared_bytes(self.moments is not None)
+        )
 
     def _write_loads(
         self,

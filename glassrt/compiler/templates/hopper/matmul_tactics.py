@@ -6,14 +6,16 @@ import functools
 import itertools
 from collections import Counter
 from collections.abc import Hashable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from glassrt.compiler.codegen.hardware import Hardware
 from glassrt.compiler.codegen.template import Tactic, ceil_div
 from glassrt.compiler.codegen.tensor_maps import ROW_BYTES
+from glassrt.ir.ops.moments import PIXELS_PER_SLOT
 
 _MOST_STAGES = 8
 _BARRIER_BYTES = 16  # for each stage
+_NOTE_BYTES = 8  # of a warp's moments, for each column
 # Registers for sums, by the number of warpgroups that multiply. The rest are the epilogue's.
 _MOST_SUMS = {2: 160, 3: 96}
 _MOST_PROMOTED_SUMS = {2: 192, 3: 128}  # a step's own sums are dead by the epilogue
@@ -35,6 +37,10 @@ class HopperMatmulTactic(Tactic):
     @property
     def stage_bytes(self) -> int:
         return (self.m + self.n) * ROW_BYTES + _BARRIER_BYTES
+
+    def shared_bytes(self, gathers_moments: bool) -> int:
+        notes = 4 * self.groups * self.n * _NOTE_BYTES if gathers_moments else 0
+        return self.stages * self.stage_bytes + notes
 
     @property
     def family(self) -> Hashable:
@@ -63,29 +69,19 @@ class HopperProblem:
     pair_distance: int
     head_width: int
     heavy_epilogue: bool
+    gathers_pixels: bool  # through im2col
+    moments_over: int  # the pixels of one image, if the epilogue gathers their moments
 
     def allows(self, tactic: HopperMatmulTactic) -> bool:
         apart = tactic.holds_pairs_apart(self.pair_distance)
         if (apart or tactic.cluster[0] > 1) and tactic.n % 64:  # each half is whole blocks of 32
             return False
+        if self.moments_over and (tactic.m % PIXELS_PER_SLOT or self.moments_over % tactic.m):
+            return False
         one_block = self.n == 2 * self.pair_distance
         if apart and not one_block and self.pair_distance % (tactic.n // 2):
             return False
         return not self.head_width or (tactic.n % self.head_width == 0 and not apart)
-
-
-def matmul_tactic(
-    hardware: Hardware,
-    groups: int,
-    blocks: int,
-    n: int,
-    pingpong: bool = False,
-    cluster: tuple[int, int] = (1, 1),
-) -> HopperMatmulTactic:
-    """With as many stages as fit."""
-    make = functools.partial(HopperMatmulTactic, groups, blocks, n, pingpong, cluster)
-    stages = min(_MOST_STAGES, hardware.shared_bytes // make().stage_bytes)
-    return make(warps=4 * (groups + 1), stages=stages)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -111,7 +107,10 @@ def _tactics(problem: HopperProblem, hardware: Hardware) -> Iterator[HopperMatmu
         if problem.promotes:  # alone on the tensor cores, a warpgroup would leave them idle
             fits &= (blocks + 1) * n // 2 <= _MOST_PROMOTED_SUMS[groups] and not pingpong
         if fits:
-            yield matmul_tactic(hardware, groups, blocks, n, pingpong, cluster)
+            bare = HopperMatmulTactic(groups, blocks, n, pingpong, cluster, stages=0)
+            room = hardware.shared_bytes - bare.shared_bytes(problem.moments_over > 0)
+            stages = min(_MOST_STAGES, room // bare.stage_bytes)
+            yield replace(bare, warps=4 * (groups + 1), stages=stages)
 
 
 def _cycles(tactic: HopperMatmulTactic, problem: HopperProblem, hardware: Hardware) -> float:
@@ -121,7 +120,7 @@ def _cycles(tactic: HopperMatmulTactic, problem: HopperProblem, hardware: Hardwa
 
     # A narrow wgmma waits for shared memory, and a small tile for L2.
     multiplying = m / 64 * max(2 * n, 64 + n)
-    loading = (m + n) * ROW_BYTES / 62
+    loading = max((m + n) * ROW_BYTES / 62, 4.3 * m if problem.gathers_pixels else 0)
     # Under the power limit, each byte that L2 sends slows the clock.
     step = max(multiplying, loading) + (m / across + n / down) * 0.4
     epilogue = m * n / (6 if problem.heavy_epilogue else 10)

@@ -1,0 +1,211 @@
+"""The kernels for sm_90 in CUDA C++. Without such a card they are only compiled."""
+
+import numpy as np
+import pytest
+
+import glassrt
+from glassrt.compiler.autotune import nvrtc
+from glassrt.compiler.autotune.digest import majority
+from glassrt.compiler.codegen.cuda.renderer import CudaRenderer
+from glassrt.compiler.codegen.triton.renderer import TritonRenderer
+from glassrt.compiler.lowering import variants
+from glassrt.compiler.templates.hopper import attention, matmul
+from glassrt.ir.functions import FUNCTIONS
+from glassrt.runtime.target import gpu_architecture
+from glassrt.support import dtypes
+from tests.compiler.calibration.test_eight_bit import LOSS, long_fp8_sum, residual_net
+from tests.support.hopper_models import ATTENTIONS, PRODUCTS, linear, rounded
+from tests.support.marks import thorough
+from tests.support.models import TOLERANCE, assert_matches, normal, oracle, relative_error
+
+MODELS = PRODUCTS | ATTENTIONS
+# Each picks some of a step's Hopper tactics, of which the widest is taken.
+SCHEDULES = {
+    "cooperative": lambda t: (t.groups, t.pingpong, t.cluster) == (2, False, (2, 1)),
+    "ping-pong": lambda t: t.pingpong and (t.blocks, t.cluster) == (2, (1, 2)),
+    "three": lambda t: (t.groups, t.cluster) == (3, (1, 1)),
+}
+
+
+@pytest.fixture
+def hopper():
+    if gpu_architecture(0) != 90:
+        pytest.skip("these kernels are for sm_90")
+
+
+@pytest.fixture
+def preferring(monkeypatch):
+    """Makes a Hopper tactic the first, at any size, in each step that has one."""
+    monkeypatch.setattr(matmul, "_LEAST_WORK", 0)
+    monkeypatch.setattr(attention, "_LEAST_SCORES", 0)
+
+    def install(schedule):
+        def tactics_of(sources, tactics, sizes):
+            own = [source for source in sources if getattr(source, "applies", False)]
+            if own and isinstance(own[0], attention.HopperAttention):
+                found = list(own[0].possible_tactics())
+                return [found[{"cooperative": 0, "ping-pong": 2, "three": -1}[schedule]], *tactics]
+            found = own[0].tactics(sizes) if own else []
+            chosen = sorted(filter(SCHEDULES[schedule], found), key=lambda t: -t.n)
+            return [*(chosen or found)[:1], *tactics]
+
+        monkeypatch.setattr(variants, "with_tactics_of", tactics_of)
+
+    return install
+
+
+def build(proto, feeds, target, precision="fp16"):
+    """With inputs as TMA takes them, and tuned for the first feed."""
+    floats = [name for name, x in feeds[0].items() if x.dtype == np.float32 and name != "mask"]
+    images = [name for name in floats if any(node.op_type == "Conv" for node in proto.graph.node)]
+    points = {name: np.array([feed[name].shape for feed in feeds]) for name in feeds[0]}
+    engine = glassrt.build(
+        proto,
+        precision,
+        {name: (x.min(0).tolist(), x[0].tolist(), x.max(0).tolist()) for name, x in points.items()},
+        target,
+        io_dtypes=dict.fromkeys(floats, precision),
+        io_layouts=dict.fromkeys(images, "channels_last"),
+        opt_level=0,
+    )
+    assert hopper_steps(engine), [step["tactic"] for step in engine.describe()["steps"]]
+    return engine
+
+
+def hopper_steps(engine):
+    return [step for step in engine.describe()["steps"] if "Hopper" in step["tactic"]]
+
+
+def source_of(engine):
+    return engine.describe()["kernels"][hopper_steps(engine)[0]["kernel"]]["source"]
+
+
+def assert_right(engine, proto, feeds, precision="fp16"):
+    types = {spec.name: spec.dtype for spec in engine.inputs}
+    expected = oracle(proto)
+    for feed in feeds:
+        given = {name: x.astype(types[name]) for name, x in feed.items()}
+        first, second = engine.run(given), engine.run(given)
+        assert_matches(first, expected(feed), TOLERANCE[precision] / 4)
+        assert all(first[name].tobytes() == second[name].tobytes() for name in first)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("schedule", SCHEDULES)
+@pytest.mark.parametrize("name", MODELS)
+def test_matches_onnx_runtime(name, schedule, hopper, preferring):
+    preferring(schedule)
+    proto, feeds = MODELS[name]()
+    assert_right(build(proto, feeds, "cuda"), proto, feeds)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["residual", "conv", "causal"])
+def test_bf16(name, hopper, preferring):
+    preferring("cooperative")
+    proto, feeds = MODELS[name]()
+    assert_right(build(proto, feeds, "cuda", "bf16"), proto, feeds, "bf16")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("schedule", SCHEDULES)
+@pytest.mark.parametrize("precision", ["int8", "fp8"])
+def test_eight_bits(precision, schedule, hopper, preferring):
+    preferring(schedule)
+    proto, feeds = residual_net()
+    shapes = {"x": feeds[0]["x"].shape}
+    engine = glassrt.build(proto, precision, shapes, "cuda", samples=feeds, opt_level=0)
+    assert any(precision in step["tactic"] for step in hopper_steps(engine))
+    error = relative_error(engine.run(feeds[0])["y"], oracle(proto)(feeds[0])["y"])
+    assert error < LOSS[precision]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("op", ["MatMul", "Conv"])
+def test_long_fp8_sums_are_kept_in_fp32(op, hopper, preferring):
+    preferring("cooperative")
+    proto, feed, expected = long_fp8_sum(op)
+    engine = glassrt.build(proto, "fp8", target="cuda", opt_level=0)
+    assert "fp8" in hopper_steps(engine)[0]["tactic"]
+    assert_matches(engine.run(feed), expected, 2e-3)
+
+
+@pytest.mark.gpu
+def test_an_overflow_is_noticed(hopper, preferring):
+    preferring("cooperative")
+    proto = linear(64, 64, "y = LayerNormalization(p, bias)")
+    feed = {"x": rounded(200, 64)}
+    engine = build(proto, [feed], "cuda")
+    feed["x"][131] = 60000
+    with pytest.warns(glassrt.GlassWarning, match="FP16"):
+        assert_right(engine, proto, [feed])
+
+
+@pytest.mark.gpu
+def test_large_scores_keep_their_digits(hopper, preferring):
+    preferring("three")
+    proto, (_, feed, _) = ATTENTIONS["width-64"]()
+    feed["q"], feed["k"] = feed["q"] * 4096, feed["k"] * 4096
+    assert_right(build(proto, [feed], "cuda"), proto, [feed])
+
+
+QUICK = ("odd-columns", "lookup", "conv-moments", "neighbours-rms", "holes")
+
+
+@pytest.mark.parametrize("name", [thorough(name, unless=name in QUICK) for name in MODELS])
+def test_compiles_and_keeps_a_triton_variant(name, preferring):
+    preferring("ping-pong")
+    engine = build(*MODELS[name](), "sm_90")
+    for step in hopper_steps(engine):
+        last = step["variants"][-1]
+        assert "@triton.jit" in engine.describe()["kernels"][last["kernel"]]["source"]
+    assert "wgmma" in source_of(engine)
+
+
+@pytest.mark.parametrize("name", ["residual", "rotary", "neighbours-rms"])
+def test_an_epilogue_moves_whole_vectors(name, preferring, monkeypatch):
+    preferring("cooperative")
+    monkeypatch.setattr("glassrt.compiler.autotune.autotuner.Autotuner.compile", no_compiling)
+    epilogue = source_of(build(*MODELS[name](), "sm_90")).partition("for (int part")[2]
+    assert "store_vector(" in epilogue
+    assert " store(" not in epilogue
+
+
+def no_compiling(autotuner, candidates):
+    return [None] * len(candidates)
+
+
+def large_matmul(monkeypatch, target="sm_90", **options):
+    monkeypatch.setattr("glassrt.compiler.autotune.autotuner.Autotuner.compile", no_compiling)
+    options |= {"shapes": {"x": (8192, 1024)}, "io_dtypes": {"x": "fp16"}}
+    return glassrt.build(linear(1024, 1024), "fp16", target=target, **options)
+
+
+@pytest.mark.parametrize(
+    ("options", "used"),
+    [
+        ({}, True),
+        ({"target": "sm_80"}, False),
+        ({"target": "emulator"}, False),
+        ({"memory_limit": "1GiB"}, False),
+        ({"force_64bit_indices": True}, False),
+    ],
+)
+def test_where_they_are_the_first_choice(options, used, monkeypatch):
+    assert bool(hopper_steps(large_matmul(monkeypatch, **options))) == used
+
+
+def test_without_nvrtc_a_build_says_what_it_loses(monkeypatch):
+    monkeypatch.setattr(nvrtc, "obstacle", lambda driver: "there is no NVRTC")
+    with pytest.warns(glassrt.GlassWarning, match="slower kernels, as there is no NVRTC"):
+        assert not hopper_steps(large_matmul(monkeypatch))
+
+
+def test_they_cannot_outvote_triton():
+    right, wrong = ([np.array([[total, 1, 0]])] for total in normal(2))
+    digests, voters = [wrong, wrong, wrong, right], [False, False, False, True]
+    assert majority(digests, [dtypes.FLOAT16], voters=voters) == voters
+
+
+def test_both_languages_spell_every_function():
+    assert CudaRenderer.spellings.keys() == TritonRenderer.spellings.keys() >= FUNCTIONS.keys()
