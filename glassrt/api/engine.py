@@ -9,12 +9,13 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from glassrt.api.context import Context
 from glassrt.api.program_cache import ProgramCache
 from glassrt.compiler.target import Target
 from glassrt.container import engine_file
 from glassrt.container.timing_cache import TimingCache
-from glassrt.plan.describe import describe_tensor
 from glassrt.plan.options import DEFAULT_OPT_LEVEL, BuildOptions, parse_memory_limit
 from glassrt.plan.plan import Plan
 from glassrt.plan.signature import TensorSpec, check_names
@@ -22,13 +23,12 @@ from glassrt.plan.source import SourceModel
 from glassrt.plugins.loading import PluginSet
 from glassrt.runtime.program import ArenaSlot, PlanProgram, RunSettings
 from glassrt.runtime.streaming.budget import can_fit
-from glassrt.support.arguments import PATH, SWITCH, Kind, optional, require
+from glassrt.support.arguments import BY_NAME, NUMBER, PATH, SWITCH, Kind, optional, require
 from glassrt.support.errors import BuildError, EngineFileError, GlassError, InputError, notice
 from glassrt.targets import resolve_target
+from glassrt.tools.describe.plans import describe_tensor
 
 if TYPE_CHECKING:
-    import numpy as np
-
     from glassrt.compiler.frontend.model_file import ModelLike
     from glassrt.tools.compare.comparison import Comparison
 
@@ -378,6 +378,10 @@ def compare(
     from glassrt.compiler.calibration.samples import read_samples
     from glassrt.tools.compare.comparison import compare_outputs
 
+    require(Kind(Engine, "an Engine"), InputError, engine=engine)
+    require(Kind(Mapping | np.ndarray | PATH.types, BY_NAME.description), InputError, inputs=inputs)
+    require(optional(BY_NAME), InputError, expected=expected)
+    require(optional(NUMBER), InputError, max_error=max_error)
     (feed,) = read_samples([inputs], engine.inputs)
     got, programs = engine.run(feed), engine._programs
     if expected is not None:

@@ -19,6 +19,7 @@ from glassrt.plan.source import SourceModel
 from glassrt.runtime.program import Overflow, PlanProgram, Program, Shapes
 from glassrt.support.errors import GlassError, InputError, ModelError, UnsupportedError, notice
 from glassrt.targets import compile_program
+from glassrt.tools.describe.plans import describe_plan
 
 _MOST_KEPT = 32
 # Specializing on more would be computing the model at build time.
@@ -57,9 +58,16 @@ class ProgramCache(Build):
 
     def describe(self) -> dict[str, Any]:
         program = self.general or next(reversed(self._special.values()), None)
-        empty = {"arena_bytes": 0, "weight_bytes": 0, "steps": [], "kernels": []}
         fixed = {"specialized_on": sorted(self._fixed_inputs)} if self.general is None else {}
-        return fixed | (program.describe() if program else empty)
+        if program is None:
+            return fixed | {"arena_bytes": 0, "weight_bytes": 0, "steps": [], "kernels": []}
+        if isinstance(program, PlanProgram):
+            return fixed | describe_plan(program)
+        from glassrt.targets.cpu import CpuProgram
+        from glassrt.tools.describe.cpu import describe_cpu
+
+        assert isinstance(program, CpuProgram)
+        return fixed | describe_cpu(program)
 
     def close(self) -> None:
         for program in filter(None, [self.general, *self._special.values()]):

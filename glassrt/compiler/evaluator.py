@@ -44,14 +44,14 @@ class PreparedSchedule:
         self.constants: dict[Value, np.ndarray] = {}
         self.names: dict[Group, str] = {}
         self.last_reader: dict[Value, Group] = {}
-        self._parents: dict[Group, str | None] = {}
+        self.parents: dict[Group, str | None] = {}
         self._prepare(schedule, None, Counter())
 
     def _prepare(self, schedule: Schedule, parent: str | None, counts: Counter[str]) -> None:
         for group in schedule.groups:
             counts[group.title] += 1
             self.names[group] = f"{group.title} #{counts[group.title]}"
-            self._parents[group] = parent
+            self.parents[group] = parent
             for value in group.reads:
                 if value.array is None:
                     self.last_reader[value] = group

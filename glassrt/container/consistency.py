@@ -9,8 +9,7 @@ import numpy as np
 
 from glassrt import symbolic as sym
 from glassrt.plan import recipes
-from glassrt.plan.describe import describe_plan, describe_tensor
-from glassrt.plan.plan import KernelStep, Place, Plan, Step, walk
+from glassrt.plan.plan import KernelLaunch, KernelStep, Place, Plan, Step, walk
 from glassrt.plan.recipes import Recipe
 
 # Above whatever folding can afford; see ir/allowance.py.
@@ -26,10 +25,19 @@ def check_plan(plan: Plan, weights: Mapping[str, np.ndarray]) -> None:
         _check_step(plan, step)
     _check_buffers(plan)
     _check_weights(plan, weights)
-    # Describing evaluates the plan's dims, and lays out its arena.
-    describe_plan(plan, conditional_nodes=True)
-    for spec in (*plan.signature.inputs, *plan.signature.outputs):
-        describe_tensor(spec)
+    _check_dims(plan)
+
+
+def _check_dims(plan: Plan) -> None:
+    """Evaluating them finds a symbol that no input gives."""
+    sizes = plan.signature.typical_sizes()
+    plan.arena_layout(sizes)
+    dims = [dim for buffer in plan.buffers for dim in (buffer.count, *(buffer.shape or ()))]
+    for step in walk(plan.steps):
+        for launch in step.variant_for(sizes).launches if isinstance(step, KernelStep) else ():
+            dims += launch.grid if isinstance(launch, KernelLaunch) else ()
+    for dim in dims:
+        sym.evaluate(sym.upper_bound(dim), sizes)
 
 
 def _check_numbers(kind: str, numbers: Iterable[int], among: Sized) -> None:
@@ -51,8 +59,8 @@ def _check_step(plan: Plan, step: Step) -> None:
             buffers += [*variant.buffers, *(access.buffer for access in accesses)]
         if step.plugin:
             buffers += [x.buffer for x in step.plugin.operands if x.buffer is not None]
-        elif step.host_calls:
-            raise ValueError(f'step "{step.name}" calls host code, but has no plugin')
+        elif step.host_calls or not all(variant.launches for variant in step.variants):
+            raise ValueError(f'step "{step.name}" has neither its kernels nor a plugin')
     _check_numbers("buffer", buffers, plan.buffers)
 
 

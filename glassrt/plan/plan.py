@@ -337,6 +337,14 @@ class Plan:
     def weight_bytes(self) -> int:
         return sum(b.nbytes({}) for b in self.buffers if b.place is Place.WEIGHT)
 
+    def buffer_name(self, number: int) -> str:
+        """The model's name for an input or an output. Fusion leaves the others without one."""
+        buffer, signature = self.buffers[number], self.signature
+        specs = {Place.INPUT: signature.inputs, Place.OUTPUT: signature.outputs}.get(buffer.place)
+        if specs:
+            return specs[buffer.position].name
+        return f"{'value' if buffer.place is Place.ARENA else buffer.place} {number}"
+
     def arena_layout(self, sizes: Mapping[str, int]) -> tuple[dict[int, int], int]:
         """Each arena buffer's offset, and the arena's size."""
         starts: dict[int, int] = {}

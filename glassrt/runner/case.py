@@ -15,7 +15,6 @@ import numpy as np
 from glassrt import symbolic as sym
 from glassrt.plan.plan import Kernel, KernelStep, Place, Plan, Variant, memory_order
 from glassrt.plan.signature import Signature, Sizes
-from glassrt.plan.tensors import buffer_name
 from glassrt.runner.findings import Finding, StepTensor
 
 STATE_BUFFER = 0  # of a whole plan; its other state buffers are words of this one
@@ -136,6 +135,6 @@ def _buffers(plan: Plan, step: KernelStep, sizes: Sizes) -> list[StepTensor]:
             symbol.source is sym.Source.DEVICE
             for symbol in sym.symbols_in(*plan.signature.outputs[buffer.position].shape)
         )
-        name = buffer_name(plan, number)
+        name = plan.buffer_name(number)
         tensors.append(StepTensor(number, name, role, buffer.dtype, shape, whole=whole))
     return sorted(tensors, key=lambda tensor: tensor.role != "input")

@@ -14,7 +14,6 @@ from typing import Any, Protocol
 import numpy as np
 
 from glassrt.plan import recipes
-from glassrt.plan.describe import describe_plan
 from glassrt.plan.plan import KernelStep, Plan, aligned, walk
 from glassrt.plan.precisions import Narrowing
 from glassrt.plan.signature import Signature, Sizes
@@ -98,8 +97,6 @@ class Program(Protocol):
 
     def executor(self, settings: RunSettings) -> Executor: ...
 
-    def describe(self) -> dict[str, Any]: ...
-
     def close(self) -> None: ...
 
 
@@ -153,37 +150,27 @@ class PlanProgram:
         self, plan: Plan, source: SourceModel, target: RunTarget, memory_limit: int | None = None
     ) -> None:
         self.plan = plan
-        self._memory_limit = memory_limit
+        self.memory_limit = memory_limit
         self.signature = plan.signature
         self._source = source
         self._target = target
         self._loaded: LoadedPlan | None = None
         self._lock = threading.Lock()
         typical, largest = plan.signature.typical_sizes(), plan.signature.largest_sizes()
-        self._placement = self._place(typical)
+        self.placement = self._place(typical)
         if largest != typical:
             self._place(largest)
         if target.name == "cuda":
             self._load()
-        if not self._has_conditional_nodes() and any(step.blocks for step in plan.steps):
+        if not self.has_conditional_nodes() and any(step.blocks for step in plan.steps):
             notice(
                 "this driver has no conditional nodes (they came with CUDA 12.4), so the host "
                 "reads each condition of an If or a Loop, between several graph launches"
             )
 
-    def describe(self) -> dict[str, Any]:
-        description = describe_plan(self.plan, self._has_conditional_nodes())
-        description |= {"memory_limit": self._memory_limit, "host_bytes": 0}
-        if placement := self._placement:
-            description |= {"arena_bytes": placement.gpu_bytes, "host_bytes": placement.host_bytes}
-            for step in description["steps"]:
-                if windows := placement.streamed.get(step["name"]):
-                    step["slabs"] = len(windows.slabs)
-        return description
-
     def executor(self, settings: RunSettings) -> Executor:
         loaded = self._load()
-        settings = dataclasses.replace(settings, memory_limit=self._memory_limit)
+        settings = dataclasses.replace(settings, memory_limit=self.memory_limit)
         if self._target.name == "emulator":
             from glassrt.runtime.executor import PlanExecutor
 
@@ -231,9 +218,9 @@ class PlanProgram:
 
     def _place(self, sizes: Sizes) -> Placement | None:
         """Raises if nothing fits the memory limit. None if there is no need to stream."""
-        if self._memory_limit is None:
+        if self.memory_limit is None:
             return None
-        budget = Budget.under_limit(self.plan, self._memory_limit)
+        budget = Budget.under_limit(self.plan, self.memory_limit)
         if self.plan.arena_layout(sizes)[1] <= budget.room:
             return None
         guessed = any(symbol.high is None for symbol in self.signature.shape_symbols)
@@ -241,7 +228,7 @@ class PlanProgram:
             return Placer(self.plan, sizes, staged=False).place(budget.room)
         return place_within(self.plan, sizes, budget, staged=False)
 
-    def _has_conditional_nodes(self) -> bool:
+    def has_conditional_nodes(self) -> bool:
         if self._target.name != "cuda":
             return True
         from glassrt.runtime.cuda.driver import has_conditional_nodes

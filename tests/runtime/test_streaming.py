@@ -65,8 +65,8 @@ def test_a_whole_volume_is_planned_with_few_copies(planes, side, limit, convolvi
     shapes = {"x": (1, 1, side, side, side)}
     engine = glassrt.build(unet(3, 32), "fp16", shapes, "emulator", memory_limit=limit)
     program = engine._programs.general
-    assert len(program._placement.streamed) > 3
-    for step in program._placement.streamed.values():
+    assert len(program.placement.streamed) > 3
+    for step in program.placement.streamed.values():
         for number in step.offsets:
             copied = sum(
                 slab.windows[number].end - slab.windows[number].start for slab in step.slabs

@@ -197,3 +197,10 @@ def test_per_token_scales_are_not_taken_for_drift():
     engine = glassrt.build(proto, "int8", target="cpu", calibration="per-token")
     culprit = glassrt.compare(engine, {"x": 3 * normal(2, 32)}, max_error=1e-4).culprit
     assert culprit.error < 0.05
+
+
+@pytest.mark.parametrize("name", ["engine", "inputs", "expected", "max_error"])
+def test_a_wrong_argument_is_named(name):
+    arguments = {"engine": glassrt.build(layered(), target="cpu"), "inputs": FEED}
+    with pytest.raises(glassrt.InputError, match=f"{name} must be"):
+        glassrt.compare(**arguments | {name: object()})

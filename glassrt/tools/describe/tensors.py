@@ -32,17 +32,8 @@ def linked(
     for entry in entries.values():
         if entry["place"] == Place.ARENA:
             uses = entry["read_by"] + entry["written_by"]
-            entry["alive"] = [min(uses), max([*uses, entry.pop("freed_after", 0)])]
+            entry["alive"] = [min(uses, default=0), max([*uses, entry.pop("freed_after", 0)])]
     return list(entries.values())
-
-
-def buffer_name(plan: Plan, number: int) -> str:
-    """The model's name for an input or an output. Fusion leaves the others without one."""
-    buffer, signature = plan.buffers[number], plan.signature
-    specs = {Place.INPUT: signature.inputs, Place.OUTPUT: signature.outputs}.get(buffer.place)
-    if specs:
-        return specs[buffer.position].name
-    return f"{'value' if buffer.place is Place.ARENA else buffer.place} {number}"
 
 
 def describe_tensors(plan: Plan, sizes: Sizes, described_steps: list[Entry]) -> list[Entry]:
@@ -52,7 +43,7 @@ def describe_tensors(plan: Plan, sizes: Sizes, described_steps: list[Entry]) -> 
         if number in offsets or buffer.place not in (Place.ARENA, Place.COUNTERS, Place.ALARM):
             shape = (buffer.count,) if buffer.shape is None else buffer.shape
             entries[number] = {
-                "name": buffer_name(plan, number),
+                "name": plan.buffer_name(number),
                 "place": buffer.place.value,
                 "dtype": buffer.dtype.name,
                 "shape": [sym.evaluate(sym.upper_bound(dim), sizes) for dim in shape],
@@ -60,6 +51,7 @@ def describe_tensors(plan: Plan, sizes: Sizes, described_steps: list[Entry]) -> 
                 "offset": offsets.get(number),
             }
     for position, step in enumerate(steps):
-        for number in step.frees:  # an If or a Loop frees after all the steps inside it
+        # An If or a Loop frees after all the steps inside it.
+        for number in entries.keys() & step.frees:
             entries[number]["freed_after"] = position + len(list(walk([step]))) - 1
     return linked(entries, described_steps, ((step.reads, step.writes) for step in steps))

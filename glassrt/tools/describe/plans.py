@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from typing import Any
 
@@ -19,10 +20,12 @@ from glassrt.plan.plan import (
     walk,
 )
 from glassrt.plan.signature import Sizes, TensorSpec
-from glassrt.plan.tensors import describe_tensors
-from glassrt.plan.work import describe_work
+from glassrt.plan.work import Work
+from glassrt.runtime.program import PlanProgram
+from glassrt.tools.describe.tensors import describe_tensors
 
 _KINDS = {KernelStep: "kernel", CopyStep: "copy", IfStep: "if", LoopStep: "loop"}
+_NO_WORK = dict.fromkeys(Work.__dataclass_fields__)
 
 
 def describe_tensor(spec: TensorSpec) -> dict[str, Any]:
@@ -39,7 +42,8 @@ def describe_tensor(spec: TensorSpec) -> dict[str, Any]:
     return entry
 
 
-def describe_plan(plan: Plan, conditional_nodes: bool) -> dict[str, Any]:
+def describe_plan(program: PlanProgram) -> dict[str, Any]:
+    plan, placement = program.plan, program.placement
     sizes = plan.signature.typical_sizes()
     parents = {
         id(child): step.name
@@ -48,8 +52,11 @@ def describe_plan(plan: Plan, conditional_nodes: bool) -> dict[str, Any]:
         for child in block
     }
     steps = [_step(plan, step, sizes, parents.get(id(step))) for step in walk(plan.steps)]
-    return _launches(plan, conditional_nodes) | {
-        "arena_bytes": plan.arena_layout(sizes)[1],
+    for step in steps:
+        if placement and (windows := placement.streamed.get(step["name"])):
+            step["slabs"] = len(windows.slabs)
+    return _launches(plan, program.has_conditional_nodes()) | {
+        "arena_bytes": placement.gpu_bytes if placement else plan.arena_layout(sizes)[1],
         "weight_bytes": plan.weight_bytes,
         "steps": steps,
         "tensors": describe_tensors(plan, sizes, steps),
@@ -57,6 +64,8 @@ def describe_plan(plan: Plan, conditional_nodes: bool) -> dict[str, Any]:
             {"name": k.name, "source": k.source, "warps": k.warps, "shared_bytes": k.shared_bytes}
             for k in plan.kernels
         ],
+        "memory_limit": program.memory_limit,
+        "host_bytes": placement.host_bytes if placement else 0,
     }
 
 
@@ -127,7 +136,7 @@ def _step(plan: Plan, step: Step, sizes: Sizes, parent: str | None) -> dict[str,
         "place": "device",
         "inside": parent,
         "writes": [f"{plan.buffers[n].dtype}[{plan.buffers[n].count}]" for n in step.writes],
-        **describe_work(step.work),
+        **(dataclasses.asdict(step.work) if step.work else _NO_WORK),
     }
     if not isinstance(step, KernelStep):
         return entry

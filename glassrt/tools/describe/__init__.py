@@ -1,0 +1,1 @@
+"""Describes a program as JSON-ready data, for `Engine.describe`."""

@@ -1,0 +1,112 @@
+"""Describes the cpu target's steps and tensors, in the form that a plan's have."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+from glassrt import symbolic as sym
+from glassrt.compiler.codegen.plugins.candidates import host_way
+from glassrt.compiler.evaluator import PreparedSchedule
+from glassrt.compiler.frontend.plugin_call import PluginCall
+from glassrt.compiler.fusion import Group, Schedule
+from glassrt.compiler.fusion.ranges import subgraph_operands
+from glassrt.compiler.fusion.work import work_of
+from glassrt.ir import Node, Value
+from glassrt.plan.signature import Signature
+from glassrt.plan.work import Work
+from glassrt.support import dtypes
+from glassrt.tools.describe.tensors import Entry, linked
+
+
+def describe_cpu(program: PreparedSchedule) -> dict[str, Any]:
+    steps = [
+        {
+            "name": name,
+            "kind": "numpy",
+            "nodes": group.origins,
+            "tactic": "numpy",
+            "place": "host",
+            "inside": program.parents[group],
+            "writes": [str(value) for value in group.stores],
+            "fusion_stopped": list(dict.fromkeys(group.stopped)),
+        }
+        | _plugin_entry(group.root, program.schedule.precision.mode)
+        for group, name in program.names.items()
+    ]
+    weight_bytes = sum(array.nbytes for array in program.constants.values())
+    description = {
+        "arena_bytes": _peak_bytes(program),
+        "weight_bytes": weight_bytes,
+        "steps": steps,
+        "kernels": [],
+    }
+    return _with_tensors(description, program.schedule, program.signature)
+
+
+def _peak_bytes(program: PreparedSchedule) -> int:
+    """The most that the values between steps take at once, at the typical sizes."""
+    live: dict[Value, int] = {}
+    peak = 0
+    for group in program.schedule.groups:
+        for value in set(group.stores) & program.last_reader.keys():
+            live[value] = sym.hint(value.size) * dtypes.compute_type(value.dtype).itemsize
+        peak = max(peak, sum(live.values()))
+        live = {value: n for value, n in live.items() if program.last_reader[value] is not group}
+    return peak
+
+
+def _plugin_entry(node: Node, precision: str) -> dict[str, Any]:
+    if not isinstance(node.op, PluginCall):
+        return {}
+    plugin, runs = node.op.instance.plugin, str(host_way(node.op.instance, precision))
+    facts = {"op_type": plugin.op_type, "runs": runs, "format": None, "file": plugin.file}
+    unchecked = {"checked": False, "checked_on": None, "capturable": plugin.capturable}
+    return {"kind": "plugin", "tactic": f"{runs}, unchecked", "plugin": facts | unchecked}
+
+
+def _with_tensors(
+    description: dict[str, Any], schedule: Schedule, signature: Signature
+) -> dict[str, Any]:
+    """Adds the table of tensors, and each step's work, inputs and outputs."""
+    graph = schedule.graph
+    entries: dict[Value, Entry] = {}
+    for place, values, specs in (
+        ("input", graph.inputs, signature.inputs),
+        ("output", graph.outputs, signature.outputs),
+    ):
+        entries |= {x: _entry(x, schedule, place, spec.name) for x, spec in zip(values, specs)}
+
+    accesses = []
+    for step, (group, own, work, outer) in zip(description["steps"], _groups(schedule, {})):
+        reads = [outer.get(x, x) for x in group.reads if x.scalar is None]
+        for x in (*reads, *group.stores):
+            place, stem = ("arena", "value") if x.array is None else ("weight", "weight")
+            entries.setdefault(x, _entry(x, own, place, f"{stem} {len(entries)}"))
+        accesses.append((reads, group.stores))
+        step |= dataclasses.asdict(work)
+    return description | {"tensors": linked(entries, description["steps"], accesses)}
+
+
+def _groups(
+    schedule: Schedule, outer: dict[Value, Value]
+) -> Iterator[tuple[Group, Schedule, Work, dict[Value, Value]]]:
+    """In the order of the steps. `outer` has what a subgraph's inputs stand for."""
+    for group, work in work_of(schedule).items():
+        yield group, schedule, work, outer
+        for inner in group.subschedules:
+            given = (outer.get(x, x) for x in subgraph_operands(group.root))
+            yield from _groups(inner, dict(zip(inner.graph.inputs, given)))
+
+
+def _entry(value: Value, schedule: Schedule, place: str, name: str) -> Entry:
+    """NumPy holds a half type's values as float32."""
+    return {
+        "name": name,
+        "place": place,
+        "dtype": schedule.storage(value).name,
+        "shape": list(map(sym.hint, value.shape)),
+        "bytes": sym.hint(value.size) * dtypes.compute_type(value.dtype).itemsize,
+        "offset": None,
+    }
