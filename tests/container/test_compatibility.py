@@ -93,7 +93,7 @@ def test_every_format_version_has_a_kept_file():
         json.loads(zipfile.Path(FOLDER / name, "manifest.json").read_text()) for name in KEPT
     ]
     assert {m["format"] for m in manifests} == set(range(1, engine_file.FILE_FORMAT + 1))
-    assert {m["plan_format"] for m in manifests} >= set(range(1, engine_file.PLAN_FORMAT))
+    assert {m["plan_format"] for m in manifests} == set(range(1, engine_file.PLAN_FORMAT + 1))
     assert (FOLDER / "cache" / f"v{cache.FORMAT}").is_dir()
 
 
