@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
-from glassrt.plan.axis_order import as_in_model, as_stored
+from glassrt.plan.axis_order import as_in_model, as_squeezed, as_stored
 from glassrt.plan.options import as_shape
 from glassrt.plan.signature import Sizes, TensorSpec, check_names
 from glassrt.runtime.alarm import Alarm
@@ -80,7 +80,7 @@ class Context:
         )
         assert self._last is not None
         return {
-            spec.name: as_in_model(spec, x)
+            spec.name: as_in_model(spec, as_squeezed(spec, x))
             for spec, x in zip(self._last.signature.outputs, results)
         }
 
@@ -113,7 +113,7 @@ class Context:
             sizes = self._executor(self._last).result_sizes()
         except OutOfRoom as shortage:
             raise self._explain(self._last, shortage) from None
-        return {spec.name: spec.shape_at(sizes) for spec in self._last.signature.outputs}
+        return {s.name: s.without_squeezed(s.shape_at(sizes)) for s in self._last.signature.outputs}
 
     def bind(self, inputs: Mapping[str, Any], outputs: Mapping[str, Any]) -> Binding:
         """Check the arrays once. The elements of inputs that are sizes are read now."""
@@ -199,8 +199,9 @@ class Context:
     ) -> T:
         arrays = self._accept(inputs, in_place=False)
         overflows = 0
+        tried: list[frozenset[str]] = [frozenset()]
         while True:
-            self._last, sizes = self._resolve_arrays(arrays)
+            self._last, sizes = self._resolve_arrays(arrays, tried[-1])
             try:
                 return action(
                     self._executor(self._last),
@@ -212,6 +213,8 @@ class Context:
             except Overflow as overflow:
                 self._engine._programs.widen(self._last, overflow.narrowing, overflows)
                 overflows += 1
+            except InputError as error:
+                tried.append(self._last.signature.guess_again(error, tried))
 
     def _grow(self, program: Program, shortage: OutOfRoom) -> None:
         if shortage.needed > _LARGEST_CAPACITY:
@@ -268,7 +271,9 @@ class Context:
             raise InputError(f'the array for output "{spec.name}" is read-only')
         return array
 
-    def _resolve_arrays(self, arrays: dict[str, Any]) -> tuple[Program, Sizes]:
+    def _resolve_arrays(
+        self, arrays: dict[str, Any], refuted: frozenset[str] = frozenset()
+    ) -> tuple[Program, Sizes]:
         def read(name: str) -> np.ndarray:
             if isinstance(arrays[name], np.ndarray):
                 return arrays[name]
@@ -277,10 +282,15 @@ class Context:
             # The caller may be writing it on any stream.
             return to_host(arrays[name], self._engine.device, wait_for_all=True)
 
-        return self._resolve({name: array.shape for name, array in arrays.items()}, read)
+        return self._resolve({name: array.shape for name, array in arrays.items()}, read, refuted)
 
-    def _resolve(self, shapes: Shapes, read: Callable[[str], np.ndarray]) -> tuple[Program, Sizes]:
-        program, sizes = self._engine._programs.select(shapes, read)
+    def _resolve(
+        self,
+        shapes: Shapes,
+        read: Callable[[str], np.ndarray],
+        refuted: frozenset[str] = frozenset(),
+    ) -> tuple[Program, Sizes]:
+        program, sizes = self._engine._programs.select(shapes, read, refuted)
         for capacity in program.signature.capacities:
             (symbol,) = capacity.symbols
             sizes[symbol.key] = self._capacities.get((program, symbol.key), symbol.hint)

@@ -383,11 +383,11 @@ def compare(
     require(optional(BY_NAME), InputError, expected=expected)
     require(optional(NUMBER), InputError, max_error=max_error)
     (feed,) = read_samples([inputs], engine.inputs)
-    got, programs = engine.run(feed), engine._programs
+    with engine.context() as context:
+        got, programs = context.run(feed), engine._programs
     if expected is not None:
         check_names(engine.outputs, dict.fromkeys(got) | dict(expected), "output")
-    program, _ = programs.select({name: x.shape for name, x in feed.items()}, feed.__getitem__)
-    general = program if program is programs.general else None
+    general = programs.general if context._last is programs.general else None
     return compare_outputs(programs, general, feed, got, expected, max_error)
 
 

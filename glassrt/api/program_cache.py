@@ -144,16 +144,23 @@ class ProgramCache(Build):
             if ours != new:
                 raise InputError(f'the new weights would change the shape of "{ours.name}"')
 
-    def select(self, shapes: Shapes, read: Callable[[str], np.ndarray]) -> tuple[Program, Sizes]:
+    def select(
+        self,
+        shapes: Shapes,
+        read: Callable[[str], np.ndarray],
+        refuted: frozenset[str] = frozenset(),
+    ) -> tuple[Program, Sizes]:
+        """`refuted` has the signature's guesses that are wrong for these inputs."""
         broken = None
         try:
-            program = self.general or self._specialized(shapes, read, self._fixed_shapes, None)
+            general = None if refuted else self.general
+            program = general or self._specialized(shapes, read, self._fixed_shapes, None, refuted)
             return program, program.signature.solve(shapes, read)
         except AssumptionError as error:
             broken = error
         # Dim names are only hints, so the model itself decides whether these inputs are valid.
         try:
-            program = self._specialized(shapes, read, True, broken)
+            program = self._specialized(shapes, read, True, broken, refuted)
         except ImportError:
             raise broken from None
         except InputError as error:
@@ -166,6 +173,7 @@ class ProgramCache(Build):
         read: Callable[[str], np.ndarray],
         by_shape: bool,
         cause: AssumptionError | None,
+        refuted: frozenset[str],
     ) -> Program:
         with self._lock:
             while True:
@@ -174,14 +182,14 @@ class ProgramCache(Build):
                     name: self._value(name, shapes, read) for name in sorted(self._fixed_inputs)
                 }
                 values = tuple((name, x.shape, x.tobytes()) for name, x in fixed.items())
-                key = values, tuple(sorted(shapes.items())) if by_shape else None
+                key = values, refuted, tuple(sorted(shapes.items())) if by_shape else None
                 if key in self._special:
                     self._special.move_to_end(key)
                     return self._special[key]
                 exact = {n: Profile(s, s, s) for n, s in shapes.items() if by_shape or n in fixed}
                 options = dataclasses.replace(self.options, shapes=self.options.shapes | exact)
                 try:
-                    program = self._compile(options, fixed, by_shape)
+                    program = self._compile(options, fixed, by_shape, refuted)
                 except UnsupportedError:
                     raise
                 except ModelError as error:
@@ -191,6 +199,7 @@ class ProgramCache(Build):
                     what = [f'"{name}" = {x.tolist()}' for name, x in fixed.items()]
                     if by_shape:
                         what.append(f"shapes {list(map(list, shapes.values()))}")
+                    what += [f"the case that {guess.split('. ')[0]}" for guess in sorted(refuted)]
                     notice(
                         f"specialized the engine for {', '.join(what)}"
                         + (f": {cause}" if cause else "")
@@ -215,13 +224,17 @@ class ProgramCache(Build):
             ]
 
     def _compile(
-        self, options: BuildOptions, fixed: dict[str, np.ndarray], by_shape: bool = False
+        self,
+        options: BuildOptions,
+        fixed: dict[str, np.ndarray],
+        by_shape: bool = False,
+        refuted: frozenset[str] = frozenset(),
     ) -> Program | None:
         """None if more has to be fixed first; what that is gets remembered."""
         from glassrt.compiler.frontend.registry import SpecializationNeeded
 
         try:
-            return compile_program(self.source, options, self.target, fixed)
+            return compile_program(self.source, options, self.target, fixed, refuted)
         except SpecializationNeeded as needed:
             new_inputs = needed.inputs - self._fixed_inputs - {""}
             if not new_inputs and (by_shape or not needed.shapes):

@@ -42,8 +42,10 @@ def import_for(
     options: BuildOptions,
     target: Target,
     fixed: Mapping[str, np.ndarray] | None = None,
+    refuted: frozenset[str] = frozenset(),
 ) -> ImportedModel:
-    return with_io_layouts(import_model(source, options, fixed, target.plugins), options.io_layouts)
+    model = import_model(source, options, fixed, target.plugins, refuted)
+    return with_io_layouts(model, options.io_layouts)
 
 
 def make_plan(

@@ -15,3 +15,11 @@ def as_stored(spec: TensorSpec, array: Any) -> Any:
 
 def as_in_model(spec: TensorSpec, stored: Any) -> Any:
     return stored.transpose(np.argsort(spec.order).tolist()) if spec.order else stored
+
+
+def as_squeezed(spec: TensorSpec, result: Any) -> Any:
+    """A dense NumPy array or DeviceArray, without the axes that a Squeeze drops in this run."""
+    shape = spec.without_squeezed(result.shape)
+    if shape == result.shape:
+        return result
+    return result.reshape(shape) if isinstance(result, np.ndarray) else result.trimmed(shape)

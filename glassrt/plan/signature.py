@@ -43,6 +43,7 @@ class TensorSpec:
     low: tuple[int, ...] | None = None
     high: tuple[int, ...] | None = None
     order: tuple[int, ...] | None = None  # of the axes in memory, if not the model's
+    squeezed: tuple[int, ...] = ()  # the axes that a result lacks when the data makes them 1
 
     @property
     def has_rank(self) -> bool:
@@ -64,6 +65,9 @@ class TensorSpec:
     def shape_at(self, sizes: Sizes) -> tuple[int, ...]:
         return tuple(max(0, sym.evaluate(dim, sizes)) for dim in self.shape)
 
+    def without_squeezed(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        return tuple(n for axis, n in enumerate(shape) if n != 1 or axis not in self.squeezed)
+
     def largest_shape_at(self, sizes: Sizes) -> tuple[int, ...]:
         return tuple(max(0, sym.evaluate(dim, sizes)) for dim in self.largest_shape)
 
@@ -84,6 +88,15 @@ class Signature:
     requirements: list[Requirement] = field(default_factory=list)
     host_values: list[HostValue] = field(default_factory=list)
     capacities: list[Expr] = field(default_factory=list)
+    # The messages of checks that valid data can fail. Another import takes the opposite case.
+    guesses: list[str] = field(default_factory=list)
+
+    def guess_again(self, error: InputError, tried: Sequence[frozenset[str]]) -> frozenset[str]:
+        """The guesses to refute next. Raises the error if none caused it, or both cases failed."""
+        refuted = tried[-1] ^ {guess for guess in self.guesses if guess in str(error)}
+        if refuted in tried:
+            raise error
+        return refuted
 
     @cached_property
     def shape_symbols(self) -> list[Symbol]:

@@ -58,12 +58,13 @@ def compile_program(
     options: BuildOptions,
     target: Target,
     fixed: Mapping[str, np.ndarray] | None = None,
+    refuted: frozenset[str] = frozenset(),
 ) -> Program:
     """Raises SpecializationNeeded if more inputs have to be `fixed`."""
     from glassrt.compiler.pipeline import cpu_schedule, import_for, make_plan
     from glassrt.targets.cpu import CpuProgram
 
-    model = import_for(source, options, target, fixed)
+    model = import_for(source, options, target, fixed, refuted)
     if target.name == "cpu":
         return CpuProgram(cpu_schedule(model.graph, options), model.signature, target.emulator)
     return PlanProgram(make_plan(model, options, target), source, target, options.memory_limit)

@@ -28,7 +28,11 @@ T = TypeVar("T")
 
 
 def import_for(
-    feeds: Sequence[Feed], source: SourceModel, options: BuildOptions, target: Target
+    feeds: Sequence[Feed],
+    source: SourceModel,
+    options: BuildOptions,
+    target: Target,
+    refuted: frozenset[str] = frozenset(),
 ) -> ImportedModel:
     """The samples need not fit the engine's profile: a batch of 1 can calibrate one of 32."""
     shapes = {}
@@ -41,7 +45,7 @@ def import_for(
     fixed: dict[str, np.ndarray] = {}
     while True:
         try:
-            return import_model(source, options, fixed, target.plugins)
+            return import_model(source, options, fixed, target.plugins, refuted)
         except SpecializationNeeded as needed:
             fixed |= _shared_values(feeds, (needed.inputs & shapes.keys()) - fixed.keys(), needed)
         except BuildError as error:

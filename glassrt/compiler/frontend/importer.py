@@ -21,7 +21,7 @@ from glassrt.compiler.frontend.inputs import (
     symbolic_inputs,
 )
 from glassrt.compiler.frontend.model_file import proto_of
-from glassrt.compiler.frontend.nodes import NodeImporter, name_new_nodes
+from glassrt.compiler.frontend.nodes import NodeImporter, loose_axes_of, name_new_nodes
 from glassrt.ir import Graph, Value, ops, small_tensors
 from glassrt.ir.allowance import new_allowance
 from glassrt.ir.scope import new_scope
@@ -45,11 +45,13 @@ def import_model(
     options: BuildOptions,
     fixed: Mapping[str, np.ndarray] | None = None,
     plugins: PluginSet | None = None,
+    refuted: frozenset[str] = frozenset(),
 ) -> ImportedModel:
-    """`fixed` gives inputs whose values the graph is specialized for."""
+    """The graph is specialized for the inputs in `fixed`, and against the `refuted` guesses."""
     model = proto_of(source)
     add_outputs(model.graph, options.extra_outputs)
     importer = NodeImporter(model, source, plugins)
+    importer.refuted = refuted
     importer.plugins.require(options.plugins, "compiling it again needs that")
     importer.refuse_unsupported(model.graph)
     limits.check_calls(model.graph, importer.functions, importer.function_called_by)
@@ -87,6 +89,7 @@ def _import_graph(
     fixed: Mapping[str, np.ndarray],
 ) -> ImportedModel:
     importer.subgraph_imports.clear()
+    importer.guesses.clear()
     with new_scope() as scope, new_allowance():
         inputs, names = [], {}
         for number, spec in enumerate(specs):
@@ -112,12 +115,14 @@ def _import_graph(
     graph = Graph(inputs, list(outputs.values()), scope.effects)
     requirements = list({(r.left, r.right): r for r in scope.requirements[::-1]}.values())[::-1]
     used = _symbols_used(graph, requirements)
+    squeezed = {n: tuple(a.axis for a in loose_axes_of(ChainMap(names), n)) for n in outputs}
     signature = Signature(
         [dataclasses.replace(spec, dtype=x.dtype) for spec, x in zip(specs, inputs)],
-        [TensorSpec(name, value.dtype, value.shape) for name, value in outputs.items()],
+        [TensorSpec(n, x.dtype, x.shape, squeezed=squeezed[n]) for n, x in outputs.items()],
         requirements,
         [HostValue(s.expr, s.input, s.position) for s in used if isinstance(s, ElementSymbol)],
         [s.expr for s in used if s.source is Source.CAPACITY],
+        list(dict.fromkeys(importer.guesses)),
     )
     return ImportedModel(graph, signature)
 

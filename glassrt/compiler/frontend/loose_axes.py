@@ -2,12 +2,13 @@
 
 Where a count on the device decides a rank, as after non-maximum suppression, the axis stays. That
 changes no result if the operators after it only pass it on, up to one that sets the rank again.
-Any other use checks that the count is not 1.
+An output drops the axis after the run. Any other use checks that the count is not 1, and a run
+that fails this check is repeated with a program in which the Squeeze drops the axis.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
@@ -27,7 +28,7 @@ _ELEMENTWISE = """Abs Add And Cast Ceil Clip Cos Div Equal Erf Exp Floor Greater
 class LooseAxis:
     axis: int
     size: Dim
-    squeeze: str  # the node that kept it
+    guess: str  # that the size is not 1
 
 
 LooseAxes: TypeAlias = tuple[LooseAxis, ...]
@@ -35,20 +36,34 @@ LooseAxes: TypeAlias = tuple[LooseAxis, ...]
 
 def require_present(axes: Sequence[LooseAxis]) -> None:
     for loose in axes:
-        problem = (
-            f"{loose.squeeze} has no axes and met a count of 1, so the data decides a rank; "
-            "give it axes, or reshape its result"
-        )
-        ops.check(ops.dims_tensor([1 - sym.equal(loose.size, 1)], ()) > 0, problem)
+        ops.check(ops.dims_tensor([1 - sym.equal(loose.size, 1)], ()) > 0, loose.guess)
+
+
+def squeeze_counts(
+    x: Value, guess_for: Callable[[int], str], refuted: Callable[[str], bool]
+) -> tuple[Value, LooseAxes]:
+    """Finishes a Squeeze without axes, whose result still has every size that a kernel counts."""
+    dropped: list[int] = []
+    loose = []
+    for axis, size in enumerate(x.shape):
+        if not on_device(size):
+            continue
+        if refuted(guess := guess_for(axis)):
+            ops.check(ops.dims_tensor([sym.equal(size, 1)], ()) > 0, guess)
+            dropped.append(axis)
+        else:
+            loose.append(LooseAxis(axis - len(dropped), size, guess))
+    return ops.squeeze(x, *dropped), tuple(loose)
+
+
+def squeezes_all_axes(node: onnx.NodeProto, inputs: list[Any]) -> bool:
+    return node.op_type == "Squeeze" and _has_no_axes(node, inputs)
 
 
 def passed_on(
-    node: onnx.NodeProto, label: str, inputs: list[Any], loose: list[LooseAxes], result: Any
+    node: onnx.NodeProto, inputs: list[Any], loose: list[LooseAxes], result: Any
 ) -> LooseAxes:
     """The loose axes of a standard operator's first result, given those of its inputs."""
-    kind = node.op_type
-    if kind == "Squeeze" and _has_no_axes(node, inputs):
-        return tuple(LooseAxis(a, d, label) for a, d in enumerate(result.shape) if on_device(d))
     if not any(loose):
         return ()
     moved = _moved(node, inputs, loose, result)

@@ -64,6 +64,12 @@ class NodeImporter:
         self.levels_imported_again = 0
         # Whether a dynamic dim that is typically 1 is guessed to be 1, and whether any was.
         self.may_guess_ones, self.guessed_ones = True, False
+        self.guesses: list[str] = []  # as the signature has them
+        self.refuted: frozenset[str] = frozenset()  # those that a run found to be wrong
+
+    def is_refuted(self, guess: str) -> bool:
+        self.guesses.append(guess)
+        return guess in self.refuted
 
     def refuse_unsupported(self, graph: onnx.GraphProto) -> None:
         """Name all unsupported operators in one error."""
@@ -159,8 +165,8 @@ class NodeImporter:
                 NodeSite(self, node, names, opsets, caller or node_name(node)).convert()
         finally:
             self.depth -= 1
-        for name in outputs:
-            loose_axes.require_present(names.get(_loose_key(name), ()))
+        for name in outputs if self.depth else ():  # the model's own are squeezed after the run
+            loose_axes.require_present(loose_axes_of(names, name))
         return [_look_up(names, name, "an output") for name in outputs]
 
     def constant(self, tensor: onnx.TensorProto) -> Value:
@@ -214,8 +220,7 @@ class NodeSite:
         earlier_effects = len(scope.effects)
         self.importer.path.append(node_name(self.node))
         try:
-            results = self._results()
-            self._follow_loose_axes(results)
+            results = self._follow_loose_axes(self._results(), earlier_effects)
             for name, result in zip(self.node.output, results):
                 if name and isinstance(result, Value):
                     limits.check_result(name, result)
@@ -237,13 +242,32 @@ class NodeSite:
         self.names.update((name, value) for name, value in zip(self.node.output, results) if name)
         name_new_nodes([*_flatten(results), *scope.effects[earlier_effects:]], (self.origin,))
 
-    def _follow_loose_axes(self, results: tuple[Any, ...]) -> None:
-        node = self.node
-        given = [self.names.get(_loose_key(name), ()) for name in node.input]
+    def _follow_loose_axes(self, results: tuple[Any, ...], earlier_effects: int) -> tuple[Any, ...]:
+        node, effects = self.node, current_scope().effects
+        given = [loose_axes_of(self.names, name) for name in node.input]
+        own_effects = effects[earlier_effects:]
+        del effects[earlier_effects:]
+        loose: loose_axes.LooseAxes = ()
         if _domain(node.domain) or not results or not node.output:
             loose_axes.require_present([axis for axes in given for axis in axes])
-        elif loose := loose_axes.passed_on(node, self.label, self.inputs, given, results[0]):
+        elif loose_axes.squeezes_all_axes(node, self.inputs):
+            x, loose = loose_axes.squeeze_counts(
+                results[0], self._guess_for, self.importer.is_refuted
+            )
+            results = (x,)
+        else:
+            loose = loose_axes.passed_on(node, self.inputs, given, results[0])
+        effects += own_effects  # they may fail merely because a rank was guessed wrongly
+        if loose:
             self.names[_loose_key(node.output[0])] = loose
+        return results
+
+    def _guess_for(self, axis: int) -> str:
+        return (
+            f'Squeeze "{"/".join(self.importer.path)}" has no axes, so the data decides a rank '
+            f"(at axis {axis}). `run` compiles for that, unless it varies within a Loop; "
+            "a launch needs the axes"
+        )
 
     def call(self, graph: onnx.GraphProto, inputs: Sequence[Any]) -> list[Any]:
         if len(inputs) > len(graph.input):
@@ -347,6 +371,10 @@ def _flatten(items: Iterable[Any]) -> list[Value]:
     """Sequences are Python lists, and an empty optional is None."""
     nested = (item if isinstance(item, list) else [item] for item in items)
     return [value for group in nested for value in group if isinstance(value, Value)]
+
+
+def loose_axes_of(names: Names, name: str) -> loose_axes.LooseAxes:
+    return names.get(_loose_key(name), ())
 
 
 def _loose_key(name: str) -> str:

@@ -22,7 +22,7 @@ from glassrt.compiler.calibration.simulation import relative_error
 from glassrt.compiler.evaluator import PreparedSchedule
 from glassrt.compiler.passes import simplify
 from glassrt.compiler.target import Build
-from glassrt.plan.axis_order import as_in_model
+from glassrt.plan.axis_order import as_in_model, as_squeezed
 from glassrt.plan.options import BuildOptions
 from glassrt.plan.signature import Sizes
 from glassrt.runtime.host_arrays import as_numpy
@@ -123,10 +123,14 @@ def _error(got: np.ndarray, expected: np.ndarray) -> float:
 
 def _reference_outputs(build: Build, feed: Feed) -> dict[str, np.ndarray]:
     options = _with_wide_outputs(build.options, feed)
-    model = simulation.import_for([feed], build.source, options, build.target)
-    return _outputs_of(
-        simulation.program_in_fp32(model.graph, model.signature, build.target.emulator), feed
-    )
+    tried: list[frozenset[str]] = [frozenset()]
+    while True:
+        model = simulation.import_for([feed], build.source, options, build.target, tried[-1])
+        program = simulation.program_in_fp32(model.graph, model.signature, build.target.emulator)
+        try:
+            return _outputs_of(program, feed)
+        except InputError as error:
+            tried.append(model.signature.guess_again(error, tried))
 
 
 def _with_wide_outputs(options: BuildOptions, feed: Feed) -> BuildOptions:
@@ -137,7 +141,7 @@ def _with_wide_outputs(options: BuildOptions, feed: Feed) -> BuildOptions:
 
 def _outputs_of(program: PreparedSchedule, feed: Feed) -> dict[str, np.ndarray]:
     return {
-        spec.name: as_in_model(spec, x)
+        spec.name: as_in_model(spec, as_squeezed(spec, x))
         for spec, x in zip(program.signature.outputs, simulation.run(program, feed))
     }
 

@@ -170,11 +170,60 @@ def test_a_squeeze_without_axes_of_any_count(nodes, target):
     check(after_a_squeeze(nodes), keeping(3), keeping(1), keeping(0), target=target)
 
 
-@pytest.mark.parametrize("nodes", ["y = Shape(i)", "g = Gather(x, i)  y = Softmax<axis=0>(g)"])
-def test_a_rank_that_a_count_would_change_is_an_error(nodes, target):
-    engine = check(after_a_squeeze(nodes), keeping(2), target=target)
-    with pytest.raises(glassrt.InputError, match="the data decides a rank"):
-        engine.run(keeping(1))
+@pytest.mark.parametrize(
+    "nodes", ["y = Identity(i)", "y = Gather(x, i)", "c = Compress<axis=0>(x, keep) y = Squeeze(c)"]
+)
+def test_an_output_loses_the_axis_of_a_count_of_1(nodes, target):
+    proto = after_a_squeeze(nodes)
+    built = check(proto, keeping(3), keeping(1), keeping(0), target=target)
+    engine = glassrt.load(built.serialize(), target, rebuild=False)
+    expected = oracle(proto)(keeping(1))
+    with engine.context() as context:
+        assert_matches(context.run(keeping(1)), expected)
+        assert context.result_shapes() == {"y": expected["y"].shape}
+    assert glassrt.compare(engine, keeping(1)).passed
+
+
+@pytest.mark.filterwarnings("ignore:specialized the engine")
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "y = Shape(i)",
+        "g = Gather(x, i)  y = Softmax<axis=0>(g)",
+        "g = Gather(x, i)  t = Transpose(g)  y = Concat<axis=0>(t, t)",
+        "g = Gather(x, i)  h = Gather<axis=0>(g, first)  y = Neg(h)",
+        "g = Gather(x, i)  s = ReduceSum(g, first)  f = NonZero(s)  j = Squeeze(f)  y = Shape(j)",
+    ],
+)
+def test_a_rank_that_a_count_changes_specializes_the_engine(nodes, target):
+    proto = after_a_squeeze(nodes)
+    engine = check(proto, keeping(2), keeping(1), keeping(3), keeping(1), target=target)
+    assert glassrt.compare(engine, keeping(1)).passed
+
+
+@pytest.mark.filterwarnings("ignore:specialized the engine")
+@pytest.mark.parametrize("squeezed", ["x", "kept"])
+def test_a_squeeze_without_axes_inside_an_if(squeezed, target):
+    proto = model(
+        f"""(float[n,m] x, bool[n] keep, bool c) => (y) {{
+            kept = Compress<axis=0>(x, keep)
+            y = If(c) <
+                then_branch = a () => (float[] p) {{
+                    s = Squeeze({squeezed})  t = Softmax<axis=0>(s)  p = Reshape(t, flat) }},
+                else_branch = b () => (float[] q) {{ q = Reshape(x, flat) }}> }}""",
+        **ints(flat=-1),
+    )
+    feeds = [
+        {"x": normal(n, 4), "keep": np.ones(n, bool), "c": np.array(c)}
+        for n, c in ((3, True), (1, True), (1, False))
+    ]
+    check(proto, *feeds, target=target)
+
+
+@pytest.mark.filterwarnings("ignore:specialized the engine")
+def test_a_squeeze_without_axes_of_dynamic_dims(target):
+    proto = model("(float[n,m] x) => (y) { s = Squeeze(x)  y = Relu(s) }")
+    check(proto, *({"x": normal(*s)} for s in ((2, 3), (1, 3), (2, 1), (1, 1))), target=target)
 
 
 # Each makes x{j} from x{i}.

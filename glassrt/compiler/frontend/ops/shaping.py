@@ -20,6 +20,8 @@ from glassrt.compiler.frontend.registry import (
 from glassrt.ir import Value, ops
 from glassrt.ir.graph import on_device
 from glassrt.ir.number_limits import assume_not
+from glassrt.ir.scope import current_scope
+from glassrt.plan.signature import Requirement
 from glassrt.support import dtypes
 from glassrt.support.errors import ShapeError
 from glassrt.symbolic import Dim, Source
@@ -103,8 +105,14 @@ def squeeze(x: Value, axes: Ints | None = None, *, site: Site) -> Value:
     # Which dynamic dims are 1 decides the rank. Other inputs than the guessed ones specialize.
     ones = [axis for axis, size in enumerate(x.shape) if site.guess_is_one(size)]
     for axis, size in enumerate(x.shape):
-        if axis not in ones and not on_device(size):  # loose_axes.py follows those
-            ops.require_equal(sym.equal(size, 1), 0, f"axis {axis} of {x} was assumed not to be 1")
+        if on_device(size):  # loose_axes.py follows those
+            continue
+        wrong = 1 - sym.equal(size, 1) if axis in ones else sym.equal(size, 1)
+        problem = f"axis {axis} of {x} is not 1" if axis in ones else f"axis {axis} of {x} is 1"
+        if wrong != 0:  # the host checks it even for a subgraph, so that it can specialize
+            scope = current_scope()
+            message = f"{scope.label}: {problem}, but the engine was built for the other rank"
+            scope.root.requirements.append(Requirement(wrong, 0, message))
     return ops.squeeze(x, *ones)
 
 
