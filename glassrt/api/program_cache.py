@@ -155,7 +155,7 @@ class ProgramCache(Build):
         try:
             general = None if refuted else self.general
             program = general or self._specialized(shapes, read, self._fixed_shapes, None, refuted)
-            return program, program.signature.solve(shapes, read)
+            return self._solved(program, shapes, read, refuted)
         except AssumptionError as error:
             broken = error
         # Dim names are only hints, so the model itself decides whether these inputs are valid.
@@ -165,7 +165,20 @@ class ProgramCache(Build):
             raise broken from None
         except InputError as error:
             raise InputError(f"{broken}\n{error}") from None
-        return program, program.signature.solve(shapes, read)
+        return self._solved(program, shapes, read, refuted)
+
+    def _solved(
+        self,
+        program: Program,
+        shapes: Shapes,
+        read: Callable[[str], np.ndarray],
+        refuted: frozenset[str],
+    ) -> tuple[Program, Sizes]:
+        try:
+            return program, program.signature.solve(shapes, read)
+        except InputError as error:
+            refuted = program.signature.guess_again(error, [refuted])
+        return self.select(shapes, read, refuted)
 
     def _specialized(
         self,

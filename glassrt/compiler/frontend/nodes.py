@@ -67,10 +67,6 @@ class NodeImporter:
         self.guesses: list[str] = []  # as the signature has them
         self.refuted: frozenset[str] = frozenset()  # those that a run found to be wrong
 
-    def is_refuted(self, guess: str) -> bool:
-        self.guesses.append(guess)
-        return guess in self.refuted
-
     def refuse_unsupported(self, graph: onnx.GraphProto) -> None:
         """Name all unsupported operators in one error."""
         unknown = self.unknown_nodes(graph)
@@ -251,9 +247,7 @@ class NodeSite:
         if _domain(node.domain) or not results or not node.output:
             loose_axes.require_present([axis for axes in given for axis in axes])
         elif loose_axes.squeezes_all_axes(node, self.inputs):
-            x, loose = loose_axes.squeeze_counts(
-                results[0], self._guess_for, self.importer.is_refuted
-            )
+            x, loose = loose_axes.squeeze_counts(results[0], self._guess_for, self.is_refuted)
             results = (x,)
         else:
             loose = loose_axes.passed_on(node, self.inputs, given, results[0])
@@ -292,6 +286,10 @@ class NodeSite:
         guess = self.importer.may_guess_ones and hint(size) == 1 and not on_device(size)
         self.importer.guessed_ones |= guess
         return guess
+
+    def is_refuted(self, guess: str) -> bool:
+        self.importer.guesses.append(guess)
+        return guess in self.importer.refuted
 
     def inline_function_body(self) -> tuple[Any, ...]:
         return self._inline(function_bodies.standard_body(self.node, self.opset, self.inputs))

@@ -40,6 +40,9 @@ class Site(Protocol):
     def guess_is_one(self, size: Dim) -> bool:
         """For a dim that decides a rank. If the model then makes no sense, the guess changes."""
 
+    def is_refuted(self, guess: str) -> bool:
+        """Whether a run has failed the check with this message, so the other case is wanted."""
+
     def inline_function_body(self) -> tuple[Any, ...]:
         """Import the node through the definition that the ONNX standard gives."""
 

@@ -100,6 +100,23 @@ def test_a_range_from_an_input_keeps_its_length(dtype):
     assert tuple(engine.outputs[0].shape) == (3,)
 
 
+@pytest.mark.filterwarnings("ignore:specialized the engine")
+@pytest.mark.parametrize("in_if", [False, True])
+def test_a_range_whose_limit_wraps_is_empty(in_if, target):
+    nodes = "end = Add(past, n)  r = Range(past, end, one)"
+    if in_if:
+        nodes = f"""c = Less(one, past)  y = If(c) <
+            then_branch = a () => (int32[?] r) {{ {nodes} }},
+            else_branch = b () => (int32[?] e) {{ e = Range(one, n, one) }}>"""
+    proto = model(
+        f"(int32 past) => (int32[?] {'y' if in_if else 'r'}) {{ {nodes} }}",
+        n=np.int32(3),
+        one=np.int32(1),
+    )
+    pasts = (5, 2**31 - 2, 2**31 - 4, 2**31 - 1)
+    check(proto, *({"past": np.array(past, np.int32)} for past in pasts), target=target)
+
+
 def vocoder(ticks):
     """As in Kokoro, a length that the data decides is enlarged, shrunk and enlarged again."""
     return model(

@@ -79,16 +79,16 @@ def one_hot(indices: Value, depth: Value, values: Value, *, axis: int = -1, site
 
 
 @onnx_op("Range")
-def range_(start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> Value:
+def range_(start: Value, limit: Value, delta: Value, *, stash_type: int = 1, site: Site) -> Value:
     start, limit, delta = (ops.reshape(value, ()) for value in (start, limit, delta))
     dtype = start.dtype
     if dtype in dtypes.HALVES and stash_type == 1:
         start, limit, delta = (ops.cast(v, dtypes.FLOAT32) for v in (start, limit, delta))
-    steps = ops.cast(ops.iota(_range_length(start, limit, delta)), start.dtype)
+    steps = ops.cast(ops.iota(_range_length(start, limit, delta, site)), start.dtype)
     return ops.cast(steps * delta + start, dtype)
 
 
-def _range_length(start: Value, limit: Value, delta: Value) -> sym.Dim:
+def _range_length(start: Value, limit: Value, delta: Value, site: Site) -> sym.Dim:
     if dtypes.is_float(start.dtype):
         # As ONNX Runtime counts: in float32, 0.3 / 0.1 rounds to 3 although it is a little more.
         start, limit, delta = (ops.cast(value, dtypes.FLOAT64) for value in (start, limit, delta))
@@ -98,7 +98,7 @@ def _range_length(start: Value, limit: Value, delta: Value) -> sym.Dim:
         count = ops.cast(ops.pointwise("ceil", steps), dtypes.INT64)
         return ops.as_dim(ops.maximum(count, 0))
     start, limit, delta = (ops.cast(value, dtypes.INT64) for value in (start, limit, delta))
-    limit = _without_int32_wrap(start, limit)
+    limit = _without_int32_wrap(start, limit, site)
     if delta.symbolic is None:
         ops.check(~ops.equal(delta, 0), "delta is 0")
     else:
@@ -110,7 +110,7 @@ def _range_length(start: Value, limit: Value, delta: Value) -> sym.Dim:
     return ops.as_dim((ops.maximum(distance, 0) + (stride - 1)) / stride)
 
 
-def _without_int32_wrap(start: Value, limit: Value) -> Value:
+def _without_int32_wrap(start: Value, limit: Value, site: Site) -> Value:
     """Positions from past to past + n, in int32, keep a length that does not depend on data."""
     if start.symbolic is None or limit.symbolic is None:
         return limit
@@ -118,5 +118,7 @@ def _without_int32_wrap(start: Value, limit: Value) -> Value:
     length = sym.unwrapped(end - first, 32)
     if is_data(length) or not is_data(end - first) or end != sym.wrap(sym.unwrapped(end, 32), 32):
         return limit
-    ops.require_equal(end - first, length, "its limit overflows int32")
+    if site.is_refuted(guess := "a Range's limit overflows int32"):
+        return limit
+    ops.require_equal(end - first, length, guess)
     return start + length
