@@ -15,6 +15,7 @@ from glassrt.api.context import Context
 from glassrt.api.program_cache import ProgramCache
 from glassrt.compiler.target import Target
 from glassrt.container import engine_file
+from glassrt.container.old_plans import OLD_FAULTS
 from glassrt.container.timing_cache import TimingCache
 from glassrt.plan.options import DEFAULT_OPT_LEVEL, BuildOptions, parse_memory_limit
 from glassrt.plan.plan import Plan
@@ -324,8 +325,7 @@ def load(
         label, stored = "the engine", engine_file.from_bytes(bytes(path))
     else:
         label, stored = str(path), engine_file.read(Path(path))
-    as_stored = str(target).lower() == "stored"
-    wanted = stored.built_for if as_stored else target
+    wanted = stored.built_for if str(target).lower() == "stored" else target
     here = _target(wanted, device, cache_dir, progress, plugins)
     needed = f"sm_{here.architecture}" if here.architecture else here.name
     reason = stored.stale or (
@@ -341,8 +341,10 @@ def load(
         here.plugins.require(stored.options.plugins, f"rebuilding it for {needed} needs that")
         notice(f"{label} {reason}; rebuilding it for {needed}")
     plan = None if reason else stored.plan
-    if plan and plan.outdated and rebuild and not as_stored:
+    if plan and plan.outdated and rebuild:
         plan = _renewed(plan, stored.source, options, here, label)
+    elif plan and plan.outdated:
+        notice(f"{label} {OLD_FAULTS}. Load it with rebuild=True, and save it again")
     ready = PlanProgram(plan, stored.source, here, limit) if plan else None
     for library in here.plugins.tensorrt_libraries if ready else ():
         notice(f"{library}: built for TensorRT's C++ ABI, and the engine does not need it")
@@ -355,16 +357,15 @@ def _renewed(
     plan: Plan, source: SourceModel, options: BuildOptions, target: Target, label: str
 ) -> Plan:
     """With this release's kernels and the old plan's tactics."""
-    lack = f"{label} is from an earlier release, whose kernels can miss an overflow or a bad index"
     try:
         from glassrt.compiler.pipeline import replan
 
         target.plugins.require(options.plugins, "rebuilding it needs that")
         plan = replan(source, options, target, plan)
     except (ImportError, GlassError) as error:
-        notice(f"{lack}, and it cannot be rebuilt here: {error}")
+        notice(f"{label} {OLD_FAULTS}. It cannot be rebuilt here: {error}")
     else:
-        notice(f"{lack}, so it was rebuilt; save it to keep that")
+        notice(f"{label} is from an earlier release, so it was rebuilt; save it to keep that")
     return plan
 
 

@@ -20,6 +20,13 @@ from glassrt.plan.plan import (
     strides_of,
 )
 
+OLD_FAULTS = (
+    "is from an earlier release, whose kernels can give wrong results: they miss FP16 overflows "
+    "and some bad indices, sum FP8 products in too few bits, spread a NaN or an infinity through "
+    "grouped, strided and transposed convolutions, give NaN for Pow(-inf, -0.5), do not wrap small "
+    "integer inputs, and can fail on a reversed matrix"
+)
+
 
 def old_classes() -> dict[str, Callable[..., Any]]:
     """What to make of the classes that have changed. A plan lists its kernels before its steps."""

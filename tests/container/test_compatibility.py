@@ -73,6 +73,11 @@ KEPT = WITH_PLANS | PLAN_1
 PLUGINS = {check_plugin: [EXAMPLES / "snake.py"], check_corner_pool: [EXAMPLES / "corner_pool.py"]}
 
 
+def with_old_kernels(file, target="auto"):
+    with pytest.warns(glassrt.GlassWarning, match="FP8 products.*NaN.*rebuild=True"):
+        return glassrt.load(file, target, rebuild=False)
+
+
 @pytest.fixture
 def check_on_sm_90(any_gpu, request):
     def check(name, engine):
@@ -99,7 +104,14 @@ def test_every_format_version_has_a_kept_file():
 
 @pytest.mark.parametrize("name", WITH_PLANS)
 def test_a_kept_engine_runs_on_its_own_cubins(name, check_on_sm_90):
-    check_on_sm_90(name, glassrt.load(FOLDER / name, "cuda", rebuild=False))
+    check_on_sm_90(name, with_old_kernels(FOLDER / name, "cuda"))
+
+
+@pytest.mark.parametrize("name", ["format-1-plan-2.engine", "plan-2-steps.engine"])
+def test_an_old_plan_is_rebuilt_for_its_stored_target(name):
+    with pytest.warns(glassrt.GlassWarning, match="so it was rebuilt"):
+        engine = glassrt.load(FOLDER / name, "stored")
+    assert not engine_file.from_bytes(engine.serialize()).plan.outdated
 
 
 @pytest.mark.parametrize(
@@ -110,7 +122,7 @@ def test_an_old_plan_keeps_its_plugins_kernels_until_it_can_be_rebuilt(name, che
         engine = glassrt.load(FOLDER / name)
     check_on_sm_90(name, engine)
     saved = engine.serialize()
-    check_on_sm_90(name, glassrt.load(saved, rebuild=False))
+    check_on_sm_90(name, with_old_kernels(saved))
     if "cuda" in name:
         needs_nvrtc()
     with pytest.warns(glassrt.GlassWarning) as notices:
@@ -134,7 +146,7 @@ def test_an_old_plan_is_rebuilt_with_its_tactics(check_on_sm_90):
     with pytest.warns(glassrt.GlassWarning, match="so it was rebuilt"):
         engine = glassrt.load(FOLDER / name)
     check_on_sm_90(name, engine)
-    assert products(engine) == products(glassrt.load(FOLDER / name, "stored"))
+    assert products(engine) == products(with_old_kernels(FOLDER / name, "stored"))
 
 
 def test_a_plan_of_format_1_is_made_again(any_gpu):
