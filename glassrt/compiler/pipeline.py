@@ -10,7 +10,11 @@ from collections.abc import Mapping
 import numpy as np
 
 from glassrt.compiler.autotune.autotuner import Autotuner
-from glassrt.compiler.autotune.conversions import with_formats, with_operands_in_memory
+from glassrt.compiler.autotune.conversions import (
+    with_formats,
+    with_operands_in_memory,
+    with_results_watched,
+)
 from glassrt.compiler.autotune.formats import FormatChooser, Winners
 from glassrt.compiler.codegen.hardware import Hardware
 from glassrt.compiler.codegen.plugins.candidates import host_way
@@ -92,7 +96,7 @@ def cpu_schedule(graph: Graph, options: BuildOptions) -> Schedule:
 def plan_schedule(graph: Graph, options: BuildOptions) -> Schedule:
     graph = optimize(graph, options.precisions)
     if plugin_nodes(graph):
-        graph = with_operands_in_memory(graph)
+        graph = with_operands_in_memory(with_results_watched(graph))
     return share_output_buffers(schedule_graph(graph, options.precisions))
 
 

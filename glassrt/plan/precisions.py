@@ -93,7 +93,8 @@ class Precisions:
 
     def wants_wide_format(self, name: str) -> bool:
         """For a plugin's node."""
-        return self.widens_operands(name) or self.override_for([name]) in ("fp32", "tf32")
+        widened = name in self.widened or "*" in self.widened
+        return widened or self.override_for([name]) in ("fp32", "tf32")
 
     def reach_of(self, origins: Sequence[str]) -> float | None:
         return next((self.reaches[name] for name in origins if name in self.reaches), None)

@@ -207,6 +207,23 @@ def test_an_operand_that_overflows_moves_its_node_to_a_wider_format(kernel_targe
 
 
 @pytest.mark.filterwarnings("ignore::glassrt.GlassWarning")
+@pytest.mark.parametrize(
+    "after", ["y = MatMul(b, w)", "c = Softsign(b)  y = Mul(c, b)", "c = my.Halve(b)  y = Neg(c)"]
+)
+def test_a_result_that_overflows_moves_its_node_to_a_wider_format(after, kernel_target, tmp_path):
+    plugin = plugin_file(tmp_path, changed(HALVE, " / 2", " * 64").format(in_half="pass"))
+    text = f"(float[1024, 32] x) => (y) {{ a = MatMul(x, w)  [first] b = my.Halve(a)  {after} }}"
+    engine, formats, _ = build(model(text, w=W), plugin, kernel_target, check_plugins=False)
+    assert formats[0] == "fp16+fp16"
+    x = normal(1024, 32, scale=2000)
+    b = x @ W * 64
+    expected = b @ W if "MatMul" in after else b * b / (1 + abs(b)) if "Mul" in after else -64 * b
+    with notices() as heard:
+        assert_matches(engine.run({"x": x}), {"y": expected}, TOLERANCE["fp16"])
+    assert 'node "first": a result is too large for FP16' in heard[0]
+    assert plugin_steps(engine)[0]["plugin"]["format"] == "fp32+fp32"
+
+
 def test_an_operand_that_overflows_the_only_format_is_an_error(target, tmp_path):
     plugin = plugin_file(tmp_path, changed(HALVE.format(in_half="pass"), '"fp32", ', ""))
     proto = model("(float[3] x) => (y) { [first] y = my.Halve(x) }")

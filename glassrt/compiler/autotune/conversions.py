@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping
 
 from glassrt import symbolic as sym
@@ -10,9 +11,12 @@ from glassrt.compiler.codegen.plugins.candidates import PluginCandidate
 from glassrt.compiler.frontend.plugin_call import PluginCall, PluginInstance
 from glassrt.compiler.fusion import Schedule
 from glassrt.ir import Graph, Node, Value, ops
-from glassrt.ir.apply import apply_many
+from glassrt.ir.apply import apply, apply_many
 from glassrt.ir.graph import TensorType, ancestors
-from glassrt.ir.ops.views import Input, inverse
+from glassrt.ir.ops.elementwise import unwidened
+from glassrt.ir.ops.external import Watch
+from glassrt.ir.ops.linear import Contraction
+from glassrt.ir.ops.views import Input, View, inverse
 from glassrt.ir.scope import new_scope
 from glassrt.plan.plan import memory_order
 from glassrt.plugins.launches import Tensor
@@ -21,18 +25,17 @@ from glassrt.support import dtypes
 _BYTES_PER_MICROSECOND = 16_000  # for each multiprocessor
 _LAUNCH_MICROSECONDS = 1.5
 
-# Takes a plugin's node, its new operands, whether it is in a subgraph, and the graph's effects.
-_Change = Callable[[Node, list[Value], bool, list[Value]], tuple[Value, ...]]
+# Takes a node with its new operands, whether it is in a subgraph, and the graph's effects.
+_Change = Callable[[Node, bool, list[Value]], tuple[Value, ...]]
 
 
 def with_formats(graph: Graph, winners: Mapping[PluginInstance, PluginCandidate]) -> Graph:
     """The casts and transposes are ordinary ops, which later passes fuse or cancel."""
 
-    def convert(
-        node: Node, inputs: list[Value], nested: bool, effects: list[Value]
-    ) -> tuple[Value, ...]:
-        assert isinstance(node.op, PluginCall)
-        instance = node.op.instance
+    def convert(node: Node, nested: bool, effects: list[Value]) -> tuple[Value, ...]:
+        if not isinstance(node.op, PluginCall):
+            return node.outputs
+        instance, inputs = node.op.instance, node.inputs
         tensors = winners[instance].buffers
         with new_scope(nested=True) as scope:
             operands = [
@@ -41,7 +44,7 @@ def with_formats(graph: Graph, winners: Mapping[PluginInstance, PluginCandidate]
             ]
         outputs = tensors[len(inputs) :][: len(node.outputs)]
         types = tuple(TensorType(y.dtype, tuple(y.dims[a] for a in _order(y))) for y in outputs)
-        stored = apply_many(PluginCall(types, instance), *operands)
+        stored = apply_many(PluginCall(types, instance, winners[instance].watched), *operands)
         results = tuple(
             ops.cast(ops.transpose(y, inverse(_order(tensor))), old.dtype)
             for y, tensor, old in zip(stored, outputs, node.outputs)
@@ -71,10 +74,40 @@ def with_operands_in_memory(graph: Graph) -> Graph:
             copies[x].node.origins = ()
         return copies[x]
 
-    return _rebuilt(
-        graph,
-        lambda node, inputs, nested, _: node.clone([buffered(x, nested) for x in inputs]).outputs,
-    )
+    def change(node: Node, nested: bool, effects: list[Value]) -> tuple[Value, ...]:
+        if isinstance(node.op, PluginCall):
+            node = node.clone([buffered(x, nested) for x in node.inputs])
+        return node.outputs
+
+    return _rebuilt(graph, change)
+
+
+def with_results_watched(graph: Graph) -> Graph:
+    """Each reader of a watched FP16 result reports an overflow in it, with no launch of its own."""
+    sources: dict[Value, str] = {}  # those results and their views, with their nodes' names
+
+    def watched(x: Value, source: str, reader: Node) -> Value:
+        y = apply(Watch(source), x)
+        y.node.origins = reader.origins
+        return y
+
+    def change(node: Node, nested: bool, effects: list[Value]) -> tuple[Value, ...]:
+        found = [sources[x] for x in node.inputs if x in sources]
+        if found and (isinstance(node.op, View) or unwidened(node.output) is not node.output):
+            sources[node.output] = found[0]
+        elif found and isinstance(node.op, Contraction):
+            # Tensor cores load their operands directly, and what is not finite spoils their sums.
+            return (functools.reduce(lambda y, name: watched(y, name, node), found, node.output),)
+        elif found:
+            inputs = [watched(x, sources[x], node) if x in sources else x for x in node.inputs]
+            node = node.clone(inputs)
+        if isinstance(node.op, PluginCall) and node.op.watched:
+            for y, in_model in zip(node.outputs, node.op.instance.outputs):
+                if y.dtype == dtypes.FLOAT16 and in_model.dtype.itemsize > 2:
+                    sources[y] = node.op.instance.node
+        return node.outputs
+
+    return _rebuilt(graph, change)
 
 
 def estimated_microseconds(
@@ -120,14 +153,10 @@ def _rebuilt(graph: Graph, change: _Change, nested: bool = False) -> Graph:
         if isinstance(node.op, Input) or node.output.array is not None:
             continue
         inputs = [new.get(value, value) for value in node.inputs]
-        if isinstance(node.op, PluginCall):
-            results = change(node, inputs, nested, effects)
-        elif node.op.subgraphs():
-            op = node.op.map_attributes(Graph, lambda inner: _rebuilt(inner, change, nested=True))
-            results = node.clone(inputs, op).outputs
-        else:
-            results = node.clone(inputs).outputs
-        new.update(zip(node.outputs, results))
+        op = node.op
+        if op.subgraphs():
+            op = op.map_attributes(Graph, lambda inner: _rebuilt(inner, change, nested=True))
+        new.update(zip(node.outputs, change(node.clone(inputs, op), nested, effects)))
     outputs, kept = (
         [new.get(value, value) for value in values] for values in (graph.outputs, graph.effects)
     )

@@ -79,13 +79,21 @@ class FormatChooser:
     def _candidates_for(
         self, instance: PluginInstance, old: KernelStep | None
     ) -> list[PluginCandidate]:
-        formats, plugin = instance.formats(self._precisions.default), instance.plugin
-        if self._precisions.wants_wide_format(instance.node):
-            formats = [x for x in formats if not instance.narrows_to_fp16(x)] or formats
+        precisions, plugin = self._precisions, instance.plugin
+        formats = instance.formats(precisions.default)
+        wide = [format for format in formats if not instance.narrows_to_fp16(format)]
+        if wide and precisions.wants_wide_format(instance.node):
+            formats = wide
         formats = [x for x in formats if old and str(x) == old.variants[0].tactic] or formats
-        if self._target.name != "emulator":
-            return [candidate_for(instance, format) for format in formats]
-        if candidates := interpretable(instance, formats):
+        if self._target.name == "emulator":
+            candidates = interpretable(instance, formats)
+        else:
+            candidates = [candidate_for(instance, format) for format in formats]
+        # With no wider format to try, an overflow cannot be told from a true infinity.
+        asked = precisions.override_for([instance.node]) == "fp16"
+        for candidate in candidates:
+            candidate.watched = bool(wide) and precisions.watches_overflow and not asked
+        if candidates:
             return candidates
         runs = host_way(instance, self._precisions.default)
         notice(f"the emulator runs only Triton, so for {plugin.op_type} it runs the {runs}")

@@ -218,6 +218,7 @@ class PluginCall(ExternalCall):
     """Its operands are the model's until a format is chosen, and then that format's."""
 
     instance: PluginInstance
+    watched: bool = False  # whether a wider format takes over if an FP16 result overflows
 
     __eq__ = object.__eq__
     __hash__ = object.__hash__

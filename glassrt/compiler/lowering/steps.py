@@ -22,6 +22,7 @@ from glassrt.ir import Node, Value
 from glassrt.ir.apply import Constant
 from glassrt.ir.ops.control import If, While
 from glassrt.ir.ops.effects import DefineDim
+from glassrt.ir.ops.external import Watch
 from glassrt.ir.ops.loops import WriteRow
 from glassrt.plan import recipes
 from glassrt.plan.plan import (
@@ -98,6 +99,8 @@ class PlanBuilder:
         return 1 + self.plan.device_dims.index(symbol.expr)
 
     def fault_number(self, node: Node, message: str) -> int:
+        if isinstance(node.op, Watch):
+            return self.overflow_number(node.output, Narrowing(node.op.source, operands=False))
         if (node, message) not in self._faults:
             self._faults[node, message] = len(self.plan.faults)
             fault = Fault(f'node "{next(iter(node.origins or ()), "")}": {message}')

@@ -48,6 +48,7 @@ class PluginCandidate(Candidate):
 
     instance: PluginInstance
     info: PluginInfo
+    watched: bool = False  # see PluginCall
     trials: list[Trial] = field(default_factory=list)  # of all the node's formats, once it has won
 
     def case(self, arrays: Sequence[np.ndarray], sizes: Sizes) -> Case:
