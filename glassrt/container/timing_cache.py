@@ -1,4 +1,4 @@
-"""The tuner's timings as one value, to keep in a file and take to other machines."""
+"""The autotuner's timings as one value, to keep in a file and take to other machines."""
 
 from __future__ import annotations
 

@@ -235,7 +235,7 @@ def test_equal_layers_share_a_kernel_and_proofs_spare_checks():
         "float[64,32] m0",
     )
     plan = build(proto, "emulator")._programs.general.plan
-    assert len({step.variants[0].kernel for step in plan.steps[2:6]}) == 1
+    assert len({step.variants[0].kernels[0] for step in plan.steps[2:6]}) == 1
     watched = {fault.narrowing.node for fault in plan.faults}
     assert watched == {f"m{n + 1}" for n in range(6)}
 

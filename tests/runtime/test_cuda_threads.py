@@ -14,7 +14,7 @@ from tests.support.models import assert_matches, model, normal, oracle
 pytest.importorskip("cuda.bindings")
 from cuda.bindings import driver as cu
 
-from glassrt.runtime.commands import Clear, Loop, Region, RunPlugin
+from glassrt.runtime.commands import CallHost, Clear, Loop, Region
 from glassrt.runtime.cuda.contexts import current, pushed
 from glassrt.runtime.cuda.driver import check
 from glassrt.runtime.cuda.graphs import replayable
@@ -128,7 +128,7 @@ def test_a_library_is_called_in_each_run_and_never_captured(any_gpu):
         check(cu.cuMemsetD8Async(condition, 1, 2, stream))
         streams.append(stream)
 
-    call = RunPlugin("library", [], [], library)
+    call = CallHost("library", library, capturable=True)
     body = [call, Clear("stop", Region(condition, 1))]
     commands = [call, Clear("unmark", Region(mark, 1)), Loop("loop", condition, status, body)]
     with current(0):

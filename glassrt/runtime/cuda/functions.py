@@ -125,7 +125,7 @@ def _word(kind: str, argument: Any) -> int:
         return int(np.array(argument, np.float32).view(np.uint32))
     if kind == "fp64":
         return struct.unpack("Q", struct.pack("d", argument))[0]
-    return argument % (1 << 64)
+    return int(argument) % (1 << 64)
 
 
 def _static_shared_bytes(handle: Any, kernel: Kernel) -> int:

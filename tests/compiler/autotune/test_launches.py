@@ -1,6 +1,8 @@
 """Candidates of several launches, generated CUDA C++, and the runner on a card."""
 
 import dataclasses
+import os
+import sys
 
 import numpy as np
 import pytest
@@ -11,7 +13,7 @@ from glassrt.compiler.codegen.writer import Scratch
 from glassrt.compiler.lowering import variants
 from glassrt.plan.plan import Kernel, TensorMap, TmaTile
 from glassrt.support import dtypes
-from tests.plugins.support import EXAMPLES, needs_nvrtc, plugin_file, plugin_steps
+from tests.plugins.support import EXAMPLES, compile_library, needs_nvrtc, plugin_file, plugin_steps
 from tests.plugins.support import model as custom_model
 from tests.plugins.test_building import HALVE, REFERENCE, assert_right, build, two_halvings
 from tests.support.models import assert_matches, model, normal
@@ -166,3 +168,53 @@ def test_a_guard_page_names_the_tensor_that_a_format_overruns(mock_gpu, tmp_path
     assert formats == ["fp32+fp32"] * 2
     assert 'out-of-bounds read: it read "x", which has 128 elements, past its end' in heard[0]
     assert_right(engine)
+
+
+# It runs the step on a mock card, and reports a read just past the first tensor.
+SANITIZER = """#!{python}
+import pickle, subprocess, sys
+subprocess.run([sys.executable, "-m", "tests.mock_driver.worker", *sys.argv[-2:]])
+with open(sys.argv[-1] + "/addresses", "rb") as file:
+    address = next(iter(pickle.load(file).values())) + 4 * 71
+print("========= Invalid __global__ read of size 4 bytes")
+print("=========     at halve+0x70 in /glassrt_plugin_source.py:10")
+print(f"=========     Access to {{address:#x}} is out of bounds")
+"""
+
+
+def test_a_step_runs_again_under_the_sanitizer(mock_gpu, tmp_path, monkeypatch):
+    mock_gpu()
+    (tmp_path / "compute-sanitizer").write_text(SANITIZER.format(python=sys.executable))
+    (tmp_path / "compute-sanitizer").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    plugin = plugin_file(tmp_path, HALVE.format(in_half="pass").replace("x + at,", "x + at + 64,"))
+    proto = custom_model("(float[n] x) => (y) { y = my.Halve(x) }")
+    engine, _, _ = build(proto, plugin, "cuda", "fp32", check_plugins=False)
+    with pytest.raises(glassrt.DebugError, match='read element 71 of "x", which has 8') as caught:
+        engine.context(debug=True, reproducer_dir=tmp_path).run({"x": normal(8)})
+    assert caught.value.file == str(plugin)
+
+
+MISUSING_LIBRARY = """
+#include <glassrt_plugin.h>
+const char* glassrt_plugin_describe(void) {
+  return R"({"abi": 1, "op_type": "Halve", "inputs": {"x": "..."}, "outputs": {"y": "..."}})";
+}
+int glassrt_plugin_enqueue(const GlassRTCall* call) {
+  for (int64_t at = 0; at < glassrt_size(call->inputs); at++)
+    ((float*)call->outputs[0].data)[at] = ((const float*)call->inputs[0].data)[at] / 2;
+  return 0;
+}
+"""
+
+
+def test_a_library_that_ignores_its_stream_is_waited_for(mock_gpu, tmp_path):
+    """The mock's memory is the host's, so the library can compute in it at once."""
+    mock_gpu()
+    library = compile_library(MISUSING_LIBRARY, tmp_path, "cpu")
+    proto = custom_model("(float[8] x) => (y) { y = my.Halve(x) }")
+    engine, _, heard = build(proto, library, "cuda", "fp32", opt_level=1, cache_dir=tmp_path)
+    assert "cannot be part of a CUDA graph" in heard[0]
+    (step,) = plugin_steps(engine)
+    assert not step["plugin"]["capturable"] and step["tried"][0]["microseconds"] > 0
+    assert_matches(engine.run({"x": normal(8)}), {"y": normal(8) / 2}, 0)
