@@ -16,8 +16,6 @@ import sys
 import tempfile
 from pathlib import Path
 
-import onnx
-
 from zoo import zoo
 
 ROOT = Path(__file__).parents[1]
@@ -80,15 +78,16 @@ def main():
     )
     parser.add_argument("old")
     parser.add_argument("new", nargs="?")
-    parser.add_argument("--models", nargs="+", default=list(zoo.manifest()))
+    names = zoo.manifest()
+    light = [name for name in names if f"{name}-small" not in names]
+    parser.add_argument("--models", nargs="+", default=light, help="by default, no heavy ones")
     parser.add_argument("--precisions", nargs="+", default=["fp16"])
     parser.add_argument("--target", default="sm_90", help="emulator compiles nothing, and is quick")
     arguments, differed = parser.parse_args(), False
     with tempfile.TemporaryDirectory() as scratch:
         trees = [checked_out(commit, scratch) for commit in (arguments.old, arguments.new)]
         for name in arguments.models:
-            model = Path(scratch, "model.onnx")
-            onnx.save(zoo.make(name), model)
+            model = zoo.write(name, scratch)
             for precision in arguments.precisions:
                 old, new = (kernels_of(tree, model, precision, arguments.target) for tree in trees)
                 same = len(old.keys() & new.keys())
@@ -96,6 +95,8 @@ def main():
                 for line in differences(old, new):
                     print(line)
                 differed |= old.keys() != new.keys()
+            for file in Path(scratch).glob(f"{model.name}*"):
+                file.unlink()
     sys.exit(differed)
 
 
