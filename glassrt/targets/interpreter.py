@@ -127,7 +127,7 @@ class InterpretedKernel:
 
 
 class _OverflowFlag:
-    """Stands in for the PTX of kernels/overflow.py."""
+    """Stands in for the PTX of compiler/codegen/triton/overflow.py."""
 
     def __init__(self) -> None:
         self._is_set = False

@@ -228,7 +228,7 @@ def test_the_tuners_trials_and_the_variants_are_shown(tmp_path, visit):
     rows = tab.locator("#trials tr").all_inner_texts()
     wanted = [f"{chosen}\t2.50 µs", "slow\t9 µs", "broken\tit hung"]
     assert all(text in row for text, row in zip(wanted, rows, strict=True))
-    assert "the tuner's, from the build" in tab.inner_text("#notes")
+    assert "the autotuner's, from the build" in tab.inner_text("#notes")
     for position, variant in enumerate(step["variants"]):
         tab.select_option("#variant", index=position)
         assert tab.text_content("#source") == description["kernels"][variant["kernel"]]["source"]

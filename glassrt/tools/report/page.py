@@ -36,7 +36,7 @@ def page_for(
     ]
     notes = {"times": times_note, "floors": _floors_note(limits)}
     if times is None and any(step["microseconds"] is not None for step in steps):
-        notes["times"] += " Those shown are the tuner's, from the build: each kernel on its own."
+        notes["times"] += " Those shown are the autotuner's, from the build: each kernel alone."
     if steps and all(step["moved_bytes"] is None for step in steps):
         notes["floors"] = "This engine file is too old to give floors and layouts; build it again."
     data = description | {"title": title, "version": __version__, "steps": steps, "notes": notes}

@@ -96,7 +96,7 @@ def _cuda(outline: Outline) -> str:
     tensors = [*outline.inputs, *outline.outputs]
     types = [f"T{number}" for number in range(len(tensors))]
     pointers = [
-        f"{('const ' if name in outline.inputs else '')}{kind}* {name}"
+        f"{'const ' if name in outline.inputs else ''}{kind}* {name}"
         for name, kind in zip(tensors, types)
     ]
     parameters = ",\n    ".join(

@@ -42,12 +42,12 @@ def _test(outline: Outline, find_plugin: str) -> str:
         "from pathlib import Path",
         "",
     ]
-    lines += [f"from glassrt.plugins import {('INCLUDE_DIR, ' if compiles else '')}check", "", ""]
+    lines += [f"from glassrt.plugins import {'INCLUDE_DIR, ' if compiles else ''}check", "", ""]
     lines += [
-        f"def test_every_format_passes_at_awkward_sizes({('tmp_path' if compiles else '')}):",
+        f"def test_every_format_passes_at_awkward_sizes({'tmp_path' if compiles else ''}):",
         find_plugin,
     ]
     if examples:
         lines.append(listed("attributes = {", examples, "}", 4))
-    lines += [f"    report = check(plugin{(', attributes=attributes' if examples else '')})"]
+    lines += [f"    report = check(plugin{', attributes=attributes' if examples else ''})"]
     return "\n".join([*lines, "    assert report.passed, str(report)", ""])

@@ -101,7 +101,7 @@ WORKING = {
 
 _NO_WORKSPACE = "an engine takes the memory that its tensors need, and no workspace"
 _OWN_KERNELS = "all kernels are GlassRT's own"
-_OWN_TIMING = "the tuner decides how often to time a kernel"
+_OWN_TIMING = "the autotuner decides how often to time a kernel"
 _REBUILDS = "an engine is rebuilt from its own file on any other GPU"
 _NO_RUNTIMES = "there is one runtime, and engines hold none of it"
 _BATCH = "the batch is a dim of the inputs; give it with --shapes"
