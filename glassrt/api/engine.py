@@ -9,12 +9,14 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from glassrt.api.context import Context
 from glassrt.api.program_cache import ProgramCache
 from glassrt.compiler.target import Target
 from glassrt.container import engine_file
+from glassrt.container.old_plans import OLD_FAULTS
 from glassrt.container.timing_cache import TimingCache
-from glassrt.plan.describe import describe_tensor
 from glassrt.plan.options import DEFAULT_OPT_LEVEL, BuildOptions, parse_memory_limit
 from glassrt.plan.plan import Plan
 from glassrt.plan.signature import TensorSpec, check_names
@@ -22,13 +24,12 @@ from glassrt.plan.source import SourceModel
 from glassrt.plugins.loading import PluginSet
 from glassrt.runtime.program import ArenaSlot, PlanProgram, RunSettings
 from glassrt.runtime.streaming.budget import can_fit
-from glassrt.support.arguments import PATH, SWITCH, Kind, optional, require
+from glassrt.support.arguments import BY_NAME, NUMBER, PATH, SWITCH, Kind, optional, require
 from glassrt.support.errors import BuildError, EngineFileError, GlassError, InputError, notice
 from glassrt.targets import resolve_target
+from glassrt.tools.describe.plans import describe_tensor
 
 if TYPE_CHECKING:
-    import numpy as np
-
     from glassrt.compiler.frontend.model_file import ModelLike
     from glassrt.tools.compare.comparison import Comparison
 
@@ -324,8 +325,7 @@ def load(
         label, stored = "the engine", engine_file.from_bytes(bytes(path))
     else:
         label, stored = str(path), engine_file.read(Path(path))
-    as_stored = str(target).lower() == "stored"
-    wanted = stored.built_for if as_stored else target
+    wanted = stored.built_for if str(target).lower() == "stored" else target
     here = _target(wanted, device, cache_dir, progress, plugins)
     needed = f"sm_{here.architecture}" if here.architecture else here.name
     reason = stored.stale or (
@@ -341,8 +341,10 @@ def load(
         here.plugins.require(stored.options.plugins, f"rebuilding it for {needed} needs that")
         notice(f"{label} {reason}; rebuilding it for {needed}")
     plan = None if reason else stored.plan
-    if plan and plan.outdated and rebuild and not as_stored:
+    if plan and plan.outdated and rebuild:
         plan = _renewed(plan, stored.source, options, here, label)
+    elif plan and plan.outdated:
+        notice(f"{label} {OLD_FAULTS}. Load it with rebuild=True, and save it again")
     ready = PlanProgram(plan, stored.source, here, limit) if plan else None
     for library in here.plugins.tensorrt_libraries if ready else ():
         notice(f"{library}: built for TensorRT's C++ ABI, and the engine does not need it")
@@ -355,16 +357,15 @@ def _renewed(
     plan: Plan, source: SourceModel, options: BuildOptions, target: Target, label: str
 ) -> Plan:
     """With this release's kernels and the old plan's tactics."""
-    lack = f"{label} is from an earlier release, whose kernels can miss an overflow or a bad index"
     try:
         from glassrt.compiler.pipeline import replan
 
         target.plugins.require(options.plugins, "rebuilding it needs that")
         plan = replan(source, options, target, plan)
     except (ImportError, GlassError) as error:
-        notice(f"{lack}, and it cannot be rebuilt here: {error}")
+        notice(f"{label} {OLD_FAULTS}. It cannot be rebuilt here: {error}")
     else:
-        notice(f"{lack}, so it was rebuilt; save it to keep that")
+        notice(f"{label} is from an earlier release, so it was rebuilt; save it to keep that")
     return plan
 
 
@@ -378,12 +379,16 @@ def compare(
     from glassrt.compiler.calibration.samples import read_samples
     from glassrt.tools.compare.comparison import compare_outputs
 
+    require(Kind(Engine, "an Engine"), InputError, engine=engine)
+    require(Kind(Mapping | np.ndarray | PATH.types, BY_NAME.description), InputError, inputs=inputs)
+    require(optional(BY_NAME), InputError, expected=expected)
+    require(optional(NUMBER), InputError, max_error=max_error)
     (feed,) = read_samples([inputs], engine.inputs)
-    got, programs = engine.run(feed), engine._programs
+    with engine.context() as context:
+        got, programs = context.run(feed), engine._programs
     if expected is not None:
         check_names(engine.outputs, dict.fromkeys(got) | dict(expected), "output")
-    program, _ = programs.select({name: x.shape for name, x in feed.items()}, feed.__getitem__)
-    general = program if program is programs.general else None
+    general = programs.general if context._last is programs.general else None
     return compare_outputs(programs, general, feed, got, expected, max_error)
 
 

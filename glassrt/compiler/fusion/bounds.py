@@ -124,6 +124,9 @@ def _own_reach(value: Value) -> float | None:
 
 
 def _of_leaf(value: Value) -> Interval:
+    if value.array is not None and value.array.size > 1 and value.dtype in dtypes.HALVES:
+        reach = largest_magnitude(value.array)
+        return _ANY if math.isnan(reach) else Interval(-reach, reach)
     if value.array is not None and value.array.size:
         found = Interval(float(value.array.min()), float(value.array.max()))
         return found if found.low <= found.high else _ANY  # NaN

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import ClassVar
@@ -20,7 +20,6 @@ from glassrt.compiler.templates.attention import AttentionTemplate
 from glassrt.compiler.templates.hopper import instructions
 from glassrt.compiler.templates.hopper.epilogue import CHUNK, Accumulator, Epilogue, can_write
 from glassrt.ir import Value
-from glassrt.ir.graph import on_device
 from glassrt.ir.reader import Element
 from glassrt.support import dtypes
 from glassrt.symbolic import Dim, Source
@@ -44,10 +43,6 @@ class HopperAttentionTactic(Tactic):
     keys: int
     persistent: bool = True
 
-    @property
-    def family(self) -> Hashable:
-        return type(self)
-
     def __str__(self) -> str:
         tile = f"Hopper tile {64 * self.groups}x{self.keys}, {self.stages} stages"
         return f"{tile}, persistent" if self.persistent else tile
@@ -70,13 +65,7 @@ class HopperAttention:
 
     @cached_property
     def applies(self) -> bool:
-        counted = any(on_device(*node.symbols) for node in self.group.nodes)
-        return (
-            self.dtype in dtypes.HALVES
-            and not counted
-            and can_write(self.group)
-            and all(self._matrices)
-        )
+        return self.dtype in dtypes.HALVES and can_write(self.group) and all(self._matrices)
 
     def tactics(self, sizes: Sizes) -> list[HopperAttentionTactic]:
         heads, queries, keys = (size_at(n, sizes) for n in (self.heads, self.queries, self.keys))

@@ -20,7 +20,7 @@ from glassrt.ir.ops.reductions import Normalize
 from glassrt.ir.reader import Element
 from glassrt.support import dtypes
 from glassrt.support.dtypes import DType
-from glassrt.symbolic import Dim
+from glassrt.symbolic import Dim, Source
 from glassrt.symbolic.indexing import Index, Within
 
 CHUNK = 32
@@ -47,6 +47,8 @@ class Accumulator:
 
 def can_write(group: Group) -> bool:
     """Whether a thread holds both sides of each pair, and no slice cuts through its vectors."""
+    if any(s.source is Source.DEVICE for node in group.nodes for s in node.symbols):
+        return False
     if sum(own_cost(node) >= _LONG_FUNCTION for node in group.nodes) > _MOST_LONG_FUNCTIONS:
         return False
     if group.pair_distance % CHUNK and VECTOR % (2 * group.pair_distance):

@@ -26,7 +26,6 @@ from glassrt.compiler.templates.hopper.matmul_tactics import (
     ranked_tactics,
 )
 from glassrt.compiler.templates.hopper.moments import EpilogueWithMoments
-from glassrt.ir.graph import on_device
 from glassrt.ir.ops.linear import Conv, NormedMatMul, is_finite
 from glassrt.ir.ops.moments import PartialMoments
 from glassrt.plan.plan import Im2col
@@ -73,7 +72,9 @@ class HopperMatmul:
         p, group = self.sizes, self.group
         cost = sum(own_cost(value.node) for value in group.members)
         return HopperProblem(
-            *(size_at(dim, sizes) for dim in (p.batch, p.m, p.n)),
+            batch=size_at(p.batch, sizes),
+            m=size_at(p.m, sizes),
+            n=size_at(p.n, sizes),
             steps=sum(map(self._steps, self.template.segments)),
             promotes=self.template.dtype == dtypes.FLOAT8,
             pair_distance=group.pair_distance,
@@ -90,7 +91,7 @@ class HopperMatmul:
         template, op, p = self.template, self.op, self.sizes
         if template.dtype not in instructions.OPERAND_TYPES or isinstance(op, NormedMatMul):
             return False
-        if not isinstance(p.k, int) or any(on_device(*n.symbols) for n in self.group.nodes):
+        if not isinstance(p.k, int):
             return False
         if isinstance(op, Conv) and (op.groups != 1 or op.has_filler):
             return False

@@ -42,10 +42,6 @@ class HopperMatmulTactic(Tactic):
         notes = 4 * self.groups * self.n * _NOTE_BYTES if gathers_moments else 0
         return self.stages * self.stage_bytes + notes
 
-    @property
-    def family(self) -> Hashable:
-        return type(self)
-
     def holds_pairs_apart(self, distance: int) -> bool:
         """Whether a tile's two halves lie apart in the weights, one for each side of its pairs."""
         return distance > 0 and self.n % (2 * distance) != 0
