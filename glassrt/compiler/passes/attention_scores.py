@@ -156,9 +156,9 @@ def _extended(scores: Scores, value: Value, position: int) -> Scores:
     factor = _constant_factor(value) if position == 0 else None
     if factor is None:
         raise Unfusable.at(value, "is neither a constant scale nor a mask")
-    bias = None if scores.bias is None else scores.bias * factor
+    scaled = None if scores.bias is None else scores.bias * factor
     return replace(
-        scores, scale=scores.scale * factor, bias=bias, softcap=scores.softcap * abs(factor)
+        scores, scale=scores.scale * factor, bias=scaled, softcap=scores.softcap * abs(factor)
     )
 
 

@@ -39,7 +39,7 @@ def spans_from_positions(bias: Value, keep: Value | None) -> Spans[Value] | None
         choice = choice.inputs[0]
     if not is_function(choice, "where") or not _depends_only_on_shapes(choice):
         return None
-    if choice.shape[-1] != keys or (keep is not None and keep is not choice.inputs[0]):
+    if keep is not None and (choice is not bias or keep is not choice.inputs[0]):
         return None
     condition, *sides = choice.inputs
     allows = sides[0].scalar == 0

@@ -88,8 +88,10 @@ def _tactics(sizes: AttentionSizes, heads: int, hardware: Hardware) -> list[Atte
     def with_split_keys(tactic: AttentionTactic) -> list[AttentionTactic]:
         """Where there are too few queries to fill the GPU."""
         programs = batch * ceil_div(queries, tactic.queries)
-        most = min(_MOST_SPLITS, keys // (tactic.keys if heads > 1 else 2 * tactic.keys))
-        counts = (min(most, waves * hardware.multiprocessors // programs) for waves in (2, 4))
+        most = min(_MOST_SPLITS, keys // (2 * tactic.keys))
+        counts = [min(most, waves * hardware.multiprocessors // programs) for waves in (2, 4)]
+        if programs * most < hardware.multiprocessors:  # then even one block for each is worth it
+            counts.append(min(_MOST_SPLITS, keys // tactic.keys))
         return [replace(tactic, splits=count) for count in dict.fromkeys(counts) if count > 1]
 
     split = [each for tactic in found[:3] for each in with_split_keys(tactic)]

@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 
 import glassrt
+from glassrt.compiler.codegen.renderer import Spelling
+from glassrt.compiler.codegen.triton.renderer import TritonRenderer
 from glassrt.compiler.passes import attention_spans
 from glassrt.compiler.templates.attention_tactics import AttentionTactic
 from tests.support.marks import thorough
@@ -273,3 +275,27 @@ def test_few_keys_do_not_wait_for_their_spans(kernel_target):
     engine = check(ADDED, *feeds, target=kernel_target, precision="fp16", shapes=shapes)
     short, *_, long = (variant["tactic"] for variant in engine.describe()["steps"][-1]["variants"])
     assert "all keys" in short and "all keys" not in long
+
+
+def test_keys_that_the_data_counts(target):
+    body = f"""k = Compress<axis=2>(every, wanted) v = Neg(k) {POSITIONS} {PRODUCT}
+        seen = LessOrEqual(key, query) row = Compress<axis=0>(own, wanted)
+        mask = Where(seen, row, lowest) z = Add(a, mask) {MIX}"""
+    inputs = "float[1,2,260,24] q, float[1,2,300,24] every, bool[300] wanted, float[300] own"
+    proto = attention_model(body)
+    del proto.graph.input[:]
+    proto.graph.input.extend(model(f"({inputs}) => (y) {{ y = Neg(q) }}").graph.input)
+    feed = {"q": normal(1, 2, 260, 24), "every": normal(1, 2, 300, 24)}
+    feed |= {"wanted": normal(300) > -0.2, "own": added(np.arange(300) > 70, LOWEST)}
+    engine = check(proto, feed, target=target)
+    assert target == "cpu" or skips(engine)
+
+
+def test_a_comparison_finds_no_fault_in_the_spans(kernel_target, monkeypatch):
+    monkeypatch.setitem(TritonRenderer.spellings, "sinh", Spelling("{0} * 1.5"))
+    body = f"{PADDED_DECODER.replace('] y =', '] o =')} total = Softmax(o) [last] y = Sinh(total)"
+    proto = attention_model(body, "int64[b, m] padding")
+    feed = attention_feed(1, 40, 140, padding=np.int64(np.arange(140) >= [[109]]))
+    engine = glassrt.build(proto, "fp16", target=kernel_target, opt_level=0)
+    culprit = glassrt.compare(engine, feed).culprit
+    assert (culprit.cause, culprit.nodes) == ("kernel", ["total", "last"])
