@@ -8,7 +8,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from glassrt.ir import Role, Value, ops
 from glassrt.ir.apply import apply
 from glassrt.ir.graph import ancestors
 from glassrt.ir.ops.attention import Spans
-from glassrt.ir.ops.elementwise import is_function, unwidened
+from glassrt.ir.ops.elementwise import Pointwise, is_function
 from glassrt.ir.ops.views import Broadcast, Input, Iota, Reshape
 from glassrt.support import dtypes
 
@@ -32,25 +32,35 @@ class _Line(NamedTuple):
     offset: Value
 
 
+class _Choice(NamedTuple):
+    """A value that is one of two numbers, however many ops it takes to say so."""
+
+    condition: Value
+    if_true: Any
+    if_false: Any
+
+
 def spans_from_positions(bias: Value, keep: Value | None) -> Spans[Value] | None:
-    """For a bias that is where(allowed, 0, fill), or the reverse."""
-    keys, choice = bias.shape[-1], bias
-    while _keeps_keys(choice) or unwidened(choice) is not choice:
-        choice = choice.inputs[0]
-    if not is_function(choice, "where") or not _depends_only_on_shapes(choice):
+    """For a bias that is 0 or a large negative number."""
+    if not _depends_only_on_shapes(bias):
         return None
-    if keep is not None and (choice is not bias or keep is not choice.inputs[0]):
+    choices: dict[Value, _Choice] = {}
+    for node in ancestors([bias]):
+        if choice := _choice(node.output, choices):
+            choices[node.output] = choice
+    if bias not in choices:
         return None
-    condition, *sides = choice.inputs
-    allows = sides[0].scalar == 0
-    zero, fill = (side.scalar for side in (sides if allows else sides[::-1]))
-    if zero != 0 or fill is None or not fill < -HIDING_GAP or (keep is not None and not allows):
+    condition, *sides = choices[bias]
+    allows = sides[0] == 0
+    zero, fill = sides if allows else sides[::-1]
+    keeps_the_same = keep is None or choices.get(keep) == (condition, allows, not allows)
+    if zero != 0 or not fill < -HIDING_GAP or not keeps_the_same:
         return None
     lines = _conditions(condition, allows)
     if lines is None or any(abs(line.slope) != 1 for line in lines):
         return None
 
-    start, length = ops.constant(0, dtypes.INT64), ops.dims_tensor([keys], ())
+    start, length = ops.constant(0, dtypes.INT64), ops.dims_tensor([bias.shape[-1]], ())
     firsts = (-line.offset for line in lines if line.slope == 1)
     ends = (line.offset + 1 for line in lines if line.slope == -1)
     first = ops.minimum(functools.reduce(ops.maximum, firsts, start), length)
@@ -60,7 +70,7 @@ def spans_from_positions(bias: Value, keep: Value | None) -> Spans[Value] | None
         plain = first < end
         first, end = ops.where(plain, first, start), ops.where(plain, end, length)
     first, end = ops.cast(first, dtypes.INT32), ops.cast(end, dtypes.INT32)
-    return Spans(*(_as_column_of(bias, choice, x) for x in (first, end, plain)))
+    return Spans(*(_as_column_of(bias, x) for x in (first, end, plain)))
 
 
 def _depends_only_on_shapes(x: Value) -> bool:
@@ -71,20 +81,29 @@ def _depends_only_on_shapes(x: Value) -> bool:
     )
 
 
+def _choice(x: Value, known: dict[Value, _Choice]) -> _Choice | None:
+    varying = [operand for operand in x.inputs if operand.scalar is None]
+    inner = known.get(varying[0]) if len(varying) == 1 else None
+    if inner and _keeps_keys(x):
+        return inner._replace(condition=apply(x.op, inner.condition))
+    if inner and isinstance(x.op, Pointwise):
+
+        def given(number: Any) -> Any:
+            side = ops.constant(np.full((1,) * x.rank, number), varying[0].dtype)
+            return apply(x.op, *(side if each is varying[0] else each for each in x.inputs)).scalar
+
+        return _Choice(inner.condition, given(inner.if_true), given(inner.if_false))
+    return _Choice(x, True, False) if x.dtype == dtypes.BOOL else None
+
+
 def _keeps_keys(x: Value) -> bool:
     return isinstance(x.op, Reshape | Broadcast) and x.shape[-1:] == x.inputs[0].shape[-1:]
 
 
-def _as_column_of(view: Value, source: Value, column: Value) -> Value:
-    """Take a column of `source` through the views between that and `view`."""
+def _as_column_of(x: Value, column: Value) -> Value:
     if column.size == 1:
-        return ops.reshape(column, (1,) * view.rank)
-    if view is source:
-        return ops.broadcast_to(column, (*view.shape[:-1], 1))
-    inner = _as_column_of(view.inputs[0], source, column)
-    if not isinstance(view.op, Reshape | Broadcast):
-        return inner
-    return apply(dataclasses.replace(view.op, shape=(*view.shape[:-1], 1)), inner)
+        return ops.reshape(column, (1,) * x.rank)
+    return ops.broadcast_to(column, (*x.shape[:-1], 1))
 
 
 def _conditions(x: Value, truth: bool) -> list[_Line] | None:
@@ -136,4 +155,8 @@ def _sum(a: _Line | None, b: _Line | None, subtract: bool) -> _Line | None:
 
 
 def _viewed(line: _Line, view: Value) -> _Line:
-    return _Line(line.slope, _as_column_of(view, view.inputs[0], line.offset))
+    assert isinstance(view.op, Reshape | Broadcast)
+    if line.offset.size == 1:
+        return _Line(line.slope, _as_column_of(view, line.offset))
+    moved = dataclasses.replace(view.op, shape=(*view.shape[:-1], 1))
+    return _Line(line.slope, apply(moved, _as_column_of(view.inputs[0], line.offset)))

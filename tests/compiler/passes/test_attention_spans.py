@@ -162,6 +162,10 @@ BY_POSITION = {
     "window": """back = Sub(query, key) late = Less(back, i0) old = GreaterOrEqual(back, window)
         hide = Or(late, old) mask = Where(hide, lowest, zero) z = Add(a, mask)""",
     "masked fill": "hide = Greater(key, query) z = Where(hide, minus_inf, a)",
+    "PyTorch's is_causal": """size = Concat<axis=0>(qs, ks) all = Expand(one, size)
+        seen = Trilu<upper=0>(all) hide = Equal(seen, zero) z = Where(hide, minus_inf, a)""",
+    "multiplied": """seen = LessOrEqual(key, query) flag = Cast<to=1>(seen) hide = Sub(one, flag)
+        mask = Mul(hide, lowest) z = Add(a, mask)""",
     "triangle": """size = Concat<axis=0>(qs, ks) all = Expand(minus_inf, size)
         mask = Trilu(all, i1) z = Add(a, mask)""",
 }
