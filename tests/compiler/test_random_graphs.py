@@ -10,9 +10,9 @@ import pytest
 import glassrt
 from glassrt.compiler.fusion import Kind, demand, joining
 from glassrt.compiler.fusion.grouping import _Grouper
-from glassrt.compiler.passes import long_rows
+from glassrt.compiler.passes import attention_spans, long_rows
 from glassrt.compiler.passes.rewrite import Rewriter
-from glassrt.compiler.templates import windows
+from glassrt.compiler.templates import attention, windows
 from glassrt.ir import Role
 from tests.support.models import TOLERANCE, oracle
 from tests.support.random_graphs import RandomGraph
@@ -29,6 +29,8 @@ LEAST_SIZES = {
         (legalize, "_LARGE_IMAGE"),
         (demand, "LARGE_OPERAND"),
         (windows, "_LEAST_SHARE"),
+        (attention_spans, "_LONG"),
+        (attention, "FEW_KEYS"),
         (joining, "_FEWEST_ROWS_FOR_HEADS"),
     ]
 }
@@ -106,5 +108,5 @@ def test_graphs_reach_every_rewrite_and_every_way_of_joining_a_group(monkeypatch
 
     assert len(fired) > 10 and not [rule.__name__ for rule in offered - fired]
     kinds, roles = [Kind.POINTWISE, Kind.ROWS, Kind.ANCHOR], [Role.VIEW, Role.POINTWISE, Role.ROW]
-    moments, concat = (Kind.ANCHOR, Role.OPAQUE), (Kind.ANCHOR, Role.PULL)
-    assert joins == {*itertools.product(kinds, roles), moments, concat}
+    moments, concats = (Kind.ANCHOR, Role.OPAQUE), [(kind, Role.PULL) for kind in kinds[1:]]
+    assert joins == {*itertools.product(kinds, roles), moments, *concats}

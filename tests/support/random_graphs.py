@@ -197,16 +197,22 @@ def attention(g, x):
     if q.shape[-1] == 8 and x.rank == 3 and g.chance(0.6):
         split = [g.view("Reshape", t, [0, 0, 2, 4], shape=(*t.shape[:2], 2, 4)) for t in (q, k, v)]
         q, k, v = (g.transpose(t, [0, 2, 1, 3]) for t in split)
+    elif g.chance(0.5):  # two heads share their keys
+        q, k, v = (g.view("Unsqueeze", t, [0], shape=(1, *t.shape)) for t in (q, k, v))
+        q = g.view("Concat", q, g.node("Neg", q), shape=(2, *q.shape[1:]), axis=0)
+        k, v = (g.view("Gather", t, [0, 0], shape=(2, *t.shape[1:])) for t in (k, v))
     scores = multiply(g, g.node("Mul", q, 0.5) if g.chance(0.3) else q, swap_last(g, k))
     scores = g.node("Div", scores, math.sqrt(q.shape[-1]))
-    for _ in range(g.between(0, 2)):
-        shape = [g.pick([dim, 1]) for dim in scores.shape]
+    for _ in range(g.pick([0, 1, 1, 2, 2])):
+        shape = [g.pick([dim, 1]) for dim in scores.shape[-g.pick([2, 2, scores.rank]) :]]
         kind = g.pick(["Add", "Sub", "Mul", "Where", "Where"])
         if kind == "Where":
             sides = [scores, g.pick([LOWEST, -1e9, 0.5])][:: g.pick([1, -1])]
             scores = g.node(kind, g.input(shape, BOOL), *sides, dtype=FLOAT)
         else:
-            scores = g.node(kind, scores, 0.7 if kind == "Mul" else g.input(shape))
+            scores = g.node(
+                kind, scores, 0.7 if kind == "Mul" and g.chance(0.5) else g.input(shape)
+            )
     return multiply(g, g.node("Softmax", scores, axis=-1), v)
 
 
