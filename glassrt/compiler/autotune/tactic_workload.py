@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -40,7 +41,8 @@ from glassrt.runner.findings import StepTensor
 from glassrt.runner.runner import DEADLINE, Runner
 from glassrt.support import dtypes
 
-_ROLES = {"input": "input", "weight": "input", "output": "output", "workspace": "workspace"}
+_ROLES = dict.fromkeys(["input", "weight", "given"], "input")
+_ROLES |= {"output": "output", "workspace": "workspace"}
 
 
 class TacticWorkload(Workload):
@@ -56,6 +58,7 @@ class TacticWorkload(Workload):
             isinstance(root.op, Contraction) and root.inputs[0].dtype in SUM_TYPES
         )
         self._buffers: dict[Value | Scratch, dict[str, Any]] = {}
+        self._given: dict[Any, np.ndarray] = choice.step.template.trial_contents(choice.sizes)
         self._shares: dict[Candidate, float] = {}
         self._launches = {x: self._launches_of(x, share) for x in candidates}
         self.buffers = list(self._buffers.values())
@@ -125,7 +128,8 @@ class TacticWorkload(Workload):
         buffers = [Buffer(Place.ARENA, tensor.dtype, tensor.size) for tensor in self._tensors]
         plan = Plan(0, Signature([], []), buffers, kernels=candidate.kernels, steps=[step])
         words = {n: np.array(b["words"]) for n, b in enumerate(self.buffers) if "words" in b}
-        return Case(plan, self.choice.sizes, self._tensors, words)
+        given = {n: self._given[x].ravel() for n, x in enumerate(self._buffers) if x in self._given}
+        return Case(plan, self.choice.sizes, self._tensors, words | given)
 
     def _launches_of(self, candidate: Candidate, share: float) -> list[Launch]:
         slab = share < 1 and first_slab(candidate, self._group.stores, self.choice.sizes, share)
@@ -170,6 +174,8 @@ class TacticWorkload(Workload):
                 count, entry["whole"] = used[0], min(used[1], entry.get("whole", count))
             if dtype in SUM_TYPES and self._multiplies_bytes:
                 entry["noise"] = True
+            if target in self._given:
+                entry.update(role="given", checksum=zlib.crc32(self._given[target].tobytes()))
         else:
             dtype, entry["role"] = target.dtype, target.kind
             count = COUNTER_SLOTS if target.kind == "counters" else self._size(target.count)

@@ -6,6 +6,8 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol
 
+import numpy as np
+
 from glassrt import symbolic as sym
 from glassrt.compiler.codegen.candidate import Candidate
 from glassrt.compiler.codegen.hardware import Hardware
@@ -13,6 +15,7 @@ from glassrt.compiler.codegen.triton.writer import TritonWriter
 from glassrt.compiler.codegen.writer import State
 from glassrt.compiler.fusion import Group
 from glassrt.compiler.fusion.precision import Precision
+from glassrt.ir import Value
 from glassrt.symbolic import Dim
 
 Sizes = Mapping[str, int]
@@ -57,6 +60,14 @@ class Template:
     def work(self) -> Dim:
         """Grows with the kernel's running time. Guards choose between variants by it."""
         return sym.upper_bound(sym.product(self.group.shape))
+
+    def tuning_points(self, points: dict[str, Sizes]) -> dict[str, Sizes]:
+        """The low, opt and high sizes for this step, given those of the profile."""
+        return points
+
+    def trial_contents(self, sizes: Sizes) -> dict[Value, np.ndarray]:
+        """For the tensors that it reads and that must not be zeros or noise when it is timed."""
+        return {}
 
 
 class CandidateSource(Protocol):

@@ -7,6 +7,8 @@ import math
 from dataclasses import replace
 from functools import cached_property
 
+import numpy as np
+
 from glassrt import symbolic as sym
 from glassrt.compiler.codegen.template import Sizes, Template, power_of_two_above, size_at
 from glassrt.compiler.codegen.triton.types import register_type
@@ -18,8 +20,15 @@ from glassrt.compiler.templates.attention_tactics import (
     AttentionTactic,
     attention_tactics,
 )
+from glassrt.compiler.templates.attention_trials import (
+    decoding_sizes,
+    past_symbols,
+    realistic_spans,
+    waits_for_spans,
+)
 from glassrt.compiler.templates.partial_results import PartialResults
 from glassrt.compiler.templates.tensor_cores import dot_options, operand_tile, query_tile_bytes
+from glassrt.ir import Value
 from glassrt.ir.ops.attention import Attention, Spans, heads_that_share
 from glassrt.ir.reader import Element
 from glassrt.support import dtypes
@@ -34,7 +43,16 @@ class AttentionTemplate(Template):
     name = "attention"
 
     def work(self) -> Dim:
-        return super().work() * sym.upper_bound(self.group.root.inputs[1].shape[-2])
+        q, k = self.group.root.inputs[:2]
+        # Queries count twice, so that one token after a long past is not taken for a short prompt.
+        weight = q.shape[-2] if past_symbols(self.group.root) else 1
+        return super().work() * sym.upper_bound(k.shape[-2] * weight)
+
+    def tuning_points(self, points: dict[str, Sizes]) -> dict[str, Sizes]:
+        return {**points, "low": decoding_sizes(self.group.root, points["low"])}
+
+    def trial_contents(self, sizes: Sizes) -> dict[Value, np.ndarray]:
+        return realistic_spans(self.group, sizes)
 
     @property
     def op(self) -> Attention:
@@ -59,7 +77,7 @@ class AttentionTemplate(Template):
             key_bytes=(_padded(q.shape[-1]) + _padded(v.shape[-1])) * dtype.itemsize,
         )
         found = attention_tactics(problem, self.hardware)
-        if self.op.has_spans and self.op.has_masks and problem.keys <= FEW_KEYS:
+        if problem.keys <= FEW_KEYS and waits_for_spans(self.group):
             return [replace(tactic, all_keys=True) for tactic in found] + found
         return found
 

@@ -188,6 +188,12 @@ def test_heads_together_at_any_number_of_queries(splits, wide, kernel_target, ta
     check(proto, *feeds, target=kernel_target, precision="fp16", force_64bit_indices=wide)
 
 
+def test_heads_together_compile(tactic_order):
+    tactic_order(lambda tactics: [AttentionTactic(16, 64, 4, heads=3, stages=2)])
+    engine = glassrt.build(grouped_model(REPEATS["expand"]), "fp16", target="sm_90", opt_level=0)
+    assert "split 4, 3 heads together" in engine.describe()["steps"][-1]["tactic"]
+
+
 UNFUSED = {
     'mul "gate" is neither a constant scale nor a mask': f"[gate] z = Mul(a, mask) {MIX}",
     'softmax "softmax" gives weights that something else reads too': """[softmax] p = Softmax(a)

@@ -1,0 +1,79 @@
+"""The sizes and the spans that an attention's candidates are timed on."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from glassrt import symbolic as sym
+from glassrt.compiler.codegen.template import Sizes, size_at
+from glassrt.compiler.fusion import Group
+from glassrt.compiler.templates.attention_tactics import FEW_KEYS
+from glassrt.ir import Node, Role, Value
+from glassrt.ir.ops.attention import Attention, Spans
+from glassrt.support import dtypes
+from glassrt.symbolic import Source, Symbol
+
+_LONG_PAST = 1024
+
+
+def past_symbols(node: Node) -> frozenset[Symbol]:
+    """If the keys are a past and then one for each query: the symbols of that past."""
+    queries, keys = (x.shape[-2] for x in node.inputs[:2])
+    own, past = sym.symbols_in(queries), sym.symbols_in(keys - queries)
+    from_shapes = all(symbol.source is Source.SHAPE for symbol in own | past)
+    return past if from_shapes and own.isdisjoint(past) and own else frozenset()
+
+
+def decoding_sizes(node: Node, low: Sizes) -> Sizes:
+    """A decoder runs its fewest queries far more often after a long past than after none."""
+    past, sizes = past_symbols(node), dict(low)
+    for symbol in sym.symbols_in(node.inputs[0].shape[-2]) if past else ():
+        sizes[symbol.key] = max(symbol.low or 0, 1)
+    for symbol in past:
+        sizes[symbol.key] = int(min(max(symbol.hint, _LONG_PAST), symbol.span[1]))
+    return sizes
+
+
+def waits_for_spans(group: Group) -> bool:
+    """Whether an earlier kernel computes them, from masks that this one has too."""
+    assert isinstance(group.root.op, Attention)
+    first = _stored_spans(group).first
+    return group.root.op.has_masks and first is not None and first.array is None
+
+
+def realistic_spans(group: Group, sizes: Sizes) -> dict[Value, np.ndarray]:
+    """The masks are noise, so candidates agree only if all rows are plain, or none is."""
+    assert isinstance(group.root.op, Attention)
+    if not group.root.op.has_spans:
+        return {}
+    constants = (x for x in group.reads if x.dtype in (dtypes.INT32, dtypes.INT64))
+    contents = {x: x.array for x in constants if x.array is not None}
+    spans, keys = _stored_spans(group), size_at(group.root.inputs[1].shape[-2], sizes)
+    # Among few keys, some candidates ignore the spans.
+    skips = keys > FEW_KEYS or not waits_for_spans(group)
+
+    def fill(x: Value, column: np.ndarray | int) -> None:
+        shape = [size_at(dim, sizes) for dim in x.shape]
+        contents[x] = np.broadcast_to(column, shape).astype(x.dtype, order="C")
+
+    if spans.first is not None and spans.first.array is None:
+        fill(spans.first, 0)
+    if spans.end is not None and spans.end.array is None:
+        rows = size_at(spans.end.shape[-2], sizes)
+        causal = np.arange(keys - rows, keys).clip(0)[:, None] + 1
+        fill(spans.end, causal if skips else keys)
+    if spans.plain is not None:
+        known = spans.plain.array
+        fill(spans.plain, skips and (known is None or bool(known.mean() >= 0.5)))
+    return contents
+
+
+def _stored_spans(group: Group) -> Spans[Value | None]:
+    def stored(x: Value) -> Value | None:
+        while x not in group.reads and x.op.role is Role.VIEW:
+            x = x.inputs[0]
+        return x if x in group.reads else None
+
+    assert isinstance(group.root.op, Attention)
+    spans = group.root.op.masks(group.root.inputs).spans
+    return Spans(*map(stored, spans.operands())) if spans else Spans(None, None, None)
