@@ -12,7 +12,7 @@ MIX = "[softmax] p = Softmax(z) [mix] y = MatMul(p, v)"
 POSITIONS = """ks = Shape<start=2, end=3>(k)  qs = Shape<start=2, end=3>(q)
     m = Squeeze(ks)  n = Squeeze(qs)  past = Sub(m, n)
     key = Range(i0, m, i1)  rows = Range(past, m, i1)  query = Unsqueeze(rows, axis1)"""
-_NUMBERS = {
+NUMBERS = {
     "scale": 0.2,
     "zero": 0.0,
     "one": 1.0,
@@ -29,7 +29,7 @@ def attention_model(body, inputs="", heads=2, key_heads=None, opset=18, **weight
     operands = [f"float[b, {heads}, n, {WIDTH}] q"]
     operands += [f"float[b, {key_heads or heads}, m, {WIDTH}] {name}" for name in "kv"]
     text = f"({', '.join(filter(None, [*operands, inputs]))}) => (y) {{ {body} }}"
-    return model(text, opset, **_NUMBERS | weights)
+    return model(text, opset, **NUMBERS | weights)
 
 
 def attention_feed(batch, queries, keys, heads=2, key_heads=None, **more):

@@ -21,11 +21,10 @@ from glassrt.compiler.templates.attention_tactics import (
     attention_tactics,
 )
 from glassrt.compiler.templates.attention_trials import (
-    decoding_sizes,
-    past_symbols,
     realistic_spans,
     waits_for_spans,
 )
+from glassrt.compiler.templates.decoding import past_symbols, with_decoding
 from glassrt.compiler.templates.partial_results import PartialResults
 from glassrt.compiler.templates.tensor_cores import dot_options, operand_tile, query_tile_bytes
 from glassrt.ir import Value
@@ -43,13 +42,13 @@ class AttentionTemplate(Template):
     name = "attention"
 
     def work(self) -> Dim:
-        q, k = self.group.root.inputs[:2]
+        queries, keys = self._lengths
         # Queries count twice, so that one token after a long past is not taken for a short prompt.
-        weight = q.shape[-2] if past_symbols(self.group.root) else 1
-        return super().work() * sym.upper_bound(k.shape[-2] * weight)
+        weight = queries if past_symbols(queries, keys) else 1
+        return super().work() * sym.upper_bound(keys * weight)
 
     def tuning_points(self, points: dict[str, Sizes]) -> dict[str, Sizes]:
-        return {**points, "low": decoding_sizes(self.group.root, points["low"])}
+        return with_decoding(points, *self._lengths)
 
     def trial_contents(self, sizes: Sizes) -> dict[Value, np.ndarray]:
         return realistic_spans(self.group, sizes)
@@ -58,6 +57,10 @@ class AttentionTemplate(Template):
     def op(self) -> Attention:
         assert isinstance(self.group.root.op, Attention)
         return self.group.root.op
+
+    @property
+    def _lengths(self) -> list[Dim]:
+        return [x.shape[-2] for x in self.group.root.inputs[:2]]
 
     @cached_property
     def sharing(self) -> int:

@@ -1,37 +1,15 @@
-"""The sizes and the spans that an attention's candidates are timed on."""
+"""The spans that an attention's candidates are timed on."""
 
 from __future__ import annotations
 
 import numpy as np
 
-from glassrt import symbolic as sym
 from glassrt.compiler.codegen.template import Sizes, size_at
 from glassrt.compiler.fusion import Group
 from glassrt.compiler.templates.attention_tactics import FEW_KEYS
-from glassrt.ir import Node, Role, Value
+from glassrt.ir import Role, Value
 from glassrt.ir.ops.attention import Attention, Spans
 from glassrt.support import dtypes
-from glassrt.symbolic import Source, Symbol
-
-_LONG_PAST = 1024
-
-
-def past_symbols(node: Node) -> frozenset[Symbol]:
-    """If the keys are a past and then one for each query: the symbols of that past."""
-    queries, keys = (x.shape[-2] for x in node.inputs[:2])
-    own, past = sym.symbols_in(queries), sym.symbols_in(keys - queries)
-    from_shapes = all(symbol.source is Source.SHAPE for symbol in own | past)
-    return past if from_shapes and own.isdisjoint(past) and own else frozenset()
-
-
-def decoding_sizes(node: Node, low: Sizes) -> Sizes:
-    """A decoder runs its fewest queries far more often after a long past than after none."""
-    past, sizes = past_symbols(node), dict(low)
-    for symbol in sym.symbols_in(node.inputs[0].shape[-2]) if past else ():
-        sizes[symbol.key] = max(symbol.low or 0, 1)
-    for symbol in past:
-        sizes[symbol.key] = int(min(max(symbol.hint, _LONG_PAST), symbol.span[1]))
-    return sizes
 
 
 def waits_for_spans(group: Group) -> bool:

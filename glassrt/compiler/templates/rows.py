@@ -15,6 +15,7 @@ from glassrt.compiler.codegen.template import Sizes, Tactic, Template, power_of_
 from glassrt.compiler.codegen.triton.types import register_type
 from glassrt.compiler.codegen.triton.writer import TritonWriter
 from glassrt.compiler.fusion.group import LONGEST_RESIDENT_ROW
+from glassrt.compiler.templates.decoding import with_decoding
 from glassrt.ir import Role, Value
 from glassrt.ir.ops.reductions import COMBINERS, Normalize, Reduce, Scan, Softmax, identity_of
 from glassrt.ir.reader import Element
@@ -22,6 +23,8 @@ from glassrt.support import dtypes
 from glassrt.symbolic import Dim
 from glassrt.symbolic.indexing import Within, unravel
 
+_TINY = 64  # elements
+_LEAST_LOOPED_TILE = 256
 _MULTIPLY = "def multiply(a, b):\n    return a * b"
 
 
@@ -43,10 +46,17 @@ class RowTemplate(Template):
         shape, axes = self.group.shape, self.group.axes
         return [d for a, d in enumerate(shape) if a not in axes], [shape[a] for a in axes]
 
+    def tuning_points(self, points: dict[str, Sizes]) -> dict[str, Sizes]:
+        shape = self.group.shape
+        over_keys = len(shape) > 1 and self.group.axes == (len(shape) - 1,)
+        return with_decoding(points, shape[-2], shape[-1]) if over_keys else points
+
     def tactics(self, sizes: Sizes) -> list[RowTactic]:
         count, length = (size_at(sym.product(dims), sizes) for dims in self.extents())
         longest = sym.span(sym.product(self.extents()[1]))[1]
         columns = power_of_two_above(length)
+        if count * length <= _TINY:  # this variant also gets longer rows, and a loop would be slow
+            columns = power_of_two_above(int(min(longest, _LEAST_LOOPED_TILE)))
         if longest <= min(2 * columns, LONGEST_RESIDENT_ROW):
             columns = power_of_two_above(int(longest))
         elif columns > LONGEST_RESIDENT_ROW or longest > columns:

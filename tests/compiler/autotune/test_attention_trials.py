@@ -11,7 +11,14 @@ from glassrt.compiler.frontend.model_file import read_model
 from glassrt.compiler.templates.attention_tactics import AttentionTactic
 from glassrt.plan.options import BuildOptions
 from tests.compiler.autotune.test_tuning import autotuner_for
-from tests.support.masked_attention import MIX, PRODUCT, attention_model, visible
+from tests.support.masked_attention import (
+    MIX,
+    NUMBERS,
+    POSITIONS,
+    PRODUCT,
+    attention_model,
+    visible,
+)
 from tests.support.models import model
 
 ADDED = f"{PRODUCT} z = Add(a, mask) {MIX}"
@@ -81,3 +88,17 @@ def test_one_token_after_a_long_past_has_a_variant_of_its_own(profiled):
     step = engine._programs.general.plan.steps[-1]
     assert "4 heads together" in step.variant_for({"n": 1, "past": 2047}).tactic
     assert "together" not in step.variant_for({"n": 128, "past": 0}).tactic
+
+
+def test_the_spans_of_few_queries_take_no_long_loop():
+    proto = model(
+        f"""(float[1,2,n,24] q, float[1,2,n,24] new, float[1,2,past,24] old, bool[past] seen)
+            => (y) {{ k = Concat<axis=2>(old, new)  v = Neg(k)  size = Shape<start=2, end=3>(q)
+            own = Expand(true, size)  row = Concat<axis=0>(seen, own)  {POSITIONS}
+            causal = LessOrEqual(key, query)  both = And(causal, row)  {PRODUCT}
+            z = Where(both, a, lowest)  {MIX} }}""",
+        **NUMBERS | {"true": np.array(True)},
+    )
+    plan = glassrt.build(proto, "fp16", target="emulator")._programs.general.plan
+    (step,) = [step for step in plan.steps if "less_equal" in step.name]
+    assert "tile 1x2048" in step.variant_for({"n": 1, "past": 2047}).tactic
