@@ -61,7 +61,7 @@ class Template:
         """Grows with the kernel's running time. Guards choose between variants by it."""
         return sym.upper_bound(sym.product(self.group.shape))
 
-    def tuning_points(self, points: dict[str, Sizes]) -> dict[str, Sizes]:
+    def tuning_points(self, points: Mapping[str, Sizes]) -> Mapping[str, Sizes]:
         """The low, opt and high sizes for this step, given those of the profile."""
         return points
 

@@ -120,7 +120,7 @@ class _Variants:
         self._new = [choice for choice in self._new if choice.step not in steps]
 
     def choices_for(self, step: OpenStep, points: dict[str, Sizes]) -> list[Choice]:
-        points = step.template.tuning_points(points)
+        points = {name: dict(x) for name, x in step.template.tuning_points(points).items()}
         work = {name: size_at(step.template.work(), sizes) for name, sizes in points.items()}
         wanted = {
             "low": work["low"] * _DISTINCT_WORK < work["opt"],

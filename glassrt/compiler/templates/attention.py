@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
 
@@ -47,7 +48,7 @@ class AttentionTemplate(Template):
         weight = queries if past_symbols(queries, keys) else 1
         return super().work() * sym.upper_bound(keys * weight)
 
-    def tuning_points(self, points: dict[str, Sizes]) -> dict[str, Sizes]:
+    def tuning_points(self, points: Mapping[str, Sizes]) -> Mapping[str, Sizes]:
         return with_decoding(points, *self._lengths)
 
     def trial_contents(self, sizes: Sizes) -> dict[Value, np.ndarray]:

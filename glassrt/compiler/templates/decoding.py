@@ -5,6 +5,8 @@ A profile's lowest shapes have no past, but one token runs far more often after 
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 from glassrt import symbolic as sym
 from glassrt.compiler.codegen.template import Sizes
 from glassrt.symbolic import Dim, Source, Symbol
@@ -19,7 +21,7 @@ def past_symbols(queries: Dim, keys: Dim) -> frozenset[Symbol]:
     return past if own and from_shapes and own.isdisjoint(past) else frozenset()
 
 
-def with_decoding(points: dict[str, Sizes], queries: Dim, keys: Dim) -> dict[str, Sizes]:
+def with_decoding(points: Mapping[str, Sizes], queries: Dim, keys: Dim) -> dict[str, Sizes]:
     past, low = past_symbols(queries, keys), dict(points["low"])
     for symbol in sym.symbols_in(queries) if past else ():
         low[symbol.key] = max(symbol.low or 0, 1)

@@ -5,7 +5,7 @@ A row that fits in one tile is read once. A longer one takes a loop for each sta
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -46,7 +46,7 @@ class RowTemplate(Template):
         shape, axes = self.group.shape, self.group.axes
         return [d for a, d in enumerate(shape) if a not in axes], [shape[a] for a in axes]
 
-    def tuning_points(self, points: dict[str, Sizes]) -> dict[str, Sizes]:
+    def tuning_points(self, points: Mapping[str, Sizes]) -> Mapping[str, Sizes]:
         shape = self.group.shape
         over_keys = len(shape) > 1 and self.group.axes == (len(shape) - 1,)
         return with_decoding(points, shape[-2], shape[-1]) if over_keys else points

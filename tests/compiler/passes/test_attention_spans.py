@@ -67,7 +67,7 @@ def profile(queries, keys, **more):
 def test_each_kind_of_mask(kind, target):
     feeds = [
         attention_feed(2, n, m, mask=added(visible(kind, n, m), fill))
-        for n, m, fill in [(131, 203, LOWEST), (70, 70, -np.inf), (1, 150, -65504)]
+        for n, m, fill in [(131, 203, LOWEST), (70, 70, -np.inf), (1, 150, -1e9)]
     ]
     engine = check(ADDED, *feeds, target=target)
     assert ["reduce_max" in title for title in step_titles(engine)] == [True, False]
