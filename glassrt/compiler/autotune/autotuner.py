@@ -48,10 +48,9 @@ def describe_gpu(target: Target, memory_limit: int | None = None) -> tuple[Hardw
 
     gpu = gpu_properties(target.device)
     hardware = Hardware(gpu.architecture, gpu.multiprocessors, gpu.shared_bytes)
+    hardware = _with_hopper_kernels(hardware, gpu.driver)
     room = min(gpu.memory_bytes, memory_limit or gpu.memory_bytes) // 2
-    return _with_hopper_kernels(hardware, gpu.driver), Card(
-        target.device, f"{gpu.name}, driver {gpu.driver}", room
-    )
+    return hardware, Card(target.device, f"{gpu.name}, driver {gpu.driver}", room)
 
 
 def _with_hopper_kernels(hardware: Hardware, driver: int | None = None) -> Hardware:

@@ -82,8 +82,8 @@ def choose_variants(builder: PlanBuilder, choose: Choose, options: BuildOptions)
 
     fallbacks = {}
     for step, choices in entries.items():
-        winners = [choice.winner for choice in choices if choice.winner]
-        if winners[-1].guard or not winners[-1].tactic.portable:
+        last = choices[-1].winner
+        if last is not None and (last.guard or not last.tactic.portable):
             fallbacks[step] = variants.fallback_for(step, choices[-1])
     choose(variants.take_new_choices())
 
@@ -120,6 +120,7 @@ class _Variants:
         self._new = [choice for choice in self._new if choice.step not in steps]
 
     def choices_for(self, step: OpenStep, points: dict[str, Sizes]) -> list[Choice]:
+        points = {name: dict(x) for name, x in step.template.tuning_points(points).items()}
         work = {name: size_at(step.template.work(), sizes) for name, sizes in points.items()}
         wanted = {
             "low": work["low"] * _DISTINCT_WORK < work["opt"],

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import math
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
+
+import numpy as np
 
 from glassrt import symbolic as sym
 from glassrt.compiler.codegen.template import Sizes, Template, power_of_two_above, size_at
@@ -18,8 +21,14 @@ from glassrt.compiler.templates.attention_tactics import (
     AttentionTactic,
     attention_tactics,
 )
+from glassrt.compiler.templates.attention_trials import (
+    realistic_spans,
+    waits_for_spans,
+)
+from glassrt.compiler.templates.decoding import past_symbols, with_decoding
 from glassrt.compiler.templates.partial_results import PartialResults
 from glassrt.compiler.templates.tensor_cores import dot_options, operand_tile, query_tile_bytes
+from glassrt.ir import Value
 from glassrt.ir.ops.attention import Attention, Spans, heads_that_share
 from glassrt.ir.reader import Element
 from glassrt.support import dtypes
@@ -34,12 +43,25 @@ class AttentionTemplate(Template):
     name = "attention"
 
     def work(self) -> Dim:
-        return super().work() * sym.upper_bound(self.group.root.inputs[1].shape[-2])
+        queries, keys = self._lengths
+        # Queries count twice, so that one token after a long past is not taken for a short prompt.
+        weight = queries if past_symbols(queries, keys) else 1
+        return super().work() * sym.upper_bound(keys * weight)
+
+    def tuning_points(self, points: Mapping[str, Sizes]) -> Mapping[str, Sizes]:
+        return with_decoding(points, *self._lengths)
+
+    def trial_contents(self, sizes: Sizes) -> dict[Value, np.ndarray]:
+        return realistic_spans(self.group, sizes)
 
     @property
     def op(self) -> Attention:
         assert isinstance(self.group.root.op, Attention)
         return self.group.root.op
+
+    @property
+    def _lengths(self) -> list[Dim]:
+        return [x.shape[-2] for x in self.group.root.inputs[:2]]
 
     @cached_property
     def sharing(self) -> int:
@@ -59,7 +81,7 @@ class AttentionTemplate(Template):
             key_bytes=(_padded(q.shape[-1]) + _padded(v.shape[-1])) * dtype.itemsize,
         )
         found = attention_tactics(problem, self.hardware)
-        if self.op.has_spans and self.op.has_masks and problem.keys <= FEW_KEYS:
+        if problem.keys <= FEW_KEYS and waits_for_spans(self.group):
             return [replace(tactic, all_keys=True) for tactic in found] + found
         return found
 

@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 
 import glassrt
+from glassrt.compiler.codegen.renderer import Spelling
+from glassrt.compiler.codegen.triton.renderer import TritonRenderer
 from glassrt.compiler.passes import attention_spans
 from glassrt.compiler.templates.attention_tactics import AttentionTactic
 from tests.support.marks import thorough
@@ -65,7 +67,7 @@ def profile(queries, keys, **more):
 def test_each_kind_of_mask(kind, target):
     feeds = [
         attention_feed(2, n, m, mask=added(visible(kind, n, m), fill))
-        for n, m, fill in [(131, 203, LOWEST), (70, 70, -np.inf), (1, 150, -65504)]
+        for n, m, fill in [(131, 203, LOWEST), (70, 70, -np.inf), (1, 150, -1e9)]
     ]
     engine = check(ADDED, *feeds, target=target)
     assert ["reduce_max" in title for title in step_titles(engine)] == [True, False]
@@ -160,6 +162,10 @@ BY_POSITION = {
     "window": """back = Sub(query, key) late = Less(back, i0) old = GreaterOrEqual(back, window)
         hide = Or(late, old) mask = Where(hide, lowest, zero) z = Add(a, mask)""",
     "masked fill": "hide = Greater(key, query) z = Where(hide, minus_inf, a)",
+    "PyTorch's is_causal": """size = Concat<axis=0>(qs, ks) all = Expand(one, size)
+        seen = Trilu<upper=0>(all) hide = Equal(seen, zero) z = Where(hide, minus_inf, a)""",
+    "multiplied": """seen = LessOrEqual(key, query) flag = Cast<to=1>(seen) hide = Sub(one, flag)
+        mask = Mul(hide, lowest) z = Add(a, mask)""",
     "triangle": """size = Concat<axis=0>(qs, ks) all = Expand(minus_inf, size)
         mask = Trilu(all, i1) z = Add(a, mask)""",
 }
@@ -273,3 +279,27 @@ def test_few_keys_do_not_wait_for_their_spans(kernel_target):
     engine = check(ADDED, *feeds, target=kernel_target, precision="fp16", shapes=shapes)
     short, *_, long = (variant["tactic"] for variant in engine.describe()["steps"][-1]["variants"])
     assert "all keys" in short and "all keys" not in long
+
+
+def test_keys_that_the_data_counts(target):
+    body = f"""k = Compress<axis=2>(every, wanted) v = Neg(k) {POSITIONS} {PRODUCT}
+        seen = LessOrEqual(key, query) row = Compress<axis=0>(own, wanted)
+        mask = Where(seen, row, lowest) z = Add(a, mask) {MIX}"""
+    inputs = "float[1,2,260,24] q, float[1,2,300,24] every, bool[300] wanted, float[300] own"
+    proto = attention_model(body)
+    del proto.graph.input[:]
+    proto.graph.input.extend(model(f"({inputs}) => (y) {{ y = Neg(q) }}").graph.input)
+    feed = {"q": normal(1, 2, 260, 24), "every": normal(1, 2, 300, 24)}
+    feed |= {"wanted": normal(300) > -0.2, "own": added(np.arange(300) > 70, LOWEST)}
+    engine = check(proto, feed, target=target)
+    assert target == "cpu" or skips(engine)
+
+
+def test_a_comparison_finds_no_fault_in_the_spans(kernel_target, monkeypatch):
+    monkeypatch.setitem(TritonRenderer.spellings, "sinh", Spelling("{0} * 1.5"))
+    body = f"{PADDED_DECODER.replace('] y =', '] o =')} total = Softmax(o) [last] y = Sinh(total)"
+    proto = attention_model(body, "int64[b, m] padding")
+    feed = attention_feed(1, 40, 140, padding=np.int64(np.arange(140) >= [[109]]))
+    engine = glassrt.build(proto, "fp16", target=kernel_target, opt_level=0)
+    culprit = glassrt.compare(engine, feed).culprit
+    assert (culprit.cause, culprit.nodes) == ("kernel", ["total", "last"])

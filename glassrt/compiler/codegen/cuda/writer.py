@@ -129,7 +129,10 @@ class CudaWriter(KernelWriter):
 
     def report(self, failed: Element, index: Index, node: Node, message: str) -> None:
         mask = self.all_of([Code(failed.code, 0, self.depth), *self._active_tests(*index)])
-        self.line(self._reporting(_holds(mask), self.state.fault_number(node, message)))
+        flag = self.fresh("failed")
+        self.line(f"bool {flag} = false;", self._hole_depth)
+        self.line(f"{flag} |= {_holds(mask)};")
+        self._report_after_hole(flag, self.state.fault_number(node, message))
 
     def _load(self, value: Value, index: Index) -> Element:
         dtype, offset = self.precision.storage(value), ravel(index, value.shape)
@@ -179,12 +182,14 @@ class CudaWriter(KernelWriter):
             self.line(f"float {largest} = 0;", self._hole_depth)
             self.line(f"if ({_holds(mask)}) keep_largest_finite({largest}, {element.code});")
             number = self.state.overflow_number(value, among[value])
-            self._after_hole.append(self._reporting(f"{largest} >= FP16_OVERFLOW", number))
+            self._report_after_hole(f"{largest} >= FP16_OVERFLOW", number)
         yield
 
-    def _reporting(self, condition: str, fault: int) -> str:
+    def _report_after_hole(self, condition: str, fault: int) -> None:
+        """A branch for each element would keep its neighbours' loads from going ahead."""
         status, alarm = self._fault_pointers()
-        return f"if ({condition}) report({status}, {alarm}, {self._fault(fault)});"
+        report = f"report({status}, {alarm}, {self._fault(fault)})"
+        self._after_hole.append(f"if ({condition}) {report};")
 
 
 def _holds(mask: Code | None) -> str:

@@ -32,8 +32,10 @@ $signature
   };
   // The keys that a query sees. `plain` says that the mask adds nothing to their scores.
   struct Span { int first, end; bool plain; };
-  auto span_of = [&](int head, int query) -> Span {
+  auto span_of = [&](int head, int query) {
+    Span span;
     $span
+    return span;
   };
   wait_for_earlier_kernels();
   $after_wait

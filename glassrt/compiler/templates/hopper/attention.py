@@ -18,7 +18,13 @@ from glassrt.compiler.codegen.tensor_maps import ROW_BYTES
 from glassrt.compiler.codegen.writer import State
 from glassrt.compiler.templates.attention import AttentionTemplate
 from glassrt.compiler.templates.hopper import instructions
-from glassrt.compiler.templates.hopper.epilogue import CHUNK, Accumulator, Epilogue, can_write
+from glassrt.compiler.templates.hopper.epilogue import (
+    CHUNK,
+    Accumulator,
+    Epilogue,
+    can_write,
+    most_sums,
+)
 from glassrt.ir import Value
 from glassrt.ir.reader import Element
 from glassrt.support import dtypes
@@ -65,7 +71,10 @@ class HopperAttention:
 
     @cached_property
     def applies(self) -> bool:
-        return self.dtype in dtypes.HALVES and can_write(self.group) and all(self._matrices)
+        short = self.value_width // 2 <= most_sums(self.group)
+        return (
+            self.dtype in dtypes.HALVES and can_write(self.group) and short and all(self._matrices)
+        )
 
     def tactics(self, sizes: Sizes) -> list[HopperAttentionTactic]:
         heads, queries, keys = (size_at(n, sizes) for n in (self.heads, self.queries, self.keys))
@@ -183,7 +192,7 @@ class HopperAttention:
             index = (*self._batch, kernel.variable("query", self.queries), 0)
             first, end, plain = (kernel.read(x, index).code for x in spans.operands())
             first, end = f"max({first}, 0)", f"min({end}, keys)"
-        kernel.line(f"return {{{first}, {end}, {plain if self._scales_late else 'false'}}};")
+        kernel.line(f"span = {{{first}, {end}, {plain if self._scales_late else 'false'}}};")
 
     def _write_masks(
         self, kernel: CudaWriter, tactic: HopperAttentionTactic, first_row: Dim

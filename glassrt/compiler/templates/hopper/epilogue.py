@@ -16,6 +16,7 @@ from glassrt.compiler.fusion import Group
 from glassrt.compiler.fusion.demand import own_cost
 from glassrt.compiler.fusion.placement import Placement
 from glassrt.ir import Value
+from glassrt.ir.ops.elementwise import is_function
 from glassrt.ir.ops.reductions import Normalize
 from glassrt.ir.reader import Element
 from glassrt.support import dtypes
@@ -25,8 +26,10 @@ from glassrt.symbolic.indexing import Index, Within
 
 CHUNK = 32
 VECTOR = 8
-# A thread's code for a tile is unrolled, and takes minutes to compile with many long functions.
-_LONG_FUNCTION, _MOST_LONG_FUNCTIONS = 8, 3
+# A thread's code for a tile is unrolled. With more long functions it takes minutes to compile.
+_MOST_LONG_FUNCTIONS = 192
+_LONG = 4  # in the unit of FUNCTIONS
+_STRAIGHT = ("exp", "sigmoid", "gelu", "gelu_tanh")  # costly, but with no branch
 
 
 @dataclass(frozen=True)
@@ -49,12 +52,17 @@ def can_write(group: Group) -> bool:
     """Whether a thread holds both sides of each pair, and no slice cuts through its vectors."""
     if any(s.source is Source.DEVICE for node in group.nodes for s in node.symbols):
         return False
-    if sum(own_cost(node) >= _LONG_FUNCTION for node in group.nodes) > _MOST_LONG_FUNCTIONS:
-        return False
     if group.pair_distance % CHUNK and VECTOR % (2 * group.pair_distance):
         return False
     ends = [end for part in group.sections() for end in (part.start, part.stop)]
     return not group.takes_slices or all(end % _vector_width(group) == 0 for end in ends)
+
+
+def most_sums(group: Group) -> int:
+    """How many sums a thread may finish, for the length of its code."""
+    long = (node for node in group.nodes if own_cost(node) >= _LONG)
+    count = sum(not is_function(node.output, *_STRAIGHT) for node in long)
+    return _MOST_LONG_FUNCTIONS // max(1, count)
 
 
 def _vector_width(group: Group) -> int:

@@ -19,7 +19,13 @@ from glassrt.compiler.codegen.writer import State
 from glassrt.compiler.fusion.demand import own_cost
 from glassrt.compiler.templates.contraction import ContractionTemplate, Segment
 from glassrt.compiler.templates.hopper import instructions
-from glassrt.compiler.templates.hopper.epilogue import CHUNK, Accumulator, Epilogue, can_write
+from glassrt.compiler.templates.hopper.epilogue import (
+    CHUNK,
+    Accumulator,
+    Epilogue,
+    can_write,
+    most_sums,
+)
 from glassrt.compiler.templates.hopper.matmul_tactics import (
     HopperMatmulTactic,
     HopperProblem,
@@ -80,6 +86,7 @@ class HopperMatmul:
             pair_distance=group.pair_distance,
             head_width=group.head_width,
             heavy_epilogue=cost > _HEAVY_EPILOGUE or self.moments is not None,
+            most_sums=most_sums(group),
             gathers_pixels=self._im2col is not None,
             moments_over=0
             if self.moments is None

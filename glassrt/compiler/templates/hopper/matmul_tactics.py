@@ -65,6 +65,7 @@ class HopperProblem:
     pair_distance: int
     head_width: int
     heavy_epilogue: bool
+    most_sums: int  # for each thread
     gathers_pixels: bool  # through im2col
     moments_over: int  # the pixels of one image, if the epilogue gathers their moments
 
@@ -99,7 +100,7 @@ def _tactics(problem: HopperProblem, hardware: Hardware) -> Iterator[HopperMatmu
     for (groups, pingpong), blocks, n, cluster in itertools.product(
         schedules, (1, 2), range(32, 257, 32), clusters
     ):
-        fits = blocks * n // 2 <= _MOST_SUMS[groups]
+        fits = blocks * n // 2 <= min(_MOST_SUMS[groups], problem.most_sums)
         if problem.promotes:  # alone on the tensor cores, a warpgroup would leave them idle
             fits &= (blocks + 1) * n // 2 <= _MOST_PROMOTED_SUMS[groups] and not pingpong
         if fits:
