@@ -156,7 +156,7 @@ def test_offsets_past_32_bits_on_the_emulator(planes, where, convolving_with):
     first = tile // 32 * (4 if planes else 1) - 1
     x = normal(6, side, side, 32)[: shape[2] - first]
     y = np.full_like(x, np.nan)
-    (launch,) = executor.commands({}, [1 << 50, 1 << 51])
+    launch = executor.commands({}, [1 << 50, 1 << 51])[-1]
     for position, argument in enumerate(launch.arguments):
         if array := {1 << 50: [x], 1 << 51: [y]}.get(getattr(argument, "address", None)):
             part = Region(array[0].ctypes.data, array[0].nbytes)
