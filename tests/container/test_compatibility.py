@@ -104,7 +104,10 @@ def test_every_format_version_has_a_kept_file():
 
 @pytest.mark.parametrize("name", WITH_PLANS)
 def test_a_kept_engine_runs_on_its_own_cubins(name, check_on_sm_90):
-    check_on_sm_90(name, with_old_kernels(FOLDER / name, "cuda"))
+    if name.startswith(f"plan-{engine_file.PLAN_FORMAT}"):
+        check_on_sm_90(name, glassrt.load(FOLDER / name, "cuda", rebuild=False))
+    else:
+        check_on_sm_90(name, with_old_kernels(FOLDER / name, "cuda"))
 
 
 @pytest.mark.parametrize("name", ["format-1-plan-2.engine", "plan-2-steps.engine"])
