@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import glassrt
-from tests.support.models import model, normal, oracle
+from tests.support.models import assert_matches, model, normal, oracle
 
 TEXT = """(float[8, 32] x) => (y) {
     a = MatMul (x, w)
@@ -137,3 +137,37 @@ def test_a_quantized_model_follows_its_own_scales():
     engine.refit(changed)
     expected = oracle(model(text, **old | changed))(FEED)["y"]
     np.testing.assert_allclose(engine.run(FEED)["y"], expected, rtol=2e-3, atol=1e-3)
+
+
+ONES = ZEROS + 1
+CENTRED = OLD["w"] - OLD["w"].mean(0)
+# The nodes that make h, the inputs' mean, the old weights, and a change of less than 5%.
+MAGNIFIED = {
+    "exp": ("a = MatMul(x, w)  h = Exp(a)", 0, {"w": OLD["w"] * 3}, {"w": OLD["w"] * 3.135}),
+    "threshold": (
+        "a = Gemm(x, w, b)  h = Relu(a)",
+        0,
+        {"w": OLD["w"], "b": ZEROS - 2.5},
+        {"w": OLD["w"] * 1.045},
+    ),
+    "running mean": (
+        "h = BatchNormalization(x, ones, zeros, mean, ones)",
+        100,
+        {"ones": ONES, "zeros": ZEROS, "mean": ONES * 100},
+        {"mean": ONES * 96},
+    ),
+    "cancelling terms": ("h = MatMul(x, w)", 30, {"w": CENTRED}, {"w": CENTRED + 0.004}),
+}
+
+
+@pytest.mark.parametrize("case", MAGNIFIED)
+def test_a_small_change_that_a_node_magnifies_gives_up_the_range(case):
+    nodes, mean, old, change = MAGNIFIED[case]
+    text, feed = f"(float[8,32] x) => (y) {{ {nodes}  y = MatMul(h, v) }}", {"x": FEED["x"] + mean}
+    proto = model(text, v=OLD["v"], **old)
+    engine = glassrt.build(
+        proto, "fp16", target="cpu", samples=[feed], node_precisions={"y": "int8"}
+    )
+    with pytest.warns(glassrt.GlassWarning, match="run in FP16"):
+        engine.refit(change)
+    assert_matches(engine.run(feed), oracle(model(text, v=OLD["v"], **old | change))(feed), 0.01)
