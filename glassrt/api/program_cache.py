@@ -212,7 +212,7 @@ class ProgramCache(Build):
                     what = [f'"{name}" = {x.tolist()}' for name, x in fixed.items()]
                     if by_shape:
                         what.append(f"shapes {list(map(list, shapes.values()))}")
-                    what += [f"the case that {guess.split('. ')[0]}" for guess in sorted(refuted)]
+                    what += [f"these inputs ({guess.split('. ')[0]})" for guess in sorted(refuted)]
                     notice(
                         f"specialized the engine for {', '.join(what)}"
                         + (f": {cause}" if cause else "")

@@ -26,7 +26,7 @@ from glassrt.compiler.passes.quantize import why_not_quantized
 from glassrt.ir import Node
 from glassrt.plan.source import SourceModel
 from glassrt.support import dtypes
-from glassrt.support.errors import BuildError
+from glassrt.support.errors import BuildError, InputError
 from glassrt.support.files import write_bytes
 from glassrt.support.text_files import as_text
 
@@ -75,7 +75,11 @@ def measure(reference: PreparedSchedule, feeds: Sequence[Feed], method: str | No
     for feed in feeds:
         for name, array in feed.items():
             note(name, array)
-        simulation.run(reference, feed, watch)
+        try:
+            simulation.run(reference, feed, watch)
+        except InputError as error:
+            # A sample that needs another program, as for another rank, counts up to that node.
+            reference.signature.guess_again(error, [frozenset()])
     reaches = {name: found.reach(method or "max") for name, found in histograms.items()}
     return Measurements(dict(peaks), {name: x for name, x in reaches.items() if x > 0}, method)
 

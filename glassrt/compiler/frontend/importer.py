@@ -63,13 +63,17 @@ def import_model(
             raise BuildError(f'io_dtypes names "{name}", but the inputs and outputs are {known}')
 
     specs = symbolic_inputs(inputs, options.shapes)
-    try:
-        imported = _import_graph(importer, model.graph, specs, options, fixed or {})
-    except ModelError:
-        if not importer.guessed_ones:
-            raise
-        importer.may_guess_ones = False
-        imported = _import_graph(importer, model.graph, specs, options, fixed or {})
+    while True:
+        try:
+            imported = _import_graph(importer, model.graph, specs, options, fixed or {})
+            break
+        except ModelError:
+            if importer.guessed_ones and importer.may_guess_ones:
+                importer.may_guess_ones = False
+            elif not importer.refuted.issuperset(importer.guesses):  # as if a count is always 1
+                importer.refuted = importer.refuted.union(importer.guesses)
+            else:
+                raise
     same = _same_symbols(imported.signature.requirements)
     if not same:
         return imported

@@ -219,6 +219,21 @@ def test_a_rank_that_a_count_changes_specializes_the_engine(nodes, target):
 
 
 @pytest.mark.filterwarnings("ignore:specialized the engine")
+def test_a_model_that_is_valid_only_for_a_count_of_1(target):
+    proto = after_a_squeeze("u = Unsqueeze(i, first)  y = Concat<axis=0>(u, first)")
+    engine = check(proto, keeping(1), target=target)
+    with pytest.raises(glassrt.InputError, match="the data decides a rank"):
+        engine.run(keeping(2))
+
+
+@pytest.mark.filterwarnings("ignore:specialized the engine")
+def test_a_sample_may_have_a_count_of_1():
+    proto = after_a_squeeze("g = Gather(x, i)  y = Softmax<axis=0>(g)")
+    feeds = [keeping(1), keeping(2)]
+    check(proto, *feeds, target="cpu", precision="fp16", samples=feeds)
+
+
+@pytest.mark.filterwarnings("ignore:specialized the engine")
 @pytest.mark.parametrize("squeezed", ["x", "kept"])
 def test_a_squeeze_without_axes_inside_an_if(squeezed, target):
     proto = model(
