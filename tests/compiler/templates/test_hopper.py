@@ -133,7 +133,7 @@ def test_long_fp8_sums_are_kept_in_fp32(op, hopper, preferring):
 @pytest.mark.gpu
 def test_an_overflow_is_noticed(hopper, preferring):
     preferring("cooperative")
-    proto = linear(64, 64, "y = LayerNormalization(p, bias)")
+    proto = linear(64, 96, "y = LayerNormalization(p, bias)")
     feed = {"x": rounded(200, 64)}
     engine = build(proto, [feed], "cuda")
     feed["x"][131] = 60000
