@@ -242,6 +242,7 @@ def build(
     tolerance: float | None = None,
     promote: bool = True,
     memory_limit: int | str | None = None,
+    tactic_sources: Iterable[str] | str | None = None,
 ) -> Engine:
     """Compile an ONNX model, given as a path, as bytes or as a ModelProto.
 
@@ -266,6 +267,8 @@ def build(
     promote: whether values that outgrow FP16, on the samples or in a run, are kept in FP32.
     memory_limit: GPU bytes for the weights and one context, or a text such as "14GiB". By default,
         what the GPU has free. Large tensors that do not fit are streamed from the host.
+    tactic_sources: the libraries that may compete with our kernels: "cublaslt", "cudnn", or an
+        empty list. By default, those that are installed.
     """
     from glassrt.compiler.calibration.choice import Request, choose_precisions
     from glassrt.compiler.calibration.samples import PluginSamples, read_samples
@@ -282,6 +285,7 @@ def build(
         extra_outputs,
         node_precisions=node_precisions,
         memory_limit=memory_limit,
+        tactic_sources=tactic_sources,
     )
     require(SWITCH, BuildError, refittable=refittable, check_plugins=check_plugins)
     request = Request((), calibration, calibration_cache, tolerance, promote)

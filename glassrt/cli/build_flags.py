@@ -31,6 +31,12 @@ def _memory_limit(text: str | None) -> str | None:
     return text
 
 
+def _tactic_sources(text: str | None) -> str | None:
+    with checking("--tactic-sources"):
+        BuildOptions.parse(tactic_sources=text)
+    return text
+
+
 @dataclasses.dataclass(frozen=True)
 class BuildFlags:
     """The keywords of `glassrt.build`. None means that the flag was not given."""
@@ -65,6 +71,14 @@ class BuildFlags:
             callback=_memory_limit,
             metavar="SIZE",
             help="The most GPU memory to use, such as 14GiB. By default, what is free.",
+        ),
+    ] = None
+    tactic_sources: Annotated[
+        str | None,
+        typer.Option(
+            callback=_tactic_sources,
+            metavar="NAMES",
+            help="The libraries that may compete, where installed: cublaslt,cudnn or none.",
         ),
     ] = None
     cache_dir: Annotated[
@@ -172,6 +186,7 @@ class BuildFlags:
             "io_layouts": self.io_layouts,
             "opt_level": DEFAULT_OPT_LEVEL if self.opt_level is None else self.opt_level,
             "force_64bit_indices": self.force_64bit_indices,
+            "tactic_sources": self.tactic_sources,
             "timing_cache": self.timings,
             "refittable": self.refittable,
             "samples": self.samples or None,
@@ -192,6 +207,7 @@ class BuildFlags:
             "--io-layout": self.io_layout,
             "--opt-level": self.opt_level is not None,
             "--force-64bit-indices": self.force_64bit_indices,
+            "--tactic-sources": self.tactic_sources is not None,
             "--samples": self.samples,
             "--no-promote": not self.promote,
             "--node-precision": self.node_precision,

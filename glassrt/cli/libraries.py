@@ -8,6 +8,8 @@ import sys
 from dataclasses import dataclass
 
 from glassrt.compiler.autotune import nvrtc
+from glassrt.plan.library_calls import LIBRARIES
+from glassrt.runtime.libraries import calls
 from glassrt.serving.cluster import missing_for_serving
 from glassrt.support.errors import BuildError
 
@@ -33,7 +35,8 @@ def version_of(package: str) -> str | None:
 
 
 def optional_libraries() -> list[Library]:
-    return [triton(), cuda_bindings(), _nvrtc(), _nvtx(), _ray(), _sanitizer()]
+    competing = map(_tactic_source, LIBRARIES)
+    return [triton(), cuda_bindings(), _nvrtc(), *competing, _nvtx(), _ray(), _sanitizer()]
 
 
 def triton() -> Library:
@@ -56,6 +59,12 @@ def _nvrtc() -> Library:
     except BuildError:
         version, install = None, _on_linux("'glassrt[nvrtc]'")
     return Library("nvrtc", version, "CUDA C++ plugins", install)
+
+
+def _tactic_source(name: str) -> Library:
+    if calls.is_installed(name):
+        return Library(name, calls.version_of(name), "more tactics", None)
+    return Library(name, None, "more tactics", _on_linux("'glassrt[libraries]'"))
 
 
 def _nvtx() -> Library:

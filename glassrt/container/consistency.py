@@ -9,6 +9,7 @@ import numpy as np
 
 from glassrt import symbolic as sym
 from glassrt.plan import recipes
+from glassrt.plan.library_calls import library_call
 from glassrt.plan.plan import KernelLaunch, KernelStep, Place, Plan, Step, walk
 from glassrt.plan.recipes import Recipe
 
@@ -59,8 +60,10 @@ def _check_step(plan: Plan, step: Step) -> None:
             buffers += [*variant.buffers, *(access.buffer for access in accesses)]
         if step.plugin:
             buffers += [x.buffer for x in step.plugin.operands if x.buffer is not None]
-        elif step.host_calls or not all(variant.launches for variant in step.variants):
+        elif step.variants[-1].calls_host or not all(variant.launches for variant in step.variants):
             raise ValueError(f'step "{step.name}" has neither its kernels nor a plugin')
+        elif not all(library_call(call.code) for call in step.host_calls):
+            raise ValueError(f'step "{step.name}" calls host code, but has no plugin')
     _check_numbers("buffer", buffers, plan.buffers)
 
 

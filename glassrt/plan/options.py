@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from glassrt.plan.library_calls import LIBRARIES
 from glassrt.plan.precisions import PRECISIONS, WITH_FP8, Precisions
 from glassrt.support import dtypes
 from glassrt.support.arguments import (
@@ -54,6 +55,7 @@ class BuildOptions:
     plugins: dict[str, str] = field(default_factory=dict)
     precisions: Precisions = field(default_factory=Precisions)
     memory_limit: int | None = None  # bytes; by default, what the GPU has free
+    tactic_sources: tuple[str, ...] = tuple(LIBRARIES)  # that may compete, where installed
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "precisions", replace(self.precisions, default=self.precision))
@@ -76,6 +78,7 @@ class BuildOptions:
         precisions: Mapping[str, Any] | None = None,
         node_precisions: Mapping[str, Any] | None = None,
         memory_limit: int | str | None = None,
+        tactic_sources: Iterable[str] | str | None = None,
     ) -> BuildOptions:
         """`precisions` has the fields that an engine file kept."""
         explicit_fp8 = str(precision).lower().endswith(WITH_FP8)
@@ -105,6 +108,7 @@ class BuildOptions:
             dict(plugins or {}),
             Precisions(**precisions or {"overrides": overrides, "explicit_fp8": explicit_fp8}),
             parse_memory_limit(memory_limit),
+            _tactic_sources(tactic_sources),
         )
 
 
@@ -146,6 +150,18 @@ def _tensor_names(given: Any) -> tuple[str, ...]:
     if not all(isinstance(name, str) for name in names):
         raise BuildError(f"extra_outputs must be the names of tensors, not {given!r}")
     return tuple(dict.fromkeys(names))
+
+
+def _tactic_sources(given: Any) -> tuple[str, ...]:
+    if given is None:
+        return tuple(LIBRARIES)
+    names = list(given) if is_collection(given) else str(given).split(",")
+    chosen = {str(name).strip().lower() for name in names} - {"none", ""}
+    if unknown := chosen - LIBRARIES.keys():
+        raise BuildError(
+            f"unknown tactic source {min(unknown)!r}; choose from {[*LIBRARIES, 'none']}"
+        )
+    return tuple(name for name in LIBRARIES if name in chosen)
 
 
 def _precision(given: Any) -> str:

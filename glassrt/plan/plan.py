@@ -138,7 +138,7 @@ class KernelLaunch:
 class HostCall:
     """A call of code that no engine file holds, with the stream to put its work in."""
 
-    code: str  # one of Runs
+    code: str  # one of Runs, or a LibraryCall's
     arguments: list[Argument]
     capturable: bool = True
 
@@ -183,6 +183,10 @@ class Variant:
     tactic: str
     launches: list[Launch]  # in order
     slicing: Slicing | None = None  # of a variant that is one kernel
+
+    @property
+    def calls_host(self) -> bool:
+        return any(isinstance(x, HostCall) for x in self.launches)
 
     @property
     def kernels(self) -> list[int]:

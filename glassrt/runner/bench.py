@@ -10,12 +10,14 @@ from typing import Any
 
 import numpy as np
 
+from glassrt.plan.library_calls import library_call
 from glassrt.plan.plan import Kernel, Place, aligned
 from glassrt.runner.case import Case, Contents, home_of
 from glassrt.runner.findings import StepTensor
 from glassrt.runner.process import tell
 from glassrt.runtime.commands import CallHost, Command, HostCode, Launch, Region, commands_for
 from glassrt.runtime.device import Device
+from glassrt.runtime.libraries.calls import host_code_for
 from glassrt.runtime.library import open_library
 from glassrt.support import dtypes
 
@@ -70,6 +72,8 @@ class Bench:
         step, library = self.case.step, self.case.library
         for call in step.host_calls:
             found = open_library(library).host_code(call.code) if library else code
+            if library_call(call.code):
+                found = host_code_for(self.case.plan, call, self.device)
             assert found is not None
             self._host_code[step.name, call.code] = found
 

@@ -20,6 +20,7 @@ from glassrt.runner.guards import Guards
 from glassrt.runner.process import follow_parent, serve, tell
 from glassrt.runner.race import race
 from glassrt.runtime.device import Device, EmulatedFault, wall_times
+from glassrt.runtime.libraries.calls import LibraryRefusal
 from glassrt.support.errors import DeviceError
 
 
@@ -45,7 +46,10 @@ class _Server:
         else:
             bench.place_apart(case)
         with watched(runs=0):  # from here on, a failure is the step's
-            bench.load()
+            try:
+                bench.load()
+            except LibraryRefusal as refusal:  # which leaves this process fit for the next case
+                return Outcome(Finding(Kind.FAULT, str(refusal)))
         if not interpreted:
             return _carry_out(request, bench, guards, fence)
         assert request.deadline is not None

@@ -20,6 +20,7 @@ from glassrt.plan.signature import Signature, Sizes
 from glassrt.plan.source import SourceModel
 from glassrt.runtime.commands import HostCode
 from glassrt.runtime.device import Arena, Device
+from glassrt.runtime.libraries.calls import ready_calls
 from glassrt.runtime.streaming.budget import Budget, place_within
 from glassrt.runtime.streaming.placement import Placement, Placer
 from glassrt.runtime.target import RunTarget, gpu_architecture
@@ -110,7 +111,6 @@ class LoadedPlan:
         device: Device,
         host_code: Mapping[tuple[str, str], HostCode],
     ) -> None:
-        self.host_code = host_code
         self.functions: list[Any] = []
         allocations: list[int] = []
         self.close = weakref.finalize(self, _release, device, allocations, self.functions)
@@ -123,6 +123,7 @@ class LoadedPlan:
             self.weights = [allocations[0] + offset for offset in offsets[:-1]]
             self.functions.extend(map(device.load, plan.kernels))
             self.upload(plan, weights)
+            self.host_code = {**host_code, **ready_calls(plan, device)}
         except BaseException:
             self.close()  # now, since the traceback keeps this object alive
             raise
@@ -198,7 +199,7 @@ class PlanProgram:
         return {
             (step.name, call.code): self._target.host_code(step, call.code)
             for step in walk(self.plan.steps)
-            if isinstance(step, KernelStep)
+            if isinstance(step, KernelStep) and step.plugin
             for call in step.host_calls
         }
 

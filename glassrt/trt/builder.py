@@ -89,6 +89,7 @@ class Builder(PointsToRelease8, Scoped):
             covering([profile["shapes"] for profile in profiles]),
             io_layouts=dict.fromkeys(formats, "channels_last"),
             opt_level=config.builder_optimization_level,
+            tactic_sources=settings.tactic_sources(config),
             timing_cache=cache._timings if cache else None,
             plugins=network._model.plugins,
             **where,
@@ -113,6 +114,7 @@ class Builder(PointsToRelease8, Scoped):
             "name": network.name,
             "profiles": profiles,
             "formats": formats,
+            "tactic_sources": config.get_tactic_sources(),
             "verbosity": config.profiling_verbosity.name,
         }
         seconds = time.perf_counter() - start

@@ -56,7 +56,7 @@ class IBuilderConfig(Flagged, PointsToRelease8, Scoped):
     quantization_flags: int = 0
     runtime_platform: Any = enums.RuntimePlatform.SAME_AS_BUILD
     tiling_optimization_level: Any = enums.TilingOptimizationLevel.NONE
-    _tactic_sources: int = 0
+    _tactic_sources: int = (1 << len(enums.TacticSource)) - 1
     _preview_features: int = 0
     _pool_limits: dict[Any, int] = field(default_factory=dict)
 

@@ -34,7 +34,6 @@ class ICudaEngine(PointsToRelease8, Scoped):
     hardware_compatibility_level = enums.HardwareCompatibilityLevel.NONE
     num_aux_streams = 0
     streamable_weights_size = 0
-    tactic_sources = 0
 
     def __init__(self, engine: glassrt.Engine, logger: ILogger) -> None:
         self.glassrt_engine = engine
@@ -55,6 +54,7 @@ class ICudaEngine(PointsToRelease8, Scoped):
         self._stored = stored
         self.name = stored.get("name", "Unnamed Network 0")
         self.profiling_verbosity = enums.ProfilingVerbosity[stored.get("verbosity", "DETAILED")]
+        self.tactic_sources = stored.get("tactic_sources", 0)
         self._formats = stored.get("formats", {})
         own = {s.name: _range(s) for s in engine.inputs if s.low is not None}
         self._profiles: list[dict[str, dict[str, Range]]] = stored.get(

@@ -41,6 +41,7 @@ _CHANNELS_LAST = {
     TensorFormat.DHWC: (5, 1),
     TensorFormat.DHWC8: (5, 8),
 }
+TACTIC_SOURCES = {enums.TacticSource.CUBLAS_LT: "cublaslt", enums.TacticSource.CUDNN: "cudnn"}
 FORMATS = "an input or output is linear, or channels last with no padding (HWC, HWC8, DHWC...)"
 _QUANTIZED = (DataType.INT8, DataType.FP8, DataType.INT4, DataType.FP4)
 FLOATS = (DataType.FLOAT, DataType.HALF, DataType.BF16, DataType.DOUBLE)
@@ -60,8 +61,14 @@ def check_config(config: IBuilderConfig, logger: ILogger) -> None:
     for name in _IDLE_ATTRIBUTES:
         if getattr(config, name) != getattr(fresh, name):
             warn(logger, f"{name} has no effect in GlassRT")
-    if config._pool_limits or config._tactic_sources or config._preview_features:
-        inform(logger, "memory pool limits, tactic sources and preview features have no effect")
+    if config._pool_limits or config._preview_features:
+        inform(logger, "memory pool limits and preview features have no effect")
+
+
+def tactic_sources(config: IBuilderConfig) -> list[str]:
+    """The other sources have no counterpart: GlassRT's own kernels always compete."""
+    allowed = config.get_tactic_sources()
+    return [name for source, name in TACTIC_SOURCES.items() if allowed >> int(source) & 1]
 
 
 def needs_scale(tensor: ITensor, dtype: DataType) -> bool:

@@ -4,7 +4,9 @@ import os
 
 from glassrt.runner import worker
 from tests.mock_driver import MockDriver
+from tests.mock_driver.libraries import standing_in
 
 if __name__ == "__main__":
-    with MockDriver(int(os.environ["MOCK_ARCHITECTURE"]), memory_bytes=1 << 30).installed():
+    card = MockDriver(int(os.environ["MOCK_ARCHITECTURE"]), memory_bytes=1 << 30)
+    with card.installed(), standing_in(card):
         worker.main()

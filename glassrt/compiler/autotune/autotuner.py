@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from glassrt.compiler.autotune import nvrtc
 from glassrt.compiler.autotune.cache import Cache, default_folder, key_of
 from glassrt.compiler.autotune.compiler import KernelCompiler
-from glassrt.compiler.autotune.finals import finalists, ranking
+from glassrt.compiler.autotune.finals import finalists, is_clear_win, ranking
 from glassrt.compiler.autotune.progress import Progress
 from glassrt.compiler.autotune.tactic_workload import TacticWorkload
 from glassrt.compiler.autotune.workload import Workload
@@ -18,6 +18,7 @@ from glassrt.compiler.codegen.hardware import Hardware
 from glassrt.compiler.fusion import Kind
 from glassrt.compiler.lowering.variants import Choice
 from glassrt.compiler.target import Target
+from glassrt.compiler.templates.libraries.source import LibraryTactic
 from glassrt.plan.plan import Trial
 from glassrt.runner.runner import NotRun, Runner
 from glassrt.support.errors import BuildError, notice
@@ -28,6 +29,8 @@ CANDIDATES = (1, 4, 8, 14, 28, 64)
 EMULATED_HARDWARE = Hardware(90, multiprocessors=1, shared_bytes=227 << 10)
 _SLAB_BYTES = 512 << 20  # well beyond any L2
 _MOST_ATTEMPTS = 12
+# A shorter step would not hide the time that the host needs to call a library.
+_LEAST_FOR_LIBRARIES = 90  # microseconds in a burst
 
 
 @dataclass(frozen=True)
@@ -47,7 +50,7 @@ def describe_gpu(target: Target, memory_limit: int | None = None) -> tuple[Hardw
     from glassrt.runtime.cuda.driver import gpu_properties
 
     gpu = gpu_properties(target.device)
-    hardware = Hardware(gpu.architecture, gpu.multiprocessors, gpu.shared_bytes)
+    hardware = Hardware(gpu.architecture, gpu.multiprocessors, gpu.shared_bytes, libraries=True)
     hardware = _with_hopper_kernels(hardware, gpu.driver)
     room = min(gpu.memory_bytes, memory_limit or gpu.memory_bytes) // 2
     return hardware, Card(target.device, f"{gpu.name}, driver {gpu.driver}", room)
@@ -125,17 +128,43 @@ class Autotuner:
             compiled = any(k.cubin for x in candidates for k in x.kernels)
             if trials and not ranking(trials) and compiled:
                 raise _no_kernel(choice)
-        # Last, because a card that has been under load would be slow in the bursts after it.
         by_choice = {workload.choice: workload for workload in workloads}
+        by_choice |= self._with_libraries(workloads)
+        # Last, because a card that has been under load would be slow in the bursts after it.
         finals, advance = finalists(list(by_choice), self.level), self._progress.stage("Racing")
         for done, (choice, positions) in enumerate(finals.items(), 1):
             self._race(by_choice[choice], positions)
             advance(done, len(finals))
-        ranked = {
-            choice: [workload.candidates[i] for i in ranking(choice.trials)]
-            for choice, workload in by_choice.items()
-        }
+        ranked = {choice: _settled(workload) for choice, workload in by_choice.items()}
         self._take_first_that_compiles(list(choices), ranked)
+        called = {choice: choice.call for choice in choices if choice.call}
+        for choice, failure in zip(called, self.compile(list(called.values()))):
+            if failure:
+                choice.trials.append(Trial(choice.point, called[choice].label, None, failure))
+                choice.call = None
+
+    def _with_libraries(self, workloads: list[TacticWorkload]) -> dict[Choice, TacticWorkload]:
+        """Times the calls for long steps, and gives those steps' workloads with the calls added.
+
+        They have trials of their own, so that the others' do not depend on what is installed.
+        """
+        contests = {}
+        for workload in workloads:
+            choice, order = workload.choice, ranking(workload.choice.trials)
+            if not order or (choice.trials[order[0]].microseconds or 0) < _LEAST_FOR_LIBRARIES:
+                continue
+            witnesses = [x for i in order if (x := workload.candidates[i]).tactic.portable]
+            if witnesses and (calls := choice.calls()):
+                whole = TacticWorkload(choice, [*workload.candidates, *calls])
+                if self.card and whole.nbytes <= self.card.room:
+                    contests[TacticWorkload(choice, [witnesses[0], *calls])] = whole
+        found = {}
+        measured = self.measure(list(contests), self._progress.stage("Timing libraries"))
+        for whole, trials in zip(contests.values(), measured):
+            if trials and trials[0].microseconds:  # else nothing has vouched for their results
+                whole.choice.trials += trials[1:]
+                found[whole.choice] = whole
+        return found
 
     def _race(self, workload: TacticWorkload, positions: list[int]) -> None:
         """It has a cache entry of its own, since another model may share only the bursts."""
@@ -207,6 +236,16 @@ class Autotuner:
             if not choices:
                 return
         raise _no_kernel(choices[0])
+
+
+def _settled(workload: TacticWorkload) -> list[Candidate]:
+    """Our own candidates, the best first. A library's call that beats them all is noted."""
+    choice, candidates = workload.choice, workload.candidates
+    order = ranking(choice.trials)
+    own = [i for i in order if not isinstance(candidates[i].tactic, LibraryTactic)]
+    if own and own[0] != order[0] and is_clear_win(choice.trials[order[0]], choice.trials[own[0]]):
+        choice.call = candidates[order[0]]
+    return [candidates[i] for i in own]
 
 
 def _possible_level(level: int) -> int:

@@ -11,6 +11,7 @@ from glassrt.runner.race import race_seconds
 
 _NEAR = 1.12  # of the best burst
 _MOST_FINALISTS = 4
+_MARGIN = 1.03  # by which a library has to win
 # A step can hold the card at its power limit if it is this long, and not bound by memory.
 _LEAST_MICROSECONDS = 20
 _LEAST_MULTIPLY_ADDS_PER_BYTE = 40
@@ -49,6 +50,12 @@ def finalists(choices: Sequence[Choice], level: int) -> Mapping[Choice, list[int
         if len(near) > 1 and seconds <= left and spent[choice] >= _LEAST_STEP_SHARE * total:
             found[choice], left = near, left - seconds
     return found
+
+
+def is_clear_win(challenger: Trial, holder: Trial) -> bool:
+    if challenger.sustained and holder.sustained:
+        return challenger.sustained * _MARGIN < holder.sustained
+    return (challenger.microseconds or math.inf) * _MARGIN < (holder.microseconds or 0)
 
 
 def _is_bound_by_arithmetic(choice: Choice) -> bool:

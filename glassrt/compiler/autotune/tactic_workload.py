@@ -26,6 +26,7 @@ from glassrt.plan.plan import (
     Argument,
     Buffer,
     BufferArgument,
+    HostCall,
     KernelLaunch,
     KernelStep,
     Launch,
@@ -43,6 +44,10 @@ from glassrt.support import dtypes
 
 _ROLES = dict.fromkeys(["input", "weight", "given"], "input")
 _ROLES |= {"output": "output", "workspace": "workspace"}
+
+# What a call costs a run beyond its own time: it cuts the CUDA graph in two, and the kernels on
+# both sides of it no longer start early.
+_CALL_MICROSECONDS = 6
 
 
 class TacticWorkload(Workload):
@@ -80,7 +85,8 @@ class TacticWorkload(Workload):
             for own in self._launches.values()
             for x in own
         ]
-        return [launches, self.buffers]
+        calls = [x.code for own in self._launches.values() for x in own if isinstance(x, HostCall)]
+        return [launches, self.buffers, *calls]
 
     def run(self, runner: Runner, candidates: Sequence[Candidate]) -> list[Trial]:
         # Only what every candidate's slab has written is compared.
@@ -104,7 +110,7 @@ class TacticWorkload(Workload):
             elif not next(agree):
                 failure = "its output differs from the other candidates'"
             elif outcome.microseconds is not None:
-                time = round(outcome.microseconds / self._shares.get(candidate, 1), 2)
+                time = self._cost(candidate, outcome.microseconds)
             trials.append(Trial(self.point, candidate.label, time, failure))
         return trials
 
@@ -115,12 +121,16 @@ class TacticWorkload(Workload):
         bursts = [(t.microseconds or 0) * share for t, share in zip(entrants.values(), shares)]
         times = runner.race(list(map(self._case, candidates)), bursts)
         return [
-            dataclasses.replace(trial, sustained=round(time / share, 2))
-            for trial, time, share in zip(entrants.values(), times, shares)
+            dataclasses.replace(trial, sustained=self._cost(candidate, time))
+            for trial, candidate, time in zip(entrants.values(), candidates, times)
         ]
 
     def worth_keeping(self, trials: Sequence[Trial]) -> bool:
         return any(trial.microseconds is not None for trial in trials)
+
+    def _cost(self, candidate: Candidate, microseconds: float) -> float:
+        calls = sum(isinstance(x, HostCall) for x in candidate.launches)
+        return round(microseconds / self._shares.get(candidate, 1) + calls * _CALL_MICROSECONDS, 2)
 
     def _case(self, candidate: Candidate) -> Case:
         variant = Variant([], candidate.label, self._launches[candidate])

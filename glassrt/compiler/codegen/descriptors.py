@@ -88,6 +88,16 @@ def _widens(value: Value) -> bool:
     return from_half and value.dtype == dtypes.FLOAT32
 
 
+def located(group: Group, read: Callable[[Any], object]) -> tuple[Value, Index] | None:
+    """The one load that `read` comes to, which takes a Reader."""
+    locator = _Locator(group)
+    try:
+        read(locator)
+    except _NotPlain:
+        return None
+    return locator.found
+
+
 def operand_matrix(
     group: Group,
     precision: Precision,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
 from glassrt import symbolic as sym
@@ -14,11 +14,13 @@ from glassrt.compiler.codegen.generate import generate
 from glassrt.compiler.codegen.template import Tactic, size_at
 from glassrt.compiler.codegen.writer import FaultStatus
 from glassrt.compiler.lowering.steps import OpenStep, PlanBuilder
-from glassrt.compiler.templates.sources import with_tactics_of
+from glassrt.compiler.templates.libraries.source import LibraryTactic
+from glassrt.compiler.templates.sources import libraries_for, with_tactics_of
 from glassrt.ir import Value
 from glassrt.plan.options import BuildOptions
 from glassrt.plan.plan import KernelLaunch, KernelStep, Plan, Trial, walk
 from glassrt.plan.signature import Signature, Sizes
+from glassrt.runtime.libraries.calls import is_installed
 
 # A point nearer than this to the typical one, in work, gets no variant of its own.
 _DISTINCT_WORK = 1.5
@@ -40,6 +42,9 @@ class Choice:
     uses: int = 0  # how many steps share it
     winner: Candidate | None = None
     trials: list[Trial] = field(default_factory=list)
+    # Calls of libraries. One that wins goes before `winner`, which runs where it cannot.
+    calls: Callable[[], list[Candidate]] = list
+    call: Candidate | None = None
 
     def candidates(self, count: int, skip: int = 0) -> list[Candidate]:
         return list(
@@ -54,11 +59,15 @@ Choose: TypeAlias = Callable[[Sequence[Choice]], None]
 def preferring_choices_of(previous: Plan, choose: Choose) -> Choose:
     """Puts the tactic that the same step had before first, and keeps the trials behind it."""
     steps = {step.name: step for step in walk(previous.steps) if isinstance(step, KernelStep)}
+    steps = {name: step for name, step in steps.items() if not step.plugin}
 
     def prefer(choices: Sequence[Choice]) -> None:
         for choice in choices:
             if old := steps.get(choice.step.step.name):
-                label = old.variant_for(choice.sizes).tactic.removesuffix(WIDE_LABEL)
+                if (best := old.variant_for(choice.sizes)).calls_host:
+                    choice.call = next((x for x in choice.calls() if x.label == best.tactic), None)
+                own = replace(old, variants=[x for x in old.variants if not x.calls_host])
+                label = own.variant_for(choice.sizes).tactic.removesuffix(WIDE_LABEL)
                 choice.tactics.sort(key=lambda tactic: str(tactic) != label)
                 choice.trials = [trial for trial in old.trials if trial.point == choice.point]
         choose(choices)
@@ -155,8 +164,11 @@ class _Variants:
 
     def add_variants(self, step: OpenStep, choices: list[Choice], fallback: Choice | None) -> None:
         work = step.template.work()
+        for call in (choice.call for choice in choices if choice.call):
+            candidate = self._own_copy(step, call)
+            self.builder.add_variant(step, candidate, candidate.guard)
         for choice, following in itertools.zip_longest(choices, choices[1:]):
-            candidate = self._own_copy(step, choice)
+            candidate = self._own_winner(step, choice)
             guard = list(candidate.guard)
             if following is not None:
                 if following.winner and following.winner.label == candidate.label:
@@ -165,21 +177,27 @@ class _Variants:
                 guard.append(middle - work)
             self.builder.add_variant(step, candidate, guard)
         if fallback is not None:
-            self.builder.add_variant(step, self._own_copy(step, fallback), [])
+            self.builder.add_variant(step, self._own_winner(step, fallback), [])
 
-    def _own_copy(self, step: OpenStep, choice: Choice) -> Candidate:
-        """The winner, with this step's tensors as its arguments."""
+    def _own_winner(self, step: OpenStep, choice: Choice) -> Candidate:
         assert choice.winner is not None
-        if choice.step is step:
-            return choice.winner
-        candidate = self._generate(step, choice.winner.tactic, choice.winner.wide)
-        if [k.source for k in candidate.kernels] != [k.source for k in choice.winner.kernels]:
+        return choice.winner if choice.step is step else self._own_copy(step, choice.winner)
+
+    def _own_copy(self, step: OpenStep, winner: Candidate) -> Candidate:
+        """With this step's tensors as its arguments."""
+        candidate = self._generate(step, winner.tactic, winner.wide)
+        if [k.source for k in candidate.kernels] != [k.source for k in winner.kernels]:
             raise AssertionError(f"{step.step.name} shares a choice but not its kernel")
-        candidate.kernels = choice.winner.kernels
+        candidate.kernels = winner.kernels
         return candidate
 
     def _generate(self, step: OpenStep, tactic: Tactic, wide: bool) -> Candidate:
         template, options = step.template, self.options
+        if isinstance(tactic, LibraryTactic):
+            library = next(
+                x for x in libraries_for(template) if isinstance(tactic.call, x.call_type)
+            )
+            return library.candidate(tactic, self.builder)
         if not tactic.portable:
             source = next(x for x in step.sources if isinstance(tactic, x.tactic_type))
             return source.candidate(tactic, self.builder)
@@ -198,17 +216,32 @@ class _Variants:
 
         tactics = step.template.tactics(sizes)
         sample = self._generate(step, step.template.sample_of(tactics), wide=False)
+        calls: list[LibraryTactic] = []
         # The other sources have 32-bit indices, and cannot run in slabs.
         if not self.options.force_64bit_indices and self.options.memory_limit is None:
             tactics = with_tactics_of(step.sources, tactics, sizes)
-        key = (point, *_extents(sample, step), *tactics)
+            calls = self._library_tactics(step, sizes) if point == "opt" else []
+        key = (point, *_extents(sample, step), *tactics, *calls)
         if key not in self._choices:
             requirements = self.builder.plan.signature.requirements
             valid = all(sym.evaluate(r.left - r.right, sizes) == 0 for r in requirements)
             self._add(
                 key, Choice(step, self.builder.plan, point, sizes, tactics, make, timed=valid)
             )
+            self._choices[key].calls = lambda: [
+                candidate
+                for tactic in calls
+                if is_installed(tactic.call.library) and (candidate := make(tactic))
+            ]
         return self._choices[key]
+
+    def _library_tactics(self, step: OpenStep, sizes: Sizes) -> list[LibraryTactic]:
+        """None inside an If or a Loop, whose conditions the host would then have to read."""
+        allowed = self.options.tactic_sources if self.builder.hardware.libraries else ()
+        sources = [x for x in libraries_for(step.template) if x.call_type.library in allowed]
+        if not sources or not any(step.step is outer for outer in self.builder.plan.steps):
+            return []
+        return [tactic for source in sources for tactic in source.tactics(sizes)]
 
     def _add(self, key: Hashable, choice: Choice) -> None:
         self._choices[key] = choice

@@ -11,6 +11,9 @@ from glassrt.compiler.templates.attention import AttentionTemplate
 from glassrt.compiler.templates.contraction import ContractionTemplate
 from glassrt.compiler.templates.hopper.attention import HopperAttention
 from glassrt.compiler.templates.hopper.matmul import HopperMatmul
+from glassrt.compiler.templates.libraries.attention import CudnnAttention
+from glassrt.compiler.templates.libraries.products import CublasMatmul, CudnnConvolution
+from glassrt.compiler.templates.libraries.source import LibrarySource
 
 # Where a source is not expected to win, this many of its tactics are tried, this far apart.
 _OUTSIDERS, _OUTSIDER_SPACING = 3, 4
@@ -22,6 +25,12 @@ def sources_for(template: Template) -> list[CandidateSource]:
     if isinstance(template, ContractionTemplate):
         return [HopperMatmul(template)]
     return [HopperAttention(template)] if isinstance(template, AttentionTemplate) else []
+
+
+def libraries_for(template: Template) -> list[LibrarySource]:
+    if isinstance(template, ContractionTemplate):
+        return [CublasMatmul(template), CudnnConvolution(template)]
+    return [CudnnAttention(template)] if isinstance(template, AttentionTemplate) else []
 
 
 def with_tactics_of(

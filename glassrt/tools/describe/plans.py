@@ -88,7 +88,7 @@ def _launches(plan: Plan, conditional_nodes: bool) -> dict[str, Any]:
         for step in walk(plan.steps)
         if isinstance(step, KernelStep)
         for call in step.host_calls
-        if call.code == Runs.LIBRARY or not call.capturable
+        if call.code == Runs.LIBRARY or not call.capturable or not step.plugin
     ]
     waits = bool(deciding)
     for step, call in libraries:
@@ -148,9 +148,12 @@ def _step(plan: Plan, step: Step, sizes: Sizes, parent: str | None) -> dict[str,
     if step.plugin:
         return entry | _plugin(step, step.plugin)
     typical = step.variant_for(sizes)
-    first = next(launch for launch in typical.launches if isinstance(launch, KernelLaunch))
+    # A call that leaves no work has no kernel, so that of the variant behind it is shown.
+    launches = (x for variant in (typical, *step.variants) for x in variant.launches)
+    first = next(launch for launch in launches if isinstance(launch, KernelLaunch))
+    name = "library" if typical.calls_host else plan.kernels[first.kernel].name
     return entry | {
-        "tactic": f"{plan.kernels[first.kernel].name}: {typical.tactic}",
+        "tactic": f"{name}: {typical.tactic}",
         "kernel": first.kernel,
         "grid": math.prod(sym.evaluate(dim, sizes) for dim in first.grid),
         "variants": [

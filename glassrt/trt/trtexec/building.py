@@ -23,7 +23,7 @@ _BUILD_FLAGS = (
     *("fp16", "bf16", "int8", "fp8", "best", "noTF32", "stronglyTyped"),
     *("inputIOFormats", "outputIOFormats"),
     *("calib", "precisionConstraints", "layerPrecisions", "layerOutputTypes", "strictTypes"),
-    *("builderOptimizationLevel", "timingCacheFile"),
+    *("builderOptimizationLevel", "timingCacheFile", "tacticSources"),
 )
 _VERBOSITIES = {"default": "layer_names_only", "verbose": "detailed"}  # release 8.0's words
 
@@ -73,6 +73,7 @@ def build(options: Options, log: Log) -> trt.ICudaEngine:
     config.builder_optimization_level = options["builderOptimizationLevel"]
     config.profiling_verbosity = _verbosity(options)
     _set_precision(config, options, log)
+    _set_tactic_sources(config, options["tacticSources"] or [])
     _set_layer_precisions(network, config, options, log)
     for index in sorted(options.profiles) or [0]:
         ranges = options.profiles.get(index, {})
@@ -102,6 +103,17 @@ def build(options: Options, log: Log) -> trt.ICudaEngine:
 def _verbosity(options: Options) -> Any:
     word = options["profilingVerbosity"] or "default"
     return trt.ProfilingVerbosity[_VERBOSITIES.get(word, word).upper()]
+
+
+def _set_tactic_sources(config: trt.IBuilderConfig, switches: list[str]) -> None:
+    """Each adds to the default, or takes from it."""
+    allowed, known = config.get_tactic_sources(), trt.TacticSource.__members__
+    for switch in switches:
+        if (name := switch[1:].upper()) not in known:
+            raise UsageError(f'--tacticSources names "{switch[1:]}", but there are {list(known)}')
+        bit = 1 << int(known[name])
+        allowed = allowed | bit if switch[0] == "+" else allowed & ~bit
+    config.set_tactic_sources(allowed)
 
 
 def _set_precision(config: trt.IBuilderConfig, options: Options, log: Log) -> None:

@@ -59,6 +59,7 @@ WORKING = {
     "inputIOFormats": Flag("TYPE:FORMAT,... for all inputs or each, as fp16:hwc", v.io_formats),
     "outputIOFormats": Flag("The same for outputs", v.io_formats),
     "builderOptimizationLevel": Flag("0 to 5", v.number(int, 0, 5), DEFAULT_OPT_LEVEL),
+    "tacticSources": Flag("-CUBLAS_LT,-CUDNN keeps those libraries from competing", v.switches),
     "timingCacheFile": Flag("Timings to read, and to write back", v.path),
     "profilingVerbosity": Flag("detailed puts more than names in layer information", _VERBOSITY),
     "plugins": Flag("A plugin library or Python file; repeatable", v.path, []),
@@ -100,7 +101,7 @@ WORKING = {
 }
 
 _NO_WORKSPACE = "an engine takes the memory that its tensors need, and no workspace"
-_OWN_KERNELS = "all kernels are GlassRT's own"
+_OWN_KERNELS = "GlassRT chooses its kernels in its own way"
 _OWN_TIMING = "the autotuner decides how often to time a kernel"
 _REBUILDS = "an engine is rebuilt from its own file on any other GPU"
 _NO_RUNTIMES = "there is one runtime, and engines hold none of it"
@@ -120,7 +121,6 @@ IDLE = {
     "workspace": Flag(_NO_WORKSPACE, v.memory_size),
     "memPoolSize": Flag(_NO_WORKSPACE, v.memory_pools),
     "allocationStrategy": Flag(_NO_WORKSPACE, v.choice("static", "profile", "runtime")),
-    "tacticSources": Flag(_OWN_KERNELS, v.switches),
     "preview": Flag("GlassRT has no preview features", v.switches),
     **_each("directIO heuristic pluginInstanceNorm nativeInstanceNorm", _OWN_KERNELS),
     **_each("maxTactics tilingOptimizationLevel l2LimitForTiling", _OWN_KERNELS, int),

@@ -1,0 +1,1 @@
+"""Calls of cuBLASLt and cuDNN, as candidates for a template's group."""

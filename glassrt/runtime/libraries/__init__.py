@@ -1,0 +1,1 @@
+"""Calls of cuBLASLt and cuDNN. Both are optional, and are loaded when they are first needed."""
