@@ -97,12 +97,12 @@ def conv(rest="y = Identity(c)", attributes="pads=[1,1,1,1]", space=(12, 10)):
     return model(text, w=weights, b=normal(64))
 
 
-def attention(causal=0, key_heads=4, keys=128):
+def attention(causal=0, key_heads=4, keys=512):
     """Heads lie side by side, as they do after a projection."""
     others = f"float[2,{keys},{64 * key_heads}]"
     attributes = f"q_num_heads=4, kv_num_heads={key_heads}, is_causal={causal}"
     body = f"y = Attention<{attributes}>(q, k, v)"
-    return model(f"(float[2,128,256] q, {others} k, {others} v) => (y) {{ {body} }}", opset=23)
+    return model(f"(float[2,512,256] q, {others} k, {others} v) => (y) {{ {body} }}", opset=23)
 
 
 LAST = {"io_layouts": {"x": "channels_last", "y": "channels_last"}}
@@ -115,7 +115,7 @@ CASES = {
     "conv and bias": (conv(), "cuDNN convolution" + FINISHED, LAST),
     "conv and relu": (conv("y = Relu(c)"), "cuDNN convolution" + UNFINISHED, LAST),
     "strided conv": (conv(attributes=ODD), "cuDNN convolution" + FINISHED, LAST),
-    "attention": (attention(keys=192), "cuDNN attention" + FINISHED, {}),
+    "attention": (attention(keys=200), "cuDNN attention" + FINISHED, {}),
     "causal, shared keys": (attention(1, key_heads=2), "cuDNN attention" + FINISHED, {}),
 }
 
@@ -148,7 +148,9 @@ def test_matmuls_in_other_types(precision, libraries, forced):
     assert_right(engine, proto, feed, 6e-2 if precision == "fp8" else 1e-2)
 
 
-@pytest.mark.parametrize("name", PROJECTIONS)
+@pytest.mark.parametrize(
+    "name", [thorough(x, unless=x in ("swiglu", "activation", "halves-rms")) for x in PROJECTIONS]
+)
 def test_the_epilogue_takes_slices_pairs_and_heads(name, stand_ins, forced):
     proto, feed = PROJECTIONS[name][0](), projection_feed(2, 37)
     shapes = {name: array.shape for name, array in feed.items()}
@@ -197,7 +199,7 @@ def test_what_a_library_cannot_do_is_not_offered(stand_ins, forced):
     masked = "(float16[1,2,64,64] q, bool[64,64] m) => (y) { y = Attention(q, q, q, m) }"
     assert not called(build(model(inside, w=normal(32, 32, dtype=HALF))))
     assert not called(build(model(masked, opset=23)))
-    assert not called(build(in_half(attention(causal=1, keys=192))))
+    assert not called(build(in_half(attention(causal=1, keys=640))))
     assert not called(build(linear(), "fp32"))
     assert not called(build(in_half(linear()), tactic_sources=["cudnn"]))
     with pytest.raises(glassrt.BuildError, match="unknown tactic source 'cublas'"):
