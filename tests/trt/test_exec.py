@@ -215,10 +215,18 @@ def test_a_timing_cache_repeats_a_build(where, tmp_path):
     assert (tmp_path / "first").read_bytes() == (tmp_path / "second").read_bytes()
 
 
+def test_tactic_sources_reach_the_build(on_cpu, tmp_path):
+    flags = ("--onnx=embedding.onnx", "--saveEngine=engine", "--skipInference")
+    trtexec(*flags, "--tacticSources=-CUDNN,+CUBLAS")
+    assert glassrt.load(tmp_path / "engine", "cpu")._programs.options.tactic_sources == (
+        "cublaslt",
+    )
+
+
 def test_each_flag_without_effect_is_reported(on_cpu, tmp_path):
     idle = [
         *("--workspace=16000", "--memPoolSize=workspace:1.5G,tacticSharedMem:48K", "--int4"),
-        *("--tacticSources=-CUDNN,+CUBLAS", "--sparsity=enable", "--avgTiming=8", "--threads"),
+        *("--sparsity=enable", "--avgTiming=8", "--threads"),
         *("--hardwareCompatibilityLevel=ampere+", "--maxAuxStreams=2", "--maxBatch=4"),
         *("--calibProfile=0", "--preview=+profileSharing0806", "--allowGPUFallback"),
     ]

@@ -26,6 +26,8 @@ from glassrt.runtime.libraries.calls import is_installed
 _DISTINCT_WORK = 1.5
 # Without a memory limit, steps whose tensors cannot have this many elements are never streamed.
 _LARGE_TENSOR = 1 << 26
+# With fewer multiply-adds, a step is too short for a library on any card.
+_LEAST_FOR_LIBRARIES = 1 << 28
 
 
 @dataclass(eq=False)
@@ -223,8 +225,7 @@ class _Variants:
             calls = self._library_tactics(step, sizes) if point == "opt" else []
         key = (point, *_extents(sample, step), *tactics, *calls)
         if key not in self._choices:
-            requirements = self.builder.plan.signature.requirements
-            valid = all(sym.evaluate(r.left - r.right, sizes) == 0 for r in requirements)
+            valid = _are_valid(self.builder.plan, sizes)
             self._add(
                 key, Choice(step, self.builder.plan, point, sizes, tactics, make, timed=valid)
             )
@@ -239,13 +240,21 @@ class _Variants:
         """None inside an If or a Loop, whose conditions the host would then have to read."""
         allowed = self.options.tactic_sources if self.builder.hardware.libraries else ()
         sources = [x for x in libraries_for(step.template) if x.call_type.library in allowed]
-        if not sources or not any(step.step is outer for outer in self.builder.plan.steps):
+        plan, work = self.builder.plan, step.step.work
+        if not (sources and work and work.multiply_adds >= _LEAST_FOR_LIBRARIES):
+            return []
+        if not any(step.step is outer for outer in plan.steps) or not _are_valid(plan, sizes):
             return []
         return [tactic for source in sources for tactic in source.tactics(sizes)]
 
     def _add(self, key: Hashable, choice: Choice) -> None:
         self._choices[key] = choice
         self._new.append(choice)
+
+
+def _are_valid(plan: Plan, sizes: Sizes) -> bool:
+    """Sizes that were guessed need not fit each other."""
+    return all(sym.evaluate(r.left - r.right, sizes) == 0 for r in plan.signature.requirements)
 
 
 def _extents(candidate: Candidate, step: OpenStep) -> list[Hashable]:

@@ -92,5 +92,5 @@ def _algorithms(handle: int, operation: int, matrices: list[int], room: int) -> 
 
 
 def _set(setter: Callable[..., None], owner: int, attribute: int, value: int, dtype: type) -> None:
-    data = np.array([int(value)], dtype)
+    data: np.ndarray = np.array([int(value)], dtype)
     setter(owner, attribute, data.ctypes.data, data.nbytes)

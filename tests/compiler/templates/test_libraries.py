@@ -9,7 +9,8 @@ import onnx
 import pytest
 
 import glassrt
-from glassrt.compiler.autotune import autotuner, finals
+from glassrt.compiler.autotune import autotuner, finals, tactic_workload
+from glassrt.compiler.lowering import variants
 from glassrt.plan.library_calls import LIBRARIES
 from glassrt.plan.plan import Trial
 from glassrt.runtime.libraries import calls
@@ -22,6 +23,13 @@ from tests.support.projection_models import feed as projection_feed
 
 HALF = np.float16
 FINISHED, UNFINISHED = ", algorithm 0", ", algorithm 0, then the epilogue"
+
+
+@pytest.fixture(autouse=True)
+def small_steps_too(monkeypatch):
+    monkeypatch.setattr(variants, "_LEAST_FOR_LIBRARIES", 1)
+    monkeypatch.setattr(autotuner, "_LEAST_FOR_LIBRARIES", 0)
+    monkeypatch.setattr(autotuner, "CANDIDATES", (1, 1))
 
 
 @pytest.fixture
@@ -44,7 +52,10 @@ def libraries(request):
 
 @pytest.fixture
 def forced(monkeypatch):
-    """Each step takes its first call. One that is refused at load fails the test with the cause."""
+    """Each step takes its first call. One that is refused at load fails the test with the cause.
+
+    Gives the tuner's own way of choosing.
+    """
     choose = autotuner.Autotuner.choose
 
     def with_calls(self, choices):
@@ -55,7 +66,7 @@ def forced(monkeypatch):
     monkeypatch.setattr(autotuner.Autotuner, "choose", with_calls)
     with warnings.catch_warnings():
         warnings.filterwarnings("error", ".*in a library's place")
-        yield
+        yield choose
 
 
 def build(proto, precision="fp16", **options):
@@ -223,7 +234,7 @@ def test_an_engine_runs_without_its_library(lack, stand_ins, forced):
 
 def test_a_refit_keeps_the_call(stand_ins, forced, monkeypatch):
     engine = build(in_half(linear()))
-    monkeypatch.undo()
+    monkeypatch.setattr(autotuner.Autotuner, "choose", forced)
     weights = normal(96, 80, seed=5, scale=0.1)
     engine.refit({"w": weights.astype(HALF)})
     proto = model(
@@ -282,12 +293,33 @@ def tuned(proto, folder, **options):
     ],
 )
 def test_a_bad_call_costs_only_itself(flaw, reason, stand_ins, tmp_path, monkeypatch):
-    monkeypatch.setattr(autotuner, "CANDIDATES", (1, 1))
-    monkeypatch.setattr(autotuner, "_LEAST_FOR_LIBRARIES", 0)
     monkeypatch.setenv("MOCK_SPOILED", flaw)
     engine, (good, bad, _) = tuned(linear(rows=16), tmp_path)
     assert reason in bad["failure"] and good["microseconds"] >= 6
     assert not called(engine)  # the mock card takes a microsecond for anything
+
+
+@pytest.mark.thorough
+def test_a_call_that_wins_is_raced_and_kept(stand_ins, tmp_path, monkeypatch):
+    def cost(self, candidate, microseconds):
+        return 100 + 5 * (candidate.label != "cuBLASLt matmul, algorithm 1, then the epilogue")
+
+    monkeypatch.setattr(tactic_workload.TacticWorkload, "_cost", cost)
+    monkeypatch.setattr(autotuner, "finalists", lambda choices, _: dict.fromkeys(choices, (0, 2)))
+    monkeypatch.setattr(tactic_workload.Runner, "race", lambda self, cases, bursts: bursts)
+    proto = linear("y = Mul(p, r)", rows=16)
+    engine, trials = tuned(proto, tmp_path)
+    assert called(engine) == [trials[1]["tactic"]] and trials[1]["sustained"] == 100
+    assert_right(engine, proto, feed_for(proto), 2e-3)
+    assert tuned(proto, tmp_path)[0].serialize() == engine.serialize()
+
+
+@pytest.mark.thorough
+def test_a_debug_run_makes_the_call_too(stand_ins, forced):
+    proto = linear("y = Mul(p, r)")
+    engine = build(in_half(proto))
+    feed = {name: array.astype(HALF) for name, array in feed_for(proto).items()}
+    np.testing.assert_array_equal(engine.run(feed, debug=True)["y"], engine.run(feed)["y"])
 
 
 def test_a_call_has_to_win_clearly():
@@ -301,11 +333,9 @@ def test_a_call_has_to_win_clearly():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["gate", "conv and bias", "causal, shared keys"])
-def test_the_tuner_checks_and_times_calls(name, monkeypatch):
+def test_the_tuner_checks_and_times_calls(name):
     if not all(map(calls.is_installed, LIBRARIES)):
         pytest.skip("it needs both libraries")
-    monkeypatch.setattr(autotuner, "CANDIDATES", (1, 1))
-    monkeypatch.setattr(autotuner, "_LEAST_FOR_LIBRARIES", 0)
     proto, _, options = CASES[name]
     _, trials = tuned(proto, None, **options)
     assert trials and trials[0]["microseconds"], trials

@@ -53,7 +53,7 @@ class LibrarySource:
 
     def tactics(self, sizes: Sizes) -> list[LibraryTactic]:
         group, template = self.group, self.template
-        if any(on_device(*node.symbols) for node in group.nodes):
+        if on_device(*(x.expr for node in group.nodes for x in node.symbols)):
             return []
         layouts = Layouts(template, sizes)
         counts = layouts.fixed([x.size for x in (group.root.output, *group.reads, *group.stores)])
