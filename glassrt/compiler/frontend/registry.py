@@ -43,9 +43,6 @@ class Site(Protocol):
     def is_refuted(self, guess: str) -> bool:
         """Whether a run has failed the check with this message, so the other case is wanted."""
 
-    def inline_function_body(self) -> tuple[Any, ...]:
-        """Import the node through the definition that the ONNX standard gives."""
-
 
 @dataclass(frozen=True)
 class Converter:
@@ -61,13 +58,23 @@ ANY_DOMAIN = "*"
 CONVERTERS: dict[tuple[str, str], list[Converter]] = {}
 
 
-def onnx_op(*names: str, since: int = 1, domain: str = "") -> Callable[[F], F]:
-    """Register a function for opsets from `since` on. Several outputs are returned as a tuple."""
+def onnx_op(
+    *names: str, since: int = 1, domain: str = "", attributes_of: Callable[..., Any] | None = None
+) -> Callable[[F], F]:
+    """Register a function for opsets from `since` on. Several outputs are returned as a tuple.
+
+    Its `**` parameter takes the keyword-only parameters of `attributes_of`, and nothing else.
+    """
 
     def register(function: F) -> F:
+        signature = inspect.signature(function)
+        if attributes_of:
+            *own, _ = signature.parameters.values()
+            shared = inspect.signature(attributes_of).parameters.values()
+            signature = inspect.Signature(own + [p for p in shared if p.kind is p.KEYWORD_ONLY])
         for name in names:
             versions = CONVERTERS.setdefault((domain, name), [])
-            versions.append(Converter(function, since, inspect.signature(function)))
+            versions.append(Converter(function, since, signature))
             versions.sort(key=lambda converter: -converter.since)
         return function
 

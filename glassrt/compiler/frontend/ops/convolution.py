@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 from glassrt import symbolic as sym
 from glassrt.compiler.frontend.registry import onnx_op, require_known
@@ -47,11 +48,9 @@ def padding(
     return (smaller, larger) if auto_pad == "SAME_UPPER" else (larger, smaller)
 
 
-@onnx_op("Conv")
-def conv(
+def geometry(
     x: Value,
     w: Value,
-    bias: Value | None = None,
     *,
     auto_pad: str = "NOTSET",
     dilations: list[int] | None = None,
@@ -59,21 +58,6 @@ def conv(
     kernel_shape: list[int] | None = None,
     pads: list[int] | None = None,
     strides: list[int] | None = None,
-) -> Value:
-    op, w = geometry(x, w, auto_pad, dilations, group, kernel_shape, pads, strides)
-    result = ops.conv(channels_last(x), w, op.strides, op.dilations, op.before, op.after, group)
-    return channels_first(result if bias is None else result + bias)
-
-
-def geometry(
-    x: Value,
-    w: Value,
-    auto_pad: str,
-    dilations: list[int] | None,
-    group: int,
-    kernel_shape: list[int] | None,
-    pads: list[int] | None,
-    strides: list[int] | None,
 ) -> tuple[Conv, Value]:
     """The core op for ONNX's attributes, and the weights in its layout."""
     ones = [1] * (x.rank - 2)
@@ -83,3 +67,10 @@ def geometry(
     before, after = padding(x.shape[2:], w.shape[2:], strides, dilations, pads, auto_pad)
     op = Conv(tuple(strides), tuple(dilations), tuple(before), tuple(after), group)
     return op, channels_last(w)
+
+
+@onnx_op("Conv", attributes_of=geometry)
+def conv(x: Value, w: Value, bias: Value | None = None, **window: Any) -> Value:
+    op, w = geometry(x, w, **window)
+    result = ops.conv(channels_last(x), w, op.strides, op.dilations, op.before, op.after, op.groups)
+    return channels_first(result if bias is None else result + bias)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
+from glassrt.compiler.frontend.ops.interpolation import column
 from glassrt.compiler.frontend.registry import onnx_op, require_known, static_size
 from glassrt.ir import Value, ops
 from glassrt.support import dtypes
@@ -26,8 +27,7 @@ def gather_elements(x: Value, indices: Value, *, axis: int = 0) -> Value:
 
 def coordinates(indices: Value) -> list[Value]:
     """The last axis of an index tensor, as one tensor for each coordinate."""
-    count = static_size(indices.shape[-1])
-    return [ops.squeeze(ops.slice_axis(indices, -1, i, 1), -1) for i in range(count)]
+    return [column(indices, i) for i in range(static_size(indices.shape[-1]))]
 
 
 @onnx_op("GatherND")

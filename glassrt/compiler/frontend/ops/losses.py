@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from glassrt.compiler.frontend.ops.softmax import log_softmax_over
 from glassrt.compiler.frontend.registry import onnx_op, require_known
 from glassrt.ir import Value, ops
@@ -33,17 +35,9 @@ def negative_log_likelihood(
     return ops.cast(loss, x.dtype)
 
 
-@onnx_op("SoftmaxCrossEntropyLoss")
+@onnx_op("SoftmaxCrossEntropyLoss", attributes_of=negative_log_likelihood)
 def softmax_cross_entropy(
-    scores: Value,
-    labels: Value,
-    weights: Value | None = None,
-    *,
-    ignore_index: int | None = None,
-    reduction: str = "mean",
+    scores: Value, labels: Value, weights: Value | None = None, **attributes: Any
 ) -> tuple[Value, Value]:
     logs = log_softmax_over(scores, [1])
-    loss = negative_log_likelihood(
-        logs, labels, weights, ignore_index=ignore_index, reduction=reduction
-    )
-    return loss, logs
+    return negative_log_likelihood(logs, labels, weights, **attributes), logs

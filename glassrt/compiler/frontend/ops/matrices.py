@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from glassrt.compiler.frontend.ops.reductions import position_of_extreme
 from glassrt.compiler.frontend.registry import onnx_op, static_size
 from glassrt.ir import Value, ops
@@ -12,22 +14,6 @@ from glassrt.support.errors import ShapeError
 @onnx_op("MatMul")
 def matmul(a: Value, b: Value) -> Value:
     return ops.matmul(a, b)
-
-
-@onnx_op("Gemm")
-def gemm(
-    a: Value,
-    b: Value,
-    c: Value | None = None,
-    *,
-    alpha: float = 1.0,
-    beta: float = 1.0,
-    transA: int = 0,
-    transB: int = 0,
-) -> Value:
-    if a.rank != 2:
-        raise ShapeError("A must be a matrix")
-    return batched_gemm(a, b, c, alpha=alpha, beta=beta, transA=transA, transB=transB)
 
 
 @onnx_op("Gemm", since=29)
@@ -51,6 +37,13 @@ def batched_gemm(
     if c is not None and beta != 0:
         result = result + ops.broadcast_to(ops.cast(c, dtype) * beta, result.shape)
     return ops.cast(result, a.dtype)
+
+
+@onnx_op("Gemm", attributes_of=batched_gemm)
+def gemm(a: Value, b: Value, c: Value | None = None, **attributes: Any) -> Value:
+    if a.rank != 2:
+        raise ShapeError("A must be a matrix")
+    return batched_gemm(a, b, c, **attributes)
 
 
 @onnx_op("Trilu")

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 from glassrt.compiler.frontend.ops import activations, arithmetic
-from glassrt.compiler.frontend.ops.convolution import conv
-from glassrt.compiler.frontend.ops.matrices import gemm
+from glassrt.compiler.frontend.ops.convolution import conv, geometry
+from glassrt.compiler.frontend.ops.matrices import batched_gemm, gemm
 from glassrt.compiler.frontend.ops.normalization import affine, inverse_root, moments, widened
 from glassrt.compiler.frontend.registry import onnx_op, require_known
 from glassrt.ir import Value, ops
@@ -92,7 +93,7 @@ def fused_matmul(
     return ops.matmul(arranged(a, transA, transBatchA), arranged(b, transB, transBatchB)) * alpha
 
 
-@onnx_op("FusedGemm", domain=DOMAIN)
+@onnx_op("FusedGemm", domain=DOMAIN, attributes_of=batched_gemm)
 def fused_gemm(
     a: Value,
     b: Value,
@@ -102,18 +103,15 @@ def fused_gemm(
     activation_alpha: float | None = None,
     activation_beta: float | None = None,
     activation_gamma: float | None = None,
-    alpha: float = 1.0,
-    beta: float = 1.0,
-    transA: int = 0,
-    transB: int = 0,
+    **attributes: Any,
 ) -> Value:
-    product = gemm(a, b, c, alpha=alpha, beta=beta, transA=transA, transB=transB)
+    product = gemm(a, b, c, **attributes)
     settings = {"alpha": activation_alpha, "beta": activation_beta, "gamma": activation_gamma}
     function, names = _activation(activation)
     return function(product, **{n: settings[n] for n in names if settings.get(n) is not None})
 
 
-@onnx_op("FusedConv", domain=DOMAIN)
+@onnx_op("FusedConv", domain=DOMAIN, attributes_of=geometry)
 def fused_conv(
     x: Value,
     w: Value,
@@ -122,24 +120,9 @@ def fused_conv(
     *,
     activation: str = "Identity",
     activation_params: Sequence[float] = (),
-    auto_pad: str = "NOTSET",
-    dilations: list[int] | None = None,
-    group: int = 1,
-    kernel_shape: list[int] | None = None,
-    pads: list[int] | None = None,
-    strides: list[int] | None = None,
+    **window: Any,
 ) -> Value:
-    result = conv(
-        x,
-        w,
-        bias,
-        auto_pad=auto_pad,
-        dilations=dilations,
-        group=group,
-        kernel_shape=kernel_shape,
-        pads=pads,
-        strides=strides,
-    )
+    result = conv(x, w, bias, **window)
     function, names = _activation(activation)
     result = result if residual is None else result + residual
     return function(result, **dict(zip(names, activation_params)))

@@ -21,26 +21,27 @@ class Pooling:
     def __init__(
         self,
         x: Value,
-        kernel: list[int],
-        strides: list[int] | None,
-        dilations: list[int] | None,
-        pads: list[int] | None,
-        auto_pad: str,
-        ceil_mode: int,
+        *,
+        kernel_shape: list[int],
+        auto_pad: str = "NOTSET",
+        ceil_mode: int = 0,
+        dilations: list[int] | None = None,
+        pads: list[int] | None = None,
+        strides: list[int] | None = None,
     ) -> None:
-        self.space, self.kernel, self.rank = x.shape[2:], kernel, len(kernel)
-        if min(kernel, default=0) < 1:
-            raise ShapeError(f"kernel_shape must be positive numbers, not {kernel}")
+        self.space, self.kernel, self.rank = x.shape[2:], kernel_shape, len(kernel_shape)
+        if min(kernel_shape, default=0) < 1:
+            raise ShapeError(f"kernel_shape must be positive numbers, not {kernel_shape}")
         self.strides, self.gaps = strides or [1] * self.rank, dilations or [1] * self.rank
         self.before, self.after = padding(
-            self.space, kernel, self.strides, self.gaps, pads, auto_pad
+            self.space, self.kernel, self.strides, self.gaps, pads, auto_pad
         )
         self.tap_axes = range(1 + self.rank, 1 + 2 * self.rank)
         self.counts: list[Dim] = []
         self.overhang: list[Dim] = []  # how far the last window may pass the input's end
         for i, stride in enumerate(self.strides):
             end, after = self.before[i] + self.space[i], self.after[i]
-            extent = (kernel[i] - 1) * self.gaps[i] + 1
+            extent = (self.kernel[i] - 1) * self.gaps[i] + 1
             if ceil_mode:  # adds a partial window, unless it would start in the padding
                 after = sym.maximum(after, sym.minimum(after + stride, extent) - 1)
                 slack = sym.modulo(end + self.after[i] - extent, stride)
@@ -75,20 +76,11 @@ class Pooling:
         return total
 
 
-@onnx_op("MaxPool")
+@onnx_op("MaxPool", attributes_of=Pooling)
 def max_pool(
-    x: Value,
-    *,
-    kernel_shape: list[int],
-    auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
-    dilations: list[int] | None = None,
-    pads: list[int] | None = None,
-    storage_order: int = 0,
-    strides: list[int] | None = None,
-    site: Site,
+    x: Value, *, storage_order: int = 0, site: Site, **window: Any
 ) -> Value | tuple[Value, Value]:
-    pooling = Pooling(x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
+    pooling = Pooling(x, **window)
     windows = pooling.windows(channels_last(x), dtypes.lowest(x.dtype))
     peaks = pooling.reduce("max", windows)
     if not any(site.node.output[1:]):
@@ -117,22 +109,12 @@ def _peak_indices(pooling: Pooling, windows: Value, peaks: Value, column_major: 
     return first + plane * area
 
 
-@onnx_op("AveragePool")
-def average_pool(
-    x: Value,
-    *,
-    kernel_shape: list[int],
-    auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
-    count_include_pad: int = 0,
-    dilations: list[int] | None = None,
-    pads: list[int] | None = None,
-    strides: list[int] | None = None,
-) -> Value:
-    pooling = Pooling(x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
+@onnx_op("AveragePool", attributes_of=Pooling)
+def average_pool(x: Value, *, count_include_pad: int = 0, **window: Any) -> Value:
+    pooling = Pooling(x, **window)
     wide = ops.cast(channels_last(x), dtypes.compute_type(x.dtype))
     count = pooling.taps_inside(include_pads=bool(count_include_pad))
-    if count.scalar == math.prod(kernel_shape):
+    if count.scalar == math.prod(pooling.kernel):
         mean = pooling.reduce("mean", pooling.windows(wide))
     else:
         total = pooling.reduce("sum", pooling.windows(wide))
@@ -140,19 +122,9 @@ def average_pool(
     return channels_first(ops.cast(mean, x.dtype))
 
 
-@onnx_op("LpPool")
-def lp_pool(
-    x: Value,
-    *,
-    kernel_shape: list[int],
-    auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
-    dilations: list[int] | None = None,
-    p: float = 2,
-    pads: list[int] | None = None,
-    strides: list[int] | None = None,
-) -> Value:
-    pooling = Pooling(x, kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
+@onnx_op("LpPool", attributes_of=Pooling)
+def lp_pool(x: Value, *, p: float = 2, **window: Any) -> Value:
+    pooling = Pooling(x, **window)
     norms = _lp_norm(channels_last(x), p, lambda y: pooling.reduce("sum", pooling.windows(y)))
     return channels_first(norms)
 

@@ -137,28 +137,18 @@ def quantized_matmul(
     return _requantized(sums, *scales, _per_row(y_zero))
 
 
-@onnx_op("ConvInteger")
+@onnx_op("ConvInteger", attributes_of=geometry)
 def conv_integer(
-    x: Value,
-    w: Value,
-    x_zero: Value | None = None,
-    w_zero: Value | None = None,
-    *,
-    auto_pad: str = "NOTSET",
-    dilations: list[int] | None = None,
-    group: int = 1,
-    kernel_shape: list[int] | None = None,
-    pads: list[int] | None = None,
-    strides: list[int] | None = None,
+    x: Value, w: Value, x_zero: Value | None = None, w_zero: Value | None = None, **window: Any
 ) -> Value:
-    op, w = geometry(x, w, auto_pad, dilations, group, kernel_shape, pads, strides)
+    op, w = geometry(x, w, **window)
     x_zero = ops.reshape(_zero_point(x, x_zero), ())
     w_zero = ops.reshape(_zero_point(w, w_zero), [-1])
     x = fitted_to_conv(op, channels_last(x), w)
     return channels_first(quantized.integer_conv(op, x, x_zero, w, w_zero))
 
 
-@onnx_op("QLinearConv")
+@onnx_op("QLinearConv", attributes_of=geometry)
 def quantized_conv(
     x: Value,
     x_scale: Value,
@@ -169,16 +159,9 @@ def quantized_conv(
     y_scale: Value,
     y_zero: Value,
     bias: Value | None = None,
-    *,
-    auto_pad: str = "NOTSET",
-    dilations: list[int] | None = None,
-    group: int = 1,
-    kernel_shape: list[int] | None = None,
-    pads: list[int] | None = None,
-    strides: list[int] | None = None,
+    **window: Any,
 ) -> Value:
-    window: Any = {"dilations": dilations, "kernel_shape": kernel_shape, "strides": strides}
-    sums = conv_integer(x, w, x_zero, w_zero, auto_pad=auto_pad, pads=pads, group=group, **window)
+    sums = conv_integer(x, w, x_zero, w_zero, **window)
     if bias is not None:
         sums = sums + _spread(bias, sums, 1, 0)
     return _requantized(

@@ -17,6 +17,7 @@ from glassrt.compiler.frontend.ops.activations import (
     softsign,
     thresholded_relu,
 )
+from glassrt.compiler.frontend.ops.interpolation import column
 from glassrt.compiler.frontend.registry import onnx_op, require_known
 from glassrt.ir import Value, ops
 from glassrt.ir.ops.loops import Trip
@@ -90,11 +91,14 @@ def _run_layer(
     functions: list[str],
     tensors: Sequence[Any],
     initial: Sequence[Value | None],
-    direction: str,
-    layout: int,
-    hidden_size: int | None,
-    clip: float | None,
-    activations: tuple[list[str] | None, Sequence[float], Sequence[float]],
+    *,
+    direction: str = "forward",
+    layout: int = 0,
+    hidden_size: int | None = None,
+    clip: float | None = None,
+    activations: list[str] | None = None,
+    activation_alpha: Sequence[float] = (),
+    activation_beta: Sequence[float] = (),
 ) -> tuple[Value, ...]:
     x, w, r, bias, lengths = tensors
     require_known("direction", direction, _BACKWARDS)
@@ -118,7 +122,8 @@ def _run_layer(
         for state in initial
     ]
 
-    chosen, each = _activations(functions * count, *activations), len(functions)
+    chosen = _activations(functions * count, activations, activation_alpha, activation_beta)
+    each = len(functions)
     cell = Cell(size, r, own_bias, [chosen[d * each :][:each] for d in range(count)], clip)
     projected = ops.matmul(x, ops.transpose(ops.reshape(w, (count * gates * size, width)), [1, 0]))
     projected += ops.reshape(input_bias, (count * gates * size,))
@@ -141,9 +146,9 @@ def _run_layer(
         live = live if live is None else ops.copy(live)
         rows = []
         for offset in range(together):
-            new = step(cell, _pick(given, offset), *states)
+            new = step(cell, column(given, offset, 0), *states)
             if live is not None:
-                new = [ops.where(_pick(live, offset), a, b) for a, b in zip(new, states)]
+                new = [ops.where(column(live, offset, 0), a, b) for a, b in zip(new, states)]
             states = new
             rows.append(states[0])
         return Trip(states, [ops.stack(rows, 0)])
@@ -160,10 +165,6 @@ def _run_layer(
         finals = [ops.where(lengths > 0, state, 0) for state in finals]
     last = [ops.move_axis(state, 0, layout) for state in finals]
     return (ops.move_axis(y, 2, 0) if layout else y, *last)
-
-
-def _pick(x: Value, number: int) -> Value:
-    return ops.squeeze(ops.slice_axis(x, 0, number, 1), 0)
 
 
 def _in_time_order(log: Value, direction: int, steps: Dim, backwards: bool) -> Value:
@@ -187,7 +188,7 @@ def _activations(
     return found
 
 
-@onnx_op("RNN", since=7)
+@onnx_op("RNN", since=7, attributes_of=_run_layer)
 def rnn(
     x: Value,
     w: Value,
@@ -195,23 +196,15 @@ def rnn(
     bias: Value | None = None,
     lengths: Value | None = None,
     initial_h: Value | None = None,
-    *,
-    direction: str = "forward",
-    layout: int = 0,
-    hidden_size: int | None = None,
-    clip: float | None = None,
-    activations: list[str] | None = None,
-    activation_alpha: Sequence[float] = (),
-    activation_beta: Sequence[float] = (),
+    **options: Any,
 ) -> tuple[Value, ...]:
     def step(cell: Cell, given: Value, h: Value) -> list[Value]:
         return [cell.activate(0, cell.recur(h, 0) + given)]
 
-    options = direction, layout, hidden_size, clip, (activations, activation_alpha, activation_beta)
-    return _run_layer(step, 1, ["tanh"], (x, w, r, bias, lengths), [initial_h], *options)
+    return _run_layer(step, 1, ["tanh"], (x, w, r, bias, lengths), [initial_h], **options)
 
 
-@onnx_op("GRU", since=7)
+@onnx_op("GRU", since=7, attributes_of=_run_layer)
 def gru(
     x: Value,
     w: Value,
@@ -220,14 +213,8 @@ def gru(
     lengths: Value | None = None,
     initial_h: Value | None = None,
     *,
-    direction: str = "forward",
-    layout: int = 0,
-    hidden_size: int | None = None,
-    clip: float | None = None,
-    activations: list[str] | None = None,
-    activation_alpha: Sequence[float] = (),
-    activation_beta: Sequence[float] = (),
     linear_before_reset: int = 0,
+    **options: Any,
 ) -> tuple[Value, ...]:
     def step(cell: Cell, given: Value, h: Value) -> list[Value]:
         own = cell.recur(h, 0, 3 if linear_before_reset else 2)
@@ -235,12 +222,11 @@ def gru(
         memory = reset * cell.gate(own, 2) if linear_before_reset else cell.recur(reset * h, 2)
         return [(1 - update) * cell.activate(1, memory + cell.gate(given, 2)) + update * h]
 
-    options = direction, layout, hidden_size, clip, (activations, activation_alpha, activation_beta)
     tensors = x, w, r, bias, lengths
-    return _run_layer(step, 3, ["sigmoid", "tanh"], tensors, [initial_h], *options)
+    return _run_layer(step, 3, ["sigmoid", "tanh"], tensors, [initial_h], **options)
 
 
-@onnx_op("LSTM", since=7)
+@onnx_op("LSTM", since=7, attributes_of=_run_layer)
 def lstm(
     x: Value,
     w: Value,
@@ -251,14 +237,8 @@ def lstm(
     initial_c: Value | None = None,
     peepholes: Value | None = None,
     *,
-    direction: str = "forward",
-    layout: int = 0,
-    hidden_size: int | None = None,
-    clip: float | None = None,
-    activations: list[str] | None = None,
-    activation_alpha: Sequence[float] = (),
-    activation_beta: Sequence[float] = (),
     input_forget: int = 0,
+    **options: Any,
 ) -> tuple[Value, ...]:
     def step(cell: Cell, given: Value, h: Value, c: Value) -> list[Value]:
         own = cell.recur(h, 0, 4)  # input, output, forget, cell
@@ -279,6 +259,5 @@ def lstm(
 
     if peepholes is not None:
         peepholes = ops.reshape(peepholes, (r.shape[0], 1, 3 * r.shape[-1]))
-    options = direction, layout, hidden_size, clip, (activations, activation_alpha, activation_beta)
     tensors, initial = (x, w, r, bias, lengths), [initial_h, initial_c]
-    return _run_layer(step, 4, ["sigmoid", "tanh", "tanh"], tensors, initial, *options)
+    return _run_layer(step, 4, ["sigmoid", "tanh", "tanh"], tensors, initial, **options)
