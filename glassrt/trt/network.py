@@ -224,7 +224,7 @@ class INetworkDefinition(Scoped):
         return False
 
     def _adopt(self, model: OnnxModel) -> None:
-        from glassrt.compiler.frontend.nodes import node_name
+        from glassrt.compiler.frontend.order import node_name
 
         def tensor(name: str) -> ITensor:
             if name not in self._tensors:

@@ -10,19 +10,21 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import onnx
 
-from glassrt.compiler.frontend import function_bodies
 from glassrt.compiler.frontend.importer import import_model
 from glassrt.compiler.frontend.inputs import Declared, declared_inputs
-from glassrt.compiler.frontend.model_file import named_tensors, numpy_dtype, read_model
-from glassrt.compiler.frontend.nodes import node_name
-from glassrt.compiler.frontend.order import all_graphs
+from glassrt.compiler.frontend.model_file import (
+    graph_of,
+    named_tensors,
+    numpy_dtype,
+    proto_of,
+    read_model,
+)
+from glassrt.compiler.frontend.nodes import is_built_in, node_name
+from glassrt.compiler.frontend.order import all_graphs, all_nodes
 from glassrt.compiler.frontend.registry import (
     NEWEST_KNOWN_OPSET,
     SpecializationNeeded,
-    find_converter,
-    why_refused,
 )
-from glassrt.compiler.frontend.weights import all_nodes
 from glassrt.plan.options import BuildOptions
 from glassrt.plan.source import SourceModel
 from glassrt.plugins.loading import PluginSet
@@ -46,7 +48,7 @@ class OnnxModel:
 
     def __init__(self, source: SourceModel, plugins: list[Any]) -> None:
         self._source, self.plugins = source, plugins
-        self._proto = onnx.load_model_from_string(source.graph)
+        self._proto = proto_of(source)
         graph = self._proto.graph
         self.name: str = graph.name
         self.nodes: Sequence[onnx.NodeProto] = graph.node
@@ -86,8 +88,7 @@ class OnnxModel:
 
     def edited(self, inputs: Sequence[ITensor], outputs: Sequence[ITensor]) -> SourceModel:
         """The model with these inputs and outputs, as the script has renamed and changed them."""
-        proto = onnx.ModelProto()
-        proto.CopyFrom(self._proto)
+        proto = proto_of(self._source)
         graph = proto.graph
         taken = set(_names_in(graph))
         listed = {tensor.name for tensor in (*inputs, *outputs)}
@@ -143,15 +144,11 @@ class OnnxModel:
 
 def weights_by_layer(source: SourceModel) -> dict[str, tuple[str, list[str]]]:
     """Each node's operator and inputs, by the node's name."""
-    graph = onnx.load_model_from_string(source.graph).graph
-    return {node_name(node): (node.op_type, list(node.input)) for node in graph.node}
+    return {node_name(node): (node.op_type, list(node.input)) for node in graph_of(source).node}
 
 
 def knows_operator(name: str) -> bool:
-    opset = NEWEST_KNOWN_OPSET
-    if any(find_converter(domain, name, opset) for domain in ("", "com.microsoft")):
-        return True
-    return not why_refused("", name) and bool(function_bodies.standard_schema("", name, opset))
+    return any(is_built_in(domain, name, NEWEST_KNOWN_OPSET) for domain in ("", "com.microsoft"))
 
 
 def _facts(declared: Declared) -> Facts:

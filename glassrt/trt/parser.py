@@ -17,7 +17,7 @@ from glassrt.trt.registry import get_plugin_registry
 
 class ParserError:
     def __init__(self, code: Any, description: str, nodes: Sequence[Any] = ()) -> None:
-        from glassrt.compiler.frontend.nodes import node_name
+        from glassrt.compiler.frontend.order import node_name
 
         self._code, self._description = code, description
         positions = {node_name(node): position for position, node in enumerate(nodes)}

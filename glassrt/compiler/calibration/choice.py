@@ -19,9 +19,8 @@ from glassrt.compiler.calibration.measurements import Measurements, fingerprint
 from glassrt.compiler.calibration.samples import Feed
 from glassrt.compiler.frontend.importer import ImportedModel
 from glassrt.compiler.frontend.model_file import proto_of
-from glassrt.compiler.frontend.nodes import node_name
+from glassrt.compiler.frontend.order import all_nodes, node_name
 from glassrt.compiler.frontend.plugin_call import plugin_nodes
-from glassrt.compiler.frontend.weights import all_nodes
 from glassrt.compiler.passes import simplify
 from glassrt.compiler.target import Target
 from glassrt.plan.options import BuildOptions

@@ -9,8 +9,7 @@ import numpy as np
 import onnx
 
 from glassrt.compiler.frontend.model_file import named_tensors, proto_of, tensor_data
-from glassrt.compiler.frontend.nodes import node_name
-from glassrt.compiler.frontend.weights import all_nodes
+from glassrt.compiler.frontend.order import all_nodes, node_name
 from glassrt.plan.source import SourceModel
 from glassrt.support import dtypes
 

@@ -15,7 +15,7 @@ from glassrt.compiler.frontend.narrow_types import bit_width
 from glassrt.container.foreign_files import placeholder_in
 from glassrt.support.dtypes import DType
 from glassrt.support.errors import ModelError
-from glassrt.support.files import cause_of
+from glassrt.support.files import cause_of, explaining
 
 _OVERLAP_ALLOWED = 64 << 20
 
@@ -27,12 +27,10 @@ class Extent(NamedTuple):
     length: int
 
     def read(self, name: str) -> bytes:
-        try:
-            with self.path.open("rb") as file:
-                file.seek(self.offset)
-                return file.read(self.length)
-        except OSError as error:
-            raise ModelError(f'cannot read "{name}" from {self.path}: {error.strerror}') from None
+        failure = f'cannot read "{name}" from {self.path}'
+        with explaining(failure, ModelError), self.path.open("rb") as file:
+            file.seek(self.offset)
+            return file.read(self.length)
 
 
 def location_of(tensor: onnx.TensorProto) -> str:

@@ -7,13 +7,11 @@ from collections.abc import Sequence
 
 import onnx
 
-from glassrt.compiler.frontend.order import subgraphs
+from glassrt.compiler.frontend.order import with_inner_nodes
 from glassrt.support.errors import BuildError
 
 
 def add_outputs(graph: onnx.GraphProto, names: Sequence[str]) -> None:
-    if not names:
-        return
     described = {info.name: info for info in (*graph.value_info, *graph.input)}
     tensors = [name for node in graph.node for name in node.output if name]
     tensors += [item.name for items in (graph.input, graph.initializer) for item in items]
@@ -28,14 +26,11 @@ def add_outputs(graph: onnx.GraphProto, names: Sequence[str]) -> None:
 
 
 def _why_no_tensor(graph: onnx.GraphProto, name: str, tensors: list[str]) -> str:
-    def makes_inside(node: onnx.NodeProto) -> bool:
-        children = (child for inner in subgraphs(node) for child in inner.node)
-        return any(name in child.output or makes_inside(child) for child in children)
 
     for node in graph.node:
         if node.name == name:
             return f"which is a node; its outputs are {list(node.output)}"
-        if makes_inside(node):
+        if any(name in inner.output for inner in with_inner_nodes([node])):
             return f'which exists only inside the {node.op_type} "{node.name}"'
     close = difflib.get_close_matches(name, tensors)
     return "which is no tensor of the model" + (f"; the nearest names are {close}" if close else "")

@@ -7,6 +7,7 @@ from typing import Any
 
 import onnx
 
+from glassrt.compiler.frontend.order import domain_of
 from glassrt.ir import Value
 from glassrt.support.errors import UnsupportedError
 
@@ -20,8 +21,7 @@ def standard_schema(domain: str, op_type: str, opset: int) -> onnx.defs.OpSchema
 
 
 def standard_body(node: onnx.NodeProto, opset: int, inputs: Sequence[Any]) -> onnx.FunctionProto:
-    domain = "" if node.domain == "ai.onnx" else node.domain
-    schema: Any = standard_schema(domain, node.op_type, opset)
+    schema: Any = standard_schema(domain_of(node), node.op_type, opset)
     # A body ignores what it does not know, such as an attribute that a later opset added.
     unknown = [a.name for a in node.attribute if a.name not in schema.attributes]
     if unknown:

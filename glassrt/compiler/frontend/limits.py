@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TypeAlias
 
 import onnx
 
-from glassrt.compiler.frontend.order import subgraphs
+from glassrt.compiler.frontend.order import subgraphs, with_inner_nodes
 from glassrt.compiler.frontend.registry import SpecializationNeeded
 from glassrt.ir import Value
 from glassrt.ir.graph import ancestors
@@ -56,7 +56,7 @@ def check_calls(
 
     def inlined(nodes: Sequence[onnx.NodeProto], callers: tuple[FunctionKey, ...]) -> int:
         total = 0
-        for key in filter(None, map(callee, _with_inner_nodes(nodes))):
+        for key in filter(None, map(callee, with_inner_nodes(nodes))):
             if key in callers:
                 names = (name for _, name, _ in (*callers[callers.index(key) :], key))
                 raise ModelError(f'the function "{key[1]}" is recursive: {" -> ".join(names)}')
@@ -64,7 +64,7 @@ def check_calls(
                 raise ModelError(TOO_DEEP)
             if key not in counts:
                 body = functions[key].node
-                counts[key] = len(list(_with_inner_nodes(body))) + inlined(body, (*callers, key))
+                counts[key] = len(list(with_inner_nodes(body))) + inlined(body, (*callers, key))
             total += counts[key]
         return total
 
@@ -120,10 +120,3 @@ def check_sparse(name: str, shape: Sequence[int], stored: int) -> None:
             f'the sparse tensor "{name}" stores {stored:,} values, '
             f"and as a dense {list(shape)} it would be too large"
         )
-
-
-def _with_inner_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
-    for node in nodes:
-        yield node
-        for graph in subgraphs(node):
-            yield from _with_inner_nodes(graph.node)

@@ -14,7 +14,7 @@ import onnx
 import glassrt.compiler.frontend.ops  # noqa: F401 (fills the registry)
 from glassrt.compiler.frontend import function_bodies, limits, loose_axes, plugin_nodes
 from glassrt.compiler.frontend.model_file import numpy_dtype, tensor_data
-from glassrt.compiler.frontend.order import runnable_order, subgraphs
+from glassrt.compiler.frontend.order import domain_of, node_name, runnable_order, subgraphs
 from glassrt.compiler.frontend.registry import (
     NEWEST_KNOWN_OPSET,
     Converter,
@@ -42,11 +42,25 @@ Opsets = Mapping[str, int]
 
 
 def opsets_of(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
-    opsets = {_domain(entry.domain): entry.version for entry in imports}
+    opsets = {domain_of(entry): entry.version for entry in imports}
     for domain, version in opsets.items():
         if abs(version) >= 1 << 31:  # onnx looks schemas up by a C int
             raise ModelError(f"{domain or 'ONNX'} has no opset {version}; the model is damaged")
     return opsets
+
+
+def is_built_in(domain: str, op_type: str, opset: int) -> bool:
+    if find_converter(domain, op_type, opset):
+        return True
+    refused = why_refused(domain, op_type)
+    return not refused and bool(function_bodies.standard_schema(domain, op_type, opset))
+
+
+def decoded(value: Any) -> Any:
+    """An attribute's value, with text for its bytes."""
+    if isinstance(value, list):
+        return list(map(decoded, value))
+    return value.decode(errors="replace") if isinstance(value, bytes) else value
 
 
 class NodeImporter:
@@ -57,7 +71,7 @@ class NodeImporter:
         self.plugins = plugins or PluginSet()
         self.declared_types: dict[str, DType] = {}  # of the tensors that plugins make
         self.opsets = opsets_of(model.opset_import)
-        self.functions = {(_domain(f.domain), f.name, f.overload): f for f in model.functions}
+        self.functions = {(domain_of(f), f.name, f.overload): f for f in model.functions}
         self.depth = 0
         self.path: list[str] = []  # the nodes being imported, from the outermost in
         self.subgraph_imports: Counter[tuple[str, ...]] = Counter()  # by path
@@ -72,7 +86,7 @@ class NodeImporter:
         unknown = self.unknown_nodes(graph)
         missing: dict[tuple[str, str], list[str]] = {}
         for node, opset in unknown:
-            domain = _domain(node.domain)
+            domain = domain_of(node)
             name = f"{domain}.{node.op_type}" if domain else f"{node.op_type} (opset {opset})"
             reason = why_refused(domain, node.op_type)
             missing.setdefault((name, f" ({reason})" if reason else ""), []).append(node_name(node))
@@ -84,7 +98,7 @@ class NodeImporter:
         ]
         custom = (node for node, _ in self.all_nodes(graph) if plugin_nodes.is_custom(node))
         lines += plugin_nodes.explain_tensorrt_libraries(self.plugins, custom, bool(missing))
-        if any(not why_refused(_domain(node.domain), node.op_type) for node, _ in unknown):
+        if any(not why_refused(domain_of(node), node.op_type) for node, _ in unknown):
             lines.append("A plugin can add an operator: `glassrt plugin new MODEL` starts one.")
         if missing:
             raise UnsupportedError("\n".join(["the model uses unsupported operators:", *lines]))
@@ -104,13 +118,8 @@ class NodeImporter:
         return [entry for entry in unknown if not plugin_nodes.plugin_for(self.plugins, entry[0])]
 
     def _is_known(self, node: onnx.NodeProto, opset: int) -> bool:
-        domain = _domain(node.domain)
-        if (domain, node.op_type, node.overload) in self.functions or find_converter(
-            domain, node.op_type, opset
-        ):
-            return True
-        refused = why_refused(domain, node.op_type)
-        return not refused and bool(function_bodies.standard_schema(domain, node.op_type, opset))
+        key = (domain_of(node), node.op_type, node.overload)
+        return key in self.functions or is_built_in(domain_of(node), node.op_type, opset)
 
     def all_nodes(self, graph: onnx.GraphProto) -> Iterator[tuple[onnx.NodeProto, int]]:
         """With those of subgraphs, and of the functions that are called."""
@@ -124,11 +133,11 @@ class NodeImporter:
                 seen.add(key)
                 inner_opsets = {**opsets, **opsets_of(self.functions[key].opset_import)}
                 pending += [(child, inner_opsets) for child in self.functions[key].node]
-            yield node, opsets.get(_domain(node.domain), 1)
+            yield node, opsets.get(domain_of(node), 1)
 
     def function_called_by(self, node: onnx.NodeProto) -> limits.FunctionKey | None:
         """One of the model's own, unless a plugin takes the node."""
-        key = (_domain(node.domain), node.op_type, node.overload)
+        key = (domain_of(node), node.op_type, node.overload)
         called = key in self.functions and not plugin_nodes.plugin_for(self.plugins, node)
         return key if called else None
 
@@ -189,9 +198,7 @@ class NodeImporter:
             return self.constant(value)
         if isinstance(value, onnx.SparseTensorProto):
             return self.sparse_constant(value)
-        if isinstance(value, list):
-            return [v.decode(errors="replace") if isinstance(v, bytes) else v for v in value]
-        return value.decode(errors="replace") if isinstance(value, bytes) else value
+        return decoded(value)
 
 
 @dataclass
@@ -203,7 +210,7 @@ class NodeSite:
     origin: str
 
     def __post_init__(self) -> None:
-        self.opset = self.opsets.get(_domain(self.node.domain), 1)
+        self.opset = self.opsets.get(domain_of(self.node), 1)
         self.label = f'{self.node.op_type} "{self.origin}"'
         self._imported: set[int] = set()  # the ids of its subgraphs
         self.inputs = [
@@ -244,7 +251,7 @@ class NodeSite:
         own_effects = effects[earlier_effects:]
         del effects[earlier_effects:]
         loose: loose_axes.LooseAxes = ()
-        if _domain(node.domain) or not results or not node.output:
+        if domain_of(node) or not results or not node.output:
             loose_axes.require_present([axis for axes in given for axis in axes])
         elif loose_axes.squeezes_all_axes(node, self.inputs):
             x, loose = loose_axes.squeeze_counts(results[0], self._guess_for, self.is_refuted)
@@ -291,11 +298,8 @@ class NodeSite:
         self.importer.guesses.append(guess)
         return guess in self.importer.refuted
 
-    def inline_function_body(self) -> tuple[Any, ...]:
-        return self._inline(function_bodies.standard_body(self.node, self.opset, self.inputs))
-
     def _results(self) -> tuple[Any, ...]:
-        node, domain = self.node, _domain(self.node.domain)
+        node, domain = self.node, domain_of(self.node)
         if plugin := plugin_nodes.plugin_for(self.importer.plugins, node):
             attributes = {a.name: self.importer.attribute(a) for a in node.attribute}
             # A function's body has names of its own.
@@ -308,19 +312,19 @@ class NodeSite:
             return self._inline(function)
         converter = find_converter(domain, node.op_type, self.opset)
         check_node(node, domain, self.opset, self.inputs)
-        if converter is not None and is_newer_than_known(domain, node.op_type, self.opset):
-            if function_bodies.standard_schema(domain, node.op_type, self.opset):
-                return self.inline_function_body()
+        newer = is_newer_than_known(domain, node.op_type, self.opset)
+        schema = function_bodies.standard_schema(domain, node.op_type, self.opset)
+        if schema and (converter is None or newer):
+            return self._inline(function_bodies.standard_body(node, self.opset, self.inputs))
+        if converter is None:
+            raise UnsupportedError("the operator is not supported")
+        if newer:
             notice(
                 f"{node.op_type} may have changed by opset {self.opset}; "
                 f"it is imported as opset {NEWEST_KNOWN_OPSET} defines it"
             )
-        if converter is not None:
-            results = self._call(converter)
-            return results if isinstance(results, tuple) else (results,)
-        if function_bodies.standard_schema(domain, node.op_type, self.opset) is None:
-            raise UnsupportedError("the operator is not supported")
-        return self.inline_function_body()
+        results = self._call(converter)
+        return results if isinstance(results, tuple) else (results,)
 
     def _call(self, converter: Converter) -> Any:
         parameters = converter.signature.parameters
@@ -384,11 +388,3 @@ def _look_up(names: Names, name: str, reader: str) -> Any:
     if name not in names:
         raise ModelError(f'{reader} reads "{name}", which nothing produces')
     return names[name]
-
-
-def _domain(name: str) -> str:
-    return "" if name == "ai.onnx" else name
-
-
-def node_name(node: onnx.NodeProto) -> str:
-    return node.name or next(filter(None, node.output), node.op_type)

@@ -1,7 +1,8 @@
-"""Puts a graph's nodes in an order in which they can run. Files need not be sorted."""
+"""Walks a graph's nodes, and puts them in an order that can run. Files need not be sorted."""
 
 from __future__ import annotations
 
+import graphlib
 import heapq
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -10,9 +11,31 @@ import onnx
 from glassrt.support.errors import ModelError
 
 
+def node_name(node: onnx.NodeProto) -> str:
+    return node.name or next(filter(None, node.output), node.op_type)
+
+
+def domain_of(item: onnx.NodeProto | onnx.FunctionProto | onnx.OperatorSetIdProto) -> str:
+    """The standard's has two spellings, and is "" here."""
+    return "" if item.domain == "ai.onnx" else item.domain
+
+
 def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
     for attribute in node.attribute:
         yield from [attribute.g] if attribute.HasField("g") else attribute.graphs
+
+
+def with_inner_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+    for node in nodes:
+        yield node
+        for graph in subgraphs(node):
+            yield from with_inner_nodes(graph.node)
+
+
+def all_nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
+    """With those of its subgraphs and functions."""
+    for owner in (model.graph, *model.functions):
+        yield from with_inner_nodes(owner.node)  # type: ignore[attr-defined]
 
 
 def all_graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
@@ -42,28 +65,25 @@ def runnable_order(nodes: Sequence[onnx.NodeProto], outputs: Iterable[str]) -> l
                 raise ModelError(f'two nodes both produce "{name}"')
 
     waits_for: dict[int, set[int]] = {}
-    unblocks: dict[int, list[int]] = {}
+
     pending = [producer[name] for name in outputs if name in producer]
     while pending:
         position = pending.pop()
         if position not in waits_for:
-            waits_for[position] = {
-                producer[n] for n in names_read(nodes[position]) if n in producer
-            }
-            for earlier in waits_for[position]:
-                unblocks.setdefault(earlier, []).append(position)
-                pending.append(earlier)
-
-    ready = sorted(position for position, earlier in waits_for.items() if not earlier)
+            read = names_read(nodes[position])
+            waits_for[position] = {producer[name] for name in read if name in producer}
+            pending += waits_for[position]
+    sorter = graphlib.TopologicalSorter(waits_for)
+    try:
+        sorter.prepare()
+    except graphlib.CycleError as error:
+        stuck = nodes[min(error.args[1])]
+        raise ModelError(f'the graph has a cycle, at or before "{node_name(stuck)}"') from None
+    ready: list[int] = []
     order = []
-    while ready:
-        position = heapq.heappop(ready)
-        order.append(nodes[position])
-        for later in unblocks.get(position, []):
-            waits_for[later].remove(position)
-            if not waits_for[later]:
-                heapq.heappush(ready, later)
-    if len(order) < len(waits_for):
-        stuck = nodes[min(position for position, earlier in waits_for.items() if earlier)]
-        raise ModelError(f'the graph has a cycle, at or before "{stuck.name or stuck.output[0]}"')
+    while sorter.is_active():
+        for position in sorter.get_ready():
+            heapq.heappush(ready, position)
+        sorter.done(first := heapq.heappop(ready))
+        order.append(nodes[first])
     return order

@@ -10,6 +10,7 @@ import numpy as np
 import onnx
 
 from glassrt import symbolic as sym
+from glassrt.compiler.frontend.order import domain_of
 from glassrt.compiler.frontend.plugin_call import PluginCall, PluginInstance, node_attributes
 from glassrt.compiler.frontend.registry import find_converter
 from glassrt.ir import Value
@@ -37,8 +38,7 @@ def plugin_for(plugins: PluginSet, node: onnx.NodeProto) -> Plugin | None:
 
 def is_custom(node: onnx.NodeProto) -> bool:
     """Whether it is neither ONNX's nor ONNX Runtime's."""
-    domain = "" if node.domain == "ai.onnx" else node.domain
-    return domain != "com.microsoft" and not onnx.defs.has(node.op_type, domain)
+    return node.domain != "com.microsoft" and not onnx.defs.has(node.op_type, domain_of(node))
 
 
 def explain_tensorrt_libraries(
@@ -57,14 +57,10 @@ def explain_tensorrt_libraries(
         if not plugin_for(plugins, n) and find_converter(n.domain, n.op_type, 1 << 30)
     ]
     names = ", ".join(dict.fromkeys(ours))
-    notice(
-        f"{start}. "
-        + (
-            f"GlassRT has {names} built in, and uses its own"
-            if ours
-            else "The model does not need it"
-        )
+    end = (
+        f"GlassRT has {names} built in, and uses its own" if ours else "The model does not need it"
     )
+    notice(f"{start}. {end}")
     return []
 
 
@@ -116,11 +112,10 @@ def _tensors(plugin: Plugin, node: onnx.NodeProto, inputs: Sequence[Any]) -> lis
             raise ModelError(f'it lacks the input "{name}"; the plugin takes {names}')
         if x is not None and not isinstance(x, Value):
             raise UnsupportedError(f'its input "{name}" is not a tensor')
-        tensors.append(
-            None
-            if x is None
-            else Tensor(node.input[position], x.dtype, x.shape, known=_elements(x))
-        )
+        if x is None:
+            tensors.append(None)
+        else:
+            tensors.append(Tensor(node.input[position], x.dtype, x.shape, known=_elements(x)))
     return tensors
 
 

@@ -10,6 +10,7 @@ import onnx
 from onnx import numpy_helper
 
 from glassrt.compiler.frontend.model_file import named_tensors, proto_of, tensor_data
+from glassrt.compiler.frontend.order import all_nodes
 from glassrt.plan.source import SourceModel
 from glassrt.runtime.host_arrays import as_host_array
 from glassrt.support import dtypes
@@ -85,14 +86,6 @@ def _replacement(name: str, old: np.ndarray, given: Any) -> np.ndarray:
 def _require_numbers(name: str, new: np.ndarray, old: np.ndarray) -> None:
     if dtypes.is_float(new.dtype) and np.isnan(new).any() and not np.isnan(old).any():
         raise InputError(f'the new values of weight "{name}" include NaN')
-
-
-def all_nodes(proto: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
-    pending = [*proto.graph.node, *(node for f in proto.functions for node in f.node)]
-    while pending:
-        node = pending.pop()
-        yield node
-        pending += [inner for attribute in node.attribute for inner in attribute.g.node]
 
 
 def _outline(proto: onnx.ModelProto) -> list[dict[str, Any]]:

@@ -5,7 +5,7 @@ Fusion leaves no tensor between a step's nodes, so this is also how a NaN is pin
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import onnx
@@ -13,9 +13,14 @@ from onnx import numpy_helper
 
 from glassrt.compiler.calibration import simulation
 from glassrt.compiler.evaluator import PreparedSchedule
-from glassrt.compiler.frontend.model_file import tensor_data
-from glassrt.compiler.frontend.nodes import node_name
-from glassrt.compiler.frontend.order import names_read, runnable_order, subgraphs
+from glassrt.compiler.frontend.model_file import named_tensors, proto_of, tensor_data
+from glassrt.compiler.frontend.order import (
+    names_read,
+    node_name,
+    runnable_order,
+    subgraphs,
+    with_inner_nodes,
+)
 from glassrt.compiler.pipeline import cpu_schedule
 from glassrt.compiler.target import Build
 from glassrt.plan.options import BuildOptions
@@ -35,11 +40,11 @@ def isolate(
     build: Build, inputs: Arrays, names: Sequence[str], finding: Finding | None = None
 ) -> tuple[SmallModel, Suspect | None]:
     """With a suspect if one node can be blamed. If the CPU fails, the model is left whole."""
-    model = onnx.load_model_from_string(build.source.graph)
+    model = proto_of(build.source)
     wanted = [x for node in model.graph.node if _holds_any(node, names) for x in node.output if x]
     nodes = [n for n in runnable_order(model.graph.node, wanted) if _holds_any(n, names)]
     try:
-        values = _values(build, model, inputs, sorted({*wanted}.union(*map(names_read, nodes))))
+        values = _values(build, inputs, sorted({*wanted}.union(*map(names_read, nodes))))
     except GlassError:
         nodes = []
     if not nodes:
@@ -55,15 +60,13 @@ def isolate(
 
 
 def _holds_any(node: onnx.NodeProto, names: Sequence[str]) -> bool:
-    inner = (child for graph in subgraphs(node) for child in graph.node)
-    return node_name(node) in names or any(_holds_any(child, names) for child in inner)
+    return any(node_name(inner) in names for inner in with_inner_nodes([node]))
 
 
-def _values(build: Build, model: onnx.ModelProto, inputs: Arrays, names: list[str]) -> Arrays:
+def _values(build: Build, inputs: Arrays, names: list[str]) -> Arrays:
     if not names:
         return {}
-    trimmed = onnx.ModelProto()
-    trimmed.CopyFrom(model)
+    trimmed = proto_of(build.source)
     del trimmed.graph.output[:]
     trimmed.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
     source = SourceModel(trimmed.SerializeToString(), build.source.weights)
@@ -135,19 +138,9 @@ def _finished(
     what: str, model: onnx.ModelProto, inputs: dict[str, np.ndarray], build: Build
 ) -> SmallModel:
     """Puts the weights back into the model."""
-    in_functions = (node for function in model.functions for node in function.node)
-    for tensor in (*model.graph.initializer, *_tensors([*model.graph.node, *in_functions])):
+    for _, tensor in named_tensors(model):
         if tensor.external_data:
-            tensor.CopyFrom(
-                numpy_helper.from_array(tensor_data(tensor, build.source)[0], tensor.name)
-            )
+            array, _ = tensor_data(tensor, build.source)
+            tensor.CopyFrom(numpy_helper.from_array(array, tensor.name))
     files = [plugin.file for plugin in build.target.plugins.plugins]
     return SmallModel(what, model, inputs, files)
-
-
-def _tensors(nodes: Sequence[onnx.NodeProto]) -> Iterator[onnx.TensorProto]:
-    for node in nodes:
-        yield from (attribute.t for attribute in node.attribute if attribute.HasField("t"))
-        for graph in subgraphs(node):
-            yield from graph.initializer
-            yield from _tensors(graph.node)

@@ -11,7 +11,7 @@ import onnx
 
 from glassrt.compiler.frontend.inputs import Declared
 from glassrt.compiler.frontend.model_file import numpy_dtype, read_model
-from glassrt.compiler.frontend.nodes import NodeImporter
+from glassrt.compiler.frontend.nodes import NodeImporter, decoded
 from glassrt.compiler.frontend.order import all_graphs
 from glassrt.plugins.formats import Format
 from glassrt.plugins.loading import PluginSet
@@ -104,9 +104,8 @@ def _outline(nodes: Sequence[onnx.NodeProto], types: Types, guessed: set[str]) -
             )
             outline.attributes[attribute.name] = required(kind) if everywhere else (kind, None)
             if kind != "tensor":
-                outline.examples.setdefault(
-                    attribute.name, _text(onnx.helper.get_attribute_value(attribute))
-                )
+                value = onnx.helper.get_attribute_value(attribute)
+                outline.examples.setdefault(attribute.name, decoded(value))
     for half in (False, True):
         narrow = "fp16" if half else "fp32"
         entries = [
@@ -151,9 +150,3 @@ def _pattern(
                 letters.get(key) or (str(sizes[0]) if fixed else letters.get(("axis", axis), "1"))
             )
     return ", ".join(dims)
-
-
-def _text(value: Any) -> Any:
-    if isinstance(value, list):
-        return list(map(_text, value))
-    return value.decode(errors="replace") if isinstance(value, bytes) else value
