@@ -34,11 +34,8 @@ class Constant(Op):
     recipe: recipes.Recipe | None = field(default=None, repr=False)
     made_from: frozenset[Stored] = field(default=frozenset(), repr=False)
 
-    def __eq__(self, other: object) -> bool:
-        return self is other
-
-    def __hash__(self) -> int:
-        return id(self)
+    __eq__ = object.__eq__
+    __hash__ = object.__hash__
 
     def evaluate(self) -> np.ndarray:
         return self.array

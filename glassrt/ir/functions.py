@@ -55,6 +55,7 @@ def _divide(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b
 
 
+_AS_IN_NUMPY = "log log1p expm1 sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh"
 FUNCTIONS: dict[str, Function] = {
     "add": Function(np.add),
     "sub": Function(np.subtract),
@@ -72,22 +73,8 @@ FUNCTIONS: dict[str, Function] = {
     "round": Function(np.rint),
     "sqrt": Function(np.sqrt, cost=4),
     "exp": Function(np.exp, cost=4),
-    "log": Function(np.log, cost=8),
     "erf": Function(erf, cost=8),
-    "log1p": Function(np.log1p, cost=8),
-    "expm1": Function(np.expm1, cost=8),
-    "sin": Function(np.sin, cost=8),
-    "cos": Function(np.cos, cost=8),
-    "tan": Function(np.tan, cost=8),
-    "asin": Function(np.arcsin, cost=8),
-    "acos": Function(np.arccos, cost=8),
-    "atan": Function(np.arctan, cost=8),
-    "sinh": Function(np.sinh, cost=8),
-    "cosh": Function(np.cosh, cost=8),
-    "tanh": Function(np.tanh, cost=8),
-    "asinh": Function(np.arcsinh, cost=8),
-    "acosh": Function(np.arccosh, cost=8),
-    "atanh": Function(np.arctanh, cost=8),
+    **{name: Function(getattr(np, name), cost=8) for name in _AS_IN_NUMPY.split()},
     "sigmoid": Function(lambda x: 1 / (1 + np.exp(-x)), cost=6),
     "gelu": Function(_gelu, cost=12),
     "gelu_tanh": Function(_gelu_tanh, cost=12),

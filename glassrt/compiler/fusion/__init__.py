@@ -2,5 +2,3 @@
 
 from glassrt.compiler.fusion.group import Group, Kind, Schedule
 from glassrt.compiler.fusion.grouping import schedule_graph
-
-__all__ = ["Group", "Kind", "Schedule", "schedule_graph"]

@@ -91,13 +91,9 @@ def close(region: Region, own_inputs: Sequence[Value], captures: Sequence[Value]
     inputs = list(new.values())
     roots = region.outputs + region.scope.effects
     for node in ancestors(roots, stop=lambda node: node.serial < region.start):
-        if node.inputs:
-            operands = [new.get(value, value) for value in node.inputs]
-        elif node.output in new or node.output.array is not None:
+        if node.output in new or node.output.array is not None:
             continue
-        else:
-            operands = []
-        clone = node.clone(operands)
+        clone = node.clone([new.get(value, value) for value in node.inputs])
         new.update(zip(node.outputs, clone.outputs))
     outputs, effects = (
         [new.get(v, v) for v in vs] for vs in (region.outputs, region.scope.effects)

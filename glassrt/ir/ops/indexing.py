@@ -91,14 +91,11 @@ class Gather(Op):
 
 def valid_positions(indices: Sequence[np.ndarray], sizes: Sequence[int], strict: bool) -> Any:
     """Where all indices are in range. If strict, raises unless that is everywhere."""
-    inside = functools.reduce(
-        np.logical_and,
-        (
-            (index.astype(np.int64, copy=False) >= -size * strict)
-            & (index.astype(np.int64, copy=False) < size)
-            for index, size in zip(indices, sizes)
-        ),
+    wide = (index.astype(np.int64, copy=False) for index in indices)
+    each = (
+        (index >= (-size if strict else 0)) & (index < size) for index, size in zip(wide, sizes)
     )
+    inside = functools.reduce(np.logical_and, each)
     if strict and not inside.all():
         raise InputError(OUT_OF_RANGE)
     return np.asarray(inside)

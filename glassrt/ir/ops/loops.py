@@ -30,9 +30,7 @@ Axis = tuple[int, int]  # a carried value's number, and one of its axes
 class WriteRow(Effect):
     """Writes x at offset number * x.size of a loop's log, in place. The result means nothing."""
 
-    @property
-    def name(self) -> str:
-        return "write_row"
+    name = "write_row"
 
     def infer(self, log: Value, x: Value, number: Value) -> TensorType:  # type: ignore[override]
         return TensorType(dtypes.BOOL, ())

@@ -22,10 +22,7 @@ class PartialMoments(Op):
     """
 
     role = Role.OPAQUE
-
-    @property
-    def name(self) -> str:
-        return "moments"
+    name = "moments"
 
     def infer(self, x: Value) -> TensorType:
         slots = sym.ceildiv(sym.product(x.shape[1:-1]), PIXELS_PER_SLOT)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+import operator
 from dataclasses import dataclass
 
 import numpy as np
@@ -125,7 +127,7 @@ def integer_matmul(a: Value, a_zero: Value, b: Value, b_zero: Value) -> Value:
         corrections.append(_sum(a, [-1]) * b_zero)
     if not _is_zero(a_zero):
         corrections.append(reduce("sum", cast(b, dtypes.INT32) - b_zero, [-2]) * a_zero)
-    return _minus(matmul(a, b, widening=True), corrections)
+    return functools.reduce(operator.sub, corrections, matmul(a, b, widening=True))
 
 
 def integer_conv(op: Conv, x: Value, x_zero: Value, w: Value, w_zero: Value) -> Value:
@@ -144,7 +146,7 @@ def integer_conv(op: Conv, x: Value, x_zero: Value, w: Value, w_zero: Value) -> 
     if not _is_zero(x_zero):
         totals = views.reshape(_sum(w, range(1, w.rank)), w.shape[:1])
         corrections.append((totals - w_zero * sym.product(w.shape[1:])) * x_zero)
-    return _minus(apply(op, x, w), corrections)
+    return functools.reduce(operator.sub, corrections, apply(op, x, w))
 
 
 def _signed(x: Value, zero: Value) -> tuple[Value, Value]:
@@ -159,12 +161,6 @@ def _is_zero(x: Value) -> bool:
 
 def _sum(x: Value, axes: range | list[int]) -> Value:
     return reduce("sum", cast(x, dtypes.INT32), axes)
-
-
-def _minus(total: Value, corrections: list[Value]) -> Value:
-    for correction in corrections:
-        total = total - correction
-    return total
 
 
 def _padded_with(zero: Value, x: Value, op: Conv) -> Value:

@@ -30,15 +30,12 @@ class MergeRuns(Op):
     """
 
     role = Role.OPAQUE
+    name = "sort"
     run: int
     span: int | None
     keep: Dim
     length: Dim
     descending: bool
-
-    @property
-    def name(self) -> str:
-        return "sort"
 
     def infer(self, keys: Value, *positions: Value) -> list[TensorType]:
         shape = (keys.shape[0], self.length)

@@ -1,5 +1,3 @@
 """One self-contained web page about an engine."""
 
 from glassrt.tools.report.page import page_for
-
-__all__ = ["page_for"]
