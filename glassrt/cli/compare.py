@@ -92,11 +92,8 @@ def _show(result: "Comparison", folder: Path | None) -> None:
         output.heading(f'First wrong step: "{culprit.step}" ({culprit.cause})')
         output.say(f"Cause: {culprit.explanation}.")
         more = len(culprit.nodes) - _NODES_SHOWN
-        output.say(
-            "Nodes: "
-            + ", ".join(culprit.nodes[:_NODES_SHOWN])
-            + (f" and {more} more" if more > 0 else "")
-        )
+        nodes = ", ".join(culprit.nodes[:_NODES_SHOWN])
+        output.say(f"Nodes: {nodes} and {more} more" if more > 0 else f"Nodes: {nodes}")
         columns = ["", "type", "shape", ">min", ">max", ">NaN or infinite"]
         output.table(columns, map(_tensor_row, culprit.tensors))
     if folder:

@@ -104,13 +104,8 @@ def _row(summary: dict[str, Any], array: np.ndarray) -> list[str]:
     if summary["not_finite"]:
         first.append(f"({summary['not_finite']:,} NaN or infinite)")
     statistics = [_number(summary[key]) for key in ("min", "mean", "max")]
-    return [
-        summary["name"],
-        summary["dtype"],
-        output.shape(array.shape),
-        *statistics,
-        " ".join(first),
-    ]
+    described = [summary["name"], summary["dtype"], output.shape(array.shape)]
+    return [*described, *statistics, " ".join(first)]
 
 
 def _number(value: float | None) -> str:

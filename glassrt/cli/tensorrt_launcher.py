@@ -15,7 +15,7 @@ import glassrt
 from glassrt import trt, trt8
 from glassrt.compiler.autotune.cache import default_folder, key_of
 from glassrt.support.errors import GlassError
-from glassrt.support.files import replacing
+from glassrt.support.files import explaining, replacing
 
 _RELEASES = {8: trt8, 10: trt}
 _MODULE = """\
@@ -49,10 +49,8 @@ def launch(command: Sequence[str], release: int = 10) -> NoReturn:
     if program is None:
         raise GlassError(f"there is no program {command[0]}")
     sys.stdout.flush()
-    try:
+    with explaining(f"cannot run {program}"):
         os.execve(program, [program, *command[1:]], environment)
-    except OSError as error:
-        raise GlassError(f"cannot run {program}: {error.strerror}") from None
 
 
 def _stand_ins(module: ModuleType) -> Path:

@@ -40,10 +40,8 @@ class _OnHost:
     def reserve(self, nbytes: int) -> Region:
         if nbytes > self._region.nbytes or not self._region.nbytes:
             if self._region.nbytes:
-                start, span = (
-                    self._region.address - self._margin,
-                    self._region.nbytes + 2 * self._margin,
-                )
+                start = self._region.address - self._margin
+                span = self._region.nbytes + 2 * self._margin
                 self._libc.munmap(ctypes.c_void_p(start), ctypes.c_size_t(span))
             self._region = self._map(-(-max(nbytes, 1) // mmap.PAGESIZE) * mmap.PAGESIZE)
         return self._region

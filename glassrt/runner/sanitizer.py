@@ -100,9 +100,8 @@ def _line(case: Case, report: str) -> SourceLine | None:
         if Path(file).stem == SOURCE_NAME and kernels:
             return source_line((named or kernels)[0], line)
     for file, line in sorted(places, key=lambda place: "/include/" in place[0]):
-        return SourceLine(
-            file, line, linecache.getline(file, line).strip() if Path(file).is_file() else ""
-        )
+        text = linecache.getline(file, line).strip() if Path(file).is_file() else ""
+        return SourceLine(file, line, text)
     return None
 
 

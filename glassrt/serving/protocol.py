@@ -39,10 +39,6 @@ def tensor_metadata(spec: TensorSpec) -> dict[str, Any]:
     return {"name": spec.name, "datatype": DATATYPES[spec.dtype], "shape": shape}
 
 
-def error_body(message: str) -> Body:
-    return Body(json.dumps({"error": message}).encode())
-
-
 def read_request(
     body: Body, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]
 ) -> InferRequest:

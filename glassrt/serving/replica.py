@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import json
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -37,7 +38,7 @@ class Reply:
 
     @classmethod
     def error(cls, status: int, message: str) -> Reply:
-        return cls(status, protocol.error_body(message))
+        return cls(status, Body(json.dumps({"error": message}).encode()))
 
 
 def requests_per_batch(model: Model) -> int:

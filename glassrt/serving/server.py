@@ -14,6 +14,7 @@ from glassrt.serving.isolation import environment
 from glassrt.serving.models import Model, ModelFile, Prepared, prepare_in_subprocess
 from glassrt.serving.settings import Settings
 from glassrt.support.errors import GlassError, notice
+from glassrt.support.files import cause_of, explaining
 from glassrt.targets import resolve_target
 
 Announce = Callable[[str, str, list[Model]], None]  # the URL, the target and the models
@@ -29,10 +30,8 @@ def serve(files: list[ModelFile], target: str, settings: Settings, announce: Ann
         start = _on_cluster if settings.ray_address else _locally
         with start(files, target, settings, f"{socket.gethostname()}-{host}-{port}") as started:
             target, deployed = started
-            try:
+            with explaining(f"cannot listen on port {port}"):
                 listener.listen(2048)
-            except OSError as error:
-                raise GlassError(f"cannot listen on port {port}: {error.strerror}") from None
             url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
             announce(url, target, [one.model for one in deployed])
             _answer_http(listener, deployed, settings)
@@ -149,8 +148,7 @@ def _bound(host: str, port: int) -> socket.socket:
             listener.bind(address)
             unless_bound.pop_all()
     except (OSError, UnicodeError) as error:
-        why = getattr(error, "strerror", None) or error
-        raise GlassError(f"cannot listen on {host}, port {port}: {why}") from None
+        raise GlassError(f"cannot listen on {host}, port {port}: {cause_of(error)}") from None
     return listener
 
 

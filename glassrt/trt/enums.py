@@ -69,18 +69,15 @@ class DataType(Enum):
         return 0.5 if self in (DataType.INT4, DataType.FP4) else NUMPY_TYPES[self].itemsize
 
 
-NUMPY_TYPES: dict[DataType, dtypes.DType] = {
-    DataType[member]: dtypes.by_name(name)
-    for member, name in {
-        "FLOAT": "float32",
-        "HALF": "float16",
-        "FP8": "float8_e4m3fn",
-        "BF16": "bfloat16",
-        "FP4": "float4_e2m1fn",
-        "DOUBLE": "float64",
-    }.items()
+_NUMPY_NAMES = {
+    "FLOAT": "float32",
+    "HALF": "float16",
+    "FP8": "float8_e4m3fn",
+    "BF16": "bfloat16",
+    "FP4": "float4_e2m1fn",
+    "DOUBLE": "float64",
 }
-NUMPY_TYPES |= {t: dtypes.by_name(t.name.lower()) for t in DataType if t not in NUMPY_TYPES}
+NUMPY_TYPES = {t: dtypes.by_name(_NUMPY_NAMES.get(t.name, t.name.lower())) for t in DataType}
 DATA_TYPES = {dtype: member for member, dtype in NUMPY_TYPES.items()}
 
 

@@ -43,8 +43,7 @@ class Prepared:
                 raise InputError(f'no address has been set for "{spec.name}"')
             if math.prod(shape) and not capturing and not device.can_reach(address):
                 raise InputError(f'the address of "{spec.name}" is not in memory that the GPU has')
-            strides = tuple(n * spec.dtype.itemsize for n in element_strides(spec, shape))
-            return device.array(address, spec.dtype, shape, strides)
+            return device.array(address, spec.dtype, shape, byte_strides(spec, shape))
 
         arrays = {name: array(spec) for name, spec in engine._specs.items()}
         outputs = {spec.name: arrays[spec.name] for spec in engine.glassrt_engine.outputs}
@@ -63,6 +62,10 @@ def element_strides(spec: TensorSpec, shape: Sequence[int]) -> list[int]:
     order = list(spec.order or range(len(shape)))
     stored = [shape[axis] for axis in order]
     return [math.prod(stored[order.index(axis) + 1 :]) for axis in range(len(shape))]
+
+
+def byte_strides(spec: TensorSpec, shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(n * spec.dtype.itemsize for n in element_strides(spec, shape))
 
 
 def is_counted(spec: TensorSpec) -> bool:

@@ -72,8 +72,8 @@ class _WorkerPool:
 
 
 _workers = _WorkerPool()
-if hasattr(os, "register_at_fork"):  # a child must not talk to its parent's workers
-    os.register_at_fork(after_in_child=_workers.__init__)  # type: ignore[misc]
+# A child must not talk to its parent's workers.
+os.register_at_fork(after_in_child=_workers.__init__)  # type: ignore[misc]
 
 
 class KernelCompiler:

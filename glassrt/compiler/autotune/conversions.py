@@ -63,11 +63,8 @@ def with_operands_in_memory(graph: Graph) -> Graph:
 
     def buffered(x: Value, nested: bool) -> Value:
         # A subgraph's input is the outer graph's buffer, which may be stored in a narrower type.
-        if (
-            x.array is not None
-            or isinstance(x.op, PluginCall)
-            or (isinstance(x.op, Input) and not nested)
-        ):
+        is_given = isinstance(x.op, Input) and not nested
+        if x.array is not None or isinstance(x.op, PluginCall) or is_given:
             return x
         if x not in copies:
             copies[x] = ops.copy(x)

@@ -22,7 +22,7 @@ class GrowingArena:
         self._kind.location.type = cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
         self._kind.location.id = number
         self._chunks: list[tuple[int, int]] = []
-        self._mapped = self.reserved_bytes = 0
+        self.mapped_bytes = self.reserved_bytes = 0
         with self._current:
             smallest = cu.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM
             granule = cu.cuMemGetAllocationGranularity(self._kind, smallest)
@@ -33,14 +33,10 @@ class GrowingArena:
             self._base = start + self._rounded(margin)
         weakref.finalize(self, _release, self._current, start, span, self._chunks).atexit = False
 
-    @property
-    def mapped_bytes(self) -> int:
-        return self._mapped
-
     def reserve(self, nbytes: int) -> int:
-        if nbytes > self._mapped:
+        if nbytes > self.mapped_bytes:
             require_capacity(self._number, nbytes)
-            self._map(self._rounded(nbytes) - self._mapped)
+            self._map(self._rounded(nbytes) - self.mapped_bytes)
         self.reserved_bytes = max(self.reserved_bytes, nbytes)
         return self._base
 
@@ -48,16 +44,16 @@ class GrowingArena:
         """Back to an earlier size. Nothing may still use what lies above it."""
         self.reserved_bytes = min(self.reserved_bytes, mapped_bytes)
         with self._current, allowed_during_capture():
-            while self._mapped > mapped_bytes:
+            while self.mapped_bytes > mapped_bytes:
                 address, nbytes = self._chunks.pop()
-                self._mapped -= nbytes
+                self.mapped_bytes -= nbytes
                 cu.cuMemUnmap(address, nbytes)
 
     def _rounded(self, nbytes: int) -> int:
         return -(-nbytes // self._granule) * self._granule
 
     def _map(self, nbytes: int) -> None:
-        address = self._base + self._mapped
+        address = self._base + self.mapped_bytes
         access = cu.CUmemAccessDesc()
         access.location = self._kind.location
         access.flags = cu.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
@@ -69,11 +65,11 @@ class GrowingArena:
             finally:
                 cu.cuMemRelease(memory)  # the mapping keeps it
             self._chunks.append((address, nbytes))
-            self._mapped += nbytes
+            self.mapped_bytes += nbytes
             try:
                 check(cu.cuMemSetAccess(address, nbytes, [access], 1), doing)
             except DeviceError:  # kept, it would pass for memory that kernels can use
-                self.shrink(self._mapped - nbytes)
+                self.shrink(self.mapped_bytes - nbytes)
                 raise
 
 

@@ -130,10 +130,8 @@ def to_host(view: DeviceView, device: int, wait_for_all: bool = False) -> np.nda
 
 def _dense_copy(view: DeviceView, device: int) -> DeviceArray:
     """Queued on the legacy stream. A context must be current."""
-    dense, sink = (
-        DeviceArray(device, view.dtype, view.shape),
-        StreamSink(current(device), LEGACY_STREAM),
-    )
+    dense = DeviceArray(device, view.dtype, view.shape)
+    sink = StreamSink(current(device), LEGACY_STREAM)
     if view.contiguous and view.size:
         sink.copy(dense.address, Region(view.address, view.size * view.dtype.itemsize))
     else:

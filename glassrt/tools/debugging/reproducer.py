@@ -17,7 +17,7 @@ from glassrt.compiler.frontend.plugin_nodes import FORMAT_ATTRIBUTE
 from glassrt.plan.plan import TensorAttribute
 from glassrt.plan.precisions import EIGHT_BIT, WITH_FP8
 from glassrt.runner.case import Case
-from glassrt.support.array_files import write_npz
+from glassrt.support.array_files import is_standard, write_npz
 from glassrt.support.files import sync
 
 _LARGEST_INLINE_MODEL = 1 << 30
@@ -112,8 +112,7 @@ def write(
 
 def _savable(array: np.ndarray) -> np.ndarray:
     """A type that NumPy's files cannot name is kept as its bytes."""
-    named = array.dtype.kind in "biuf" and array.dtype.isbuiltin == 1
-    return array if named else array.view(f"V{array.dtype.itemsize}")
+    return array if is_standard(array.dtype) else array.view(f"V{array.dtype.itemsize}")
 
 
 def _attribute(name: str, value: Any) -> onnx.AttributeProto:

@@ -57,9 +57,9 @@ class FormatResult:
             return "not run: that needs a GPU"
         facts = [f"passed at {len(self.shapes)} sizes on {self.ran_on}"]
         facts += [f"agrees with {self.compared_with}" if self.compared_with else "has no reference"]
-        return ", ".join(
-            facts + {True: ["can be captured"], False: ["is not captured"], None: []}[self.captured]
-        )
+        if self.captured is not None:
+            facts.append("can be captured" if self.captured else "is not captured")
+        return ", ".join(facts)
 
 
 @dataclass

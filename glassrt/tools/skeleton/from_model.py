@@ -126,11 +126,8 @@ def _pattern(
     """Axes that are equal in every node get one name."""
     shapes = [None if tensor is None else tensor.dims for tensor in tensors]
     first = next((text for text in outline.inputs.values() if text is not None), "1")
-    if (
-        None in shapes
-        or len({len(shape or ()) for shape in shapes}) != 1
-        or not (sure or side == "input")
-    ):
+    has_rank = None not in shapes and len({len(shape or ()) for shape in shapes}) == 1
+    if not has_rank or not (sure or side == "input"):
         if side == "output":
             return first
         return None if "..." in outline.inputs.values() else "..."
@@ -140,9 +137,8 @@ def _pattern(
         fixed = len(set(sizes)) == 1 and isinstance(sizes[0], int)
         key = ("axis", axis) if anonymous and side == "output" else sizes
         if side == "input" and (key not in letters or "" in sizes):
-            letters[key if "" not in sizes else (len(letters),)] = name = (
-                f"D{len(set(letters.values()))}"
-            )
+            name = f"D{len(set(letters.values()))}"
+            letters[key if "" not in sizes else (len(letters),)] = name
             letters.setdefault(("axis", axis), name)
             dims.append(name)
         else:

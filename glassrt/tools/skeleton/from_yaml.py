@@ -91,11 +91,8 @@ def _commented_name(key: str, text: str) -> str:
     comments = set(
         re.findall(rf"^\s*{re.escape(key)}\s*:[ \t]*#[ \t]*(\w+)[ \t]*$", text, re.MULTILINE)
     )
-    return (
-        comments.pop()
-        if len(comments) == 1 and text.count(f"{key}:") == 1
-        else key.removeprefix("tpg_")
-    )
+    is_unique = len(comments) == 1 and text.count(f"{key}:") == 1
+    return comments.pop() if is_unique else key.removeprefix("tpg_")
 
 
 def _format(op_type: str, combination: str, count: int, outline: Outline) -> Format:
@@ -106,11 +103,8 @@ def _format(op_type: str, combination: str, count: int, outline: Outline) -> For
         raise ValueError(f"{combination!r} has {len(parts)} entries, for {count} tensors")
     for part, pattern in zip(parts, patterns):
         dtype, _, layout = part.strip().partition(":")
-        ours = (
-            "channels_last"
-            if layout in _CHANNELS_LAST and str(pattern).count(",") >= 2
-            else "linear"
-        )
+        is_image = str(pattern).count(",") >= 2
+        ours = "channels_last" if layout in _CHANNELS_LAST and is_image else "linear"
         if layout not in ("", "linear", "hwc", "dhwc"):
             notice(
                 f"{op_type}: GlassRT has no {layout.upper()} layout, "

@@ -33,17 +33,12 @@ def _declaration(outline: Outline, language: str) -> str:
         text = text if default is REQUIRED else f"Attribute({text}, {literal(default)})"
         attributes.append(f"{literal(name)}: {text}")
     names = ["Attribute"] if any("Attribute(" in text for text in attributes) else []
-    names += [
-        "Plugin",
-        language.title(),
-        "ceildiv",
-        *(["maximum"] if len(outline.outputs) > 1 else []),
-    ]
-    lines = ['"""A GlassRT plugin.', "", ABOUT, '"""', ""]
-    lines += [
-        "import numpy as np",
-        *(["import triton", "import triton.language as tl"] if language == "triton" else []),
-    ]
+    names += ["Plugin", language.title(), "ceildiv"]
+    if len(outline.outputs) > 1:
+        names.append("maximum")
+    lines = ['"""A GlassRT plugin.', "", ABOUT, '"""', "", "import numpy as np"]
+    if language == "triton":
+        lines += ["import triton", "import triton.language as tl"]
     lines += ["", f"from glassrt.plugins import {', '.join(sorted(names))}", "", "plugin = Plugin("]
     lines += [f"    {literal(outline.op_type)},"]
     if outline.guessed:
@@ -57,10 +52,8 @@ def _declaration(outline: Outline, language: str) -> str:
 
 
 def _launch(outline: Outline, language: str, first: list[str], last: list[str]) -> str:
-    tensors, sizes = (
-        [*outline.inputs, *outline.outputs],
-        [f"{name}.size" for name in outline.outputs],
-    )
+    tensors = [*outline.inputs, *outline.outputs]
+    sizes = [f"{name}.size" for name in outline.outputs]
     largest = sizes[0]
     for size in sizes[1:]:
         largest = f"maximum({largest}, {size})"
@@ -85,11 +78,8 @@ def _triton(outline: Outline) -> str:
         "    # TODO: compute the outputs.",
         *(f"    tl.store({name} + at, 0, mask=at < {name}_size)" for name in outline.outputs),
     ]
-    return (
-        "\n".join(kernel)
-        + "\n\n\n"
-        + _launch(outline, "Triton", ["kernel", "grid"], ["BLOCK=1024"])
-    )
+    launch = _launch(outline, "Triton", ["kernel", "grid"], ["BLOCK=1024"])
+    return "\n".join([*kernel, "", "", launch])
 
 
 def _cuda(outline: Outline) -> str:
@@ -112,15 +102,11 @@ def _cuda(outline: Outline) -> str:
         *(f"  if (at < {name}_size) {name}[at] = 0.0f;" for name in outline.outputs),
         '}\n"""',
     ]
-    names = listed(
-        "types = [",
-        (
-            f'{n}.c_type if {n} else "float"' if n in outline.optional else f"{n}.c_type"
-            for n in tensors
-        ),
-        "]",
-        4,
+    c_types = (
+        f'{n}.c_type if {n} else "float"' if n in outline.optional else f"{n}.c_type"
+        for n in tensors
     )
+    names = listed("types = [", c_types, "]", 4)
     launch = _launch(
         outline, "Cuda", ["SOURCE", "f\"kernel<{', '.join(types)}>\"", "grid", "256"], []
     )
@@ -131,6 +117,7 @@ def _reference(outline: Outline) -> str:
     lines = [
         "@plugin.reference",
         listed("def reference(", [*outline.inputs, "**attributes"], "):"),
+        "    # TODO: compute the same in NumPy. The cpu target runs it, and builds check by it.",
     ]
     results = []
     for text in outline.outputs.values():
@@ -141,17 +128,8 @@ def _reference(outline: Outline) -> str:
             _size_from_inputs(dim.strip(), outline) for dim in str(text).split(",") if dim.strip()
         ]
         results.append(f"np.zeros({twin}.shape)" if twin else f"np.zeros([{', '.join(dims)}])")
-    lines += [
-        "    # TODO: compute the same in NumPy. The cpu target runs it, and builds check by it."
-    ]
-    return "\n".join(
-        [
-            *lines,
-            f"    return {results[0]}"
-            if len(results) == 1
-            else listed("return (", results, ")", 4),
-        ]
-    )
+    end = f"    return {results[0]}" if len(results) == 1 else listed("return (", results, ")", 4)
+    return "\n".join([*lines, end])
 
 
 def _size_from_inputs(dim: str, outline: Outline) -> str:
@@ -162,23 +140,13 @@ def _size_from_inputs(dim: str, outline: Outline) -> str:
     return dim
 
 
-def _integer_inputs(outline: Outline) -> list[str]:
-    return [
-        name
-        for name, kind in zip(outline.inputs, outline.formats[0].types)
-        if dtypes.is_integer(kind)
-    ]
-
-
 def _sample(outline: Outline) -> str:
-    if not (integers := _integer_inputs(outline)):
+    kinds = zip(outline.inputs, outline.formats[0].types)
+    if not (integers := [name for name, kind in kinds if dtypes.is_integer(kind)]):
         return ""
     lines = ["@plugin.sample", listed("def sample(", ["random", *outline.inputs], "):")]
     lines += ["    # TODO: make the inputs valid, in place. Floats come standard normal."]
     for name in integers:
-        lines += [
-            f"    if {name} is not None:\n        {name}[...] = 0"
-            if name in outline.optional
-            else f"    {name}[...] = 0"
-        ]
+        guard = f"if {name} is not None:\n        " if name in outline.optional else ""
+        lines.append(f"    {guard}{name}[...] = 0")
     return "\n".join(lines)

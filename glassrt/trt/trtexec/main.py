@@ -136,4 +136,4 @@ def _infer(engine: trt.ICudaEngine, options: Options, log: Log) -> None:
         if options["dumpProfile"]:
             report.print_profile(rows, log)
         if options["exportProfile"]:
-            report.export_profile(rows, options["exportProfile"])
+            report.export_rows(options["exportProfile"], rows)

@@ -89,7 +89,7 @@ def print_summary(trace: Trace, options: Options, log: Log) -> None:
 
 def export_times(runs: Sequence[Run], path: Path) -> None:
     parts = ("h2d", "compute", "d2h", "latency")
-    _export(
+    export_rows(
         path,
         [dict(zip(_TIME_KEYS, run)) | {f"{p}Ms": getattr(run, p) for p in parts} for run in runs],
     )
@@ -122,10 +122,6 @@ def print_profile(rows: Sequence[Mapping[str, Any]], log: Log) -> None:
     log.info()
 
 
-def export_profile(rows: Sequence[Mapping[str, Any]], path: Path) -> None:
-    _export(path, rows)
-
-
 def print_outputs(outputs: Mapping[str, np.ndarray], log: Log) -> None:
     log.info("Output Tensors:")
     for name, array in outputs.items():
@@ -134,7 +130,7 @@ def print_outputs(outputs: Mapping[str, np.ndarray], log: Log) -> None:
 
 
 def export_outputs(outputs: Mapping[str, np.ndarray], path: Path) -> None:
-    _export(
+    export_rows(
         path,
         [
             {"name": name, "dimensions": shape_text(array.shape), "values": _flat(array)}
@@ -169,5 +165,5 @@ def _flat(array: np.ndarray) -> list[Any]:
     return array.astype(wide).ravel().tolist()
 
 
-def _export(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:
+def export_rows(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:
     write_file(path, ("[\n" + ",\n".join(map(json.dumps, rows)) + "\n]\n").encode())

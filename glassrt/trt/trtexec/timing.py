@@ -16,7 +16,7 @@ from glassrt import trt
 from glassrt.plan.signature import TensorSpec
 from glassrt.support.errors import InputError
 from glassrt.trt.devices import device_of, host_array
-from glassrt.trt.prepared import element_strides
+from glassrt.trt.prepared import byte_strides
 from glassrt.trt.trtexec.flags import Options
 
 _PROFILE_ROUNDS = 10
@@ -63,13 +63,13 @@ class _Buffer:
         self.spec = spec
         self.nbytes = math.prod(shape) * spec.dtype.itemsize
         self.memory, self.mirror = device.allocate(self.nbytes), device.allocate_pinned(self.nbytes)
-        self.on_device = device.array(self.memory.address, spec.dtype, shape, self._strides(shape))
+        strides = byte_strides(spec, shape)
+        self.on_device = device.array(self.memory.address, spec.dtype, shape, strides)
 
     def on_host(self, shape: tuple[int, ...]) -> np.ndarray:
-        return host_array(self.mirror.address, self.spec.dtype, shape, self._strides(shape))
-
-    def _strides(self, shape: tuple[int, ...]) -> tuple[int, ...]:
-        return tuple(n * self.spec.dtype.itemsize for n in element_strides(self.spec, shape))
+        return host_array(
+            self.mirror.address, self.spec.dtype, shape, byte_strides(self.spec, shape)
+        )
 
 
 class Lane:

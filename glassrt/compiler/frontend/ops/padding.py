@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from glassrt import symbolic as sym
+from glassrt.compiler.frontend.ops.interpolation import column
 from glassrt.compiler.frontend.registry import (
     dims_of,
     only_on_device,
@@ -65,7 +66,7 @@ def _pad_by_data(
     x: Value, axes: Sequence[int], pads: Value, fill: Value | float | None, mode: str
 ) -> Value:
     """Only the new lengths become dims: amounts of either sign would leave buffers unbounded."""
-    before, after = (ops.squeeze(ops.slice_axis(pads, 0, row, 1), 0) for row in range(2))
+    before, after = column(pads, 0, 0), column(pads, 1, 0)
     lengths = before + after + ops.dims_tensor([x.shape[axis] for axis in axes])
     kept = lengths - ops.maximum(before, 0) - ops.maximum(after, 0)
     if mode != "constant":

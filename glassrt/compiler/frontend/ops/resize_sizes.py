@@ -34,11 +34,8 @@ class Stretch:
     @property
     def whole_factor(self) -> int | None:
         scale = self.scale.scalar
-        return (
-            int(scale)
-            if scale and scale.is_integer() and self.new == self.old * int(scale)
-            else None
-        )
+        whole = scale and scale.is_integer() and self.new == self.old * int(scale)
+        return int(scale) if whole else None
 
 
 def from_scales(sizes: Sequence[Dim], scales: Value) -> list[Stretch]:

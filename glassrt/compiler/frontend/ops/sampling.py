@@ -42,11 +42,8 @@ def grid_sample(
 def _sampled(x: Value, coordinates: Value, weights: Value | None, method: Interpolation) -> Value:
     """One point of x[N, C, *space] for each query and group of channels; see Sample."""
     (batch, channels, *space), groups = x.shape, coordinates.shape[2]
-    source = (
-        x
-        if method.mode == "nearest" or dtypes.is_float(x.dtype)
-        else ops.cast(x, real_type(x.dtype))
-    )
+    as_it_is = method.mode == "nearest" or dtypes.is_float(x.dtype)
+    source = x if as_it_is else ops.cast(x, real_type(x.dtype))
     dtype = dtypes.compute_type(source.dtype)
     pixels = (batch, sym.product(space), groups, sym.floordiv(channels, groups))
     image = ops.reshape(channels_last(source), pixels)

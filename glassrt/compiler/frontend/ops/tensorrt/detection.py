@@ -138,10 +138,8 @@ def batched_nms(
     survivors = ops.where(kept >= 0, _take(ranked, kept), -math.inf)
     final, places = _best(ops.reshape(survivors, (batch, classes * limit)), keepTopK)
     short = keepTopK - final.shape[1]
-    final, places = (
-        ops.pad(final, (0, 0), (0, short), -math.inf),
-        ops.pad(places, (0, 0), (0, short)),
-    )
+    final = ops.pad(final, (0, 0), (0, short), -math.inf)
+    places = ops.pad(places, (0, 0), (0, short))
     image, labels = ops.iota(batch, 0, 2), places / limit
     numbers = ops.gather(_take(order, kept), image * classes + labels, places % limit, strict=False)
     chosen = _boxes_at(corners, image, numbers, labels)
@@ -179,10 +177,8 @@ def _operands(
     centre, size = _halves(boxes)
     if anchors is not None:
         anchor_centre, anchor_size = _halves(anchors)
-        centre, size = (
-            centre * anchor_size + anchor_centre,
-            ops.pointwise("exp", size) * anchor_size,
-        )
+        centre = centre * anchor_size + anchor_centre
+        size = ops.pointwise("exp", size) * anchor_size
     return ops.concat([centre - size * 0.5, centre + size * 0.5], -1), scores
 
 
