@@ -114,13 +114,11 @@ def corrections_for_plugins() -> Iterator[None]:
         "get_bf16": lambda number: _holding(np.array([number], np.float32), tl.bfloat16),
         "unary_op": lambda x, function: _holding(function(_numbers(x)), x.dtype.scalar),
     }
-    with contextlib.ExitStack() as patches:
-        patches.enter_context(
-            mock.patch.multiple(interpreter.interpreter_builder, create=True, **in_bf16)
-        )
-        patches.enter_context(
-            mock.patch.object(interpreter.ReduceScanOpInterface, "apply", combine_widened)
-        )
+    with (
+        mock.patch.multiple(interpreter.interpreter_builder, create=True, **in_bf16),
+        mock.patch.object(interpreter.ReduceScanOpInterface, "apply", combine_widened),
+        contextlib.ExitStack() as patches,
+    ):
         for module in (libdevice, cuda_libdevice):
             names = [
                 name

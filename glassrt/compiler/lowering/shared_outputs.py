@@ -18,9 +18,8 @@ def share_output_buffers(schedule: Schedule) -> Schedule:
         source, group = _before_rounding(output.inputs[0]), group_of[output]
         # A plugin's result would be copied there by a kernel of its own.
         by_plugin = isinstance(source.op, ExternalCall)
-        same_bytes = (by_plugin or source in group.stores) and schedule.storage(
-            source
-        ) == output.dtype
+        is_stored = by_plugin or source in group.stores
+        same_bytes = is_stored and schedule.storage(source) == output.dtype
         # An op that works in place would change its operand's buffer.
         if same_bytes and source not in outputs and not _is_overwritten(source, graph):
             group.stores.remove(output)

@@ -6,6 +6,7 @@ each token, found at run time. Quantizing joins the producer, and scaling back t
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -41,36 +42,32 @@ def why_not_quantized(node: Node) -> str | None:
 def quantize(graph: Graph, precisions: Precisions) -> Graph:
     if not precisions.uses_8_bits:
         return graph
-    quantizer = _Quantizer(precisions)
-    return rewrite(rewrite(graph, quantizer.multiply_in_8_bits), _shortcuts_in_8_bits)
+    multiply = functools.partial(_multiply_in_8_bits, precisions=precisions)
+    return rewrite(rewrite(graph, multiply), _shortcuts_in_8_bits)
 
 
-class _Quantizer:
-    def __init__(self, precisions: Precisions) -> None:
-        self._precisions = precisions
-
-    def multiply_in_8_bits(self, value: Value, rewriter: Rewriter) -> Value | None:
-        origins, precisions = value.node.origins or (), self._precisions
-        if not isinstance(value.op, Contraction):
-            return None
-        dtype = EIGHT_BIT.get(precisions.of(origins))
-        # With no measurement, as in a branch that no sample took, the layer stays as it is.
-        reach = precisions.reach_of(origins)
-        if dtype is None or why_not_quantized(value.node) or not (reach or precisions.per_token):
-            return None
-        x, w = value.inputs
-        assert w.array is not None
-        made: dict[Any, Any] = rewriter.notes
-        if (x, dtype, reach) not in made:
-            made[x, dtype, reach] = _activation(x, dtype, reach, isinstance(value.op, Conv))
-        steps, scale = made[x, dtype, reach]
-        filters, filter_scales = _weights(w.array, dtype)
-        sums = apply(value.op, steps, filters)
-        if reach:
-            return ops.cast(dequantize(sums, scale * filter_scales), value.dtype)
-        # Apart, since the product of the two scales would be stored, and is too small for FP16.
-        sums = dequantize(sums, filter_scales * (1 / LARGEST[dtype]))
-        return ops.cast(dequantize(sums, scale), value.dtype)
+def _multiply_in_8_bits(value: Value, rewriter: Rewriter, precisions: Precisions) -> Value | None:
+    if not isinstance(value.op, Contraction):
+        return None
+    origins = value.node.origins or ()
+    dtype = EIGHT_BIT.get(precisions.of(origins))
+    # With no measurement, as in a branch that no sample took, the layer stays as it is.
+    reach = precisions.reach_of(origins)
+    if dtype is None or why_not_quantized(value.node) or not (reach or precisions.per_token):
+        return None
+    x, w = value.inputs
+    assert w.array is not None
+    made: dict[Any, Any] = rewriter.notes
+    if (x, dtype, reach) not in made:
+        made[x, dtype, reach] = _activation(x, dtype, reach, isinstance(value.op, Conv))
+    steps, scale = made[x, dtype, reach]
+    filters, filter_scales = _weights(w.array, dtype)
+    sums = apply(value.op, steps, filters)
+    if reach:
+        return ops.cast(dequantize(sums, scale * filter_scales), value.dtype)
+    # Apart, since the product of the two scales would be stored, and is too small for FP16.
+    sums = dequantize(sums, filter_scales * (1 / LARGEST[dtype]))
+    return ops.cast(dequantize(sums, scale), value.dtype)
 
 
 def _activation(x: Value, dtype: DType, reach: float | None, image: bool) -> tuple[Value, Value]:

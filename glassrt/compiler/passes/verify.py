@@ -27,9 +27,8 @@ def _structural_problems(graph: Graph) -> list[str]:
                 problems.append(f"{node.output} is read outside its graph")
         elif node.inputs:
             inferred = node.op.infer(*node.inputs)
-            if [v.type for v in node.outputs] != (
-                inferred if type(inferred) is list else [inferred]
-            ):
+            types = inferred if type(inferred) is list else [inferred]
+            if [v.type for v in node.outputs] != types:
                 problems.append(f"{node} from {node.origins} has a stale type")
             for subgraph in node.op.subgraphs():
                 problems += _structural_problems(subgraph)

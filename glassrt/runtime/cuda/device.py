@@ -17,7 +17,7 @@ from glassrt.runtime.cuda.functions import Function
 from glassrt.runtime.cuda.graphs import Replayable, replayable
 from glassrt.runtime.cuda.last_run import LastRun
 from glassrt.runtime.cuda.memory import free_memory
-from glassrt.runtime.cuda.slabs import StreamingMemory
+from glassrt.runtime.cuda.pinned import StreamingMemory
 from glassrt.runtime.cuda.streams import StreamSink, download, new_stream
 from glassrt.runtime.device import Device
 from glassrt.support.dtypes import DType

@@ -10,8 +10,9 @@ import numpy as np
 from cuda.bindings import driver as cu
 
 from glassrt.runtime.commands import Region
-from glassrt.runtime.cuda.contexts import current
+from glassrt.runtime.cuda.contexts import allowed_during_capture, current
 from glassrt.runtime.cuda.driver import check
+from glassrt.runtime.cuda.streams import new_event, new_stream
 from glassrt.runtime.device import bytes_at
 from glassrt.support.dtypes import DType
 from glassrt.support.errors import OutOfMemoryError
@@ -40,3 +41,16 @@ class PinnedMemory:
         """A view, valid only while this object lives."""
         end = offset + math.prod(shape) * dtype.itemsize
         return self._bytes[offset:end].view(dtype).reshape(shape)
+
+
+class StreamingMemory(PinnedMemory):
+    """With a stream for each direction, and its copies' events. They must outlive any capture."""
+
+    def __init__(self, number: int, nbytes: int) -> None:
+        context = current(number)
+        with context, allowed_during_capture():
+            super().__init__(number, nbytes)
+            self.streams = [new_stream() for _ in range(2)]
+            self.events = [int(new_event()) for _ in range(6)]
+        context.release_with(self, cu.cuStreamDestroy, *self.streams)
+        context.release_with(self, cu.cuEventDestroy, *self.events)
