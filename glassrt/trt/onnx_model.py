@@ -19,8 +19,8 @@ from glassrt.compiler.frontend.model_file import (
     proto_of,
     read_model,
 )
-from glassrt.compiler.frontend.nodes import is_built_in, node_name
-from glassrt.compiler.frontend.order import all_graphs, all_nodes
+from glassrt.compiler.frontend.nodes import is_built_in
+from glassrt.compiler.frontend.order import all_graphs, all_nodes, node_name
 from glassrt.compiler.frontend.registry import (
     NEWEST_KNOWN_OPSET,
     SpecializationNeeded,

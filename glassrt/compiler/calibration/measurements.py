@@ -21,7 +21,7 @@ from glassrt.compiler.calibration.histogram import Histogram
 from glassrt.compiler.calibration.samples import Feed
 from glassrt.compiler.evaluator import PreparedSchedule
 from glassrt.compiler.frontend.model_file import graph_of
-from glassrt.compiler.frontend.nodes import node_name
+from glassrt.compiler.frontend.order import node_name
 from glassrt.compiler.passes.quantize import why_not_quantized
 from glassrt.ir import Node
 from glassrt.plan.source import SourceModel
