@@ -11,7 +11,7 @@ import onnx
 
 from glassrt.compiler.frontend.inputs import Declared
 from glassrt.compiler.frontend.model_file import numpy_dtype, read_model
-from glassrt.compiler.frontend.nodes import NodeImporter
+from glassrt.compiler.frontend.nodes import NodeImporter, decoded
 from glassrt.compiler.frontend.order import all_graphs
 from glassrt.plugins.formats import Format
 from glassrt.plugins.loading import PluginSet
@@ -104,9 +104,8 @@ def _outline(nodes: Sequence[onnx.NodeProto], types: Types, guessed: set[str]) -
             )
             outline.attributes[attribute.name] = required(kind) if everywhere else (kind, None)
             if kind != "tensor":
-                outline.examples.setdefault(
-                    attribute.name, _text(onnx.helper.get_attribute_value(attribute))
-                )
+                value = onnx.helper.get_attribute_value(attribute)
+                outline.examples.setdefault(attribute.name, decoded(value))
     for half in (False, True):
         narrow = "fp16" if half else "fp32"
         entries = [
@@ -127,11 +126,8 @@ def _pattern(
     """Axes that are equal in every node get one name."""
     shapes = [None if tensor is None else tensor.dims for tensor in tensors]
     first = next((text for text in outline.inputs.values() if text is not None), "1")
-    if (
-        None in shapes
-        or len({len(shape or ()) for shape in shapes}) != 1
-        or not (sure or side == "input")
-    ):
+    has_rank = None not in shapes and len({len(shape or ()) for shape in shapes}) == 1
+    if not has_rank or not (sure or side == "input"):
         if side == "output":
             return first
         return None if "..." in outline.inputs.values() else "..."
@@ -141,9 +137,8 @@ def _pattern(
         fixed = len(set(sizes)) == 1 and isinstance(sizes[0], int)
         key = ("axis", axis) if anonymous and side == "output" else sizes
         if side == "input" and (key not in letters or "" in sizes):
-            letters[key if "" not in sizes else (len(letters),)] = name = (
-                f"D{len(set(letters.values()))}"
-            )
+            name = f"D{len(set(letters.values()))}"
+            letters[key if "" not in sizes else (len(letters),)] = name
             letters.setdefault(("axis", axis), name)
             dims.append(name)
         else:
@@ -151,9 +146,3 @@ def _pattern(
                 letters.get(key) or (str(sizes[0]) if fixed else letters.get(("axis", axis), "1"))
             )
     return ", ".join(dims)
-
-
-def _text(value: Any) -> Any:
-    if isinstance(value, list):
-        return list(map(_text, value))
-    return value.decode(errors="replace") if isinstance(value, bytes) else value
