@@ -98,6 +98,8 @@ PRODUCTS = {
     "angles": lambda: functions("Sin", "Atan", "Tanh", "Neg"),
     "lookup": lookup,
     "batched": batched,
+    "long-sum": lambda: (linear(3048, 96), [{"x": rounded(n, 3048)} for n in (150, 1, 20001)]),
+    "conv-long-sum": lambda: convolution(2, 256, 3, same(2), (2, 9, 11)),
     "concatenated": concatenated,
     "conv": lambda: convolution(2, 64, 3, same(2), (9, 57, 43), (1, 3, 2)),
     "conv-1x1": lambda: convolution(2, 72, 1, "group=1", (2, 19, 11)),

@@ -163,6 +163,9 @@ class ContractionTemplate(Template):
         if isinstance(self.op, NormedMatMul):
             return [*vectors]
         tiles = ranked_tactics(problem, self.hardware)
+        if self.group.takes_slices and len(self.group.sections()) > 1:
+            # Triton 3.6 cannot flatten a persistent loop around the sections' branches.
+            tiles = [tactic for tactic in tiles if not tactic.resident]
         # Without timings, only a single vector times weights is sure to gain.
         lead = 0 if problem.m == 1 and self.b.array is not None else 2
         return [*tiles[:lead], *vectors[:2], *tiles[lead:4], *vectors[2:], *tiles[4:]]

@@ -1,5 +1,7 @@
 """The kernels for sm_90 in CUDA C++. Without such a card they are only compiled."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -19,7 +21,7 @@ from tests.support.marks import thorough
 from tests.support.models import TOLERANCE, assert_matches, normal, oracle, relative_error
 
 MODELS = PRODUCTS | ATTENTIONS
-# Each picks some of a step's Hopper tactics, of which the widest is taken.
+# Each picks some of a step's Hopper tactics, of which the most split and widest is taken.
 SCHEDULES = {
     "cooperative": lambda t: (t.groups, t.pingpong, t.cluster) == (2, False, (2, 1)),
     "ping-pong": lambda t: t.pingpong and (t.blocks, t.cluster) == (2, (1, 2)),
@@ -44,9 +46,14 @@ def preferring(monkeypatch):
             own = [source for source in sources if getattr(source, "applies", False)]
             if own and isinstance(own[0], attention.HopperAttention):
                 found = list(own[0].possible_tactics())
-                return [found[{"cooperative": 0, "ping-pong": 2, "three": -1}[schedule]], *tactics]
+                choices = (
+                    found[0],
+                    replace(found[2], polynomial=2),
+                    replace(found[-1], persistent=False),
+                )
+                return [dict(zip(SCHEDULES, choices))[schedule], *tactics]
             found = own[0].tactics(sizes) if own else []
-            chosen = sorted(filter(SCHEDULES[schedule], found), key=lambda t: -t.n)
+            chosen = sorted(filter(SCHEDULES[schedule], found), key=lambda t: (-t.splits, -t.n))
             return [*(chosen or found)[:1], *tactics]
 
         monkeypatch.setattr(variants, "with_tactics_of", tactics_of)
@@ -149,12 +156,12 @@ def test_large_scores_keep_their_digits(hopper, preferring):
     assert_right(build(proto, [feed], "cuda"), proto, [feed])
 
 
-QUICK = ("odd-columns", "lookup", "conv-moments", "neighbours-rms", "holes")
+QUICK = ("long-sum", "odd-columns", "lookup", "conv-moments", "neighbours-rms", "holes")
 
 
 @pytest.mark.parametrize("name", [thorough(name, unless=name in QUICK) for name in MODELS])
 def test_compiles_and_keeps_a_triton_variant(name, preferring):
-    preferring("ping-pong")
+    preferring("cooperative" if "long-sum" in name else "ping-pong")
     engine = build(*MODELS[name](), "sm_90")
     for step in hopper_steps(engine):
         last = step["variants"][-1]

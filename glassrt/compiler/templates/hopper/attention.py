@@ -35,6 +35,7 @@ from glassrt.symbolic.indexing import unravel
 _MOST_REGISTERS = {2: 196, 3: 128}
 _MOST_STAGES = 8
 _MOST_TACTICS = 5
+_NARROW_HEADS = 128  # the width of a key and a value together
 _BARRIER_BYTES = 16  # for each stage
 _OTHER_BYTES = 32  # the queries' barriers, and their range of keys
 _LEAST_SCORES = 1 << 19
@@ -48,9 +49,12 @@ class HopperAttentionTactic(Tactic):
     groups: int  # warpgroups, with 64 queries each
     keys: int
     persistent: bool = True
+    polynomial: int = 0  # of every 8 exponentials, those that are a polynomial
 
     def __str__(self) -> str:
         tile = f"Hopper tile {64 * self.groups}x{self.keys}, {self.stages} stages"
+        if self.polynomial:
+            tile += f", {self.polynomial}/8 polynomial"
         return f"{tile}, persistent" if self.persistent else tile
 
 
@@ -90,13 +94,16 @@ class HopperAttention:
             else:
                 rounds = -(-rounds // 1)
             # A third warpgroup hides more of the softmax.
-            step = (tactic.keys + 24) * tactic.groups * (0.92 if tactic.groups == 3 else 1)
+            step = (tactic.keys + 24) * tactic.groups * (0.87 if tactic.groups == 3 else 1)
             return rounds * (steps + 1) * step
 
         ranked = sorted(self.possible_tactics(), key=cost)
         other_size = next((t for t in ranked if t.groups != ranked[0].groups), ranked[0])
         chosen = [ranked[0], replace(ranked[0], persistent=False), other_size, *ranked[1:]]
-        return list(dict.fromkeys(chosen))[:_MOST_TACTICS]
+        chosen = list(dict.fromkeys(chosen))[:_MOST_TACTICS]
+        if self.width + self.value_width <= _NARROW_HEADS:
+            chosen[3:3] = [replace(ranked[0], polynomial=count) for count in (1, 2)]
+        return chosen
 
     def leads(self, sizes: Sizes) -> bool:
         return size_at(self.heads * self.queries * self.keys, sizes) >= _MANY_SCORES
@@ -129,6 +136,7 @@ class HopperAttention:
             "KEYS": tactic.keys,
             "WIDTH": self.width,
             "VALUE_WIDTH": self.value_width,
+            "POLYNOMIAL": tactic.polynomial,
             "STAGES": tactic.stages,
             "ZERO_MASKED_ROWS": self.op.zero_masked_rows,
         }

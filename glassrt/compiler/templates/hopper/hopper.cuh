@@ -86,3 +86,26 @@ DEVICE float sum_over_quad(float x) {
   x += __shfl_xor_sync(~0u, x, 1);
   return x + __shfl_xor_sync(~0u, x, 2);
 }
+
+// Hands in a warp's share of a sum. The last of the `splits` to arrive gets the whole, added in a fixed order.
+template <int splits, class T, int blocks, int n>
+DEVICE bool add_up_splits(T (&sums)[blocks][n], T* workspace, int* counters, u32 part, u32 split, int lane) {
+  constexpr int VECTORS = blocks * n / 4;
+  int4* const shares = (int4*)workspace + part * splits * VECTORS * 32 + lane;
+  UNROLL for (int i = 0; i < VECTORS; i++) {
+    const T* four = sums[i / (n / 4)] + i % (n / 4) * 4;
+    __stcg(shares + (split * VECTORS + i) * 32, {bit_cast<int>(four[0]), bit_cast<int>(four[1]), bit_cast<int>(four[2]), bit_cast<int>(four[3])});
+  }
+  __threadfence(), __syncwarp();
+  if (__shfl_sync(~0u, lane == 0 ? atomicInc((u32*)counters + part, splits - 1) : 0, 0) < splits - 1) return false;
+  __threadfence();
+  UNROLL for (int i = 0; i < blocks * n; i++) sums[i / n][i % n] = 0;
+  _Pragma("unroll 1") for (int other = 0; other < splits; other++) {
+    UNROLL for (int i = 0; i < VECTORS; i++) {
+      const int4 share = __ldcg(shares + (other * VECTORS + i) * 32);
+      T* four = sums[i / (n / 4)] + i % (n / 4) * 4;
+      four[0] += bit_cast<T>(share.x), four[1] += bit_cast<T>(share.y), four[2] += bit_cast<T>(share.z), four[3] += bit_cast<T>(share.w);
+    }
+  }
+  return true;
+}

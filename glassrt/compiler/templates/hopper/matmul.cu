@@ -1,5 +1,6 @@
 // A persistent matmul. One thread feeds a ring of tiles by TMA, and warpgroups multiply them.
 // With PINGPONG each warpgroup has a tile of its own, and its epilogue runs under the other's products.
+// With SPLITS, several blocks share a tile's steps. The last warp to finish a part of it adds them up.
 // The two blocks of a cluster have neighbouring tiles, and each loads half of the operand that they share.
 
 constexpr int TILE_M = 64 * BLOCKS * (PINGPONG ? 1 : GROUPS), CLUSTER = CLUSTER_M * CLUSTER_N;
@@ -20,9 +21,10 @@ $signature
 
   $sizes
   const u32 down = (rows - 1) / (TILE_M * CLUSTER_M) + 1, across = (columns - 1) / (TILE_N * CLUSTER_N) + 1;
-  const u32 tiles = batches * down * across, first_tile = blockIdx.x / CLUSTER, stride = gridDim.x / CLUSTER;
+  const u32 tiles = batches * down * across * SPLITS, first_tile = blockIdx.x / CLUSTER, stride = gridDim.x / CLUSTER;
   struct Place { int batch, row_tile, column_tile; };
   auto place_of = [&](u32 tile) {
+    tile /= SPLITS;
     const u32 batch = batches > 1 ? tile / (down * across) : 0, within = tile - batch * down * across;
     const u32 top = within / (BAND * across) * BAND, height = min(BAND, down - top), rest = within - top * across;
     return Place{int(batch), int((top + rest % height) * CLUSTER_M + rank % CLUSTER_M), int(rest / height * CLUSTER_N + rank % CLUSTER_N)};
@@ -35,7 +37,7 @@ $signature
     if (threadIdx.x == 128 * GROUPS) {
       for (u32 tile = first_tile; tile < tiles; tile += stride) {
         const auto [batch, row_tile, column_tile] = place_of(tile);
-        for (int step = 0; step < steps; step++, ring.advance()) {
+        for (int step = tile % SPLITS * steps, end = step + steps; step < end; step++, ring.advance()) {
           ring.begin_filling();
           const u32 left_tile = ring.data(), right_tile = left_tile + LEFT_BYTES;
           $loads
@@ -86,6 +88,7 @@ $signature
         mma_wait<0>(), pin(total), release(previous);
       }
       if (PINGPONG) ring.skip(steps);
+      $splits
       if (!VECTORS_FROM_TMA) UNROLL for (int block = 0; block < BLOCKS; block++) gather_vectors(total[block], quad);
       $epilogue
     }

@@ -15,7 +15,7 @@ from glassrt.compiler.codegen.cuda.writer import CudaWriter
 from glassrt.compiler.codegen.descriptors import Matrix, operand_matrix
 from glassrt.compiler.codegen.template import Sizes, Tactic, ceil_div, size_at
 from glassrt.compiler.codegen.tensor_maps import ROW_BYTES
-from glassrt.compiler.codegen.writer import State
+from glassrt.compiler.codegen.writer import Scratch, State
 from glassrt.compiler.fusion.demand import own_cost
 from glassrt.compiler.templates.contraction import ContractionTemplate, Segment
 from glassrt.compiler.templates.hopper import instructions
@@ -34,7 +34,7 @@ from glassrt.compiler.templates.hopper.matmul_tactics import (
 from glassrt.compiler.templates.hopper.moments import EpilogueWithMoments
 from glassrt.ir.ops.linear import Conv, NormedMatMul, is_finite
 from glassrt.ir.ops.moments import PartialMoments
-from glassrt.plan.plan import Im2col
+from glassrt.plan.plan import COUNTER_SLOTS, Im2col
 from glassrt.support import dtypes
 from glassrt.symbolic import Dim, Source
 from glassrt.symbolic.indexing import unravel
@@ -130,11 +130,12 @@ class HopperMatmul:
             "PINGPONG": tactic.pingpong,
             "CLUSTER_M": down,
             "CLUSTER_N": across,
+            "SPLITS": tactic.splits,
             "STAGES": tactic.stages,
             "PROMOTE": template.dtype == dtypes.FLOAT8,
             "VECTORS_FROM_TMA": self._interleaves,
         }
-        steps = sum(map(self._steps, template.segments))
+        steps = sum(map(self._steps, template.segments)) // tactic.splits
         module.sizes = {"batches": p.batch, "rows": p.m, "columns": p.n, "steps": steps}
 
         def place() -> tuple[Dim, Dim, Dim]:
@@ -144,6 +145,10 @@ class HopperMatmul:
 
         with kernel.hole("loads"):
             self._write_loads(kernel, module, tactic, pairs_apart, *place()[1:])
+        tiles = p.batch * row_tiles * column_tiles
+        if tactic.splits > 1:
+            with kernel.hole("splits"):
+                self._write_splits(kernel, tactic, tiles)
         with kernel.hole("epilogue"):
             batch, row_tile, column_tile = place()
             tile = Accumulator(
@@ -170,10 +175,20 @@ class HopperMatmul:
             kernel.guard += matrix.limits
             kernel.extents.add(matrix.value.size)
         resident = max(2, template.hardware.multiprocessors // 2 * 2)
-        blocks = sym.minimum(p.batch * row_tiles * column_tiles, resident)
+        blocks = sym.minimum(tiles * tactic.splits, resident)
         return module.candidate(
             kernel, tactic, blocks, tactic.shared_bytes(self.moments is not None)
         )
+
+    def _write_splits(self, kernel: CudaWriter, tactic: HopperMatmulTactic, tiles: Dim) -> None:
+        most = COUNTER_SLOTS // (4 * tactic.groups)  # each warp has a counter
+        count = sym.minimum(tiles, most) * tactic.splits * tactic.m * tactic.n
+        workspace = kernel.pointer(Scratch("workspace", self.template.sum_type, count))
+        counters = kernel.pointer(Scratch("counters", dtypes.INT32))
+        kernel.guard.append(most - tiles)
+        kernel.line("const u32 part = (tile / SPLITS * CLUSTER + rank) * 4 * GROUPS + warp;")
+        arguments = f"total, {workspace}, {counters}, part, tile % SPLITS, lane"
+        kernel.line(f"if (!add_up_splits<SPLITS>({arguments})) continue;")
 
     def _write_loads(
         self,

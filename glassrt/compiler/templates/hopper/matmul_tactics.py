@@ -14,6 +14,8 @@ from glassrt.compiler.codegen.tensor_maps import ROW_BYTES
 from glassrt.ir.ops.moments import PIXELS_PER_SLOT
 
 _MOST_STAGES = 8
+_LARGEST_BOX = 256  # rows that one copy can take
+_SHORTEST_SPLIT = 8  # steps
 _BARRIER_BYTES = 16  # for each stage
 _NOTE_BYTES = 8  # of a warp's moments, for each column
 # Registers for sums, by the number of warpgroups that multiply. The rest are the epilogue's.
@@ -29,6 +31,7 @@ class HopperMatmulTactic(Tactic):
     n: int
     pingpong: bool = False  # each warpgroup has a tile of its own
     cluster: tuple[int, int] = (1, 1)  # tiles down and across that share their loads
+    splits: int = 1  # blocks that share a tile's steps
 
     @property
     def m(self) -> int:
@@ -52,6 +55,8 @@ class HopperMatmulTactic(Tactic):
             parts.append("ping-pong")
         if self.cluster != (1, 1):
             parts.append("cluster {}x{}".format(*self.cluster))
+        if self.splits > 1:
+            parts.append(f"split {self.splits}")
         return ", ".join([*parts, f"{self.stages} stages"])
 
 
@@ -69,11 +74,19 @@ class HopperProblem:
     gathers_pixels: bool  # through im2col
     moments_over: int  # the pixels of one image, if the epilogue gathers their moments
 
+    def tiles(self, tactic: HopperMatmulTactic) -> int:
+        """With those past the edge that fill a cluster."""
+        down, across = tactic.cluster
+        clusters = ceil_div(self.m, tactic.m * down) * ceil_div(self.n, tactic.n * across)
+        return self.batch * clusters * down * across
+
     def allows(self, tactic: HopperMatmulTactic) -> bool:
         apart = tactic.holds_pairs_apart(self.pair_distance)
         if (apart or tactic.cluster[0] > 1) and tactic.n % 64:  # each half is whole blocks of 32
             return False
         if self.moments_over and (tactic.m % PIXELS_PER_SLOT or self.moments_over % tactic.m):
+            return False
+        if tactic.m > _LARGEST_BOX * tactic.cluster[1]:
             return False
         one_block = self.n == 2 * self.pair_distance
         if apart and not one_block and self.pair_distance % (tactic.n // 2):
@@ -88,7 +101,10 @@ def ranked_tactics(problem: HopperProblem, hardware: Hardware) -> list[HopperMat
     seen: Counter[Hashable] = Counter()
     spread = []
     for cost, label, tactic in sorted((_cycles(t, problem, hardware), str(t), t) for t in tactics):
-        tile, schedule = (tactic.m, tactic.n), (tactic.pingpong, tactic.cluster != (1, 1))
+        tile, schedule = (
+            (tactic.m, tactic.n),
+            (tactic.pingpong, tactic.cluster != (1, 1), tactic.splits),
+        )
         spread.append((cost * 1.04 ** seen[tile] * 1.02 ** seen[schedule], label, tactic))
         seen.update([tile, schedule])
     return [tactic for _, _, tactic in sorted(spread)]
@@ -107,13 +123,20 @@ def _tactics(problem: HopperProblem, hardware: Hardware) -> Iterator[HopperMatmu
             bare = HopperMatmulTactic(groups, blocks, n, pingpong, cluster, stages=0)
             room = hardware.shared_bytes - bare.shared_bytes(problem.moments_over > 0)
             stages = min(_MOST_STAGES, room // bare.stage_bytes)
-            yield replace(bare, warps=4 * (groups + 1), stages=stages)
+            whole = replace(bare, warps=4 * (groups + 1), stages=stages)
+            yield from (replace(whole, splits=n) for n in _splits(whole, problem, hardware))
+
+
+def _splits(tactic: HopperMatmulTactic, problem: HopperProblem, hardware: Hardware) -> list[int]:
+    """Steps are shared out evenly, and only to multiprocessors that would be idle."""
+    idle = hardware.multiprocessors // problem.tiles(tactic)
+    most = 1 if tactic.pingpong or problem.moments_over else problem.steps // _SHORTEST_SPLIT
+    return [1, *(n for n in range(2, min(idle, most) + 1) if problem.steps % n == 0)]
 
 
 def _cycles(tactic: HopperMatmulTactic, problem: HopperProblem, hardware: Hardware) -> float:
     m, n, (down, across) = tactic.m, tactic.n, tactic.cluster
-    tiles = problem.batch * ceil_div(problem.m, m * down) * ceil_div(problem.n, n * across)
-    rounds = ceil_div(tiles * down * across, hardware.multiprocessors)
+    rounds = ceil_div(problem.tiles(tactic) * tactic.splits, hardware.multiprocessors)
 
     # A narrow wgmma waits for shared memory, and a small tile for L2.
     multiplying = m / 64 * max(2 * n, 64 + n)
@@ -121,7 +144,9 @@ def _cycles(tactic: HopperMatmulTactic, problem: HopperProblem, hardware: Hardwa
     # Under the power limit, each byte that L2 sends slows the clock.
     step = max(multiplying, loading) + (m / across + n / down) * 0.4
     epilogue = m * n / (6 if problem.heavy_epilogue else 10)
-    products = problem.steps * step
+    if tactic.splits > 1:  # each share is stored, and one block loads them all
+        epilogue += 1500 + (1 + tactic.splits) * m * n * 4 / 50
+    products = problem.steps / tactic.splits * step
     if tactic.pingpong:
         # With half the threads, but under the other warpgroup's products, save the last time.
         total = products + (rounds - 1) * max(products, (products + 1.5 * epilogue) / 2)
