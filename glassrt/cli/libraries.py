@@ -57,8 +57,8 @@ def _nvrtc() -> Library:
     try:
         version, install = nvrtc.version().removeprefix("nvrtc "), None
     except BuildError:
-        version, install = None, _on_linux("'glassrt[nvrtc]'")
-    return Library("nvrtc", version, "CUDA C++ plugins", install)
+        version, install = None, _on_linux("'nvidia-cuda-nvrtc>=13,<14'")
+    return Library("nvrtc", version, "kernels in CUDA C++", install)
 
 
 def _tactic_source(name: str) -> Library:

@@ -48,7 +48,7 @@ def preferring(monkeypatch):
                 found = list(own[0].possible_tactics())
                 choices = (
                     found[0],
-                    replace(found[2], polynomial=2),
+                    found[2],
                     replace(found[-1], persistent=False),
                 )
                 return [dict(zip(SCHEDULES, choices))[schedule], *tactics]

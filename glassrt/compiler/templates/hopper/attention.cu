@@ -6,14 +6,6 @@ constexpr int PANEL_BYTES = KEYS * 128, QUERY_BYTES = QUERIES * 128 * KEY_PANELS
 constexpr float LOG2_E = 1.4426950408889634f;
 using KeyRing = Ring<STAGES, PANEL_BYTES * (KEY_PANELS > VALUE_PANELS ? KEY_PANELS : VALUE_PANELS)>;
 
-// With narrow heads the special function unit sets the pace, so multiply-adds take some of its work.
-// The error is 1e-4, below that of the weight's rounding. From -127 down, the result is exactly 0.
-DEVICE float polynomial_exp2(float x) {
-  x = maximum(x, -127.0f);
-  const float rounded = x + 12583039.0f, rest = x - (rounded - 12583039.0f);  // 1.5 * 2^23, and the exponent's bias
-  return __int_as_float(__float_as_int(rounded) << 23) * (1 + rest * (0.69328299f + rest * (0.24221138f + rest * 0.05500876f)));
-}
-
 extern "C" __global__ void __launch_bounds__(128 * GROUPS + 128, 1)
 $signature
 {
@@ -135,8 +127,7 @@ $signature
           mass[r] *= decay[r];
           UNROLL for (int i = 0; i < KEYS / 4; i++) {
             float& score = scores[i / 2 * 4 + 2 * r + i % 2];
-            const float exponent = fmaf(score, factor, -shift[r] * factor);
-            score = i % 8 < POLYNOMIAL ? polynomial_exp2(exponent) : quick_exp2(exponent), mass[r] += score;
+            score = quick_exp2(fmaf(score, factor, -shift[r] * factor)), mass[r] += score;
           }
         }
       };

@@ -49,12 +49,9 @@ class HopperAttentionTactic(Tactic):
     groups: int  # warpgroups, with 64 queries each
     keys: int
     persistent: bool = True
-    polynomial: int = 0  # of every 8 exponentials, those that are a polynomial
 
     def __str__(self) -> str:
         tile = f"Hopper tile {64 * self.groups}x{self.keys}, {self.stages} stages"
-        if self.polynomial:
-            tile += f", {self.polynomial}/8 polynomial"
         return f"{tile}, persistent" if self.persistent else tile
 
 
@@ -93,17 +90,15 @@ class HopperAttention:
                 rounds, steps = max(1, rounds), (keys + 64 * tactic.groups) / 2 / tactic.keys + 0.5
             else:
                 rounds = -(-rounds // 1)
-            # A third warpgroup hides more of the softmax.
-            step = (tactic.keys + 24) * tactic.groups * (0.87 if tactic.groups == 3 else 1)
+            step: float = (tactic.keys + 24) * tactic.groups
+            if tactic.groups == 3 and self.width + self.value_width <= _NARROW_HEADS:
+                step *= 0.8  # the softmax sets the pace, and a third warpgroup hides more of it
             return rounds * (steps + 1) * step
 
         ranked = sorted(self.possible_tactics(), key=cost)
         other_size = next((t for t in ranked if t.groups != ranked[0].groups), ranked[0])
         chosen = [ranked[0], replace(ranked[0], persistent=False), other_size, *ranked[1:]]
-        chosen = list(dict.fromkeys(chosen))[:_MOST_TACTICS]
-        if self.width + self.value_width <= _NARROW_HEADS:
-            chosen[3:3] = [replace(ranked[0], polynomial=count) for count in (1, 2)]
-        return chosen
+        return list(dict.fromkeys(chosen))[:_MOST_TACTICS]
 
     def leads(self, sizes: Sizes) -> bool:
         return size_at(self.heads * self.queries * self.keys, sizes) >= _MANY_SCORES
@@ -136,7 +131,6 @@ class HopperAttention:
             "KEYS": tactic.keys,
             "WIDTH": self.width,
             "VALUE_WIDTH": self.value_width,
-            "POLYNOMIAL": tactic.polynomial,
             "STAGES": tactic.stages,
             "ZERO_MASKED_ROWS": self.op.zero_masked_rows,
         }
