@@ -9,7 +9,8 @@ OLDEST_TRITON := $(shell sed -n 's/.*"triton>=\([0-9.]*\).*/\1/p' pyproject.toml
 SIDE_FOLDER := $(VENV)/triton-$(OLDEST_TRITON)
 IS_OLDEST := import triton; assert triton.__version__.startswith("$(OLDEST_TRITON).")
 # Every template in the interpreter, one of each kind through the compiler, and a plugin in both.
-TRITON_TESTS := tests/compiler/templates/test_templates.py tests/compiler/test_triton_versions.py tests/plugins/test_examples.py \
+TRITON_TESTS := tests/compiler/templates/test_templates.py \
+	tests/compiler/test_triton_versions.py tests/plugins/test_examples.py \
 	-m 'not thorough and not gpu' -k 'test_triton_versions \
 	or (emulator and (fp16-False or bf16 or tma and False or snake)) \
 	or (no_gpu and snake) \

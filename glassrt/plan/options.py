@@ -159,7 +159,8 @@ def _tactic_sources(given: Any) -> tuple[str, ...]:
     chosen = {str(name).strip().lower() for name in names} - {"none", ""}
     if unknown := chosen - LIBRARIES.keys():
         raise BuildError(
-            f"unknown tactic source {min(unknown)!r}; choose from {[*LIBRARIES, 'none']}"
+            f"tactic_sources has the unknown name {min(unknown)!r}; "
+            f"choose from {[*LIBRARIES, 'none']}"
         )
     return tuple(name for name in LIBRARIES if name in chosen)
 

@@ -59,12 +59,12 @@ def test_loading_an_engine_never_runs_the_plugin_that_it_names(tmp_path, monkeyp
     )
 
 
-def test_an_engine_with_no_plugin_says_nothing_of_them(tmp_path):
+def test_an_engine_with_no_plugin_lists_none(tmp_path):
     glassrt.build(model("(float[2] x) => (y) { y = Neg(x) }"), target="cpu").save(
         tmp_path / "a.engine"
     )
     options = json.loads(zipfile.ZipFile(tmp_path / "a.engine").read("manifest.json"))["options"]
-    assert options.keys().isdisjoint(["plugins", "extra_outputs"])
+    assert options["plugins"] == []
 
 
 @pytest.mark.parametrize(

@@ -105,7 +105,7 @@ def test_pinned_memory_that_runs_out(mock_gpu, wide_file):
     before = gpu.used_bytes
     with pytest.raises(OutOfMemoryError, match=r"pinning.*the host has") as error:
         context.run({"x": normal(4000, 64)})
-    assert needed_and_free(error)[0] == 2 * 4000 * 64 * 4 + 8
+    assert needed_and_free(error)[0] == 2 * 4000 * 64 * 4 + 16  # and two words of state
     assert (gpu.used_bytes, gpu.pinned_bytes) == (before, 0)
     runs_a_small_request(context)
 

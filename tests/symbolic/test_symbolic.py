@@ -10,6 +10,7 @@ import pytest
 
 from glassrt import symbolic as sym
 from glassrt.compiler.codegen.source import Code, SourceWriter
+from glassrt.compiler.codegen.triton.writer import TritonWriter
 from glassrt.symbolic import Source
 from glassrt.symbolic.algebra import recombine
 from glassrt.symbolic.indexing import ravel, reindex, unravel
@@ -170,9 +171,13 @@ class Language:
     maximum = staticmethod(lambda a, b: TritonInt(max(a, b)))
 
 
+class TritonSource(SourceWriter):
+    renderer = TritonWriter.renderer
+
+
 def test_kernel_source_computes_the_same(formulas):
     for dim, values in formulas:
-        writer = SourceWriter(wide=False)
+        writer = TritonSource(wide=False)
         writer.device_dim = lambda symbol: Code(symbol.name)
         for index in (ROW, LANE, ITEM):
             writer.declare(index.atom.name, Code(index.atom.name), index.atom.high + 1)

@@ -38,8 +38,13 @@ def test_a_cut_is_refused_inside_a_line_and_announced_between_lines(hidden, tmp_
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 @pytest.mark.parametrize(("newline", "end"), [("\n", ""), ("\r\n", "\r\n"), ("\r\n", "")])
 def test_whole_caches_in_other_spellings(encoding, newline, end, tmp_path):
     text = f"{HEADER}unused: 0\nx: 3D010A14\n\nh: 3d010a14".replace("\n", newline) + end
     assert 1e-3 < error_with(text.encode(encoding), tmp_path) < 0.03
+
+
+def test_a_cache_in_utf_16_is_refused_with_the_cause(tmp_path):
+    with pytest.raises(glassrt.BuildError, match="UTF-16 does; save it as UTF-8"):
+        error_with(f"{HEADER}x: 3d010a14\nh: 3d010a14\n".encode("utf-16"), tmp_path)

@@ -213,7 +213,7 @@ def test_what_a_library_cannot_do_is_not_offered(stand_ins, forced):
     assert not called(build(in_half(attention(causal=1, keys=640))))
     assert not called(build(linear(), "fp32"))
     assert not called(build(in_half(linear()), tactic_sources=["cudnn"]))
-    with pytest.raises(glassrt.BuildError, match="unknown tactic source 'cublas'"):
+    with pytest.raises(glassrt.BuildError, match="unknown name 'cublas'"):
         build(linear(), tactic_sources="cublas")
 
 
