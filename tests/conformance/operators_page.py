@@ -67,9 +67,10 @@ bounds and steps, a Pad's pads and a Tile's repeats. An input that decides a ran
 as the `axes` of a reduction, specializes the engine by value at first use, with a notice.
 
 A Squeeze without `axes` may meet a size that only the GPU knows, such as the number of boxes found.
-In a run where that size is 1, the axis is dropped, in the results of `run` and in `result_shapes()`.
-`engine.outputs` shows the shape with the axis. If a later operator depends on the rank, as a Softmax
-does, `run` specializes the engine, with a notice. A launch cannot do that, and reports an error.
+In a run where that size is 1, the axis is dropped, in the results of `run` and in
+`result_shapes()`. `engine.outputs` shows the shape with the axis. If a later operator depends on
+the rank, as a Softmax does, `run` specializes the engine, with a notice. A launch cannot do that,
+and reports an error.
 
 ## Differences from the standard or ONNX Runtime
 

@@ -64,7 +64,7 @@ def test_an_engine_with_no_plugin_lists_none(tmp_path):
         tmp_path / "a.engine"
     )
     options = json.loads(zipfile.ZipFile(tmp_path / "a.engine").read("manifest.json"))["options"]
-    assert options["plugins"] == []
+    assert not options["plugins"]
 
 
 @pytest.mark.parametrize(
