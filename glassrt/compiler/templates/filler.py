@@ -29,7 +29,9 @@ def sums_without_filler(
     total, name = kernel.fresh("real_total"), kernel.fresh("spoiled")
     m, pixels = strip.at[1], template.sizes.m
     rows, end = kernel.as_tensor(m).text, kernel.format(pixels).text
-    exponents = f"{total}.to(tl.int32, bitcast=True) & {_EXPONENT}"
+    # Times zero, what is not finite is a NaN. The sums' own bits would do, but ptxas 12 can take
+    # those of a wgmma's accumulator for the zeros that it started with.
+    exponents = f"({total} * 0.0).to(tl.int32, bitcast=True) & {_EXPONENT}"
     if is_finite(template.b):  # then the input is the cause, and has spoiled whole rows
         first = f"tl.arange(0, {strip.width})[None, :] < {_FIRST_COLUMNS}"
         exponents = f"tl.where({first}, {exponents}, 0)"
