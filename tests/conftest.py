@@ -74,6 +74,8 @@ def convolving_with(monkeypatch):
             return ([first] if first is not None else []) + original(self, sizes)
 
         monkeypatch.setattr(ConvolutionTemplate, "tactics", tactics)
+        # Hopper's own tactics would go before it.
+        monkeypatch.setattr(variants, "with_tactics_of", lambda sources, tactics, sizes: tactics)
 
     return install
 

@@ -210,7 +210,11 @@ def test_an_operand_that_overflows_moves_its_node_to_a_wider_format(kernel_targe
 @pytest.mark.parametrize(
     "after", ["y = MatMul(b, w)", "c = Softsign(b)  y = Mul(c, b)", "c = my.Halve(b)  y = Neg(c)"]
 )
-def test_a_result_that_overflows_moves_its_node_to_a_wider_format(after, kernel_target, tmp_path):
+def test_a_result_that_overflows_moves_its_node_to_a_wider_format(
+    after, kernel_target, tmp_path, monkeypatch
+):
+    # Otherwise the launch that checks between two plugins makes FP32 the cheaper format.
+    monkeypatch.setattr("glassrt.compiler.autotune.conversions._LAUNCH_MICROSECONDS", 0)
     plugin = plugin_file(tmp_path, changed(HALVE, " / 2", " * 64").format(in_half="pass"))
     text = f"(float[1024, 32] x) => (y) {{ a = MatMul(x, w)  [first] b = my.Halve(a)  {after} }}"
     engine, formats, _ = build(model(text, w=W), plugin, kernel_target, check_plugins=False)

@@ -62,6 +62,7 @@ def test_a_mask_of_one_column_hides_nothing(target):
 
 @pytest.mark.parametrize("beams", [None, numbers([[0, 1, 0, 1, 0, 0], [1, 1, 0, 0, 0, 0]])])
 def test_a_cache_of_fixed_length(beams, target):
+    pytest.importorskip("onnxruntime", "1.32")  # 1.30 gets this form of cache wrong
     filled = Given("1", lambda shape, seed: np.int32([3]))
     operands = [*["2 s 16"] * 3, None, None, None, "2 2 6 8", "2 2 6 8", filled, beams]
     settings = {"num_heads": 2, "unidirectional": 1, "outputs": PRESENT}
