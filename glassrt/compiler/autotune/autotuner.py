@@ -148,7 +148,7 @@ class Autotuner:
 
         They have trials of their own, so that the others' do not depend on what is installed.
         """
-        contests = {}
+        with_calls = {}  # the whole workload, by the one that times only the calls
         for workload in workloads:
             choice, order = workload.choice, ranking(workload.choice.trials)
             if not order or (choice.trials[order[0]].microseconds or 0) < _LEAST_FOR_LIBRARIES:
@@ -157,10 +157,10 @@ class Autotuner:
             if witnesses and (calls := choice.calls()):
                 whole = TacticWorkload(choice, [*workload.candidates, *calls])
                 if self.card and whole.nbytes <= self.card.room:
-                    contests[TacticWorkload(choice, [witnesses[0], *calls])] = whole
+                    with_calls[TacticWorkload(choice, [witnesses[0], *calls])] = whole
         found = {}
-        measured = self.measure(list(contests), self._progress.stage("Timing libraries"))
-        for whole, trials in zip(contests.values(), measured):
+        measured = self.measure(list(with_calls), self._progress.stage("Timing libraries"))
+        for whole, trials in zip(with_calls.values(), measured):
             if trials and trials[0].microseconds:  # else nothing has vouched for their results
                 whole.choice.trials += trials[1:]
                 found[whole.choice] = whole

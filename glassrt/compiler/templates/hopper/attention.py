@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -89,7 +90,7 @@ class HopperAttention:
             if self.op.has_spans:  # about half of the keys, and those around the diagonal
                 rounds, steps = max(1, rounds), (keys + 64 * tactic.groups) / 2 / tactic.keys + 0.5
             else:
-                rounds = -(-rounds // 1)
+                rounds = math.ceil(rounds)
             step: float = (tactic.keys + 24) * tactic.groups
             if tactic.groups == 3 and self.width + self.value_width <= _NARROW_HEADS:
                 step *= 0.8  # the softmax sets the pace, and a third warpgroup hides more of it

@@ -64,15 +64,16 @@ class HopperMatmul:
         self._batch = 0 if batches == 1 else sym.symbol("batch", Source.INDEX, 0, batches - 1, 0)
 
     def tactics(self, sizes: Sizes) -> list[HopperMatmulTactic]:
-        p = self.sizes
-        work = size_at(p.batch * p.m * p.n * p.k, sizes)
-        if work < _LEAST_WORK or size_at(p.m, sizes) < 64 or not self.applies:
+        if self._work(sizes) < _LEAST_WORK or size_at(self.sizes.m, sizes) < 64 or not self.applies:
             return []
         return ranked_tactics(self.problem(sizes), self.template.hardware)
 
     def leads(self, sizes: Sizes) -> bool:
+        return self._work(sizes) >= _LARGE_WORK and sym.hint(self.sizes.k) >= 256
+
+    def _work(self, sizes: Sizes) -> int:
         p = self.sizes
-        return size_at(p.batch * p.m * p.n * p.k, sizes) >= _LARGE_WORK and sym.hint(p.k) >= 256
+        return size_at(p.batch * p.m * p.n * p.k, sizes)
 
     def problem(self, sizes: Sizes) -> HopperProblem:
         p, group = self.sizes, self.group
@@ -81,7 +82,7 @@ class HopperMatmul:
             batch=size_at(p.batch, sizes),
             m=size_at(p.m, sizes),
             n=size_at(p.n, sizes),
-            steps=sum(map(self._steps, self.template.segments)),
+            steps=self._total_steps,
             promotes=self.template.dtype == dtypes.FLOAT8,
             pair_distance=group.pair_distance,
             head_width=group.head_width,
@@ -135,7 +136,7 @@ class HopperMatmul:
             "PROMOTE": template.dtype == dtypes.FLOAT8,
             "VECTORS_FROM_TMA": self._interleaves,
         }
-        steps = sum(map(self._steps, template.segments)) // tactic.splits
+        steps = self._total_steps // tactic.splits
         module.sizes = {"batches": p.batch, "rows": p.m, "columns": p.n, "steps": steps}
 
         def place() -> tuple[Dim, Dim, Dim]:
@@ -270,6 +271,10 @@ class HopperMatmul:
     def _steps(self, segment: Segment) -> int:
         length, run = sym.fixed((segment.length, segment.run))
         return length // run * ceil_div(run, self.depth)
+
+    @cached_property
+    def _total_steps(self) -> int:
+        return sum(map(self._steps, self.template.segments))
 
     @cached_property
     def _im2col(self) -> Im2col | None:
