@@ -21,6 +21,7 @@ from glassrt.plan.options import DEFAULT_OPT_LEVEL, BuildOptions, parse_memory_l
 from glassrt.plan.plan import Plan
 from glassrt.plan.signature import TensorSpec, check_names
 from glassrt.plan.source import SourceModel
+from glassrt.plan.wildcards import expand_wildcards
 from glassrt.plugins.loading import PluginSet
 from glassrt.runtime.program import ArenaSlot, PlanProgram, RunSettings
 from glassrt.runtime.streaming.budget import can_fit
@@ -248,6 +249,7 @@ def build(
 
     precision: fp32, tf32, fp16, bf16, int8 or fp8.
     shapes: for each input, one shape or (low, opt, high). Other dynamic dims stay unbounded.
+        Names may have * and ?.
     target: auto, cuda, cpu, emulator, or sm_80, sm_90... to build with no GPU.
     io_dtypes: another float type for named inputs and outputs.
     io_layouts: "channels_last" for named inputs and outputs. Only their strides change.
@@ -273,7 +275,8 @@ def build(
     from glassrt.compiler.calibration.choice import Request, choose_precisions
     from glassrt.compiler.calibration.samples import PluginSamples, read_samples
     from glassrt.compiler.frontend.declared import input_specs
-    from glassrt.compiler.frontend.model_file import read_model
+    from glassrt.compiler.frontend.inputs import declared_inputs
+    from glassrt.compiler.frontend.model_file import graph_of, read_model
 
     options = BuildOptions.parse(
         precision,
@@ -290,6 +293,8 @@ def build(
     require(SWITCH, BuildError, refittable=refittable, check_plugins=check_plugins)
     request = Request((), calibration, calibration_cache, tolerance, promote)
     source = read_model(model)
+    names = [declared.name for declared in declared_inputs(graph_of(source))]
+    options = dataclasses.replace(options, shapes=expand_wildcards(options.shapes, names))
     here = _target(target, device, cache_dir, progress, plugins, timing_cache)
     given = here.plugins
     given.check = check_plugins

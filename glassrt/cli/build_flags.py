@@ -46,7 +46,8 @@ class BuildFlags:
         list[str] | None,
         typer.Option(
             metavar="NAME=SHAPE",
-            help="An input's shape (x=1x3x8x8) or range of shapes (x=LOW:OPT:HIGH). Repeatable.",
+            help="An input's shape (x=1x3x8x8) or range of shapes (x=LOW:OPT:HIGH), by name or "
+            "wildcard. Repeatable.",
         ),
     ] = None
     target: TargetName = None

@@ -16,6 +16,7 @@ from glassrt.container.engine_file import ZIP_MAGIC, first_bytes
 from glassrt.container.foreign_files import is_tensorrt_engine
 from glassrt.plan.precisions import EIGHT_BIT, WITH_FP8
 from glassrt.plan.signature import check_names
+from glassrt.plan.wildcards import expand_wildcards
 from glassrt.runtime.host_arrays import as_host_array
 from glassrt.support.array_files import Given, restore_dtype
 from glassrt.support.errors import InputError, notice
@@ -58,7 +59,7 @@ def open_with_inputs(
     debug: bool = False,
 ) -> tuple[Engine, dict[str, np.ndarray]]:
     """With a seed, inputs that were not given are random. `debug` leaves plugins unchecked."""
-    shapes = {name: profile.opt for name, profile in flags.profiles.items()}
+    profiles = flags.profiles
     given = read_inputs(arguments)
     if is_engine(path):
         engine = load(path, rebuild=rebuild, **flags.load_keywords())
@@ -66,10 +67,12 @@ def open_with_inputs(
         engine = _build_for(path, flags, given, complete=seed is None, debug=debug)
 
     names = [spec.name for spec in engine.inputs]
+    profiles = expand_wildcards(profiles, names)
+    shapes = {name: profile.opt for name, profile in profiles.items()}
     arrays = name_inputs(given, names)
     _check_given(names, arrays, complete=seed is None)
     check_names(engine.inputs, dict.fromkeys([*names, *shapes]), "input")
-    for name, profile in flags.profiles.items():
+    for name, profile in profiles.items():
         if name in arrays and profile.low == profile.high != arrays[name].shape:
             raise InputError(
                 f'input "{name}" has shape {list(arrays[name].shape)}, '
@@ -97,6 +100,8 @@ def _build_for(path: Path, flags: BuildFlags, given: Given, complete: bool, debu
     keywords = flags.build_keywords()
     source = read_model(path)
     declared = {entry.name: entry for entry in declared_inputs(graph_of(source))}
+    profiles = expand_wildcards(flags.profiles, declared)
+    keywords["shapes"] = dict(profiles)
     arrays = name_inputs(given, list(declared))
     _check_given(list(declared), arrays, complete)
     for name, array in arrays.items():
@@ -111,9 +116,7 @@ def _build_for(path: Path, flags: BuildFlags, given: Given, complete: bool, debu
     for name, entry in declared.items():
         if entry.dims is None and name not in keywords["shapes"]:
             raise InputError(f'the model does not give the rank of "{name}"; pass --shape')
-    exact = all(
-        flags.profiles.get(n) is None or flags.profiles[n].opt == x.shape for n, x in arrays.items()
-    )
+    exact = all(n not in profiles or profiles[n].opt == x.shape for n, x in arrays.items())
     # The inputs of one run will do to check plugins on, but not to choose precisions by.
     asked = [keywords["precision"].removesuffix(WITH_FP8), *keywords["node_precisions"].values()]
     choosing = flags.samples or flags.calibration_cache or flags.tolerance is not None

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import math
+import operator
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -13,6 +14,7 @@ from glassrt.cli import output
 from glassrt.cli.build_flags import BuildFlags
 from glassrt.cli.flags import Json, Rebuild, usage_error
 from glassrt.cli.opening import check_files, is_engine
+from glassrt.plan.precisions import matches
 from glassrt.serving.cluster import require_ray
 from glassrt.serving.settings import Settings
 from glassrt.support.files import read_bytes
@@ -175,11 +177,12 @@ def _read(paths: list[Path], flags: BuildFlags, rebuild: bool) -> list["ModelFil
         outputs = {info.name for info in graph.output} | (made & set(for_builds["extra_outputs"]))
         for key in _BY_TENSOR:
             names, given = inputs if key == "shapes" else inputs | outputs, for_builds[key]
-            kept = [name for name in given if name in names]
+            fits = matches if key == "shapes" else operator.eq
+            kept = [pattern for pattern in given if any(fits(name, pattern) for name in names)]
             keywords[key] = (
                 {name: given[name] for name in kept} if isinstance(given, dict) else kept
             )
-            unused -= {(key, name) for name in names}
+            unused -= {(key, name) for name in kept}
         files.append(ModelFile(path.stem, source, keywords))
     for key, name in sorted(unused):
         raise usage_error(_BY_TENSOR[key], f'no ONNX model among the files has a tensor "{name}"')
