@@ -3,6 +3,7 @@
 from glassrt.ir.apply import constant, dims_tensor
 from glassrt.ir.ops.assemble import concat, pad, pad_space, stack
 from glassrt.ir.ops.attention import fused_attention
+from glassrt.ir.ops.caches import insert
 from glassrt.ir.ops.control import branch
 from glassrt.ir.ops.effects import as_dim, as_dims, check
 from glassrt.ir.ops.elementwise import cast, copy, equal, maximum, minimum, pointwise, where

@@ -108,14 +108,9 @@ def tensor_scatter(
         raise ShapeError("the sequence axis cannot be the batch axis")
     room, length = cache.shape[axis], update.shape[axis]
     problem = "the update does not fit the cache"
-    update = ops.relabel(update, ops.with_dim(cache.shape, axis, length), problem)
     ops.require_le(length, room, problem)
-    # Each element of the result looks for its update, which takes one kernel and no copy.
-    offset = ops.iota(room, axis, cache.rank)
-    if write_indices is not None:
-        starts = ops.reshape(write_indices, (cache.shape[0],) + (1,) * (cache.rank - 1))
-        if mode == "linear":
-            ops.check((starts >= 0) & (starts <= room - length), problem)
-        offset = (offset - starts) % room if mode == "circular" else offset - starts
-    fresh = ops.take_along_axis(update, ops.broadcast_to(offset, cache.shape), axis, strict=False)
-    return ops.where((offset >= 0) & (offset < length), fresh, cache)
+    starts = ops.constant(0) if write_indices is None else write_indices
+    ops.require_equal(starts.size, 1 if write_indices is None else cache.shape[0], problem)
+    if mode == "linear" and write_indices is not None:
+        ops.check((starts >= 0) & (starts <= room - length), problem)
+    return ops.insert(cache, update, starts, axis, wraps=mode == "circular")

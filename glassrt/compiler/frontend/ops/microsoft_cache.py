@@ -30,30 +30,32 @@ class Cache:
 
     def joined(self, k: Value, v: Value, indirection: Value | None = None) -> list[Value]:
         """All that the queries attend to."""
-        past = list(self.tensors)
-        if self.fixed:
-            past = [ops.slice_axis(x, 2, 0, self.length) for x in past]
-        if self.fixed and indirection is not None:
-            past = [_of_own_beams(x, indirection, k.shape[2]) for x in past]
-        return [ops.concat(pair, 2) for pair in zip(past, (k, v))] or [k, v]
+        if not self.fixed:
+            return self.present(k, v)
+        if indirection is None:
+            return [ops.slice_axis(x, 2, 0, self.length + k.shape[2]) for x in self.present(k, v)]
+        past = [ops.slice_axis(x, 2, 0, self.length) for x in self.present(k, v)]
+        past = [_of_own_beams(x, indirection, k.shape[2]) for x in past]
+        return [ops.concat(pair, 2) for pair in zip(past, (k, v))]
 
     def present(self, k: Value, v: Value) -> list[Value]:
         if self.fixed:
-            return [_written_into(past, x, self.length) for past, x in zip(self.tensors, (k, v))]
-        return self.joined(k, v)
+            start = ops.dims_tensor([self.length])
+            return [ops.insert(past, x, start, 2) for past, x in zip(self.tensors, (k, v))]
+        return [ops.concat(pair, 2) for pair in zip(self.tensors, (k, v))] or [k, v]
 
 
 def _filled_length(buffer: Value, past_sequence_length: Value, added: Dim) -> Dim:
     length, room = ops.reshape(past_sequence_length, ()), buffer.shape[-2] - added
     ops.require_le(0, room, "the cache is shorter than the new keys")
-    ops.check((length >= 0) & (length <= room), "past_sequence_length does not fit the cache")
-    return ops.as_dim(ops.cast(length, dtypes.INT64), room)
-
-
-def _written_into(buffer: Value, x: Value, start: Dim) -> Value:
-    place = ops.iota(buffer.shape[2]) - start
-    new = ops.unsqueeze((place >= 0) & (place < x.shape[2]), 1)
-    return ops.where(new, ops.gather(x, ops.maximum(place, 0), axis=2, strict=False), buffer)
+    problem = "past_sequence_length does not fit the cache"
+    if length.symbolic is None:
+        ops.check((length >= 0) & (length <= room), problem)
+    filled = ops.as_dim(ops.cast(length, dtypes.INT64), room)
+    # A kernel's check would come too late for a size that the host reads.
+    ops.require_le(0, filled, problem)
+    ops.require_le(filled, room, problem)
+    return filled
 
 
 def _of_own_beams(cache: Value, indirection: Value, added: Dim) -> Value:
