@@ -61,6 +61,8 @@ def node_model(op, operands, sizes, outputs=("y",), opset=22, computed=False, **
         results[-1].type.tensor_type.elem_type = onnx.TensorProto.FLOAT
     graph = onnx.helper.make_graph(nodes, op, inputs, results, weights)
     opsets = [onnx.helper.make_opsetid("", opset), onnx.helper.make_opsetid("com.microsoft", 1)]
+    if domain == "ai.onnx.ml":
+        opsets.append(onnx.helper.make_opsetid(domain, 4))
     return onnx.helper.make_model(graph, opset_imports=opsets, ir_version=10), feeds
 
 

@@ -93,8 +93,25 @@ _REFUSED_OPERATORS = {
     **dict.fromkeys(_STRINGS.split(), "strings are not supported; process text before the model"),
     "ImageDecoder": "decode images before the model",
 }
+ML_DOMAIN = "ai.onnx.ml"
+NO_STRINGS = "strings are not supported; number the labels or categories before converting"
+_REFUSED_IN_ML = {
+    **dict.fromkeys(
+        ("TreeEnsemble", "TreeEnsembleClassifier", "TreeEnsembleRegressor"),
+        "trees are not supported; run them outside the model, or convert them to tensor operators",
+    ),
+    **dict.fromkeys(("CastMap", "DictVectorizer"), "maps are not supported; pass a tensor"),
+    "ZipMap": (
+        'maps are not supported; convert with options={"zipmap": False}, '
+        "or make the node's input the model's output"
+    ),
+    "CategoryMapper": NO_STRINGS,
+}
 REFUSED_DOMAINS = {
-    "ai.onnx.ml": "classical machine learning operators are not supported",
+    "com.microsoft.nchwc": (
+        "its weights are laid out for one kind of CPU; "
+        "save the model from ONNX Runtime at ORT_ENABLE_EXTENDED or below"
+    ),
     "ai.onnx.training": "GlassRT only runs inference",
     "ai.onnx.preview.training": "GlassRT only runs inference",
 }
@@ -103,8 +120,8 @@ REFUSED_IN_ANY_DOMAIN: dict[str, str] = {}  # by op type: why, and what to use i
 
 def why_refused(domain: str, name: str) -> str | None:
     """The reason, for an operator that is left out on purpose."""
-    reason = REFUSED_DOMAINS.get(domain) if domain else _REFUSED_OPERATORS.get(name)
-    return reason or REFUSED_IN_ANY_DOMAIN.get(name)
+    reason = {"": _REFUSED_OPERATORS, ML_DOMAIN: _REFUSED_IN_ML}.get(domain, {}).get(name)
+    return reason or REFUSED_DOMAINS.get(domain) or REFUSED_IN_ANY_DOMAIN.get(name)
 
 
 def require_known(attribute: str, value: str, known: Collection[str]) -> None:

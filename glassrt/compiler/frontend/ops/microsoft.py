@@ -6,11 +6,12 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+from glassrt import symbolic as sym
 from glassrt.compiler.frontend.ops import activations, arithmetic
 from glassrt.compiler.frontend.ops.convolution import conv, geometry
 from glassrt.compiler.frontend.ops.matrices import batched_gemm, gemm
 from glassrt.compiler.frontend.ops.normalization import affine, inverse_root, moments, widened
-from glassrt.compiler.frontend.registry import onnx_op, require_known
+from glassrt.compiler.frontend.registry import Site, onnx_op, require_known
 from glassrt.ir import Value, ops
 from glassrt.support import dtypes
 from glassrt.support.errors import ModelError, ShapeError
@@ -48,23 +49,75 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Value], tuple[str, ...]]] = {
 }
 
 
-def looked_up(table: Value, ids: Value) -> Value:
+def looked_up(table: Value, ids: Value, axis: int = 0) -> Value:
     """Unlike in Gather, a negative number is out of range."""
-    return ops.gather(table, ops.where(ids < 0, table.shape[0], ids))  # type: ignore[arg-type]
+    positions = ops.where(ids < 0, table.shape[axis], ids)  # type: ignore[arg-type]
+    return ops.gather(table, positions, axis=axis)
 
 
-def _biased(x: Value, bias: Value | None) -> Value:
+def biased(x: Value, bias: Value | None) -> Value:
     return widened(x) if bias is None else widened(x) + widened(bias)
 
 
 @onnx_op("Gelu", "BiasGelu", domain=DOMAIN)
 def gelu(x: Value, bias: Value | None = None) -> Value:
-    return ops.cast(ops.pointwise("gelu", _biased(x, bias)), x.dtype)
+    return ops.cast(ops.pointwise("gelu", biased(x, bias)), x.dtype)
 
 
 @onnx_op("FastGelu", domain=DOMAIN)
 def fast_gelu(x: Value, bias: Value | None = None) -> Value:
-    return ops.cast(ops.pointwise("gelu_tanh", _biased(x, bias)), x.dtype)
+    return ops.cast(ops.pointwise("gelu_tanh", biased(x, bias)), x.dtype)
+
+
+@onnx_op("GemmFastGelu", domain=DOMAIN)
+def matmul_fast_gelu(x: Value, w: Value, bias: Value | None = None) -> Value:
+    return fast_gelu(ops.matmul(x, w), bias)
+
+
+@onnx_op("BiasSoftmax", domain=DOMAIN)
+def bias_softmax(x: Value, bias: Value, *, is_inner_broadcast: int, axis: int = 1) -> Value:
+    """The bias has fewer rows than x. Either each of them repeats, or all of them do."""
+    axis = ops.positive_axis(axis, x.rank)
+    rows, width = sym.product(x.shape[:axis]), sym.product(x.shape[axis:])
+    bias = ops.reshape(bias, (1,) * (x.rank - bias.rank) + bias.shape)
+    given = sym.product(bias.shape[:axis])
+    repeats = sym.floordiv(rows, sym.maximum(given, 1))
+    ops.require_equal(given * repeats, rows, "the bias does not fit the rows")
+    outer = (given, repeats) if is_inner_broadcast else (repeats, given)
+    bias = ops.unsqueeze(ops.reshape(bias, (given, width)), 1 if is_inner_broadcast else 0)
+    shares = ops.softmax(biased(ops.reshape(x, (*outer, width)), bias), [2])
+    return ops.reshape(ops.cast(shares, x.dtype), x.shape)
+
+
+@onnx_op("BiasDropout", domain=DOMAIN)
+def bias_dropout(
+    x: Value,
+    bias: Value,
+    residual: Value | None = None,
+    ratio: Value | None = None,
+    training_mode: Value | None = None,
+    *,
+    seed: int = 0,
+    site: Site,
+) -> tuple[Value, Value]:
+    kept, mask = activations.dropout(biased(x, bias), ratio, training_mode, seed=seed, site=site)
+    return ops.cast(biased(kept, residual), x.dtype), ops.cast(mask, dtypes.BOOL)
+
+
+def squared_distances(a: Value, b: Value) -> Value:
+    """Between all rows. Differences come first, as a product would cancel for near points."""
+    if not a.rank == b.rank == 2:
+        raise ShapeError(f"{a} and {b} must be matrices")
+    a = ops.relabel(a, (a.shape[0], b.shape[1]), "the numbers of features differ")
+    gaps = ops.unsqueeze(a, 1) - ops.unsqueeze(b, 0)
+    return ops.reduce("sum", gaps * gaps, [2], keep=False)
+
+
+@onnx_op("CDist", domain=DOMAIN)
+def distances(a: Value, b: Value, *, metric: str = "sqeuclidean") -> Value:
+    require_known("metric", metric, ("euclidean", "sqeuclidean"))
+    squares = squared_distances(a, b)
+    return ops.pointwise("sqrt", squares) if metric == "euclidean" else squares
 
 
 @onnx_op("QuickGelu", domain=DOMAIN)
@@ -144,7 +197,7 @@ def skip_layer_normalization(
     *,
     epsilon: float = 1e-12,
 ) -> tuple[Value, ...]:
-    total = _biased(x, bias) + ops.broadcast_to(widened(skip), x.shape)
+    total = biased(x, bias) + ops.broadcast_to(widened(skip), x.shape)
     result = ops.cast(affine(ops.normalize(total, [-1], epsilon), gamma, beta), x.dtype)
     mean, variance = moments(ops.cast(total, dtypes.FLOAT32), [-1])
     return result, mean, inverse_root(variance + epsilon), ops.cast(total, x.dtype)
@@ -154,7 +207,7 @@ def skip_layer_normalization(
 def skip_rms_normalization(
     x: Value, skip: Value, gamma: Value, bias: Value | None = None, *, epsilon: float = 1e-12
 ) -> tuple[Value, ...]:
-    total = _biased(x, bias) + ops.broadcast_to(widened(skip), x.shape)
+    total = biased(x, bias) + ops.broadcast_to(widened(skip), x.shape)
     result = ops.cast(
         affine(ops.normalize(total, [-1], epsilon, center=False), gamma, None), x.dtype
     )

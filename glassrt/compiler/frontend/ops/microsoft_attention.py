@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -29,11 +30,8 @@ _LOWEST = float(np.finfo(np.float32).min)
 _ROTARY_BASE = 10000.0
 
 
-@onnx_op("Attention", domain=DOMAIN)
-def attention(
-    x: Value,
-    weights: Value,
-    bias: Value | None = None,
+def attend_projected(
+    projected: Value,
     mask_index: Value | None = None,
     past: Value | None = None,
     attention_bias: Value | None = None,
@@ -49,9 +47,8 @@ def attention(
     unidirectional: int = 0,
     site: Site,
 ) -> tuple[Value, ...]:
-    projected = ops.matmul(x, weights)
-    projected = projected if bias is None else projected + bias
-    thirds = [sym.floordiv(weights.shape[-1], 3)] * 3
+    """Self-attention, on queries, keys and values that lie side by side."""
+    thirds = [sym.floordiv(projected.shape[-1], 3)] * 3
     q, k, v = (
         split_heads(part, num_heads) for part in _parts(projected, qkv_hidden_sizes or thirds)
     )
@@ -70,6 +67,23 @@ def attention(
     )
     result = merge_heads(attend(q, k, v, scale or None, biases, zero_masked_rows=False)[0])
     return (result, ops.stack(present, 0)) if any(site.node.output[1:]) else (result,)
+
+
+@onnx_op("Attention", domain=DOMAIN, attributes_of=attend_projected)
+def attention(
+    x: Value,
+    weights: Value,
+    bias: Value | None = None,
+    mask_index: Value | None = None,
+    past: Value | None = None,
+    attention_bias: Value | None = None,
+    past_sequence_length: Value | None = None,
+    **attributes: Any,
+) -> tuple[Value, ...]:
+    projected = ops.matmul(x, weights)
+    projected = projected if bias is None else projected + bias
+    operands = mask_index, past, attention_bias, past_sequence_length
+    return attend_projected(projected, *operands, **attributes)
 
 
 @onnx_op("MultiHeadAttention", domain=DOMAIN)

@@ -44,6 +44,10 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Value], tuple[float, ...]]] = {
 }
 _BACKWARDS = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
 
+# Multiplies activations by weights. A layer has one for its input, and one for its state.
+Product = Callable[[Value, Value], Value]
+_IN_FLOATS = (ops.matmul, ops.matmul)
+
 
 @dataclass(frozen=True)
 class Activation:
@@ -63,6 +67,7 @@ class Cell:
     bias: Value  # [directions, 1, gates * size]
     functions: list[list[Activation]]  # for each direction
     clip: float | None
+    multiply: Product
 
     def gate(self, x: Value, number: int, count: int = 1) -> Value:
         return ops.slice_axis(x, -1, number * self.size, count * self.size)
@@ -70,7 +75,7 @@ class Cell:
     def recur(self, h: Value, gate: int, count: int = 1) -> Value:
         """The recurrence of `count` gates, with its bias."""
         weights = self.gate(ops.transpose(self.weights, [0, 2, 1]), gate, count)
-        return ops.matmul(h, weights) + self.gate(self.bias, gate, count)
+        return self.multiply(h, weights) + self.gate(self.bias, gate, count)
 
     def activate(self, function: int, x: Value, clipped: bool = True) -> Value:
         if clipped and self.clip is not None:
@@ -85,12 +90,13 @@ class Cell:
 Step = Callable[..., list[Value]]
 
 
-def _run_layer(
+def run_layer(
     step: Step,
     gates: int,
     functions: list[str],
     tensors: Sequence[Any],
     initial: Sequence[Value | None],
+    products: tuple[Product, Product] = _IN_FLOATS,
     *,
     direction: str = "forward",
     layout: int = 0,
@@ -124,8 +130,9 @@ def _run_layer(
 
     chosen = _activations(functions * count, activations, activation_alpha, activation_beta)
     each = len(functions)
-    cell = Cell(size, r, own_bias, [chosen[d * each :][:each] for d in range(count)], clip)
-    projected = ops.matmul(x, ops.transpose(ops.reshape(w, (count * gates * size, width)), [1, 0]))
+    project, recur = products
+    cell = Cell(size, r, own_bias, [chosen[d * each :][:each] for d in range(count)], clip, recur)
+    projected = project(x, ops.transpose(ops.reshape(w, (count * gates * size, width)), [1, 0]))
     projected += ops.reshape(input_bias, (count * gates * size,))
     projected = ops.move_axis(ops.reshape(projected, (steps, batch, count, gates * size)), 2, 1)
     few = isinstance(steps, int) and 0 < steps <= _STEPS_PER_TRIP  # which need no loop
@@ -188,7 +195,7 @@ def _activations(
     return found
 
 
-@onnx_op("RNN", since=7, attributes_of=_run_layer)
+@onnx_op("RNN", since=7, attributes_of=run_layer)
 def rnn(
     x: Value,
     w: Value,
@@ -201,10 +208,10 @@ def rnn(
     def step(cell: Cell, given: Value, h: Value) -> list[Value]:
         return [cell.activate(0, cell.recur(h, 0) + given)]
 
-    return _run_layer(step, 1, ["tanh"], (x, w, r, bias, lengths), [initial_h], **options)
+    return run_layer(step, 1, ["tanh"], (x, w, r, bias, lengths), [initial_h], **options)
 
 
-@onnx_op("GRU", since=7, attributes_of=_run_layer)
+@onnx_op("GRU", since=7, attributes_of=run_layer)
 def gru(
     x: Value,
     w: Value,
@@ -223,10 +230,10 @@ def gru(
         return [(1 - update) * cell.activate(1, memory + cell.gate(given, 2)) + update * h]
 
     tensors = x, w, r, bias, lengths
-    return _run_layer(step, 3, ["sigmoid", "tanh"], tensors, [initial_h], **options)
+    return run_layer(step, 3, ["sigmoid", "tanh"], tensors, [initial_h], **options)
 
 
-@onnx_op("LSTM", since=7, attributes_of=_run_layer)
+@onnx_op("LSTM", since=7, attributes_of=run_layer)
 def lstm(
     x: Value,
     w: Value,
@@ -238,6 +245,18 @@ def lstm(
     peepholes: Value | None = None,
     *,
     input_forget: int = 0,
+    **options: Any,
+) -> tuple[Value, ...]:
+    tensors, initial = (x, w, r, bias, lengths), [initial_h, initial_c]
+    return run_lstm(tensors, initial, peepholes, input_forget, _IN_FLOATS, **options)
+
+
+def run_lstm(
+    tensors: Sequence[Any],
+    initial: Sequence[Value | None],
+    peepholes: Value | None,
+    input_forget: int,
+    products: tuple[Product, Product],
     **options: Any,
 ) -> tuple[Value, ...]:
     def step(cell: Cell, given: Value, h: Value, c: Value) -> list[Value]:
@@ -258,6 +277,6 @@ def lstm(
         return [gate(1, c) * cell.activate(2, c, clipped=False), c]
 
     if peepholes is not None:
-        peepholes = ops.reshape(peepholes, (r.shape[0], 1, 3 * r.shape[-1]))
-    tensors, initial = (x, w, r, bias, lengths), [initial_h, initial_c]
-    return _run_layer(step, 4, ["sigmoid", "tanh", "tanh"], tensors, initial, **options)
+        directions, _, size = tensors[2].shape
+        peepholes = ops.reshape(peepholes, (directions, 1, 3 * size))
+    return run_layer(step, 4, ["sigmoid", "tanh", "tanh"], tensors, initial, products, **options)

@@ -13,7 +13,7 @@ from glassrt.ir.ops.reductions import Reduce
 from glassrt.support import dtypes
 
 
-def _axes(x: Value, axis: int | None, opset: int) -> list[int]:
+def softmax_axes(x: Value, axis: int | None, opset: int) -> list[int]:
     """Before opset 13, the input is flattened from the axis on."""
     if opset >= 13:
         return [-1 if axis is None else axis]
@@ -22,7 +22,7 @@ def _axes(x: Value, axis: int | None, opset: int) -> list[int]:
 
 @onnx_op("Softmax")
 def softmax(x: Value, *, axis: int | None = None, site: Site) -> Value:
-    return ops.softmax(x, _axes(x, axis, site.opset))
+    return ops.softmax(x, softmax_axes(x, axis, site.opset))
 
 
 def log_softmax_over(x: Value, axes: list[int]) -> Value:
@@ -55,12 +55,12 @@ def log(x: Value) -> Value:
 
 @onnx_op("LogSoftmax")
 def log_softmax(x: Value, *, axis: int | None = None, site: Site) -> Value:
-    return log_softmax_over(x, _axes(x, axis, site.opset))
+    return log_softmax_over(x, softmax_axes(x, axis, site.opset))
 
 
 @onnx_op("Hardmax")
 def hardmax(x: Value, *, axis: int | None = None, site: Site) -> Value:
-    axes = [ops.positive_axis(each, x.rank) for each in _axes(x, axis, site.opset)]
+    axes = [ops.positive_axis(each, x.rank) for each in softmax_axes(x, axis, site.opset)]
     first, end = axes[0], axes[-1] + 1
     length = sym.product(x.shape[first:end])
     rows = ops.reshape(x, (*x.shape[:first], length, *x.shape[end:]))
