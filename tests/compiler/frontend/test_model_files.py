@@ -134,11 +134,11 @@ def test_refusals_give_their_reasons_together():
     proto = model("""(float[n] x) => (float[n] y) {
         a = RandomNormalLike(x)
         b = Bernoulli(a)
-        c = ai.onnx.ml.Binarizer(b)
+        c = ai.onnx.ml.ZipMap(b)
         y = MadeUp(c) }""")
     with pytest.raises(glassrt.UnsupportedError) as refusal:
         glassrt.build(proto, target="cpu")
-    for part in ("RandomNormalLike", "Bernoulli", "deterministic", "classical", "MadeUp"):
+    for part in ("RandomNormalLike", "Bernoulli", "deterministic", "zipmap", "MadeUp"):
         assert part in str(refusal.value)
 
 
