@@ -16,16 +16,17 @@ from glassrt.compiler.fusion import Group, Schedule
 from glassrt.compiler.fusion.narrowing import Narrowings, narrowings_of
 from glassrt.compiler.fusion.precision import matrix_operands
 from glassrt.ir import Node, Role, Value
-from glassrt.ir.apply import evaluate_op
+from glassrt.ir.folding import evaluate_op
 from glassrt.ir.ops.control import If, While
 from glassrt.ir.ops.effects import DefineDim
+from glassrt.plan.lazy_array import converted
 from glassrt.plan.plan import Runs
 from glassrt.plan.precisions import Narrowing, overflows_fp16
 from glassrt.plan.signature import Signature, Sizes
 from glassrt.runner.bench import Bench
 from glassrt.runtime.device import Device
 from glassrt.runtime.program import OutOfRoom, Overflow
-from glassrt.support import dtypes
+from glassrt.support import dtypes, progress
 from glassrt.support.dtypes import DType
 from glassrt.support.errors import InputError
 
@@ -45,7 +46,8 @@ class PreparedSchedule:
         self.names: dict[Group, str] = {}
         self.last_reader: dict[Value, Group] = {}
         self.parents: dict[Group, str | None] = {}
-        self._prepare(schedule, None, Counter())
+        with progress.counting_bytes("Packing weights"):
+            self._prepare(schedule, None, Counter())
 
     def _prepare(self, schedule: Schedule, parent: str | None, counts: Counter[str]) -> None:
         for group in schedule.groups:
@@ -56,7 +58,7 @@ class PreparedSchedule:
                 if value.array is None:
                     self.last_reader[value] = group
                 elif value not in self.constants:
-                    self.constants[value] = _rounded(value.array, schedule.storage(value))
+                    self.constants[value] = _rounded_weight(value.array, schedule.storage(value))
             for inner in group.subschedules:
                 self._prepare(inner, self.names[group], counts)
 
@@ -183,6 +185,13 @@ class Evaluator:
 def _require_fit(array: np.ndarray, narrowing: Narrowing | None) -> None:
     if narrowing is not None and overflows_fp16(array).any():
         raise Overflow(narrowing)
+
+
+def _rounded_weight(array: np.ndarray, dtype: DType) -> np.ndarray:
+    """A large result lies in a mapped file."""
+    if dtype in dtypes.HALVES:
+        array = converted(converted(array, dtype), dtypes.FLOAT32)
+    return np.asarray(array)
 
 
 def _rounded(array: np.ndarray, dtype: DType) -> np.ndarray:

@@ -20,6 +20,7 @@ import numpy as np
 
 from glassrt.plan import plan as plans
 from glassrt.plan import signature
+from glassrt.plan.lazy_array import LazyArray
 from glassrt.plan.recipes import Recipe
 from glassrt.support import dtypes
 from glassrt.symbolic import Atom, Dim, Expr, Source, Symbol
@@ -43,12 +44,14 @@ def stored_dtype(name: str) -> dtypes.DType:
 
 
 class Encoder:
-    """Arrays and cubins are kept aside, and atoms are listed once."""
+    """Arrays and cubins are kept aside, and atoms, arrays and recipes are listed once."""
 
     def __init__(self) -> None:
         self.arrays: list[np.ndarray] = []
         self.atoms: list[Any] = []
         self._atom_numbers: dict[Atom, int] = {}
+        self._array_numbers: dict[int, int] = {}
+        self._recipe_numbers: dict[Recipe, int] = {}
 
     def encode(self, item: Any) -> Any:
         if isinstance(item, plans.Place):
@@ -67,13 +70,20 @@ class Encoder:
             return {"dim": [[c, *map(self._atom, monomial)] for monomial, c in item.terms.items()]}
         if isinstance(item, np.dtype):
             return {"dtype": item.name}
-        if isinstance(item, bytes | np.ndarray):
-            is_bytes = isinstance(item, bytes)
-            self.arrays.append(np.frombuffer(item, np.uint8) if isinstance(item, bytes) else item)
-            return {"bytes" if is_bytes else "array": len(self.arrays) - 1}
+        if isinstance(item, bytes):
+            self.arrays.append(np.frombuffer(item, np.uint8))
+            return {"bytes": len(self.arrays) - 1}
+        if isinstance(item, np.ndarray | LazyArray):
+            if self._array_numbers.setdefault(id(item), len(self.arrays)) == len(self.arrays):
+                self.arrays.append(typing.cast(np.ndarray, item))
+            return {"array": self._array_numbers[id(item)]}
+        if isinstance(item, Recipe) and item in self._recipe_numbers:
+            return {"recipe": self._recipe_numbers[item]}
         if isinstance(item, np.generic):
             return self.encode(item.item())
         fields = {f.name: self.encode(getattr(item, f.name)) for f in dataclasses.fields(item)}
+        if isinstance(item, Recipe):
+            self._recipe_numbers[item] = len(self._recipe_numbers)
         return {type(item).__name__: fields}
 
     def _atom(self, atom: Atom) -> int:
@@ -95,7 +105,8 @@ class Decoder:
         self, atoms: list[Any], arrays: list[np.ndarray], classes: Mapping[str, Any] = {}
     ) -> None:
         self._classes = {**_CLASSES, **classes}
-        self._arrays = dict(enumerate(arrays))  # each is taken out, so that none is copied twice
+        self._arrays = dict(enumerate(arrays))
+        self._recipes: dict[int, Recipe] = {}  # numbered as each is complete
         self._atoms: dict[int, Atom] = {}
         self._lengths: dict[int, int] = {}  # of atoms, with the bounds of their symbols
         self._characters = 0
@@ -124,13 +135,17 @@ class Decoder:
                 return self._dim(body)
             case "dtype":
                 return stored_dtype(body)
-            case "bytes":
+            case "bytes":  # taken out, so that none is copied twice
                 return self._arrays.pop(body).tobytes()
             case "array":
-                return self._arrays.pop(body)
+                return self._arrays[body]
+            case "recipe":
+                return self._recipes[body]
         made = self._classes[tag](**{name: self.decode(part) for name, part in body.items()})
         cls: type = type(made)
         msgspec.convert(vars(made), _fields_of(cls))
+        if isinstance(made, Recipe):
+            self._recipes[len(self._recipes)] = made
         return made
 
     def _dim(self, terms: list[Any]) -> Expr:

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable, Mapping, Sized
 
 import numpy as np
 
 from glassrt import symbolic as sym
 from glassrt.plan import recipes
+from glassrt.plan.lazy_array import LazyArray
 from glassrt.plan.library_calls import library_call
 from glassrt.plan.plan import KernelLaunch, KernelStep, Place, Plan, Step, walk
-from glassrt.plan.recipes import Recipe
 
 # Above whatever folding can afford; see ir/allowance.py.
 _BASE_ELEMENTS = 1 << 28
@@ -79,37 +78,28 @@ def _check_buffers(plan: Plan) -> None:
 
 
 def _check_weights(plan: Plan, weights: Mapping[str, np.ndarray]) -> None:
-    """Loading cooks each recipe, and copies the result to where its buffer lies."""
+    """Loading packs each weight, and copies the result to where its buffer lies."""
     buffers = {b.position: b for b in plan.buffers if b.place is Place.WEIGHT}
-    stored = sum(array.size for array in weights.values())
+    most = _BASE_ELEMENTS + _GROWTH * sum(array.size for array in weights.values())
     for position, recipe in enumerate(plan.weights):
         if position not in buffers:
             raise ValueError(f"weight {position} has no buffer")
-        made = _stand_in(recipe, weights, _BASE_ELEMENTS + _GROWTH * stored)
+        made = recipes.pack(recipe, weights)
+        _check_formulas(made, most)
         room = sym.evaluate(buffers[position].count, {}) * buffers[position].dtype.itemsize
         if made.nbytes != room:
             raise ValueError(f"weight {position} has {made.nbytes:,} bytes, its buffer {room:,}")
 
 
-def _stand_in(recipe: Recipe, weights: Mapping[str, np.ndarray], most: int) -> np.ndarray:
-    """An array of the result's shape and type, which takes no memory of its own."""
-    if recipe.data is not None or recipe.action == "weight":
-        if recipe.data is None and recipe.settings["name"] not in weights:
-            raise ValueError(f'the weight "{recipe.settings["name"]}" is missing')
-        return recipes.pack(recipe, weights)
-    action, takes = recipes.ACTIONS[recipe.action]
-    if recipe.settings.keys() != set(takes):
-        raise ValueError(f"a weight's {recipe.action} has the settings {list(recipe.settings)}")
-    shapes = [_stand_in(operand, weights, most).shape for operand in recipe.operands]
-    if recipe.action == "pad":
-        sizes = zip(recipe.settings["before"], *shapes, recipe.settings["after"], strict=True)
-        shape = tuple(map(sum, sizes))
-    elif recipe.action in ("add", "sub", "mul"):
-        shape = np.broadcast_shapes(*shapes)
-    else:
-        # Elements of no bytes let the action itself give the shape.
-        hollow = (np.empty(shape, np.dtype([])) for shape in shapes)
-        shape = action(*hollow, **recipe.settings).shape
-    if math.prod(shape) > most:
-        raise ValueError(f"a weight's {recipe.action} would make an array of shape {list(shape)}")
-    return np.broadcast_to(np.zeros((), recipe.dtype), shape)
+def _check_formulas(array: np.ndarray, most: int) -> None:
+    """Tries each on one element of each operand, which shows a type or a setting that is wrong."""
+    formulas: dict[int, LazyArray] = {}
+    pending = [array]
+    while pending:
+        if isinstance(x := pending.pop(), LazyArray) and id(x) not in formulas:
+            if x.size > most:
+                raise ValueError(f"a weight's recipe would make an array of shape {list(x.shape)}")
+            formulas[id(x)] = x
+            pending += x.operands
+    for formula in formulas.values():
+        formula.try_on_zeros()

@@ -11,10 +11,13 @@ import numpy as np
 
 from glassrt.ir import small_tensors
 from glassrt.ir.allowance import Stored, current_allowance
+from glassrt.ir.folding import LARGEST_EAGER, Folded, fold
+from glassrt.ir.folding import evaluate_op as evaluate_op
 from glassrt.ir.graph import Node, Op, Role, TensorType, Value
 from glassrt.ir.number_limits import is_data
 from glassrt.ir.reader import Element, Reader
 from glassrt.plan import recipes
+from glassrt.plan.lazy_array import LazyArray
 from glassrt.support import dtypes
 from glassrt.support.dtypes import DType
 from glassrt.symbolic import Dim, Expr, Shape, fixed, symbols_in
@@ -25,10 +28,13 @@ from glassrt.symbolic.indexing import Index, Within, ravel
 MAX_FOLDED_ELEMENTS = 1 << 22
 # Shapes and axes have to fold, so results this small fold even when the allowance is used up.
 _ALWAYS_FOLDED_ELEMENTS = 4096
+_VIEWS = ("reshape", "transpose", "slice", "windows", "bitcast")
 
 
 @dataclass(frozen=True, eq=False)
 class Constant(Op):
+    """A large one may hold a LazyArray. To read all of its elements, use `support.slabs`."""
+
     role = Role.LEAF
     array: np.ndarray = field(repr=False)
     recipe: recipes.Recipe | None = field(default=None, repr=False)
@@ -38,7 +44,7 @@ class Constant(Op):
     __hash__ = object.__hash__
 
     def evaluate(self) -> np.ndarray:
-        return self.array
+        return np.asarray(self.array)
 
 
 @dataclass(frozen=True)
@@ -70,8 +76,11 @@ class Dims(Op):
 
 
 def constant(data: Any, dtype: DType | None = None, recipe: recipes.Recipe | None = None) -> Value:
-    with np.errstate(all="ignore"):
-        array = np.asarray(data) if dtype is None else np.asarray(data).astype(dtype, copy=False)
+    array = data
+    if not isinstance(data, LazyArray) or dtype is not None or data.size <= LARGEST_EAGER:
+        with np.errstate(all="ignore"):
+            array = np.asarray(data)
+            array = array if dtype is None else array.astype(dtype, copy=False)
     stored = [Stored(array.size)] if array.size > small_tensors.MAX_ELEMENTS else []
     return _leaf(Constant(array, recipe, frozenset(stored)))
 
@@ -114,22 +123,6 @@ def apply_many(op: Op, *inputs: Value) -> tuple[Value, ...]:
     return node.outputs
 
 
-def evaluate_op(op: Op, arrays: Sequence[np.ndarray], types: Sequence[DType]) -> list[np.ndarray]:
-    """Run an op in NumPy. Half types come out as float32."""
-    if not op.moves_elements:
-        arrays = [a.astype(dtypes.compute_type(a.dtype), copy=False) for a in arrays]
-    with np.errstate(all="ignore"):
-        results = op.evaluate(*arrays)
-        if not isinstance(results, list | tuple):
-            results = [results]
-        return [
-            result
-            if result.dtype == dtype
-            else result.astype(dtypes.compute_type(dtype), copy=False)
-            for result, dtype in zip(map(np.asarray, results), types)
-        ]
-
-
 def _empty(like: Value) -> Value:
     if not symbols_in(*like.shape):
         return constant(np.zeros(fixed(like.shape), like.dtype))
@@ -162,16 +155,11 @@ def _stored_behind(node: Node) -> frozenset[Stored]:
 
 def _fold(node: Node) -> tuple[Value, ...]:
     sources = [value.op for value in node.inputs if isinstance(value.op, Constant)]
-    types = [value.dtype for value in node.outputs]
-    results = evaluate_op(node.op, [source.array for source in sources], types)
-    recipe = recipes.derive(
-        node.op.name, vars(node.op), types[0], [(s.recipe, s.array) for s in sources]
-    )
-    with np.errstate(all="ignore"):
-        arrays = [result.astype(dtype, copy=False) for result, dtype in zip(results, types)]
-    copies = (x for x in arrays if not any(np.may_share_memory(x, s.array) for s in sources))
-    current_allowance().left -= sum(array.nbytes for array in copies)
-    return tuple(_leaf(Constant(array, recipe, _stored_behind(node))) for array in arrays)
+    results = fold(node, [Folded(source.array, source.recipe) for source in sources])
+    # A formula takes no memory, but it takes the time and perhaps the disk that its bytes would.
+    if node.op.name not in _VIEWS:
+        current_allowance().left -= sum(result.array.nbytes for result in results)
+    return tuple(_leaf(Constant(*result, _stored_behind(node))) for result in results)
 
 
 def _with_symbolic_elements(node: Node) -> Value:

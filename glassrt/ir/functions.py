@@ -8,6 +8,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from glassrt.plan.actions import EXACT_FUNCTIONS
+
 
 @dataclass(frozen=True)
 class Function:
@@ -51,42 +53,20 @@ def _gelu_tanh(x: np.ndarray) -> np.ndarray:
     return 0.5 * x * (1 + np.tanh(x * (0.7978845608028654 + 0.035677408136300125 * x * x)))
 
 
-def _divide(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    return a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b
-
-
 _AS_IN_NUMPY = "log log1p expm1 sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh"
+_PREDICATES = ("less", "less_equal", "equal", "is_nan")
 FUNCTIONS: dict[str, Function] = {
-    "add": Function(np.add),
-    "sub": Function(np.subtract),
-    "mul": Function(np.multiply),
-    "div": Function(_divide, cost=4),
+    **{
+        name: Function(numpy, name in _PREDICATES, cost=4 if name in ("div", "sqrt") else 1)
+        for name, numpy in EXACT_FUNCTIONS.items()
+    },
     "mod": Function(np.mod, cost=8),
     "fmod": Function(np.fmod, cost=8),
     "pow": Function(np.power, cost=8),
-    "minimum": Function(np.minimum),
-    "maximum": Function(np.maximum),
-    "neg": Function(np.negative),
-    "abs": Function(np.abs),
-    "floor": Function(np.floor),
-    "ceil": Function(np.ceil),
-    "round": Function(np.rint),
-    "sqrt": Function(np.sqrt, cost=4),
     "exp": Function(np.exp, cost=4),
     "erf": Function(erf, cost=8),
     **{name: Function(getattr(np, name), cost=8) for name in _AS_IN_NUMPY.split()},
     "sigmoid": Function(lambda x: 1 / (1 + np.exp(-x)), cost=6),
     "gelu": Function(_gelu, cost=12),
     "gelu_tanh": Function(_gelu_tanh, cost=12),
-    "less": Function(np.less, predicate=True),
-    "less_equal": Function(np.less_equal, predicate=True),
-    "equal": Function(np.equal, predicate=True),
-    "is_nan": Function(np.isnan, predicate=True),
-    "and": Function(np.bitwise_and),
-    "or": Function(np.bitwise_or),
-    "xor": Function(np.bitwise_xor),
-    "not": Function(np.invert),
-    "shift_left": Function(np.left_shift),
-    "shift_right": Function(np.right_shift),
-    "where": Function(np.where),
 }

@@ -5,14 +5,20 @@ An engine file stores each weight once, as the model had it, and loading replays
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+import functools
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from glassrt.support import dtypes
+from glassrt.plan.actions import ACTIONS
+from glassrt.plan.lazy_array import lazy
 from glassrt.support.dtypes import DType
+
+# These bound a reader's stack, and its work for one slab.
+MOST_DEPTH = 200
+MOST_PATHS = 1 << 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,30 +29,14 @@ class Recipe:
     operands: tuple[Recipe, ...] = ()
     data: np.ndarray | None = None  # of a literal
 
+    @functools.cached_property
+    def depth(self) -> int:
+        return 1 + max((operand.depth for operand in self.operands), default=0)
 
-def _slice(x: np.ndarray, starts: list[int], steps: list[int], shape: list[int]) -> np.ndarray:
-    return x[tuple(slice(a, None, s) for a, s in zip(starts, steps))][tuple(map(slice, shape))]
-
-
-def _arithmetic(function: Callable[..., np.ndarray]) -> Callable[..., np.ndarray]:
-    return lambda *xs: function(*(x.astype(dtypes.compute_type(x.dtype), copy=False) for x in xs))
-
-
-# Each action with the op attributes that it takes.
-ACTIONS: dict[str, tuple[Callable[..., np.ndarray], tuple[str, ...]]] = {
-    "reshape": (lambda x, shape: x.reshape(shape), ("shape",)),
-    "transpose": (lambda x, perm: x.transpose(perm), ("perm",)),
-    "slice": (_slice, ("starts", "steps", "shape")),
-    "concat": (lambda *xs, axis: np.concatenate(xs, axis), ("axis",)),
-    "pad": (
-        lambda x, before, after, fill: np.pad(x, list(zip(before, after)), constant_values=fill),
-        ("before", "after", "fill"),
-    ),
-    "cast": (lambda x: x, ()),
-    "add": (_arithmetic(np.add), ()),
-    "sub": (_arithmetic(np.subtract), ()),
-    "mul": (_arithmetic(np.multiply), ()),
-}
+    @functools.cached_property
+    def paths(self) -> int:
+        """To its weights and literals. Recipes may share their parts."""
+        return sum(operand.paths for operand in self.operands) or 1
 
 
 def named(name: str, dtype: DType) -> Recipe:
@@ -57,25 +47,26 @@ def literal(array: np.ndarray) -> Recipe:
     return Recipe("literal", array.dtype, data=array)
 
 
-def derive(
-    action: str,
-    attributes: Mapping[str, Any],
-    dtype: DType,
-    operands: Sequence[tuple[Recipe | None, np.ndarray]],
-) -> Recipe | None:
-    """The recipe of a folded op's result, or None if the result has to be stored as it is."""
-    if action not in ACTIONS or dtypes.is_narrow(dtype) or not any(r for r, _ in operands):
-        return None
-    settings = {name: attributes[name] for name in ACTIONS[action][1]}
-    return Recipe(action, dtype, settings, tuple(r or literal(array) for r, array in operands))
-
-
 def pack(recipe: Recipe, weights: Mapping[str, np.ndarray]) -> np.ndarray:
+    """Computes nothing yet: the result is a view or a LazyArray. Raises if the recipe is faulty."""
+    if recipe.depth > MOST_DEPTH or recipe.paths > MOST_PATHS:
+        raise ValueError("a weight's recipe is too long")
+    return _pack(recipe, weights, {})
+
+
+def _pack(
+    recipe: Recipe, weights: Mapping[str, np.ndarray], known: dict[Recipe, np.ndarray]
+) -> np.ndarray:
     if recipe.data is not None:
         return recipe.data
     if recipe.action == "weight":
+        if recipe.settings["name"] not in weights:
+            raise ValueError(f'the weight "{recipe.settings["name"]}" is missing')
         return weights[recipe.settings["name"]]
-    operands = [pack(operand, weights) for operand in recipe.operands]
-    with np.errstate(all="ignore"):
-        result = ACTIONS[recipe.action][0](*operands, **recipe.settings)
-        return np.asarray(result).astype(recipe.dtype, copy=False)
+    if recipe not in known:
+        action = ACTIONS[recipe.action]
+        if recipe.settings.keys() != set(action.settings):
+            raise ValueError(f"a weight's {recipe.action} has the settings {list(recipe.settings)}")
+        operands = [_pack(operand, weights, known) for operand in recipe.operands]
+        known[recipe] = lazy(action, recipe.dtype, operands, recipe.settings)
+    return known[recipe]

@@ -6,7 +6,6 @@ import dataclasses
 import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
@@ -24,9 +23,13 @@ from glassrt.runtime.libraries.calls import ready_calls
 from glassrt.runtime.streaming.budget import Budget, place_within
 from glassrt.runtime.streaming.placement import Placement, Placer
 from glassrt.runtime.target import RunTarget, gpu_architecture
+from glassrt.support import progress
 from glassrt.support.errors import DeviceError, InputError, notice
+from glassrt.support.slabs import slabs_of_all
 
 Shapes = dict[str, tuple[int, ...]]
+
+_MOST_QUEUED_SLABS = 16  # the driver may keep a copy of each until the stream has taken it
 
 
 class OutOfRoom(Exception):
@@ -129,12 +132,13 @@ class LoadedPlan:
             raise
 
     def upload(self, plan: Plan, weights: Mapping[str, np.ndarray]) -> None:
-        def pack(recipe: recipes.Recipe) -> np.ndarray:
-            return np.asarray(recipes.pack(recipe, weights), order="C")
-
-        with ThreadPoolExecutor() as pool:  # NumPy lets go of the interpreter while it copies
-            for address, array in zip(self.weights, pool.map(pack, plan.weights)):
-                self.device.upload(address, array)
+        """In slabs, so that the host never holds a packed weight."""
+        packed = [recipes.pack(recipe, weights) for recipe in plan.weights]
+        with progress.counting_bytes("Uploading weights", sum(x.nbytes for x in packed)):
+            for count, (address, slab) in enumerate(slabs_of_all(packed, self.weights), 1):
+                self.device.upload(address, slab)
+                if count % _MOST_QUEUED_SLABS == 0:
+                    self.device.execute([])
         self.device.execute([])
 
 

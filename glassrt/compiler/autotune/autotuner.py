@@ -10,7 +10,6 @@ from glassrt.compiler.autotune import nvrtc
 from glassrt.compiler.autotune.cache import Cache, default_folder, key_of
 from glassrt.compiler.autotune.compiler import KernelCompiler
 from glassrt.compiler.autotune.finals import finalists, is_clear_win, ranking
-from glassrt.compiler.autotune.progress import Progress
 from glassrt.compiler.autotune.tactic_workload import TacticWorkload
 from glassrt.compiler.autotune.workload import Workload
 from glassrt.compiler.codegen.candidate import Candidate
@@ -22,6 +21,7 @@ from glassrt.compiler.templates.libraries.source import LibraryTactic
 from glassrt.plan.plan import Trial
 from glassrt.runner.runner import NotRun, Runner
 from glassrt.support.errors import BuildError, notice
+from glassrt.support.progress import Progress
 
 # How many candidates are timed for a tensor-core step, by optimization level. Others get half.
 CANDIDATES = (1, 4, 8, 14, 28, 64)

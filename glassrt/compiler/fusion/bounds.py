@@ -17,6 +17,7 @@ from glassrt.ir.ops.linear import Contraction, NormedMatMul
 from glassrt.ir.ops.reductions import Normalize, Reduce, Softmax
 from glassrt.ir.ops.views import View
 from glassrt.support import dtypes
+from glassrt.support.slabs import Box, map_slabs
 
 
 class Interval(NamedTuple):
@@ -86,14 +87,33 @@ class Bounds:
         else:
             reach = math.inf if x in self._multiplied else self[x].reach
         if math.isfinite(reach):
-            rows = np.abs(weights.array.astype(np.float32, copy=False))
-            with np.errstate(over="ignore"):
-                reach *= float(rows.reshape(len(rows), -1).sum(1).max())
+            reach *= _largest_row_sum(weights.array)
         return Interval(-reach, reach) if math.isfinite(reach) else _ANY
 
 
-def largest_magnitude(array: np.ndarray) -> float:
-    """NaN if the array has one. It must not be empty."""
+def _largest_row_sum(array: np.ndarray) -> float:
+    """Of magnitudes, over all axes but the first."""
+
+    def sums(box: Box, slab: np.ndarray) -> tuple[slice, np.ndarray]:
+        with np.errstate(over="ignore"):
+            return box[0], np.abs(slab.astype(np.float32, copy=False)).sum((*range(1, slab.ndim),))
+
+    totals = np.zeros(len(array))
+    for rows, part in map_slabs(sums, array):
+        totals[rows] += part
+    return float(totals.max())
+
+
+def largest_magnitude(array: np.ndarray, finite: bool = False) -> float:
+    """NaN if the array has one, unless only `finite` elements count. It must not be empty."""
+
+    def largest(_: Box, slab: np.ndarray) -> float:
+        return float(np.abs(slab[np.isfinite(slab)]).max(initial=0)) if finite else _largest(slab)
+
+    return float(np.max([*map_slabs(largest, array)]))
+
+
+def _largest(array: np.ndarray) -> float:
     if array.dtype not in dtypes.HALVES:
         return max(abs(float(array.max())), abs(float(array.min())))
     # NumPy compares halves one at a time. Their bits have the same order, and are 50 times faster.
@@ -128,7 +148,8 @@ def _of_leaf(value: Value) -> Interval:
         reach = largest_magnitude(value.array)
         return _ANY if math.isnan(reach) else Interval(-reach, reach)
     if value.array is not None and value.array.size:
-        found = Interval(float(value.array.min()), float(value.array.max()))
+        ends = np.array([*map_slabs(lambda _, x: (float(x.min()), float(x.max())), value.array)])
+        found = Interval(float(ends.min()), float(ends.max()))
         return found if found.low <= found.high else _ANY  # NaN
     is_byte = value.dtype.itemsize == 1 and not dtypes.is_float(value.dtype)
     return Interval(-128, 255) if is_byte else _ANY

@@ -177,7 +177,9 @@ class Ranges:
             return Range.RISKY  # a widened flag or quantized value
         if is_function(value, "add", "sub") or value.op.role is Role.VIEW:
             return max([Range.RISKY, *(self[x] for x in value.inputs)])
-        small = value.array is not None and np.all((value.array < _LARGE) & (value.array > -_LARGE))
+        small = value.array is not None and (
+            value.array.size == 0 or largest_magnitude(value.array) < _LARGE
+        )
         return Range.RISKY if small else Range.WIDE
 
     def _is_tamed(self, value: Value) -> bool:
@@ -195,7 +197,7 @@ class Ranges:
             return Range.ORDINARY
         largest = largest_magnitude(array)
         if not np.isfinite(largest):
-            largest = float(np.abs(array[np.isfinite(array)]).max(initial=0))
+            largest = largest_magnitude(array, finite=True)
         outside = largest > FP16_MAX or (array.size > 1 and 0 < largest < _TINY)
         if outside and self._half == dtypes.FLOAT16:
             return Range.HUGE
@@ -249,7 +251,9 @@ def _is_negligible_bias(x: Value, bias: Value) -> bool:
     if is_function(x, "mul") and x.inputs[1].array is not None:  # a norm's gain
         x = x.inputs[0]
     activation = x.op.role is Role.ANCHOR or isinstance(x.op, Normalize)
-    return activation and bias.array is not None and abs(bias.array).max(initial=0) < _TINY
+    if not activation or bias.array is None:
+        return False
+    return bias.array.size == 0 or largest_magnitude(bias.array) < _TINY
 
 
 def _is_square(value: Value) -> bool:

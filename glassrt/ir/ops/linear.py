@@ -23,6 +23,7 @@ from glassrt.ir.ops.requirements import require_equal, require_le
 from glassrt.ir.reader import Element, Reader
 from glassrt.support import dtypes
 from glassrt.support.errors import ShapeError
+from glassrt.support.slabs import any_in
 from glassrt.symbolic import Dim, Shape
 from glassrt.symbolic.indexing import Index, Within, unravel
 
@@ -353,4 +354,4 @@ def is_finite(w: Value) -> bool:
     """Whether that is known before the run."""
     if dtypes.is_integer(w.dtype):
         return True
-    return w.array is not None and bool(np.isfinite(w.array).all())
+    return w.array is not None and not any_in(w.array, lambda x: ~np.isfinite(x))
