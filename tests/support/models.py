@@ -27,10 +27,11 @@ def normal(*shape, seed=0, scale=1.0, dtype=np.float32):
     return (np.random.default_rng([seed, *shape]).standard_normal(shape) * scale).astype(dtype)
 
 
-def oracle(proto):
+def oracle(proto, threads=0):
     """A function from inputs to ONNX Runtime's outputs, by name."""
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4
+    options.intra_op_num_threads = threads
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     session = onnxruntime.InferenceSession(proto.SerializeToString(), options)

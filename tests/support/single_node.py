@@ -2,6 +2,7 @@
 
 import numpy as np
 import onnx
+import pytest
 
 from tests.support.models import check, normal
 
@@ -69,3 +70,9 @@ def node_model(op, operands, sizes, outputs=("y",), opset=22, computed=False, **
 def check_node(op, operands, sizes, target, precision="fp32", **details):
     proto, feeds = node_model(op, operands, sizes, **details)
     return check(proto, *feeds, target=target, precision=precision)
+
+
+def seeds(quick, thorough):
+    """Parameters for a randomized test: the first `quick` of them always run."""
+    slow = [pytest.param(seed, marks=pytest.mark.thorough) for seed in range(quick, thorough)]
+    return [*range(quick), *slow]

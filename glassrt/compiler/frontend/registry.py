@@ -107,6 +107,13 @@ _REFUSED_IN_ML = {
     ),
     "CategoryMapper": NO_STRINGS,
 }
+_REFUSED_IN_MICROSOFT = {
+    **dict.fromkeys(
+        ("BeamSearch", "GreedySearch", "Sampling", "WhisperBeamSearch"),
+        "build the encoder and the decoder on their own, and search in your program",
+    ),
+    "EPContext": "it holds another compiler's result; build from the model that it was made from",
+}
 REFUSED_DOMAINS = {
     "com.microsoft.nchwc": (
         "its weights are laid out for one kind of CPU; "
@@ -120,7 +127,12 @@ REFUSED_IN_ANY_DOMAIN: dict[str, str] = {}  # by op type: why, and what to use i
 
 def why_refused(domain: str, name: str) -> str | None:
     """The reason, for an operator that is left out on purpose."""
-    reason = {"": _REFUSED_OPERATORS, ML_DOMAIN: _REFUSED_IN_ML}.get(domain, {}).get(name)
+    tables = {
+        "": _REFUSED_OPERATORS,
+        ML_DOMAIN: _REFUSED_IN_ML,
+        "com.microsoft": _REFUSED_IN_MICROSOFT,
+    }
+    reason = tables.get(domain, {}).get(name)
     return reason or REFUSED_DOMAINS.get(domain) or REFUSED_IN_ANY_DOMAIN.get(name)
 
 

@@ -59,6 +59,12 @@ def biased(x: Value, bias: Value | None) -> Value:
     return widened(x) if bias is None else widened(x) + widened(bias)
 
 
+@onnx_op("MemcpyFromHost", "MemcpyToHost")
+def moved(x: Value) -> Value:
+    """A session on a GPU saves these around the nodes that it runs on the CPU."""
+    return x
+
+
 @onnx_op("Gelu", "BiasGelu", domain=DOMAIN)
 def gelu(x: Value, bias: Value | None = None) -> Value:
     return ops.cast(ops.pointwise("gelu", biased(x, bias)), x.dtype)

@@ -62,7 +62,7 @@ def attend_projected(
     if do_rotary == 1:
         q, k = (_turned(x, cache.length, rotary_embedding_dim or x.shape[3]) for x in (q, k))
     (k, v), present = cache.joined(k, v), cache.present(k, v)
-    biases = _biases(
+    biases = score_biases(
         q, k.shape[2], cache.length, mask_index, attention_bias, unidirectional, mask_filter_value
     )
     result = merge_heads(attend(q, k, v, scale or None, biases, zero_masked_rows=False)[0])
@@ -126,7 +126,7 @@ def multi_head_attention(
         raise ModelError("past_key and past_value must be given together")
     (k, v), present = cache.joined(k, v, cache_indirection), cache.present(k, v)
     masks = key_padding_mask, attention_bias
-    biases = _biases(q, k.shape[2], cache.length, *masks, unidirectional, mask_filter_value)
+    biases = score_biases(q, k.shape[2], cache.length, *masks, unidirectional, mask_filter_value)
     wants_scores = any(site.node.output[3:])
     result, stages = attend(
         q, k, v, scale or None, biases, wants_scores=wants_scores, zero_masked_rows=False
@@ -196,7 +196,7 @@ def _turned(x: Value, first: Dim, turning: Dim) -> Value:
     return rotate(x, ops.pointwise("cos", angles), ops.pointwise("sin", angles), turning, False)
 
 
-def _biases(
+def score_biases(
     q: Value,
     keys: Dim,
     past: Dim,

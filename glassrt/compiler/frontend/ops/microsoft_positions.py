@@ -7,6 +7,7 @@ import numpy as np
 from glassrt import symbolic as sym
 from glassrt.compiler.frontend.ops.attention import split_heads
 from glassrt.compiler.frontend.ops.microsoft import DOMAIN
+from glassrt.compiler.frontend.ops.microsoft_padding import restore_padding
 from glassrt.compiler.frontend.registry import onnx_op, sizes_of, static_size
 from glassrt.ir import Value, ops
 from glassrt.support import dtypes
@@ -57,9 +58,12 @@ def gated_relative_position_bias(
     weights: Value,
     bias: Value,
     gain: Value,
+    token_offset: Value | None = None,
     *,
     num_heads: int,
 ) -> Value:
+    if token_offset is not None:
+        query = restore_padding(query, token_offset)
     projected = ops.matmul(split_heads(query + query_bias, num_heads), weights) + bias
     halves = (*projected.shape[:-1], 2, sym.floordiv(projected.shape[-1], 2))
     sums = ops.reduce("sum", ops.cast(ops.reshape(projected, halves), dtypes.FLOAT32), [-1], False)

@@ -5,14 +5,14 @@ Scales are combined as its kernels combine them, so that ties mostly round the s
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
 from typing import Any
 
 from glassrt import symbolic as sym
 from glassrt.compiler.frontend.ops import convolution
 from glassrt.compiler.frontend.ops.activations import leaky_relu
 from glassrt.compiler.frontend.ops.microsoft import DOMAIN
-from glassrt.compiler.frontend.ops.pooling import Pooling, average_pool
+from glassrt.compiler.frontend.ops.pooling import Pooling
 from glassrt.compiler.frontend.ops.quantization import matmul_integer, quantized_conv
 from glassrt.compiler.frontend.ops.softmax import softmax_axes
 from glassrt.compiler.frontend.registry import onnx_op
@@ -41,23 +41,17 @@ def dequantized(x: Value, scale: Value, zero: Value | None) -> Value:
     return quantized.dequantize(x, single(scale), _zero_point(zero, x.dtype))
 
 
-def _quantized(x: Value, scale: Value, zero: Value | None, dtype: DType) -> Value:
+def quantized_to(dtype: DType, x: Value, scale: Value, zero: Value | None) -> Value:
     return quantized.scaled(quantized.Quantize(dtype), x, single(scale), _zero_point(zero, dtype))
 
 
 def _rounded(steps: Value, zero: Value | None, dtype: DType) -> Value:
-    return _quantized(steps, ops.constant(1, dtypes.FLOAT32), zero, dtype)
+    return quantized_to(dtype, steps, ops.constant(1, dtypes.FLOAT32), zero)
 
 
 def _shifted_and_rounded(steps: Value, zero: Value | None, dtype: DType) -> Value:
     """With an odd zero point, ties go the other way than if it were added last."""
     return _rounded(steps + _zero_point(zero, dtype), None, dtype)
-
-
-def _in_layout(function: Callable[[Value], Value], x: Value, channels_last: int) -> Value:
-    if not channels_last:
-        return function(x)
-    return convolution.channels_last(function(convolution.channels_first(x)))
 
 
 @onnx_op("QLinearAdd", domain=DOMAIN)
@@ -96,7 +90,7 @@ def sigmoid(
     x: Value, x_scale: Value, x_zero: Value | None, y_scale: Value, y_zero: Value | None = None
 ) -> Value:
     result = ops.pointwise("sigmoid", dequantized(x, x_scale, x_zero))
-    return _quantized(result, y_scale, y_zero, x.dtype)
+    return quantized_to(x.dtype, result, y_scale, y_zero)
 
 
 @onnx_op("QLinearLeakyRelu", domain=DOMAIN)
@@ -110,7 +104,7 @@ def quantized_leaky_relu(
     alpha: float = 0.01,
 ) -> Value:
     result = leaky_relu(dequantized(x, x_scale, x_zero), alpha=alpha)
-    return _quantized(result, y_scale, y_zero, x.dtype)
+    return quantized_to(x.dtype, result, y_scale, y_zero)
 
 
 @onnx_op("QLinearSoftmax", domain=DOMAIN)
@@ -132,7 +126,7 @@ def _rescaled(x: Value, scale: Value, zero: Value, y_scale: Value, y_zero: Value
     given, wanted = ([single(p).scalar for p in ps] for ps in ((scale, zero), (y_scale, y_zero)))
     if None not in given and given == wanted and x.dtype == y_zero.dtype:
         return x
-    return _quantized(dequantized(x, scale, zero), y_scale, y_zero, y_zero.dtype)
+    return quantized_to(y_zero.dtype, dequantized(x, scale, zero), y_scale, y_zero)
 
 
 @onnx_op("QLinearConcat", domain=DOMAIN)
@@ -171,13 +165,16 @@ def quantized_average_pool(
     count_include_pad: int = 0,
     **window: Any,
 ) -> Value:
-    def pool(image: Value) -> Value:
-        real = dequantized(image, x_scale, x_zero)
-        mean = average_pool(real, count_include_pad=count_include_pad, **window)
-        steps = convolution.channels_last(mean) / single(y_scale)
-        return convolution.channels_first(_shifted_and_rounded(steps, y_zero, x.dtype))
-
-    return _in_layout(pool, x, channels_last)
+    """Unlike in AveragePool, `count_include_pad` also counts what `ceil_mode` adds."""
+    pooling = Pooling(convolution.channels_first(x) if channels_last else x, **window)
+    pixels = dequantized(x if channels_last else convolution.channels_last(x), x_scale, x_zero)
+    total = pooling.reduce("sum", pooling.windows(pixels))
+    if count_include_pad:
+        mean = total / math.prod(pooling.kernel)
+    else:
+        mean = total / ops.cast(ops.maximum(pooling.taps_inside(False), 1), total.dtype)
+    result = _shifted_and_rounded(mean / single(y_scale), y_zero, x.dtype)
+    return result if channels_last else convolution.channels_first(result)
 
 
 @onnx_op("QLinearReduceMean", domain=DOMAIN)
@@ -218,7 +215,10 @@ def global_average_pool(
 @onnx_op("QLinearConv", domain=DOMAIN, attributes_of=convolution.geometry)
 def conv(x: Value, *operands: Value, channels_last: int = 0, **window: Any) -> Value:
     """The weights are channels first in either layout."""
-    return _in_layout(lambda image: quantized_conv(image, *operands, **window), x, channels_last)
+    if not channels_last:
+        return quantized_conv(x, *operands, **window)
+    result = quantized_conv(convolution.channels_first(x), *operands, **window)
+    return convolution.channels_last(result)
 
 
 @onnx_op("QGemm", domain=DOMAIN)

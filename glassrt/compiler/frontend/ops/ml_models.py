@@ -62,10 +62,10 @@ def _transformed(scores: Value, transform: str) -> Value:
     return ops.softmax(scores, [1])
 
 
-def _for_two_classes(score: Value, other: Value, transform: str) -> Value:
-    both = ops.concat([other, score], 1)
-    require_known("post_transform", transform, _TRANSFORMS)
-    return _transformed(both, transform) if transform == "PROBIT" else both
+def _for_two_classes(score: Value, signed: bool, transform: str) -> Value:
+    """The first class's score follows from the second's. A softmax is not applied."""
+    both = ops.concat([-score if signed or transform == "LOGISTIC" else 1 - score, score], 1)
+    return both if transform in ("SOFTMAX", "SOFTMAX_ZERO") else _transformed(both, transform)
 
 
 def _labels(labels: Sequence[int], chosen: Value) -> Value:
@@ -104,10 +104,8 @@ def linear_classifier(
     count = len(intercepts or classlabels_ints)
     scores = linear_regressor(x, coefficients=coefficients, intercepts=intercepts, targets=count)
     if count == 1 and len(classlabels_ints) == 2:
-        both = _for_two_classes(scores, 1 - scores, post_transform)
+        both = _for_two_classes(scores, False, post_transform)
         return _labels(classlabels_ints, scores > 0), both
-    if count == 1:
-        return _labels([0, 1], scores > 0), _transformed(scores, post_transform)
     if len(classlabels_ints) != count:
         raise ModelError(f"it has {count} classes, but {len(classlabels_ints)} labels")
     best = position_of_extreme("max", scores, 1)
@@ -169,6 +167,9 @@ def svm_classifier(
     if not any(vectors_per_class):
         scores = _dot(x, _matrix("coefficients", coefficients, classes)) + _vector("rho", rho, 1)
         best = position_of_extreme("max", scores, 1)
+        if classes == 2 and not prob_a:  # any high score speaks for the second class
+            top = ops.reduce("max", scores, [1])
+            best = ops.where(top >= 0.5 if min(coefficients) >= 0 else top > 0, 1, best)
         return _labels(classlabels_ints, best), _transformed(scores, post_transform)
     if len(vectors_per_class) != classes or classes < 2:
         raise ModelError("it needs two classes or more, each with a label and a count of vectors")
@@ -184,8 +185,7 @@ def svm_classifier(
         chances = ops.minimum(ops.maximum(ops.pointwise("sigmoid", -odds), _TINY), 1 - _TINY)
         scores = _coupled(_duels(chances, classes), classes)
     elif classes == 2:
-        other = -scores if post_transform == "NONE" else 1 - scores
-        return labels, _for_two_classes(scores, other, post_transform)
+        return labels, _for_two_classes(scores, post_transform == "NONE", post_transform)
     return labels, _transformed(scores, post_transform)
 
 
