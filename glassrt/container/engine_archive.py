@@ -3,24 +3,27 @@
 from __future__ import annotations
 
 import contextlib
+import struct
 import zipfile
-from collections.abc import Callable, Collection, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import IO, Any
+from collections.abc import Iterable, Sequence
 
 import numpy as np
-import safetensors.numpy
 
+from glassrt.container import tensor_files
 from glassrt.container.codec import stored_dtype
+from glassrt.support import progress
+from glassrt.support.files import CHUNK_BYTES
+from glassrt.support.scratch import ALIGNMENT, Scratch, aligned_offsets
+from glassrt.support.slabs import in_threads
 
 Table = list[tuple[str, str, str]]  # each array's member, key and dtype
 
 _SHARD_BYTES = 64 << 20
 # Engines are written uncompressed. This leaves room for one that a tool has zipped again.
 _MOST_INFLATION, _INFLATION_ALLOWANCE = 4, 8 << 20
-# A smaller archive is checked as it is loaded, and damage in it costs no more memory than this.
-_CHECKED_FIRST_BYTES = 512 << 20
-_CHUNK_BYTES = 1 << 20
+# A member's header, without its name and padding: the fixed part, ZIP64's field and the padding's.
+_HEADER_BYTES = 30 + 20 + 6
+_PADDING_FIELD = 0xD935  # as Android's zipalign has it
 
 
 def check_sizes(archive: zipfile.ZipFile, file_size: int) -> None:
@@ -33,18 +36,6 @@ def check_sizes(archive: zipfile.ZipFile, file_size: int) -> None:
     claimed = sum(info.file_size for info in archive.infolist())
     if claimed > _MOST_INFLATION * file_size + _INFLATION_ALLOWANCE:
         raise ValueError(f"its {file_size:,} bytes claim to unpack to {claimed:,}")
-
-
-def check_checksums_if_large(archive: zipfile.ZipFile) -> None:
-    """Finds damage without holding what comes before it, at the cost of reading twice."""
-
-    def read_through(file: IO[bytes], size: int) -> None:
-        for _ in range(0, size, _CHUNK_BYTES):
-            file.read(_CHUNK_BYTES)  # the last read compares the CRC-32
-
-    members = archive.infolist()
-    if sum(info.file_size for info in members) > _CHECKED_FIRST_BYTES:
-        _side_by_side(archive, members, read_through)
 
 
 def read_member(archive: zipfile.ZipFile, name: str) -> bytes:
@@ -60,25 +51,27 @@ def _member(archive: zipfile.ZipFile, name: str) -> zipfile.ZipInfo:
         raise KeyError(name) from None
 
 
-def write_member(archive: zipfile.ZipFile, name: str, data: bytes) -> None:
-    # A ZipInfo has a fixed date, so the same engine gives the same bytes.
-    with archive.open(zipfile.ZipInfo(name), "w", force_zip64=True) as member:
-        member.write(data)
+def write_member(archive: zipfile.ZipFile, name: str, parts: Iterable[bytes | memoryview]) -> None:
+    """Uncompressed and aligned, so that a reader may map it."""
+    info = zipfile.ZipInfo(name)  # it has a fixed date, so the same engine gives the same bytes
+    gap = -(archive.start_dir + _HEADER_BYTES + len(name)) % ALIGNMENT
+    info.extra = struct.pack("<3H", _PADDING_FIELD, 2 + gap, ALIGNMENT) + bytes(gap)
+    with archive.open(info, "w", force_zip64=True) as member:
+        for part in parts:
+            member.write(part)
 
 
 def write_arrays(archive: zipfile.ZipFile, stem: str, arrays: Sequence[np.ndarray]) -> Table:
-    """Shards bound the memory that copying takes."""
+    """In shards, whose checksums a reader can compute side by side."""
     table: Table = []
     shard: dict[str, np.ndarray] = {}
-    member = f"{stem}-0.safetensors"
+    member, nbytes = f"{stem}-0.safetensors", 0
     for number, array in enumerate(arrays):
-        plain = array.dtype.kind in "biu" or array.dtype in (np.float16, np.float32, np.float64)
-        bits = array if plain else array.view(f"u{array.dtype.itemsize}")
-        shard[str(number)] = np.asarray(bits, order="C")
+        shard[str(number)], nbytes = array, nbytes + array.nbytes
         table.append((member, str(number), array.dtype.name))
-        if number + 1 == len(arrays) or sum(x.nbytes for x in shard.values()) >= _SHARD_BYTES:
-            write_member(archive, member, safetensors.numpy.save(shard))
-            shard, member = {}, f"{stem}-{number + 1}.safetensors"
+        if number + 1 == len(arrays) or nbytes >= _SHARD_BYTES:
+            write_member(archive, member, tensor_files.serialized(shard))
+            shard, member, nbytes = {}, f"{stem}-{number + 1}.safetensors", 0
     return table
 
 
@@ -86,27 +79,34 @@ def read_arrays(archive: zipfile.ZipFile, table: Table) -> list[np.ndarray]:
     members = {member: _member(archive, member) for member, _, _ in table}
     if len({(member, key) for member, key, _ in table}) < len(table):
         raise ValueError("an array is listed twice")
-    loaded = _side_by_side(
-        archive, members.values(), lambda file, size: safetensors.numpy.load(file.read(size))
-    )
-    shards, arrays = dict(zip(members, loaded)), []
+    copies = _copied(archive, list(members.values()))
+    shards, arrays = dict(zip(members, map(tensor_files.views_of, copies))), []
     for member, key, name in table:
         bits, dtype = shards[member][key], stored_dtype(name)
         if bits.itemsize != dtype.itemsize:
             raise ValueError(f"array {key} of {member} is {bits.dtype}, not {dtype}")
-        bits.flags.writeable = False
         arrays.append(bits.view(dtype))
     return arrays
 
 
-def _side_by_side(
-    archive: zipfile.ZipFile,
-    members: Collection[zipfile.ZipInfo],
-    read: Callable[[IO[bytes], int], Any],
-) -> list[Any]:
-    """Gives `read` each member and its size, in threads, so that reads and checksums overlap."""
+def _copied(archive: zipfile.ZipFile, members: Sequence[zipfile.ZipInfo]) -> list[np.ndarray]:
+    """The very bytes whose checksums held, whatever happens to the engine's file later."""
+    *starts, end = aligned_offsets(info.file_size for info in members)
+    room = Scratch(end)
+
+    def copy(number: int) -> None:
+        size = members[number].file_size
+        for done in range(0, size, CHUNK_BYTES):
+            chunk = files[number].read(CHUNK_BYTES)  # the last read compares the CRC-32
+            if len(chunk) != min(CHUNK_BYTES, size - done):
+                raise EOFError
+            room.write(starts[number] + done, chunk)
+            count(len(chunk))
+
     with contextlib.ExitStack() as stack:
         # In some releases of Python 3.12, opening a member is not safe while another is read.
         files = [stack.enter_context(archive.open(info)) for info in members]
-        pool = stack.enter_context(ThreadPoolExecutor())
-        return list(pool.map(read, files, [info.file_size for info in members]))
+        count = stack.enter_context(progress.counting_bytes("Loading weights", end))
+        list(in_threads(copy, range(len(members))))
+    whole = room.finish()
+    return [whole[start : start + info.file_size] for start, info in zip(starts, members)]

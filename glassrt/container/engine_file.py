@@ -17,13 +17,11 @@ from pathlib import Path
 from typing import Annotated, Any, BinaryIO
 
 import msgspec
-import safetensors
 
-from glassrt.container.codec import Decoder, Encoder
+from glassrt.container.codec import Decoder, Encoder, stored_dtype
 from glassrt.container.consistency import check_plan
 from glassrt.container.engine_archive import (
     Table,
-    check_checksums_if_large,
     check_sizes,
     read_arrays,
     read_member,
@@ -32,11 +30,14 @@ from glassrt.container.engine_archive import (
 )
 from glassrt.container.foreign_files import what_else_it_is, without_prefix
 from glassrt.container.old_plans import old_classes
+from glassrt.plan import bit_packing
 from glassrt.plan.options import BuildOptions
 from glassrt.plan.plan import Plan
 from glassrt.plan.source import SourceModel
+from glassrt.support import progress
 from glassrt.support.errors import EngineFileError, GlassError
 from glassrt.support.files import cause_of, replacing
+from glassrt.support.scratch import NoRoom, as_bytes
 from glassrt.version import __version__
 
 FILE_FORMAT = 1
@@ -47,7 +48,6 @@ ZIP_MAGIC = b"PK\x03\x04"
 _LONGEST_HEADER = 1 << 24
 _DAMAGE = (
     zipfile.BadZipFile,
-    safetensors.SafetensorError,
     struct.error,
     zlib.error,
     EOFError,
@@ -83,6 +83,8 @@ class _Manifest:
     weights: Table
     plan_format: int | None
     metadata: Any = field(default_factory=dict)
+    # The type and shape of each weight whose elements share bytes. The table has those bytes.
+    bit_packed: dict[str, tuple[str, list[int]]] = field(default_factory=dict)
 
 
 def write(path: Path, contents: Contents) -> None:
@@ -116,24 +118,28 @@ def _write_contents(file: BinaryIO, contents: Contents) -> None:
         json.dumps(contents.metadata)
     except (TypeError, ValueError) as error:
         raise EngineFileError(f"the engine's metadata is not JSON-ready: {error}") from None
-    with zipfile.ZipFile(file, "w") as archive:
+    weights, encoder = contents.source.weights, Encoder()
+    narrow = {name: x for name, x in weights.items() if bit_packing.is_packed(x.dtype)}
+    stored = [bit_packing.packed(x) if name in narrow else x for name, x in weights.items()]
+    plan = {"plan": encoder.encode(contents.plan), "atoms": encoder.atoms}
+    total = sum(array.nbytes for array in stored + encoder.arrays)
+    with zipfile.ZipFile(file, "w") as archive, progress.counting_bytes("Saving weights", total):
         manifest = _Manifest(
             FILE_FORMAT,
             f"glassrt {__version__}",
             contents.built_for,
             dataclasses.asdict(contents.options),
-            list(contents.source.weights),
-            write_arrays(archive, "weights", list(contents.source.weights.values())),
+            list(weights),
+            write_arrays(archive, "weights", stored),
             PLAN_FORMAT if contents.plan else None,
             contents.metadata,
+            {name: (x.dtype.name, list(x.shape)) for name, x in narrow.items()},
         )
-        write_member(archive, "graph.onnx", contents.source.graph)
+        write_member(archive, "graph.onnx", [contents.source.graph])
         if contents.plan:
-            encoder = Encoder()
-            plan = {"plan": encoder.encode(contents.plan), "atoms": encoder.atoms}
             plan["arrays"] = write_arrays(archive, "plan", encoder.arrays)
-            write_member(archive, "plan.json", json.dumps(plan).encode())
-        write_member(archive, "manifest.json", json.dumps(vars(manifest), indent=1).encode())
+            write_member(archive, "plan.json", [json.dumps(plan).encode()])
+        write_member(archive, "manifest.json", [json.dumps(vars(manifest), indent=1).encode()])
 
 
 def first_bytes(file: BinaryIO) -> bytes:
@@ -161,10 +167,11 @@ def _read_file(file: BinaryIO, label: str) -> Contents:
             check_sizes(archive, size)
             manifest = json.loads(read_member(archive, "manifest.json"))
             if manifest["format"] == FILE_FORMAT:
-                check_checksums_if_large(archive)
                 return _read_contents(archive, msgspec.convert(manifest, _Manifest))
             if not isinstance(manifest["format"], int) or manifest["format"] < FILE_FORMAT:
                 raise ValueError("it has no valid format number")
+    except NoRoom:
+        raise
     except _DAMAGE as error:
         why = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
         raise EngineFileError(
@@ -179,6 +186,8 @@ def _read_contents(archive: zipfile.ZipFile, manifest: _Manifest) -> Contents:
     msgspec.convert(manifest.options, BuildOptions)
     options, built_for = BuildOptions.parse(**manifest.options), manifest.built_for
     weights = dict(zip(manifest.weight_names, read_arrays(archive, manifest.weights), strict=True))
+    for name, (dtype, shape) in manifest.bit_packed.items():
+        weights[name] = bit_packing.from_bytes(as_bytes(weights[name]), stored_dtype(dtype), shape)
     source = SourceModel(read_member(archive, "graph.onnx"), weights)
     contents = Contents(source, options, built_for, None, manifest.metadata)
     has_plugins = manifest.plan_format == 1 and options.plugins

@@ -24,6 +24,8 @@ from typing import Any, BinaryIO
 
 from glassrt.support.errors import GlassError
 
+CHUNK_BYTES = 1 << 20
+_CHANGED = "it changed while it was being read"
 _TOKEN = "[0-9a-f]" * 8  # as a glob
 
 
@@ -44,6 +46,28 @@ def cause_of(error: Exception) -> str:
 def read_bytes(path: Path, kind: type[GlassError] = GlassError) -> bytes:
     with explaining(f"cannot read {path}", kind):
         return path.read_bytes()
+
+
+def read_chunks(file: BinaryIO, offset: int, length: int) -> Iterator[bytes]:
+    """Of a part that the file is known to have had."""
+    end = offset + length
+    while offset < end:
+        file.seek(offset)
+        if not (chunk := file.read(min(end - offset, CHUNK_BYTES))):
+            raise OSError(_CHANGED)
+        offset += len(chunk)
+        yield chunk
+
+
+def version_of(status: os.stat_result) -> tuple[int, ...]:
+    """Changes when a file is written or replaced."""
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def require_unchanged(file: BinaryIO, version: tuple[int, ...]) -> None:
+    status = os.fstat(file.fileno())
+    if stat.S_ISREG(status.st_mode) and version_of(status) != version:
+        raise OSError(_CHANGED)
 
 
 def write_bytes(path: Path, data: bytes, kind: type[GlassError] = GlassError) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any
@@ -65,20 +66,24 @@ def showing(show: bool | None) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def counting_bytes(title: str, total: int | None = None) -> Iterator[None]:
-    """A bar for what `advance` is told in this thread. It appears once the work proves long."""
+def counting_bytes(title: str, total: int | None = None) -> Iterator[Callable[[int], None]]:
+    """A bar that appears once the work proves long.
+
+    It counts what `advance` is told in this thread, and what the yielded function is told in any.
+    """
     bars = Progress(_wanted.get(), in_bytes=True)
-    draw, done = bars.stage(title), 0
+    draw, done, lock = bars.stage(title), 0, threading.Lock()
 
     def count(nbytes: int) -> None:
         nonlocal done
-        done += nbytes
-        if (total or done) >= LEAST_BYTES_SHOWN:
-            draw(min(done, total or done), total)
+        with lock:
+            done += nbytes
+            if (total or done) >= LEAST_BYTES_SHOWN:
+                draw(min(done, total or done), total)
 
     token = _counter.set(count)
     try:
-        yield
+        yield count
         if done >= LEAST_BYTES_SHOWN:
             draw(total or done, total or done)
     finally:

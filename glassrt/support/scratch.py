@@ -21,7 +21,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from glassrt.support.errors import notice
+from glassrt.support.errors import GlassError, notice
 from glassrt.support.files import explaining
 from glassrt.support.slabs import slabs
 from glassrt.support.units import in_units
@@ -35,6 +35,10 @@ _MEMORY_FILE_SYSTEMS = ("tmpfs", "ramfs")
 
 _held = 0
 _held_lock = threading.RLock()  # the collector may run a finalizer at any time
+
+
+class NoRoom(GlassError):
+    """The fault lies with this machine, and not with the file that is being read."""
 
 
 class Scratch:
@@ -55,7 +59,7 @@ class Scratch:
         if self._file is None:
             self._memory[offset : offset + rest.size] = rest
             return
-        with explaining("cannot write the temporary file that holds the weights"):
+        with explaining("cannot write the temporary file that holds the weights", NoRoom):
             while rest.size:
                 written = os.pwrite(self._file.fileno(), rest.data, offset)
                 rest, offset = rest[written:], offset + written
@@ -65,7 +69,7 @@ class Scratch:
             self._memory.flags.writeable = False
             return self._memory
         try:
-            with explaining(f"cannot map {in_units(self._nbytes)} of weights"):
+            with explaining(f"cannot map {in_units(self._nbytes)} of weights", NoRoom):
                 return np.asarray(_Mapping(self._file.fileno(), self._nbytes))
         finally:
             self._close()

@@ -14,6 +14,7 @@ import glassrt
 from glassrt.compiler.frontend.model_file import read_model
 from glassrt.container import engine_archive, engine_file
 from glassrt.plan.options import BuildOptions
+from glassrt.support import scratch
 from glassrt.targets import compile_program, resolve_target
 from tests.support.marks import thorough
 from tests.support.models import allocating_at_most, model, normal
@@ -85,9 +86,9 @@ def test_a_flipped_bit_is_refused_or_changes_nothing(whole, flips):
     assert refused > flips // 2
 
 
-def test_damage_in_a_large_engine_is_found_before_its_weights_are_held(whole, monkeypatch):
-    monkeypatch.setattr(engine_archive, "_CHECKED_FIRST_BYTES", 1 << 20)
-    monkeypatch.setattr(engine_archive, "_CHUNK_BYTES", 1 << 16)
+def test_damage_in_a_large_engine_is_found_without_holding_its_weights(whole, monkeypatch):
+    monkeypatch.setattr(scratch, "HELD_BYTES", 0)
+    monkeypatch.setattr(engine_archive, "CHUNK_BYTES", 1 << 16)
     contents = engine_file.from_bytes(whole)
     contents.source.weights["large"] = np.append(np.zeros(8 << 20, np.uint8), np.uint8([*b"end!"]))
     large = engine_file.to_bytes(contents)
@@ -177,7 +178,7 @@ def test_a_plan_that_lies(whole, change, words):
     ("entry", "words"),
     [
         ({"shape": [1 << 40]}, "invalid shape"),
-        ({"shape": [-1]}, "integer `-1`"),
+        ({"shape": [-1]}, "Expected `int` >= 0"),
         ({"data_offsets": [0, 1 << 40]}, "offset for tensor"),
         ({"data_offsets": [640, 1280]}, "invalid offset"),
         ({"dtype": "F16", "shape": [40, 8]}, "is float16, not float32"),

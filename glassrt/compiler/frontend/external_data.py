@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import os
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,7 +15,7 @@ from glassrt.compiler.frontend.narrow_types import bit_width
 from glassrt.container.foreign_files import placeholder_in
 from glassrt.support.dtypes import DType
 from glassrt.support.errors import ModelError
-from glassrt.support.files import cause_of, explaining
+from glassrt.support.files import cause_of, explaining, read_chunks, require_unchanged, version_of
 
 _OVERLAP_ALLOWED = 64 << 20
 
@@ -25,12 +25,13 @@ class Extent(NamedTuple):
     file_size: int
     offset: int
     length: int
+    version: tuple[int, ...]
 
-    def read(self, name: str) -> bytes:
+    def chunks(self, name: str) -> Iterator[bytes]:
         failure = f'cannot read "{name}" from {self.path}'
         with explaining(failure, ModelError), self.path.open("rb") as file:
-            file.seek(self.offset)
-            return file.read(self.length)
+            yield from read_chunks(file, self.offset, self.length)
+            require_unchanged(file, self.version)
 
 
 def location_of(tensor: onnx.TensorProto) -> str:
@@ -44,7 +45,8 @@ def locate(tensor: onnx.TensorProto, name: str, dtype: DType, folder: Path | Non
     location = location_of(tensor)
     if folder is None:
         raise ModelError(f'"{name}" is stored in the file {location!r}; give the model as a path')
-    path, size = _find_file(name, location, folder)
+    path, status = _find_file(name, location, folder)
+    size = status.st_size
     needed = -(-math.prod(tensor.dims) * bit_width(dtype) // 8)
     try:
         offset, length = int(entries.get("offset", 0)), int(entries.get("length", needed))
@@ -60,7 +62,7 @@ def locate(tensor: onnx.TensorProto, name: str, dtype: DType, folder: Path | Non
             f'"{name}" is said to be bytes {offset:,} to {offset + length:,} of {path}, '
             f"which has {size:,}; the file is truncated or is another model's"
         )
-    return Extent(path, size, offset, needed)
+    return Extent(path, size, offset, needed, version_of(status))
 
 
 def check_overlap(extents: Iterable[Extent]) -> None:
@@ -75,7 +77,7 @@ def check_overlap(extents: Iterable[Extent]) -> None:
             )
 
 
-def _find_file(name: str, location: str, folder: Path) -> tuple[Path, int]:
+def _find_file(name: str, location: str, folder: Path) -> tuple[Path, os.stat_result]:
     try:
         path = Path(os.path.realpath(folder / location))
         inside = any(path.is_relative_to(root) for root in _trusted_folders(folder))
@@ -88,7 +90,7 @@ def _find_file(name: str, location: str, folder: Path) -> tuple[Path, int]:
         with path.open("rb") as file:
             if what := placeholder_in(file.read(64)):
                 raise ModelError(f'"{name}" is stored in {folder / location}, which is {what}')
-        return path, path.stat().st_size
+        return path, path.stat()
     except (OSError, ValueError) as error:
         raise ModelError(f'cannot read "{name}" from {location!r}: {cause_of(error)}') from None
 

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import io
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import TypeAlias
 
@@ -13,11 +15,14 @@ import onnx
 from onnx import numpy_helper
 
 from glassrt.compiler.frontend import external_data, limits, parsing
+from glassrt.compiler.frontend.inline_data import InlineData, RawData
+from glassrt.compiler.frontend.narrow_types import bit_width
+from glassrt.plan import bit_packing
 from glassrt.plan.source import SourceModel
-from glassrt.support import dtypes
+from glassrt.support import progress, scratch
 from glassrt.support.dtypes import DType
 from glassrt.support.errors import ModelError, UnsupportedError
-from glassrt.support.files import cause_of, explaining
+from glassrt.support.files import cause_of, explaining, require_unchanged, version_of
 
 ModelLike: TypeAlias = "str | os.PathLike[str] | bytes | onnx.ModelProto | SourceModel"
 
@@ -29,34 +34,41 @@ def read_model(model: ModelLike, folder: Path | None = None) -> SourceModel:
     """`folder` has the external data of a model that is not given as a path."""
     if isinstance(model, SourceModel):
         return model
-    label = "the model"
+    inline, label = InlineData(), "the model"
     if isinstance(model, onnx.ModelProto):
         limits.check_nesting(model)
-        proto = onnx.ModelProto()
-        proto.CopyFrom(model)
-    elif isinstance(model, bytes | bytearray | memoryview):
-        proto = parsing.parse(bytes(model), label)
-    elif isinstance(model, str | os.PathLike):
-        label, folder = str(model), Path(model).absolute().parent
-        try:
-            with open(model, "rb") as file:
-                proto = parsing.parse_file(file, label)
-        except (OSError, ValueError) as error:
-            raise ModelError(f"cannot read {label}: {cause_of(error)}") from None
-    else:
+        return _separated(parsing.copy_of(model, inline), inline, label, folder)
+    if isinstance(model, bytes | bytearray | memoryview):
+        proto = parsing.parse_file(io.BytesIO(bytes(model)), label, inline)
+        return _separated(proto, inline, label, folder)
+    if not isinstance(model, str | os.PathLike):
         raise ModelError(f"a model is a path, bytes or onnx.ModelProto, not {type(model).__name__}")
+    label, folder = str(model), Path(model).absolute().parent
+    try:
+        with open(model, "rb") as file:
+            version = version_of(os.fstat(file.fileno()))
+            source = _separated(parsing.parse_file(file, label, inline), inline, label, folder)
+            require_unchanged(file, version)
+    except (OSError, ValueError) as error:
+        raise ModelError(f"cannot read {label}: {cause_of(error)}") from None
+    return source
+
+
+def _separated(
+    proto: onnx.ModelProto, inline: InlineData, label: str, folder: Path | None
+) -> SourceModel:
     if not proto.graph.output or not proto.opset_import:
         missing = "opset" if proto.graph.output else "graph outputs"
         raise ModelError(f"{label} is truncated or not an ONNX model: it has no {missing}")
     parsing.repair_text(proto)
-    weights = _take_weights(proto, folder)
+    weights = _take_weights(proto, inline, folder)
     return SourceModel(proto.SerializeToString(), weights)
 
 
 def data_files(path: Path) -> set[Path]:
     """Where a model says that its external data is. None of it is read."""
     with explaining(f"cannot read {path}", ModelError), path.open("rb") as file:
-        proto = parsing.parse_file(file, str(path))
+        proto = parsing.parse_file(file, str(path), InlineData())
     parsing.repair_text(proto)
     tensors = (tensor for _, tensor in named_tensors(proto))
     return {path.parent / place for place in map(external_data.location_of, tensors) if place}
@@ -101,26 +113,48 @@ def tensor_data(tensor: onnx.TensorProto, source: SourceModel) -> tuple[np.ndarr
                 )
             return array, entry.value
     _check_header(tensor, tensor.name, None)
-    return _decode(tensor, tensor.name, None), None
+    return _decode(tensor, tensor.name), None
 
 
-def _take_weights(proto: onnx.ModelProto, folder: Path | None) -> dict[str, np.ndarray]:
+def _take_weights(
+    proto: onnx.ModelProto, inline: InlineData, folder: Path | None
+) -> dict[str, np.ndarray]:
     tensors = named_tensors(proto)
     # All at first, so that a mistake in the last is not found after reading gigabytes.
     extents = [_check_header(tensor, name, folder) for name, tensor in tensors]
     external_data.check_overlap(filter(None, extents))
-    weights: dict[str, np.ndarray] = {}
-    decoded: dict[object, np.ndarray] = {}  # tensors may share an extent
+    taken: dict[str, tuple[onnx.TensorProto, Hashable]] = {}
+    raw: dict[Hashable, RawData] = {}  # tensors may share an extent
     for (name, tensor), extent in zip(tensors, extents):
+        data = RawData(extent.length, partial(extent.chunks, name)) if extent else inline.of(tensor)
         if extent or math.prod(tensor.dims) > _LARGEST_INLINE_TENSOR:
-            while name in weights:  # subgraphs may reuse names
+            while name in taken:  # subgraphs may reuse names
                 name += "'"
-            key = (extent or name, tensor.data_type, math.prod(tensor.dims))
-            if key not in decoded:
-                decoded[key] = _decode(tensor, name, extent)
-            weights[name] = decoded[key].reshape(tuple(tensor.dims))
-            _replace_with_reference(tensor, name)
+            taken[name] = tensor, extent or name
+            if data:
+                raw.setdefault(extent or name, data)
+        elif data:
+            tensor.raw_data = b"".join(data.chunks())  # in place of a token, if it has one
+    copies, weights = _copied(raw), {}
+    for name, (tensor, key) in taken.items():
+        array = _decode(tensor, name, copies.get(key))
+        weights[name] = array if key in copies else scratch.kept(array)
+        _replace_with_reference(tensor, name)
     return weights
+
+
+def _copied(raw: Mapping[Hashable, RawData]) -> dict[Hashable, np.ndarray]:
+    """Aligned, and out of reach of whatever happens to the model's files later."""
+    *starts, end = scratch.aligned_offsets(data.length for data in raw.values())
+    room = scratch.Scratch(end)
+    with progress.counting_bytes("Reading weights", end):
+        for offset, data in zip(starts, raw.values()):
+            for chunk in data.chunks():
+                room.write(offset, chunk)
+                offset += len(chunk)
+                progress.advance(len(chunk))
+    whole = room.finish()
+    return {key: whole[at : at + data.length] for at, (key, data) in zip(starts, raw.items())}
 
 
 def _graph_tensors(graph: onnx.GraphProto) -> Iterator[tuple[str, onnx.TensorProto]]:
@@ -135,7 +169,7 @@ def _node_tensors(nodes: Iterator[onnx.NodeProto]) -> Iterator[tuple[str, onnx.T
         for attribute in node.attribute:
             if attribute.HasField("t"):
                 yield next(iter(node.output), node.name), attribute.t
-            elif attribute.HasField("g"):
+            if attribute.HasField("g"):
                 yield from _graph_tensors(attribute.g)
 
 
@@ -151,16 +185,16 @@ def _check_header(
     return external_data.locate(tensor, name, numpy_dtype(tensor.data_type), folder)
 
 
-def _decode(tensor: onnx.TensorProto, name: str, extent: external_data.Extent | None) -> np.ndarray:
+def _decode(tensor: onnx.TensorProto, name: str, data: np.ndarray | None = None) -> np.ndarray:
+    """From the tensor's own fields, unless its bytes are given."""
     dtype = numpy_dtype(tensor.data_type)
     try:
-        if extent is None:
+        if data is None:
             return numpy_helper.to_array(tensor)
-        data = extent.read(name)
-        if not dtypes.is_narrow(dtype):
-            return np.frombuffer(data, dtype).reshape(tuple(tensor.dims))
-        packed = onnx.TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=data)
-        return numpy_helper.to_array(packed)
+        if data.size == bit_packing.packed_size(dtype, tensor.dims) and bit_width(dtype) != 6:
+            return bit_packing.from_bytes(data, dtype, tuple(tensor.dims))
+        fields = {"dims": tensor.dims, "data_type": tensor.data_type, "raw_data": data.tobytes()}
+        return numpy_helper.to_array(onnx.TensorProto(**fields))
     except (ValueError, TypeError) as error:
         raise ModelError(
             f'the data of tensor "{name}" does not fit {dtype}{list(tensor.dims)}: {error}'

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-import mmap
+import io
+import math
 import os
 from typing import BinaryIO
 
 import onnx
 from google.protobuf.message import DecodeError, Message
 
+from glassrt.compiler.frontend.inline_data import InlineData
 from glassrt.compiler.frontend.limits import TOO_DEEP
 from glassrt.container.foreign_files import what_else_it_is
 from glassrt.support.errors import ModelError
@@ -16,32 +18,70 @@ from glassrt.support.errors import ModelError
 _LARGEST_FILE = (2 << 30) - 1  # protobuf's limit
 _DEEPEST_MESSAGE = 100  # likewise
 _HEAD_BYTES = 1 << 20
+_SMALLEST_NOT_COPIED = 1024  # elements
 
 
-def parse_file(file: BinaryIO, label: str) -> onnx.ModelProto:
-    """Mapped, the file is read only as far as protobuf gets in it."""
-    if not os.fstat(file.fileno()).st_size:  # a pipe, a device or an empty file
-        head = file.read(_HEAD_BYTES)
-        _check_start(head, label)
-        return parse(head + file.read(_LARGEST_FILE), label)
-    mapped = mmap.mmap(file.fileno(), 0, mmap.MAP_PRIVATE, mmap.PROT_READ)
-    with mapped, memoryview(mapped) as data:
-        return parse(data, label)
-
-
-def parse(data: bytes | memoryview, label: str) -> onnx.ModelProto:
-    _check_start(bytes(data[:_HEAD_BYTES]), label)
-    if len(data) > _LARGEST_FILE:
+def parse_file(file: BinaryIO, label: str, inline: InlineData) -> onnx.ModelProto:
+    """Its larger weights stay in the file, and `inline` learns where."""
+    head = file.read(_HEAD_BYTES)
+    _check_start(head, label)
+    size = file.seek(0, os.SEEK_END) if file.seekable() else 0
+    if size < len(head):  # a pipe or a device
+        file = io.BytesIO(head + file.read(_LARGEST_FILE))
+        size = file.seek(0, os.SEEK_END)
+    if size > _LARGEST_FILE:
         raise ModelError(
             f"{label} is not an ONNX model: it has 2 GiB or more, which protobuf does not allow. "
             "A large model keeps its weights as external data"
         )
     try:
+        return onnx.ModelProto.FromString(inline.stripped(file, size))
+    except DecodeError as error:
+        raise _undecodable(error, label, size) from None
+
+
+def parse(data: bytes, label: str) -> onnx.ModelProto:
+    _check_start(data[:_HEAD_BYTES], label)
+    try:
         return onnx.ModelProto.FromString(data)
     except DecodeError as error:
-        if "depth" in str(error).lower():
-            raise ModelError(f"in {label}, {TOO_DEEP}") from None
-        raise _unreadable(label, f"its {len(data):,} bytes do not parse") from None
+        raise _undecodable(error, label, len(data)) from None
+
+
+def copy_of(model: onnx.ModelProto, inline: InlineData) -> onnx.ModelProto:
+    """Its initializers' bytes stay in the original, and `inline` learns where."""
+    proto = onnx.ModelProto()
+    _copy_fields(model, proto, "graph")
+    _copy_fields(model.graph, proto.graph, "initializer")
+    for tensor in model.graph.initializer:
+        copy = proto.graph.initializer.add()
+        is_large = math.prod(tensor.dims) >= _SMALLEST_NOT_COPIED
+        if is_large and tensor.data_location != tensor.EXTERNAL and (data := inline.of(tensor)):
+            copy.name, copy.data_type = _text(tensor.name), tensor.data_type
+            copy.dims.extend(tensor.dims)
+            copy.raw_data = inline.token_for(data)
+        else:
+            copy.CopyFrom(tensor)
+    return proto
+
+
+def _copy_fields(source: Message, target: Message, left_out: str) -> None:
+    for field, value in source.ListFields():
+        if field.name == left_out:
+            continue
+        if isinstance(value, Message):
+            getattr(target, field.name).CopyFrom(value)
+        elif field.type == field.TYPE_MESSAGE:
+            for item in value:
+                getattr(target, field.name).add().CopyFrom(item)
+        else:  # a model and a graph have only single numbers and texts besides
+            setattr(target, field.name, value if isinstance(value, int) else _text(value))
+
+
+def _undecodable(error: DecodeError, label: str, size: int) -> ModelError:
+    if "depth" in str(error).lower():
+        return ModelError(f"in {label}, {TOO_DEEP}")
+    return _unreadable(label, f"its {size:,} bytes do not parse")
 
 
 def _check_start(head: bytes, label: str) -> None:

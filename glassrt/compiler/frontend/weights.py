@@ -13,14 +13,15 @@ from glassrt.compiler.frontend.model_file import named_tensors, proto_of, tensor
 from glassrt.compiler.frontend.order import all_nodes
 from glassrt.plan.source import SourceModel
 from glassrt.runtime.host_arrays import as_host_array
-from glassrt.support import dtypes
+from glassrt.support import dtypes, scratch
 from glassrt.support.errors import InputError, ModelError
+from glassrt.support.slabs import any_in
 
 
 def weights_of(source: SourceModel) -> dict[str, np.ndarray]:
     """Read-only arrays: the initializers, and the larger tensors of Constant nodes."""
     proto = proto_of(source)
-    arrays = {name: array.view() for name, _, array in _weights(proto, source)}
+    arrays = {name: np.asarray(array).view() for name, _, array in _weights(proto, source)}
     for array in arrays.values():
         array.flags.writeable = False
     return arrays
@@ -54,7 +55,7 @@ def with_weights_of(source: SourceModel, other: SourceModel) -> SourceModel:
                     f'the new weights come from a different model: its {kind} "{key}" differs. '
                     "Build it, or give the weights that apply as a dict"
                 )
-    known = weights_of(source)
+    known = {name: array for name, _, array in _weights(ours, source)}
     for name, _, array in _weights(theirs, other):
         _require_numbers(name, array, known.get(name, array))
     # Precisions and ranges are kept by node name.
@@ -76,15 +77,15 @@ def _weights(
 
 
 def _replacement(name: str, old: np.ndarray, given: Any) -> np.ndarray:
-    new = np.array(as_host_array(given, name, old.dtype, "weight"), order="C")
+    new = as_host_array(given, name, old.dtype, "weight")
     if new.shape != old.shape:
         raise InputError(f'weight "{name}" has shape {list(old.shape)}, not {list(new.shape)}')
     _require_numbers(name, new, old)
-    return new
+    return scratch.kept(new)
 
 
 def _require_numbers(name: str, new: np.ndarray, old: np.ndarray) -> None:
-    if dtypes.is_float(new.dtype) and np.isnan(new).any() and not np.isnan(old).any():
+    if dtypes.is_float(new.dtype) and any_in(new, np.isnan) and not any_in(old, np.isnan):
         raise InputError(f'the new values of weight "{name}" include NaN')
 
 
