@@ -33,7 +33,10 @@ from glassrt.ir import Graph
 from glassrt.plan.options import BuildOptions
 from glassrt.plan.plan import Plan, Runs
 from glassrt.plan.source import SourceModel
+from glassrt.support import progress
 from glassrt.support.errors import BuildError, notice
+
+_EXAMINING = "Examining weights"
 
 
 def replan(source: SourceModel, options: BuildOptions, target: Target, previous: Plan) -> Plan:
@@ -90,9 +93,11 @@ def cpu_schedule(graph: Graph, options: BuildOptions) -> Schedule:
                 f"the plugin {instance.plugin.op_type} has no reference, "
                 "so the CPU interprets its kernels, slowly"
             )
-    return schedule_graph(optimize(graph, options.precisions), options.precisions)
+    with progress.counting_bytes(_EXAMINING):
+        return schedule_graph(optimize(graph, options.precisions), options.precisions)
 
 
+@progress.counting_bytes(_EXAMINING)
 def plan_schedule(graph: Graph, options: BuildOptions) -> Schedule:
     graph = optimize(graph, options.precisions)
     if plugin_nodes(graph):

@@ -15,6 +15,7 @@ from glassrt.plan.source import SourceModel
 from glassrt.runtime.program import PlanProgram, Program
 from glassrt.runtime.target import OLDEST_ARCHITECTURE, gpu_architecture
 from glassrt.support.errors import BuildError, DeviceError, notice
+from glassrt.support.progress import showing
 from glassrt.targets.emulator import EmulatorDevice
 
 
@@ -64,7 +65,8 @@ def compile_program(
     from glassrt.compiler.pipeline import cpu_schedule, import_for, make_plan
     from glassrt.targets.cpu import CpuProgram
 
-    model = import_for(source, options, target, fixed, refuted)
-    if target.name == "cpu":
-        return CpuProgram(cpu_schedule(model.graph, options), model.signature, target.emulator)
-    return PlanProgram(make_plan(model, options, target), source, target, options.memory_limit)
+    with showing(target.progress):
+        model = import_for(source, options, target, fixed, refuted)
+        if target.name == "cpu":
+            return CpuProgram(cpu_schedule(model.graph, options), model.signature, target.emulator)
+        return PlanProgram(make_plan(model, options, target), source, target, options.memory_limit)

@@ -9,13 +9,11 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-import numpy as np
-
 from glassrt.compiler.passes.rewrite import Rewriter, rewrite
 from glassrt.ir import Graph, Node, Value, ops
 from glassrt.ir.apply import apply
 from glassrt.ir.ops.elementwise import is_function
-from glassrt.ir.ops.linear import Contraction, Conv, MatMul
+from glassrt.ir.ops.linear import Contraction, Conv, MatMul, is_finite
 from glassrt.ir.ops.quantized import LARGEST, Quantize, dequantize, scaled
 from glassrt.ir.ops.views import Reshape, Slice, Transpose
 from glassrt.plan.precisions import EIGHT_BIT, Precisions
@@ -36,7 +34,7 @@ def why_not_quantized(node: Node) -> str | None:
         return "it does not multiply by one constant matrix of weights"
     if w.array.shape[-1] < _FEWEST_CHANNELS:
         return f"it sums over fewer than {_FEWEST_CHANNELS} channels"
-    return None if np.isfinite(w.array).all() else "its weights are not finite"
+    return None if is_finite(w) else "its weights are not finite"
 
 
 def quantize(graph: Graph, precisions: Precisions) -> Graph:
@@ -56,12 +54,11 @@ def _multiply_in_8_bits(value: Value, rewriter: Rewriter, precisions: Precisions
     if dtype is None or why_not_quantized(value.node) or not (reach or precisions.per_token):
         return None
     x, w = value.inputs
-    assert w.array is not None
     made: dict[Any, Any] = rewriter.notes
     if (x, dtype, reach) not in made:
         made[x, dtype, reach] = _activation(x, dtype, reach, isinstance(value.op, Conv))
     steps, scale = made[x, dtype, reach]
-    filters, filter_scales = _weights(w.array, dtype)
+    filters, filter_scales = _weights(w, dtype)
     sums = apply(value.op, steps, filters)
     if reach:
         return ops.cast(dequantize(sums, scale * filter_scales), value.dtype)
@@ -90,12 +87,12 @@ def _before_views(x: Value, dtype: DType, gain: float) -> Value:
     return scaled(Quantize(dtype, inverse=True), wide, ops.constant(gain, dtypes.FLOAT32))
 
 
-def _weights(w: np.ndarray, dtype: DType) -> tuple[Value, Value]:
-    w = w.astype(np.float32, copy=False)
-    largest = np.abs(w).max(tuple(range(1, w.ndim)), keepdims=True)
-    scales = np.where(largest > 0, largest / np.float32(LARGEST[dtype]), 1)
-    steps = np.ascontiguousarray(Quantize(dtype).evaluate(w, scales, np.zeros((), np.float32)))
-    return ops.constant(steps), ops.constant(scales.ravel(), dtypes.FLOAT32)
+def _weights(w: Value, dtype: DType) -> tuple[Value, Value]:
+    """By ops that fold, and so leave a recipe."""
+    w = ops.cast(w, dtypes.FLOAT32)
+    largest = ops.reduce("max", abs(w), range(1, w.rank))
+    scales = ops.where(largest > 0, largest / LARGEST[dtype], 1)
+    return scaled(Quantize(dtype), w, scales), ops.reshape(scales, [-1])
 
 
 def _shortcuts_in_8_bits(value: Value, rewriter: Rewriter) -> Value | None:
