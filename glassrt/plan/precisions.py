@@ -15,6 +15,7 @@ from glassrt.support import dtypes
 from glassrt.support.dtypes import DType
 
 PRECISIONS = ("fp32", "tf32", "fp16", "bf16", "int8", "fp8")
+WEIGHT_PRECISIONS = ("int4", "int8", "fp8")
 WITH_FP8 = "+fp8"  # after a precision, it asks for `explicit_fp8`
 EIGHT_BIT = {"int8": dtypes.INT8, "fp8": dtypes.FLOAT8}
 # What holds the values between kernels.
@@ -56,6 +57,7 @@ class Precisions:
     drifts: dict[str, float] = field(default_factory=dict)
     # The nodes that overflowed in runs, and whether their operands did. "*" stands for all nodes.
     widened: dict[str, bool] = field(default_factory=dict)
+    weights: str | None = None  # what the float weights of matmuls are rounded to
 
     @property
     def half(self) -> DType | None:
@@ -83,6 +85,11 @@ class Precisions:
     def of(self, origins: Sequence[str]) -> str:
         raised = next((self.raised[name] for name in (*origins, "*") if name in self.raised), None)
         return self.override_for(origins) or raised or self.default
+
+    def of_weights(self, origins: Sequence[str]) -> str | None:
+        """A node with a precision of its own keeps its weights as they are."""
+        raised = not self.raised.keys().isdisjoint((*origins, "*"))
+        return None if raised or self.override_for(origins) else self.weights
 
     def widening(self, narrowing: Narrowing) -> Precisions:
         operands = narrowing.operands or self.widened.get(narrowing.node, False)

@@ -32,6 +32,7 @@ from glassrt.targets.interpreter_math import (
     Handle,
     Libdevice,
     corrections_for_plugins,
+    move_bits,
     round_to_int8,
 )
 
@@ -70,6 +71,7 @@ class InterpretedKernel:
             timing = ["gdc_wait", "gdc_launch_dependents", "prefetch"]
             namespace.update(dict.fromkeys(timing, _nothing))
             namespace.update(quick_tanh=Libdevice().tanh, round_to_int8=round_to_int8)
+            namespace.update(move_bits=move_bits)
         for function in functions:
             namespace[function.name].fn = namespace[function.name]  # how tl.reduce calls a helper
         if not kernel.from_plugin:

@@ -55,6 +55,15 @@ def round_to_int8(x: Any) -> Any:
     return tl.tensor(_holding(steps, tl.int8), whole)
 
 
+def move_bits(words: Any, right: Any, mask: Any, flipped: Any) -> Any:
+    """Likewise. Each word's neighbour is all ones, so that a bit which crosses over shows."""
+    count, own = right.handle.data.astype(np.uint64), words.handle.data.astype(np.uint64)
+    register = own | np.uint64(0xFFFF0000)
+    rotated = ((register | register << np.uint64(32)) >> count).astype(np.uint16)
+    bits = (rotated & mask.handle.data) ^ flipped.handle.data
+    return tl.tensor(Handle(bits, tl.uint16), words.type)
+
+
 def _numbers(handle: Any) -> np.ndarray:
     dtype = _KEPT_AS_BITS.get(getattr(handle.dtype.scalar, "name", ""))
     return handle.data if dtype is None else handle.data.view(dtype).astype(np.float32)

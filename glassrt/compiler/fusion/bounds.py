@@ -9,11 +9,13 @@ import numpy as np
 
 from glassrt import symbolic as sym
 from glassrt.ir import Graph, Value
+from glassrt.ir.graph import ancestors
 from glassrt.ir.ops.assemble import Concat, Pad
 from glassrt.ir.ops.attention import Attention
 from glassrt.ir.ops.elementwise import Cast, Copy, is_function
 from glassrt.ir.ops.indexing import Gather
 from glassrt.ir.ops.linear import Contraction, NormedMatMul
+from glassrt.ir.ops.packed import Unpack
 from glassrt.ir.ops.reductions import Normalize, Reduce, Softmax
 from glassrt.ir.ops.views import View
 from glassrt.support import dtypes
@@ -121,6 +123,17 @@ def _largest(array: np.ndarray) -> float:
     return float(np.array(bits, np.uint16).view(array.dtype))
 
 
+def reach_of_packed(value: Value, with_gains: bool = True) -> float:
+    """No unpacked weight is larger. The value may also be some rows that were looked up."""
+    assert isinstance(value.op, Unpack)
+    tables = (
+        ancestors([x], stop=lambda node: not dtypes.is_float(node.output.dtype))
+        for x in value.inputs[1:]
+    )
+    zero, *factors = (largest_magnitude(np.asarray(nodes[0].output.array)) for nodes in tables)
+    return (value.op.largest_code + zero) * math.prod(factors if with_gains else factors[:1])
+
+
 def picked_from(value: Value) -> tuple[Value, ...]:
     """The operands of an op whose results are their elements, up to sign, or a fill."""
     op = value.op
@@ -138,6 +151,8 @@ def _own_reach(value: Value) -> float | None:
     if isinstance(value.op, Normalize):
         length = sym.product(value.shape[axis] for axis in value.op.axes)
         return math.sqrt(length) if isinstance(length, int) else None
+    if isinstance(value.op, Unpack):
+        return reach_of_packed(value)
     if isinstance(value.op, Softmax) or is_function(value, "tanh", "sigmoid", "erf", "sin", "cos"):
         return 1
     return None

@@ -16,6 +16,7 @@ from glassrt.ir.ops.attention import seldom_reads_masks
 from glassrt.ir.ops.control import Control
 from glassrt.ir.ops.elementwise import Copy, Elementwise, Pointwise, unwidened
 from glassrt.ir.ops.linear import Contraction, Conv, MatMul
+from glassrt.ir.ops.packed import packed_behind
 from glassrt.ir.ops.reductions import UnrolledReduce
 from glassrt.ir.ops.sampling import Sample
 from glassrt.ir.ops.views import Reshape, Slice, Transpose, Windows
@@ -106,7 +107,7 @@ def needs_own_kernel(node: Node, cost: int, demand: Demand) -> bool:
         return True
     if node.op.role in (Role.VIEW, Role.LEAF):
         return isinstance(node.op, Pad) and cost > _LARGEST_INLINED
-    if _is_free(node) or demand.by_piece:
+    if _is_free(node) or demand.by_piece or packed_behind(node.output):
         return demand.captured
     if demand.seldom and not demand.from_memory:
         return cost > _LARGEST_INLINED and node.output.shape[-1:] != (1,)  # a span is read once

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from glassrt.compiler.fusion.bounds import largest_magnitude
+from glassrt.compiler.fusion.bounds import largest_magnitude, reach_of_packed
 from glassrt.ir import Graph, Node, Role, Value
 from glassrt.ir.ops.assemble import Pad
 from glassrt.ir.ops.control import Control, If
@@ -18,6 +18,7 @@ from glassrt.ir.ops.elementwise import Cast, is_function
 from glassrt.ir.ops.linear import MatMul, NormedMatMul
 from glassrt.ir.ops.loops import WriteRow
 from glassrt.ir.ops.moments import PartialMoments
+from glassrt.ir.ops.packed import Unpack
 from glassrt.ir.ops.quantized import Dequantize, holds_8_bits
 from glassrt.ir.ops.reductions import Normalize, Reduce, Scan, Softmax
 from glassrt.ir.ops.sampling import Sample
@@ -131,6 +132,10 @@ class Ranges:
             scale = value.inputs[1].array if holds_8_bits(value) else None
             largest = np.float32(1) if scale is None else scale.max(initial=0) * 448
             return Range.HUGE if largest > FP16_MAX else Range.ORDINARY
+        if isinstance(op, Unpack):  # tensor cores get the weights with or without their gains
+            reaches = [reach_of_packed(value, with_gains) for with_gains in (False, True)]
+            outside = max(reaches) > FP16_MAX or 0 < min(reaches) < _TINY
+            return Range.HUGE if outside and self._half == dtypes.FLOAT16 else Range.ORDINARY
         if isinstance(op, PartialMoments):
             return Range.RISKY
         if self._divides_by_deviation(value):

@@ -12,6 +12,7 @@ from glassrt.compiler.passes.fold_into_weights import fold_into_weights
 from glassrt.compiler.passes.legalize import give_results_buffers, legalize
 from glassrt.compiler.passes.overrides import check_overrides
 from glassrt.compiler.passes.quantize import quantize
+from glassrt.compiler.passes.quantize_weights import quantize_weights
 from glassrt.compiler.passes.recover import recover_functions
 from glassrt.compiler.passes.rewrite import share_equal_values
 from glassrt.compiler.passes.sampling import interleave_sampled_channels, merge_weighted_samples
@@ -46,7 +47,8 @@ def specialize(graph: Graph, precisions: Precisions) -> Graph:
     """Those that suit it to the precisions and the kernel templates."""
     check_overrides(graph, precisions)
     quantized = partial(quantize, precisions=precisions)
-    return _run(graph, quantized, avoid_concats, find_spans, legalize, give_results_buffers)
+    packed = partial(quantize_weights, precisions=precisions)
+    return _run(graph, quantized, packed, avoid_concats, find_spans, legalize, give_results_buffers)
 
 
 @new_allowance()

@@ -1,4 +1,4 @@
-"""Gives tensor cores the 8-bit values behind a model's own DequantizeLinear nodes."""
+"""Uses the values behind a model's own DequantizeLinear nodes: in 8-bit products, or packed."""
 
 from __future__ import annotations
 
@@ -8,11 +8,14 @@ from typing import NamedTuple
 import numpy as np
 
 from glassrt import symbolic as sym
+from glassrt.compiler.frontend.blocks import expanded
+from glassrt.compiler.passes.packed_weights import pack_operand
 from glassrt.compiler.passes.rewrite import Rewriter, rewrite
 from glassrt.ir import Graph, Value, ops
 from glassrt.ir.apply import apply
 from glassrt.ir.ops.elementwise import Cast
 from glassrt.ir.ops.linear import Contraction, Conv, MatMul
+from glassrt.ir.ops.packed import DequantizeBlocks
 from glassrt.ir.ops.quantized import (
     DequantizeWeights,
     dequantize,
@@ -32,9 +35,10 @@ class _Quantized(NamedTuple):
 
 def use_explicit_quantization(graph: Graph, float8: bool) -> Graph:
     """INT8 products are exact, and always taken. FP8 ones are not, and not on every GPU."""
-    if not any(isinstance(node.op, DequantizeWeights) for node in graph.all_nodes()):
+    if not any(isinstance(n.op, DequantizeWeights | DequantizeBlocks) for n in graph.all_nodes()):
         return graph
-    return rewrite(rewrite(graph, functools.partial(_in_8_bits, float8=float8)), _fold_weights)
+    graph = rewrite(graph, functools.partial(_in_8_bits, float8=float8), pack_operand)
+    return rewrite(graph, _fold_weights)
 
 
 def _in_8_bits(value: Value, rewriter: Rewriter, float8: bool) -> Value | None:
@@ -91,6 +95,9 @@ def _by_filter(parameter: Value) -> Value | None:
 
 
 def _fold_weights(value: Value, rewriter: Rewriter) -> Value | None:
+    if isinstance(value.op, DequantizeBlocks):
+        codes, scales, zeros = value.inputs
+        return expanded(codes, value.op.kind, scales, zeros, value.op.blocks)
     if not isinstance(value.op, DequantizeWeights):
         return None
     steps, scale, zero = value.inputs

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import numpy as np
+
+from glassrt import symbolic as sym
 from glassrt.compiler.passes.fold_into_weights import is_safe_scale
 from glassrt.compiler.passes.rewrite import Rewriter
 from glassrt.ir import Value, ops
 from glassrt.ir.apply import apply
+from glassrt.ir.folding import evaluate_op
 from glassrt.ir.ops.elementwise import is_function
 from glassrt.ir.ops.linear import MatMul, NormedMatMul
+from glassrt.ir.ops.packed import packed_behind
 from glassrt.ir.ops.reductions import Normalize
 from glassrt.ir.ops.views import Reshape
 from glassrt.support import dtypes
@@ -21,9 +26,12 @@ def fold_norm_into_matmul(value: Value, rewriter: Rewriter) -> Value | None:
         return None
     vector, w = value.inputs
     length = vector.shape[-1]
-    if w.array is None or w.rank != 2 or rewriter.uses(w) > 1 or vector.size != length:
+    packed = packed_behind(w)
+    if not packed and (w.array is None or rewriter.uses(w) > 1):
         return None
-    if w.array.size > _MOST_WEIGHTS or w.array.shape[1] > NormedMatMul.LONGEST_ROW:
+    if w.rank != 2 or vector.size != length:
+        return None
+    if sym.hint(w.size) > _MOST_WEIGHTS or sym.hint(length) > NormedMatMul.LONGEST_ROW:
         return None
 
     x, parameters = vector, {}
@@ -43,8 +51,17 @@ def fold_norm_into_matmul(value: Value, rewriter: Rewriter) -> Value | None:
         return None
 
     op = NormedMatMul(epsilon=x.op.epsilon, center=x.op.center)
-    product = apply(op, ops.reshape(x.inputs[0], vector.shape), w if gain is None else w * gain)
-    return product if bias is None else product + apply(MatMul(), ops.reshape(bias, [1, -1]), w)
+    gained = w
+    if gain is not None and packed:  # its codes cannot take the gain, so the kernel applies it
+        gained = apply(w.op, *packed._replace(column_gains=ops.reshape(gain, [1, -1])))
+    elif gain is not None:
+        gained = w * gain
+    product = apply(op, ops.reshape(x.inputs[0], vector.shape), gained)
+    if bias is None:
+        return product
+    if packed:
+        w = ops.constant(evaluate_op(w.op, [np.asarray(x.array) for x in packed], [w.dtype])[0])
+    return product + apply(MatMul(), ops.reshape(bias, [1, -1]), w)
 
 
 def _before_reshapes(x: Value, rewriter: Rewriter) -> Value:

@@ -14,6 +14,7 @@ from glassrt.ir import Graph, Node, Value, ops
 from glassrt.ir.apply import apply
 from glassrt.ir.ops.elementwise import is_function
 from glassrt.ir.ops.linear import Contraction, Conv, MatMul, is_finite
+from glassrt.ir.ops.packed import packed_behind
 from glassrt.ir.ops.quantized import LARGEST, Quantize, dequantize, scaled
 from glassrt.ir.ops.views import Reshape, Slice, Transpose
 from glassrt.plan.precisions import EIGHT_BIT, Precisions
@@ -28,7 +29,7 @@ def why_not_quantized(node: Node) -> str | None:
     if not isinstance(node.op, Contraction):
         return "only matmuls and convolutions multiply in 8 bits"
     w = node.inputs[1]
-    if w.dtype.itemsize == 1:
+    if w.dtype.itemsize == 1 or packed_behind(w):
         return "the model already quantizes it"
     if w.array is None or (isinstance(node.op, MatMul) and (w.rank > 2 or node.op.exact)):
         return "it does not multiply by one constant matrix of weights"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +16,7 @@ from glassrt.ir.apply import apply
 from glassrt.ir.graph import ancestors
 from glassrt.ir.ops.elementwise import is_function
 from glassrt.ir.ops.linear import MatMul
+from glassrt.ir.ops.packed import packed_behind
 from glassrt.plan.precisions import Precisions
 
 _MOST_WORK = 32  # ops in all epilogues together; one kernel cannot take many more
@@ -54,13 +56,28 @@ def _merge(value: Value, rewriter: Rewriter, precisions: Precisions) -> Value | 
 
 def _merged_slices(x: Value, rewriter: Rewriter, precisions: Precisions) -> dict[Value, Value]:
     graph = rewriter.graph
-    found = [_projection(node.output, x, graph) for node in graph.users[x]]
+    alike: dict[Hashable, list[Projection]] = {}
+    for projection in filter(None, (_projection(node.output, x, graph) for node in graph.users[x])):
+        alike.setdefault(_format_of(projection.product.inputs[1]), []).append(projection)
     slices: dict[Value, Value] = {}
-    for siblings in _families([projection for projection in found if projection], graph):
+    for siblings in (family for found in alike.values() for family in _families(found, graph)):
         names = (sibling.product.node.origins or () for sibling in siblings)
         if len(siblings) > 1 and len(set(map(precisions.override_for, names))) == 1:
             slices |= _as_one_product(rewriter.new[x], siblings)
     return slices
+
+
+def _format_of(weights: Value) -> Hashable:
+    """What packed weights must have in common, for their rows to become one matrix."""
+    tables = packed_behind(weights) or ()
+    return tables and (weights.op, *((x.dtype, x.shape[1], x.scalar) for x in tables))
+
+
+def _stacked(weights: list[Value]) -> Value:
+    if not packed_behind(weights[0]):
+        return ops.concat(weights, 0)
+    tables = zip(*(each.inputs for each in weights))
+    return apply(weights[0].op, *(x[0] if x[0].size == 1 else ops.concat(x, 0) for x in tables))
 
 
 def _families(projections: list[Projection], graph: Graph) -> list[list[Projection]]:
@@ -108,7 +125,7 @@ def _needs_other_data(epilogue: set[Value], graph: Graph) -> bool:
 
 
 def _as_one_product(x: Value, siblings: list[Projection]) -> dict[Value, Value]:
-    weights = ops.concat([sibling.product.inputs[1] for sibling in siblings], 0)
+    weights = _stacked([sibling.product.inputs[1] for sibling in siblings])
     merged = apply(MatMul(), x, weights)
     if any(sibling.result is not sibling.product for sibling in siblings):
         merged = merged + ops.concat([sibling.bias for sibling in siblings], 0)
@@ -129,10 +146,10 @@ def _projection(product: Value, x: Value, graph: Graph) -> Projection | None:
     if not isinstance(product.op, MatMul) or product.op.exact or product.inputs[0] is not x:
         return None
     weight = product.inputs[1]
-    if weight.array is None:
+    if weight.array is None and not packed_behind(weight):
         return None
     # A width that is no multiple of 8 would misalign the slices after it.
-    if weight.rank != 2 or weight.array.shape[0] % 8:
+    if weight.rank != 2 or sym.hint(weight.shape[0]) % 8:
         return None
     result = product
     if graph.use_counts[product] == 1 and graph.users[product]:

@@ -8,6 +8,7 @@ from glassrt.compiler.templates.attention import AttentionTemplate
 from glassrt.compiler.templates.contraction import ContractionTemplate
 from glassrt.compiler.templates.convolution import ConvolutionTemplate
 from glassrt.compiler.templates.moments import MomentsTemplate
+from glassrt.compiler.templates.packed_matmul import PackedMatmulTemplate
 from glassrt.compiler.templates.pointwise import PointwiseTemplate
 from glassrt.compiler.templates.rows import RowTemplate
 from glassrt.compiler.templates.sampling import SampleTemplate
@@ -21,9 +22,10 @@ from glassrt.compiler.templates.suppression import SuppressTemplate
 from glassrt.compiler.templates.windows import WindowTemplate, slides_windows
 from glassrt.ir.ops.attention import Attention
 from glassrt.ir.ops.effects import Effect
-from glassrt.ir.ops.linear import Contraction, Conv
+from glassrt.ir.ops.linear import Contraction, Conv, MatMul
 from glassrt.ir.ops.loops import WriteRow
 from glassrt.ir.ops.moments import PartialMoments
+from glassrt.ir.ops.packed import packed_behind
 from glassrt.ir.ops.sampling import Sample
 from glassrt.ir.ops.scatter import Scatter, ScatterFold
 from glassrt.ir.ops.sorting import MergeRuns
@@ -52,5 +54,7 @@ def template_for(group: Group, precision: Precision, hardware: Hardware) -> Temp
     if group.kind in (Kind.POINTWISE, Kind.ROWS):
         kind = RowTemplate if group.kind is Kind.ROWS else PointwiseTemplate
         return kind(group, precision, hardware)
+    if isinstance(group.root.op, MatMul) and packed_behind(group.root.inputs[1]):
+        return PackedMatmulTemplate(group, precision, hardware)
     owner = next(base for base in type(group.root.op).__mro__ if base in TEMPLATES)
     return TEMPLATES[owner](group, precision, hardware)

@@ -239,18 +239,7 @@ class ContractionTemplate(Template):
                 index = self.op.result_index(self.a, self.b, at)
                 strips.append(Accumulator(total, at, index, first_row, first, width))
                 first += width
-        self._prefetch_weights(kernel)
-
-        kernel.load_early = False
-        for segment in self.segments:
-            steps = self._for_segment(tactic, segment)
-            trips = sym.ceildiv(segment.length, steps.k * steps.splits)
-            with kernel.loop("step", trips) as step, kernel.loading_operands():
-                block = split * trips + step
-                left = self._operand(kernel, steps, 0, strips[0], segment, block)
-                rights = [self._operand(kernel, steps, 1, s, segment, block) for s in strips]
-                for strip, right in zip(strips, rights):
-                    self.add_product(kernel, strip.total, left, right, steps.k)
+        self.add_up(kernel, tactic, strips, column_block, split)
 
         kernel.load_early = tactic.m * tactic.n <= _EARLY_LOADS_PER_THREAD * 32 * tactic.warps
         kernel.load_vectors_early = tactic.n <= 4 * _EARLY_LOADS_PER_THREAD  # a thread has n/4
@@ -269,6 +258,27 @@ class ContractionTemplate(Template):
             strips = self._halves(kernel, tactic, *strips) if tactic.halves else strips
             paired = self.group.pair_distance
             yield [self._as_pairs(kernel, tactic, strip) for strip in strips] if paired else strips
+
+    def add_up(
+        self,
+        kernel: TritonWriter,
+        tactic: ContractionTactic,
+        strips: Sequence[Accumulator],
+        column_block: Dim,
+        split: Dim,
+    ) -> None:
+        """The loops along k."""
+        self.prefetch(kernel, self.b)
+        kernel.load_early = False
+        for segment in self.segments:
+            steps = self._for_segment(tactic, segment)
+            trips = sym.ceildiv(segment.length, steps.k * steps.splits)
+            with kernel.loop("step", trips) as step, kernel.loading_operands():
+                block = split * trips + step
+                left = self._operand(kernel, steps, 0, strips[0], segment, block)
+                rights = [self._operand(kernel, steps, 1, s, segment, block) for s in strips]
+                for strip, right in zip(strips, rights):
+                    self.add_product(kernel, strip.total, left, right, steps.k)
 
     def _for_segment(self, tactic: ContractionTactic, segment: Segment) -> ContractionTactic:
         if len(self.segments) == 1:
@@ -408,17 +418,17 @@ class ContractionTemplate(Template):
             return True
         return distance % (tactic.n // 2) == 0 or self.sizes.n == 2 * distance
 
-    def _prefetch_weights(self, kernel: TritonWriter) -> None:
+    def prefetch(self, kernel: TritonWriter, weights: Value) -> None:
         """Start the weights on their way from memory while the previous kernel still runs."""
-        if self.b.array is None or self.b.size == 1 or not self.hardware.dependent_launch:
+        if weights.array is None or weights.size == 1 or not self.hardware.dependent_launch:
             return
-        itemsize = self.precision.storage(self.b).itemsize
-        total = min(self.b.array.size * itemsize, _LARGEST_PREFETCH) // 16 * 16
+        itemsize = self.precision.storage(weights).itemsize
+        total = min(sym.hint(weights.size) * itemsize, _LARGEST_PREFETCH) // 16 * 16
         first_wave = sym.minimum(kernel.grid, self.hardware.multiprocessors)
         share = kernel.as_tensor(sym.ceildiv(total // 16, first_wave) * 16).text
         start = f"tl.minimum(program, {self.hardware.multiprocessors}) * {share}"
         kernel.line(f"first_byte = ({start}).to(tl.int32)", BEFORE_WAIT)
         nbytes = f"tl.minimum({share}, {total} - first_byte).to(tl.int32)"
         kernel.line(
-            f"prefetch({kernel.pointer(self.b)} + first_byte // {itemsize}, {nbytes})", BEFORE_WAIT
+            f"prefetch({kernel.pointer(weights)} + first_byte // {itemsize}, {nbytes})", BEFORE_WAIT
         )

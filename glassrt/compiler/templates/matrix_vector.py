@@ -18,7 +18,7 @@ from glassrt.ir.reader import Element
 from glassrt.support import dtypes
 from glassrt.support.dtypes import DType
 from glassrt.symbolic import Dim
-from glassrt.symbolic.indexing import Within
+from glassrt.symbolic.indexing import Index, Within
 
 MOST_VECTORS = 4  # each reads all of the weights again
 _LARGEST_TILE = 1 << 14
@@ -46,19 +46,27 @@ def vector_tactics(n: int, k: int, hardware: Hardware) -> list[VectorTactic]:
     return list(dict.fromkeys(found))
 
 
-def write_matrix_vector(
-    kernel: TritonWriter, group: Group, tactic: VectorTactic, operand_type: DType
-) -> None:
-    op, (a, b) = group.root.op, group.root.inputs
-    assert isinstance(op, Contraction)
-    p = op.product(a, b)
+def place_program(kernel: TritonWriter, group: Group, tactic: VectorTactic) -> tuple[Index, int]:
+    """A program's batch, vector and columns or pairs of them, and how many of those it has."""
+    assert isinstance(group.root.op, Contraction)
+    p = group.root.op.product(*group.root.inputs)
     kernel.guard.append(MOST_VECTORS - sym.upper_bound(p.m))
     height = max(1, tactic.n // group.sides)
     extent = sym.floordiv(p.n, group.sides)
     batch, block, m = kernel.programs(p.batch, sym.ceildiv(extent, height), p.m)
     batch = kernel.bounded("batch", batch, p.batch) if p.batch != 1 else 0
     m = kernel.bounded("m", m, p.m) if p.m != 1 else 0
-    n = kernel.tile("n", block, height, extent, axis=0)
+    return (batch, m, kernel.tile("n", block, height, extent, axis=0)), height
+
+
+def write_matrix_vector(
+    kernel: TritonWriter, group: Group, tactic: VectorTactic, operand_type: DType
+) -> None:
+    op, (a, b) = group.root.op, group.root.inputs
+    assert isinstance(op, Contraction)
+    p = op.product(a, b)
+    (batch, m, n), height = place_program(kernel, group, tactic)
+    extent = sym.floordiv(p.n, group.sides)
     columns = [group.column_at(n, side) for side in range(group.sides)]
 
     def widened(element: Element, rows: int, inside: Within, rounded: bool = True) -> str:

@@ -9,17 +9,21 @@ from typing import Any
 from glassrt.compiler.codegen.template import CandidateSource, Sizes, Tactic, Template
 from glassrt.compiler.templates.attention import AttentionTemplate
 from glassrt.compiler.templates.contraction import ContractionTemplate
+from glassrt.compiler.templates.expansion import ExpandedMatmul
 from glassrt.compiler.templates.hopper.attention import HopperAttention
 from glassrt.compiler.templates.hopper.matmul import HopperMatmul
 from glassrt.compiler.templates.libraries.attention import CudnnAttention
 from glassrt.compiler.templates.libraries.products import CublasMatmul, CudnnConvolution
 from glassrt.compiler.templates.libraries.source import LibrarySource
+from glassrt.compiler.templates.packed_matmul import PackedMatmulTemplate
 
 # Where a source is not expected to win, this many of its tactics are tried, this far apart.
 _OUTSIDERS, _OUTSIDER_SPACING = 3, 4
 
 
 def sources_for(template: Template) -> list[CandidateSource]:
+    if isinstance(template, PackedMatmulTemplate):
+        return [ExpandedMatmul(template)]
     if not template.hardware.hopper_kernels:
         return []
     if isinstance(template, ContractionTemplate):
@@ -28,6 +32,8 @@ def sources_for(template: Template) -> list[CandidateSource]:
 
 
 def libraries_for(template: Template) -> list[LibrarySource]:
+    if isinstance(template, PackedMatmulTemplate):
+        return []
     if isinstance(template, ContractionTemplate):
         return [CublasMatmul(template), CudnnConvolution(template)]
     return [CudnnAttention(template)] if isinstance(template, AttentionTemplate) else []

@@ -160,6 +160,14 @@ def is_function(value: Value, *functions: str) -> bool:
     return isinstance(value.op, Elementwise) and value.op.function in functions
 
 
+def before_float_casts(value: Value) -> Value:
+    while isinstance(value.op, Cast) and all(
+        dtypes.is_float(x.dtype) for x in (value, *value.inputs)
+    ):
+        value = value.inputs[0]
+    return value
+
+
 def unwidened(value: Value) -> Value:
     """The half-precision value behind a cast to float32, or else the value itself."""
     widens = value.op == Cast(dtypes.FLOAT32) and value.inputs[0].dtype in dtypes.HALVES

@@ -19,7 +19,19 @@ _ROUND_TO_INT8 = '''def round_to_int8(x):
         cvt.pack.sat.s8.s32.b32 both, b, a, 0; cvt.u16.u32 $0, both; }""",
         "=h,f,f", [x], tl.int8, is_pure=True, pack=2)'''
 
-_HELPERS = {"prefetch": _PREFETCH, "quick_tanh": _QUICK_TANH, "round_to_int8": _ROUND_TO_INT8}
+# (rotated right & mask) ^ flipped, for the two 16-bit words of a register at once. The mask must
+# drop the bits that cross from one word to the other.
+_MOVE_BITS = """def move_bits(words, right, mask, flipped):
+    return tl.inline_asm_elementwise(
+        "{ .reg .b32 t; shf.r.wrap.b32 t, $1, $1, $2; lop3.b32 $0, t, $3, $4, 0x6a; }",
+        "=r,r,r,r,r", [words, right, mask, flipped], tl.uint16, is_pure=True, pack=2)"""
+
+_HELPERS = {
+    "prefetch": _PREFETCH,
+    "quick_tanh": _QUICK_TANH,
+    "round_to_int8": _ROUND_TO_INT8,
+    "move_bits": _MOVE_BITS,
+}
 
 # Volta has neither of those two instructions.
 _ON_VOLTA = {

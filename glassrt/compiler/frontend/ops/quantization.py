@@ -7,16 +7,19 @@ from typing import Any
 import ml_dtypes
 
 from glassrt import symbolic as sym
+from glassrt.compiler.frontend.blocks import dequantize_blocks, spread
 from glassrt.compiler.frontend.model_file import numpy_dtype
 from glassrt.compiler.frontend.narrow_types import convert, is_whole
 from glassrt.compiler.frontend.ops.convolution import channels_first, channels_last, geometry
 from glassrt.compiler.frontend.registry import onnx_op
 from glassrt.ir import Value, ops
 from glassrt.ir.ops import quantized
+from glassrt.ir.ops.bits import bitcast
 from glassrt.ir.ops.linear import fitted_to_conv
 from glassrt.support import dtypes
 from glassrt.support.dtypes import DType
 from glassrt.support.errors import ShapeError
+from glassrt.symbolic import Shape
 
 _BYTE_TYPES = (dtypes.INT8, dtypes.UINT8)
 
@@ -63,8 +66,14 @@ def dequantize(
 ) -> Value:
     dtype = numpy_dtype(output_dtype) if output_dtype else scale.dtype
     zero = ops.constant(0, dtypes.FLOAT32) if zero is None else zero
+    in_8_bits = x.dtype in (*_BYTE_TYPES, dtypes.FLOAT8)
+    if x.array is not None and x.dtype.itemsize == 1 and (block_size or not in_8_bits):
+        (scale, blocks), (zero, _) = (_by_block(p, x, axis, block_size) for p in (scale, zero))
+        if scale.size != 1 or zero.size == 1:
+            codes = bitcast(x, dtypes.UINT8)
+            return convert(dequantize_blocks(codes, x.dtype.name, scale, zero, blocks), dtype)
     scale, zero = (_spread(convert(p, dtypes.FLOAT32), x, axis, block_size) for p in (scale, zero))
-    if x.dtype not in (*_BYTE_TYPES, dtypes.FLOAT8):
+    if not in_8_bits:
         return convert((convert(x, dtypes.FLOAT32) - zero) * scale, dtype)
     weights = x.rank > 1 and all(value.array is not None for value in (x, scale, zero))
     op = quantized.DequantizeWeights() if weights else quantized.Dequantize()
@@ -80,21 +89,41 @@ def quantize_dynamically(x: Value) -> tuple[Value, Value, Value]:
     return quantize(x, scale, zero), scale, zero
 
 
+@onnx_op("QuantizeLinear", domain="com.microsoft")
+def quantize_by_axis(x: Value, scale: Value, zero: Value | None = None, *, axis: int = 1) -> Value:
+    return quantize(x, scale, zero, axis=axis)
+
+
+@onnx_op("DequantizeLinear", domain="com.microsoft")
+def dequantize_by_axis(
+    x: Value, scale: Value, zero: Value | None = None, *, axis: int = 1
+) -> Value:
+    return dequantize(x, scale, zero, axis=axis)
+
+
 def _spread(parameter: Value, x: Value, axis: int, block_size: int) -> Value:
     """A scale or a zero point, shaped to broadcast against x."""
+    table, blocks = _by_block(parameter, x, axis, block_size)
+    return ops.reshape(table, ()) if table.size == 1 else spread(table, x, blocks)
+
+
+def _by_block(parameter: Value, x: Value, axis: int, block_size: int) -> tuple[Value, Shape]:
+    """A scale or a zero point with the rank of x, and how many elements share one on each axis."""
+    ones = (1,) * x.rank
+    if block_size < 0:
+        raise ShapeError(f"the block size is {block_size}")
     if parameter.size == 1 and (parameter.rank <= 1 or block_size):
-        return ops.reshape(parameter, ())
+        return ops.reshape(parameter, ones), x.shape
     axis = ops.positive_axis(axis, x.rank)
     size = x.shape[axis]
     if not block_size:
         if parameter.rank != 1:
             raise ShapeError(f"without a block size, {parameter} must be a scalar or a vector")
         vector = ops.broadcast_to(parameter, [size])
-        return ops.reshape(vector, ops.with_dim((1,) * x.rank, axis, size))
-    blocks = sym.ceildiv(size, block_size)
-    problem = f"it needs one scale for each block of {block_size}"
-    parameter = ops.relabel(parameter, ops.with_dim(x.shape, axis, blocks), problem)
-    return ops.gather(parameter, ops.iota(size) / block_size, axis=axis, strict=False)
+        return ops.reshape(vector, ops.with_dim(ones, axis, size)), ops.with_dim(x.shape, axis, 1)
+    shape = ops.with_dim(x.shape, axis, sym.ceildiv(size, block_size))
+    table = ops.relabel(parameter, shape, f"it needs one scale for each block of {block_size}")
+    return table, ops.with_dim(ones, axis, block_size)
 
 
 def _saturated(steps: Value, zero: Value | None, dtype: DType, saturate: bool = True) -> Value:

@@ -1,6 +1,12 @@
 """TensorRT's well-known plugins, as ordinary operators. They match by op type, in any domain."""
 
-from glassrt.compiler.frontend.ops.tensorrt import detection, renamed, retired, sampling  # noqa: F401
+from glassrt.compiler.frontend.ops.tensorrt import (  # noqa: F401
+    detection,
+    quantization,
+    renamed,
+    retired,
+    sampling,
+)
 from glassrt.compiler.frontend.registry import ANY_DOMAIN, CONVERTERS
 
 
