@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from glassrt.plan.library_calls import LIBRARIES
-from glassrt.plan.precisions import PRECISIONS, WITH_FP8, Precisions
+from glassrt.plan.precisions import EIGHT_BIT, PRECISIONS, WEIGHT_PRECISIONS, WITH_FP8, Precisions
 from glassrt.support import dtypes
 from glassrt.support.arguments import (
     BY_NAME,
@@ -79,6 +79,7 @@ class BuildOptions:
         node_precisions: Mapping[str, Any] | None = None,
         memory_limit: int | str | None = None,
         tactic_sources: Iterable[str] | str | None = None,
+        weight_precision: str | None = None,
     ) -> BuildOptions:
         """`precisions` has the fields that an engine file kept."""
         explicit_fp8 = str(precision).lower().endswith(WITH_FP8)
@@ -97,6 +98,12 @@ class BuildOptions:
             for name in given or ():
                 require(TEXT, BuildError, **{f"a name in {what}": name})
         overrides = {str(name): _precision(p) for name, p in (node_precisions or {}).items()}
+        chosen: Mapping[str, Any] = precisions or {
+            "overrides": overrides,
+            "explicit_fp8": explicit_fp8,
+            "weights": weight_precision,
+        }
+        weights = _weight_precision(chosen.get("weights"), precision)
         return cls(
             precision,
             {name: _profile(name, given) for name, given in (shapes or {}).items()},
@@ -106,7 +113,7 @@ class BuildOptions:
             {name: _io_layout(name, given) for name, given in (io_layouts or {}).items()},
             _tensor_names(extra_outputs),
             dict(plugins or {}),
-            Precisions(**precisions or {"overrides": overrides, "explicit_fp8": explicit_fp8}),
+            Precisions(**{**chosen, "weights": weights}),
             parse_memory_limit(memory_limit),
             _tactic_sources(tactic_sources),
         )
@@ -168,6 +175,19 @@ def _tactic_sources(given: Any) -> tuple[str, ...]:
 def _precision(given: Any) -> str:
     if str(given).lower() not in PRECISIONS:
         raise BuildError(f"unknown precision {given!r}; choose from {PRECISIONS}")
+    return str(given).lower()
+
+
+def _weight_precision(given: Any, precision: str) -> str | None:
+    if given is None:
+        return None
+    if str(given).lower() not in WEIGHT_PRECISIONS:
+        raise BuildError(f"unknown weight_precision {given!r}; choose from {WEIGHT_PRECISIONS}")
+    if precision in EIGHT_BIT:
+        raise BuildError(
+            f"the precision {precision} already rounds weights, and activations too. "
+            "Use weight_precision with fp16, bf16, tf32 or fp32"
+        )
     return str(given).lower()
 
 

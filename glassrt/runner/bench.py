@@ -178,6 +178,8 @@ class Bench:
 
 @functools.cache
 def _noise(dtype: dtypes.DType) -> np.ndarray:
+    if dtype == np.uint16:  # packed weights, whose codes are then small numbers of every kind
+        return np.random.default_rng(0).integers(1 << 16, size=NOISE_ELEMENTS, dtype=dtype) & 0x3333
     noise = np.random.default_rng(0).uniform(-0.5, 0.5, NOISE_ELEMENTS)
     return (16 * noise if dtype == dtypes.INT8 else noise).astype(dtype)
 

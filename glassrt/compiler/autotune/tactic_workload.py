@@ -20,6 +20,7 @@ from glassrt.compiler.lowering.variants import Choice
 from glassrt.ir import Value
 from glassrt.ir.ops.linear import SUM_TYPES, Contraction
 from glassrt.ir.ops.moments import PartialMoments
+from glassrt.ir.ops.packed import packed_behind
 from glassrt.ir.ops.quantized import Quantize
 from glassrt.plan.plan import (
     COUNTER_SLOTS,
@@ -62,6 +63,7 @@ class TacticWorkload(Workload):
         self._multiplies_bytes = (
             isinstance(root.op, Contraction) and root.inputs[0].dtype in SUM_TYPES
         )
+        self._packed = packed_behind(root.inputs[-1]) if isinstance(root.op, Contraction) else None
         self._buffers: dict[Value | Scratch, dict[str, Any]] = {}
         self._given: dict[Any, np.ndarray] = choice.step.template.trial_contents(choice.sizes)
         self._shares: dict[Candidate, float] = {}
@@ -100,7 +102,8 @@ class TacticWorkload(Workload):
         found = [outcome.digests for outcome in outcomes if not outcome.finding]
         # Kernels from another source share their mistakes, so they do not outvote Triton's.
         voters = [x.tactic.portable for x, y in zip(candidates, outcomes) if not y.finding]
-        in_8_bits = self._multiplies_bytes or quantizes
+        # Tensor cores get packed weights rounded to 16 bits, and a matrix-vector kernel does not.
+        in_8_bits = self._multiplies_bytes or quantizes or bool(self._packed)
         agree = iter(majority(found, types, in_8_bits, voters) if found else [])
         trials = []
         for candidate, outcome in zip(candidates, outcomes):
@@ -182,7 +185,8 @@ class TacticWorkload(Workload):
                 entry["role"] = "workspace"  # each candidate fills its slots in its own way
             if used:
                 count, entry["whole"] = used[0], min(used[1], entry.get("whole", count))
-            if dtype in SUM_TYPES and self._multiplies_bytes:
+            are_words = self._packed and target is self._packed.words
+            if are_words or (dtype in SUM_TYPES and self._multiplies_bytes):
                 entry["noise"] = True
             if target in self._given:
                 entry.update(role="given", checksum=zlib.crc32(self._given[target].tobytes()))

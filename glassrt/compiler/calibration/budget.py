@@ -14,6 +14,7 @@ from glassrt.compiler.evaluator import PreparedSchedule
 from glassrt.compiler.fusion import schedule_graph
 from glassrt.compiler.passes import specialize
 from glassrt.compiler.passes.quantize import why_not_quantized
+from glassrt.compiler.passes.quantize_weights import can_quantize_weights
 from glassrt.ir import Graph, Role
 from glassrt.plan.precisions import EIGHT_BIT, HALF_TYPES, Precisions
 from glassrt.plan.signature import Signature
@@ -39,6 +40,9 @@ class Budget:
         if start.default in EIGHT_BIT:
             quantized = [n.origins[0] for n in free if n.origins and not why_not_quantized(n)]
             current = self._raise_some(current, quantized, "fp16", limit)
+        if start.weights:
+            rounded = [n.origins[0] for n in free if n.origins and can_quantize_weights(n)]
+            current = self._raise_some(current, rounded, start.default, limit)
         if start.default in HALF_TYPES:
             names = [node.origins[0] for node in free if node.origins]
             current = self._raise_some(current, names, "fp32", limit)

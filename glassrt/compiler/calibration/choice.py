@@ -37,6 +37,8 @@ _QUANTIZED_OPS = {
     "ConvInteger",
     "QLinearConv",
     "QLinearMatMul",
+    "MatMulNBits",
+    "TRT_FP8DequantizeLinear",
 }
 
 

@@ -12,7 +12,7 @@ from glassrt.compiler.passes.fold_into_weights import fold_into_weights
 from glassrt.compiler.passes.legalize import give_results_buffers, legalize
 from glassrt.compiler.passes.overrides import check_overrides
 from glassrt.compiler.passes.quantize import quantize
-from glassrt.compiler.passes.quantize_weights import quantize_weights
+from glassrt.compiler.passes.quantize_weights import announce_if_unused, quantize_weights
 from glassrt.compiler.passes.recover import recover_functions
 from glassrt.compiler.passes.rewrite import share_equal_values
 from glassrt.compiler.passes.sampling import interleave_sampled_channels, merge_weighted_samples
@@ -24,7 +24,9 @@ from glassrt.plan.precisions import ALL_FP32, Precisions
 
 
 def optimize(graph: Graph, precisions: Precisions = ALL_FP32) -> Graph:
-    return specialize(simplify(graph, precisions), precisions)
+    graph = specialize(simplify(graph, precisions), precisions)
+    announce_if_unused(graph, precisions)
+    return graph
 
 
 def simplify(graph: Graph, precisions: Precisions) -> Graph:

@@ -21,10 +21,11 @@ from glassrt.ir import Graph, Node, Value, ops
 from glassrt.ir.apply import apply
 from glassrt.ir.ops.bits import bitcast
 from glassrt.ir.ops.linear import MatMul
+from glassrt.ir.ops.packed import Unpack
 from glassrt.ir.ops.quantized import LARGEST, Quantize, scaled
 from glassrt.plan.precisions import EIGHT_BIT, Precisions
 from glassrt.support import dtypes, progress, scratch
-from glassrt.support.errors import BuildError
+from glassrt.support.errors import BuildError, notice
 from glassrt.support.slabs import in_threads
 
 T = TypeVar("T")
@@ -54,6 +55,12 @@ def quantize_weights(graph: Graph, precisions: Precisions) -> Graph:
         return graph
     with progress.counting_bytes("Quantizing weights"):
         return rewrite(graph, functools.partial(_with_rounded_weights, precisions=precisions))
+
+
+def announce_if_unused(graph: Graph, precisions: Precisions) -> None:
+    packed = any(isinstance(node.op, Unpack) for node in graph.all_nodes())
+    if precisions.weights and not (packed or precisions.raised):
+        notice("weight_precision has no effect, since it finds no matmul with constant weights")
 
 
 def _with_rounded_weights(value: Value, rewriter: Rewriter, precisions: Precisions) -> Value | None:

@@ -12,6 +12,8 @@ import itertools
 from collections import Counter
 from collections.abc import Sequence
 
+import numpy as np
+
 from glassrt import symbolic as sym
 from glassrt.compiler.codegen.hardware import Hardware
 from glassrt.compiler.codegen.template import Sizes, ceil_div, power_of_two_above
@@ -25,6 +27,7 @@ from glassrt.compiler.templates.packed_tiles import PackedColumns, times_gains
 from glassrt.compiler.templates.packed_vector import packed_vector_tactics, write_packed_vector
 from glassrt.compiler.templates.product_tiles import Accumulator
 from glassrt.compiler.templates.tensor_cores import operand_tile
+from glassrt.ir import Value
 from glassrt.ir.ops.linear import NormedMatMul
 from glassrt.ir.ops.packed import Packed, Unpack
 from glassrt.ir.reader import Element
@@ -61,6 +64,14 @@ class PackedMatmulTemplate(ContractionTemplate):
             write_packed_vector(kernel, self.group, tactic, self.dtype)
         else:
             super().write(kernel, tactic)
+
+    def trial_contents(self, sizes: Sizes) -> dict[Value, np.ndarray]:
+        """Whole bytes, times scales of ordinary noise, would overflow in a gated pair."""
+        factors = [x for x in (self.packed.row_gains, self.packed.scales) if x.scalar is None]
+        if self.unpack.kind not in ("int8", "uint8") or not factors:
+            return {}
+        noise = np.random.default_rng(0).uniform(-1, 1, sym.fixed(factors[0].shape)) / 64
+        return {factors[0]: noise.astype(self.precision.storage(factors[0]))}
 
     def new_total(self, kernel: TritonWriter, number: int, rows: int, columns: int) -> str:
         return super().new_total(kernel, number, columns, rows)

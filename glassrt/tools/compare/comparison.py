@@ -36,6 +36,13 @@ from glassrt.tools.compare.blame import Culprit, Investigator
 
 # Relative L2 error of an output.
 MAX_ERRORS = {"fp32": 1e-4, "tf32": 5e-3, "fp16": 1e-2, "bf16": 5e-2, "int8": 0.2, "fp8": 0.2}
+WEIGHT_ERRORS = {"int8": 5e-2, "fp8": 0.2, "int4": 0.5}
+
+
+def default_max_error(options: BuildOptions) -> float:
+    return max(
+        MAX_ERRORS[options.precision], WEIGHT_ERRORS.get(options.precisions.weights or "", 0)
+    )
 
 
 @dataclass
@@ -60,10 +67,10 @@ class Comparison:
         build, feed = self._run
         in_fp32, options = Build(build.source, BuildOptions(), build.target), build.options
         small, _ = isolating.isolate(in_fp32, feed, self.culprit.nodes)
-        precision = options.precision_as_given
+        precision, small.weight_precision = options.precision_as_given, options.precisions.weights
         again = ["glassrt", "compare", "model.onnx", "--input", "inputs.npz"]
         again += small.precision_flags(precision, "inputs.npz")
-        if self.max_error != MAX_ERRORS[options.precision]:
+        if self.max_error != default_max_error(options):
             again += ["--max-error", str(self.max_error)]
         for info in small.model.graph.output if self.culprit.cause == "overflow" else ():
             if info.type.tensor_type.elem_type == onnx.TensorProto.FLOAT:
@@ -84,7 +91,7 @@ def compare_outputs(
     max_error: float | None,
 ) -> Comparison:
     """`program` gave `got` for `feed`. It is None if it was specialized for those inputs."""
-    limit = MAX_ERRORS[build.options.precision] if max_error is None else max_error
+    limit = default_max_error(build.options) if max_error is None else max_error
     if not limit >= 0:
         raise InputError(f"max_error must be a number from 0 up, not {max_error!r}")
     if expected is not None:

@@ -128,6 +128,7 @@ class DebugExecutor:
                 small = reproducer.of_plugin(suspect.case)
             else:
                 small, suspect = self._isolated(suspect)
+                small.weight_precision = self.build.options.precisions.weights
             lines = report(suspect.finding, suspect.subject, suspect.tensors)
             target, precision = self.build.target, self.build.options.precision_as_given
             name = "cuda" if target.architecture else target.name

@@ -29,6 +29,7 @@ class SmallModel:
     model: onnx.ModelProto
     inputs: dict[str, np.ndarray]
     plugin_files: list[str] = field(default_factory=list)
+    weight_precision: str | None = None
 
     @property
     def plugin_flags(self) -> list[str]:
@@ -36,6 +37,8 @@ class SmallModel:
 
     def precision_flags(self, precision: str, inputs_file: str) -> list[str]:
         flags = ["--precision", precision]
+        if self.weight_precision:
+            flags += ["--weight-precision", self.weight_precision]
         if precision.removesuffix(WITH_FP8) == "fp16":  # widening would hide an overflow
             flags.append("--no-promote")
         if precision.removesuffix(WITH_FP8) not in EIGHT_BIT:
