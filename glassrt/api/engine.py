@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import os
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -46,6 +46,8 @@ class Engine:
         self._contexts: weakref.WeakSet[Context] = weakref.WeakSet()
         self._idle: list[Context] = []
         self._closed = False
+        self._interface: Any = None  # of a PyTorch model, with its own classes for the results
+        self._module_call: Callable[..., Any] | None = None
 
     @property
     def target(self) -> str:
@@ -126,6 +128,14 @@ class Engine:
             return context.run(inputs)
         finally:
             self._idle.append(context)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Run on PyTorch's tensors, in place and on the current stream, as the model was called."""
+        if self._module_call is None:
+            from glassrt.api.pytorch.module_call import ModuleCall
+
+            self._module_call = ModuleCall(self, self._interface)
+        return self._module_call(args, kwargs)
 
     def context(
         self,
@@ -224,6 +234,7 @@ def build(
     shapes: Mapping[str, Any] | None = None,
     target: str = "auto",
     *,
+    example_inputs: Any = None,
     device: int = 0,
     io_dtypes: Mapping[str, Any] | None = None,
     io_layouts: Mapping[str, str] | None = None,
@@ -245,12 +256,13 @@ def build(
     memory_limit: int | str | None = None,
     tactic_sources: Iterable[str] | str | None = None,
 ) -> Engine:
-    """Compile an ONNX model, given as a path, as bytes or as a ModelProto.
+    """Compile an ONNX model (a path, bytes or a ModelProto), a Module or an ExportedProgram.
 
     precision: fp32, tf32, fp16, bf16, int8 or fp8.
     shapes: for each input, one shape or (low, opt, high). Other dynamic dims stay unbounded.
         Names may have * and ?.
     target: auto, cuda, cpu, emulator, or sm_80, sm_90... to build with no GPU.
+    example_inputs: for a Module, a tuple of its arguments or a dict of them by name.
     io_dtypes: another float type for named inputs and outputs.
     io_layouts: "channels_last" for named inputs and outputs. Only their strides change.
     opt_level: 0 times nothing; 5 times the most candidates.
@@ -277,6 +289,7 @@ def build(
     from glassrt.compiler.frontend.declared import input_specs
     from glassrt.compiler.frontend.inputs import declared_inputs
     from glassrt.compiler.frontend.model_file import graph_of, read_model
+    from glassrt.compiler.frontend.pytorch import is_pytorch_model
 
     options = BuildOptions.parse(
         precision,
@@ -292,6 +305,14 @@ def build(
     )
     require(SWITCH, BuildError, refittable=refittable, check_plugins=check_plugins)
     request = Request((), calibration, calibration_cache, tolerance, promote)
+    interface = None
+    if is_pytorch_model(model):
+        from glassrt.compiler.frontend.pytorch.modules import read_pytorch
+
+        model, profiles, interface = read_pytorch(model, example_inputs, options.shapes)
+        options = dataclasses.replace(options, shapes=profiles)
+    elif example_inputs is not None:
+        raise BuildError(f"example_inputs are for a PyTorch Module, not {type(model).__name__}")
     source = read_model(model)
     names = [declared.name for declared in declared_inputs(graph_of(source))]
     options = dataclasses.replace(options, shapes=expand_wildcards(options.shapes, names))
@@ -307,6 +328,8 @@ def build(
         ProgramCache(source, dataclasses.replace(options, precisions=chosen), here, None)
     )
     given.samples = []  # they would not fit what the engine may compile later
+    if interface is not None:
+        engine._interface, engine.metadata["pytorch"] = interface, interface.to_json()
     return engine
 
 

@@ -72,7 +72,7 @@ def test_build_then_run_matches_onnx_runtime(target):
 
 
 def test_every_keyword_of_build_has_a_flag():
-    keywords = set(inspect.signature(glassrt.build).parameters) - {"model"}
+    keywords = set(inspect.signature(glassrt.build).parameters) - {"model", "example_inputs"}
     assert set(BuildFlags().build_keywords()) == keywords
 
 

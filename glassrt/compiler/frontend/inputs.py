@@ -22,6 +22,7 @@ from glassrt.support.errors import BuildError, ModelError, UnsupportedError
 from glassrt.symbolic import Dim, Source, Symbol
 
 _PLACEHOLDER_NAMES = {"", "?", "none", "-1", "unk", "unknown", "dynamic"}
+_TYPICAL = re.compile(r"typical=([0-9]{1,12})")
 _LONGEST_NAMED_FORMULA = 400
 _OPERATORS: dict[type, Callable[[Any, Any], Dim]] = {
     ast.Add: operator.add,
@@ -47,6 +48,7 @@ class Declared:
     name: str
     dtype: DType
     dims: tuple[int | str, ...] | None
+    typical: tuple[tuple[str, int], ...] = ()  # by dim name, as our export from PyTorch notes them
 
     @classmethod
     def of(cls, info: onnx.ValueInfoProto) -> Declared:
@@ -59,8 +61,12 @@ class Declared:
             d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else d.dim_param
             for d in tensor.shape.dim
         )
+        noted = ((d.dim_param, _TYPICAL.fullmatch(d.denotation)) for d in tensor.shape.dim)
         return cls(
-            info.name, numpy_dtype(tensor.elem_type), dims if tensor.HasField("shape") else None
+            info.name,
+            numpy_dtype(tensor.elem_type),
+            dims if tensor.HasField("shape") else None,
+            tuple((name, int(match[1])) for name, match in noted if match),
         )
 
 
@@ -109,8 +115,9 @@ def symbolic_inputs(inputs: list[Declared], profiles: Mapping[str, Profile]) -> 
         axes += [(declared.name, axis, dim, points[axis]) for axis, dim in enumerate(dims)]
     # Plain names come before expressions over them, and those with a profile first of all.
     axes.sort(key=lambda axis: (not str(axis[2]).isidentifier(), axis[3] is None))
+    typical = dict(entry for declared in inputs for entry in declared.typical)
     for name, axis, dim, sizes in axes:
-        guess = guessed_size(str(dim), axis, len(shapes[name]))
+        guess = typical.get(str(dim)) or guessed_size(str(dim), axis, len(shapes[name]))
         shapes[name][axis] = table.dim(dim, f"{name}_{axis}", sizes, guess)
     return [
         TensorSpec(d.name, d.dtype, tuple(shapes[d.name]), *profiles.get(d.name, (None,) * 3)[::2])

@@ -65,6 +65,23 @@ def _separated(
     return SourceModel(proto.SerializeToString(), weights)
 
 
+def add_weights(source: SourceModel, arrays: Mapping[str, np.ndarray]) -> SourceModel:
+    """Makes weights of the inputs with these names. The arrays are not copied."""
+    proto, weights = proto_of(source), dict(source.weights)
+    for name, array in arrays.items():
+        if array.size > _LARGEST_INLINE_TENSOR:
+            code = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
+            tensor = proto.graph.initializer.add(name=name, dims=array.shape, data_type=code)
+            _replace_with_reference(tensor, name)
+            weights[name] = array
+        else:
+            proto.graph.initializer.append(numpy_helper.from_array(array, name))
+    inputs = [info for info in proto.graph.input if info.name not in arrays]
+    del proto.graph.input[:]
+    proto.graph.input.extend(inputs)
+    return SourceModel(proto.SerializeToString(), weights)
+
+
 def data_files(path: Path) -> set[Path]:
     """Where a model says that its external data is. None of it is read."""
     with explaining(f"cannot read {path}", ModelError), path.open("rb") as file:

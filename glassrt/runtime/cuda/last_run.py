@@ -29,6 +29,11 @@ class LastRun:
         """The caller's graph may now run it on any stream."""
         self._captured = True
 
+    def hold_up(self, stream: int) -> None:
+        """Makes another stream wait for it. The context must be current."""
+        if self._queued:
+            check(cu.cuStreamWaitEvent(stream, self._event, 0), "running the engine")
+
     def wait(self) -> None:
         """Unless it is on our own stream, where what follows is in order anyway."""
         if self._captured:
