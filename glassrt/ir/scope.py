@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from typing import Any
 
 from glassrt.ir.graph import Value
 from glassrt.plan.signature import Requirement
@@ -18,6 +19,8 @@ class Scope:
     label: str = ""  # the ONNX node being imported
     requirements: list[Requirement] = field(default_factory=list)
     effects: list[Value] = field(default_factory=list)
+    # For operators to keep what equal layers need only once, such as a check of their inputs.
+    shared: dict[Hashable, Any] = field(default_factory=dict)
     _numbers: Iterator[int] = field(default_factory=itertools.count)
 
     @property

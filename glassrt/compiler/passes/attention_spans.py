@@ -48,7 +48,7 @@ def find_spans(graph: Graph) -> Graph:
 
 def _with_spans(value: Value, rewriter: Rewriter) -> Value | None:
     op = value.op
-    if not isinstance(op, Attention) or op.has_spans or not op.has_bias:
+    if not isinstance(op, Attention) or op.has_spans or op.has_sinks or not op.has_bias:
         return None
     floor, ceiling = op.limits
     if floor > -HIDING_GAP or ceiling < _NO_CEILING:

@@ -142,10 +142,20 @@ class _AttentionWriter:
                 )
                 blocks.enter_context(parts.as_last_to_arrive())
                 self._merge(parts)
+            self._add_sinks()
             kernel.line(f"result = {result}")
             kernel.position = (*self.query, self.channel)
             kernel.providers[self.node.output] = lambda: Element("result", dtypes.FLOAT32, 0b11)
             kernel.store_members(self.group.stores, self.head, self.row, self.channel)
+
+    def _add_sinks(self) -> None:
+        if (sinks := self.op.masks(self.node.inputs).sinks) is None:
+            return
+        kernel, rows = self.kernel, self.tactic.queries
+        sink = kernel.call("convert", dtypes.FLOAT32, kernel.read(sinks, (*self.query, 0)))
+        kernel.line(f"sink = tl.reshape({kernel.filled(sink, rows, 1)}, [{rows}])")
+        factor = self._exponent_factor(self.op.has_masks)
+        kernel.line(f"mass += tl.exp2(sink * {_LOG2_E!r} - peak * {factor!r})")
 
     def _programs(self, heads: Dim, blocks: Dim) -> Index:
         if not self.skips:

@@ -8,6 +8,7 @@ from glassrt.compiler.codegen.template import Sizes, size_at
 from glassrt.compiler.fusion import Group
 from glassrt.compiler.templates.attention_tactics import FEW_KEYS
 from glassrt.ir import Role, Value
+from glassrt.ir.graph import ancestors
 from glassrt.ir.ops.attention import Attention, Spans
 from glassrt.support import dtypes
 
@@ -34,6 +35,9 @@ def realistic_spans(group: Group, sizes: Sizes) -> dict[Value, np.ndarray]:
         shape = [size_at(dim, sizes) for dim in x.shape]
         contents[x] = np.broadcast_to(column, shape).astype(x.dtype, order="C")
 
+    if spans.end is None:  # then the kernel computes it, perhaps from each sequence's length
+        for x in _lengths_behind_spans(group):
+            fill(x, keys - 1)
     if spans.first is not None and spans.first.array is None:
         fill(spans.first, 0)
     if spans.end is not None and spans.end.array is None:
@@ -44,6 +48,14 @@ def realistic_spans(group: Group, sizes: Sizes) -> dict[Value, np.ndarray]:
         known = spans.plain.array
         fill(spans.plain, skips and (known is None or bool(known.mean() >= 0.5)))
     return contents
+
+
+def _lengths_behind_spans(group: Group) -> list[Value]:
+    assert isinstance(group.root.op, Attention)
+    spans = group.root.op.masks(group.root.inputs).spans
+    nodes = ancestors([spans.end] if spans else [], stop=lambda node: node.output in group.reads)
+    operands = {x for node in nodes for x in node.inputs}
+    return [x for x in group.reads if x in operands and x.array is None and x.dtype.kind == "i"]
 
 
 def _stored_spans(group: Group) -> Spans[Value | None]:

@@ -45,6 +45,7 @@ class Spans(Generic[T]):
 class Masks(Generic[T]):
     bias: T | None
     keep: T | None
+    sinks: T | None
     spans: Spans[T] | None
 
 
@@ -52,7 +53,8 @@ class Masks(Generic[T]):
 class Attention(Op):
     """softmax(where(keep, scale * q k^T, 0) + bias) v, over q, k, v of [..., length, width].
 
-    Optional operands follow in this order: `bias` and `keep`, of the scores' shape, and the Spans.
+    Optional operands follow in this order: `bias` and `keep`, of the scores' shape; `sinks`,
+    as [..., queries, 1], each a further score whose value is zero; and the Spans.
     """
 
     role = Role.ANCHOR
@@ -64,6 +66,7 @@ class Attention(Op):
     has_spans: bool = False
     softcap: float = 0.0  # if not 0, each scaled product s becomes softcap * tanh(s / softcap)
     limits: tuple[float, float] = NO_LIMITS  # on the scores, as the last step of the masks
+    has_sinks: bool = False
 
     @property
     def has_masks(self) -> bool:
@@ -72,8 +75,9 @@ class Attention(Op):
     def masks(self, operands: Sequence[T]) -> Masks[T]:
         """`operands` are all of a node's, or their arrays."""
         rest = iter(operands[3:])
-        bias, keep = (next(rest) if has else None for has in (self.has_bias, self.has_keep))
-        return Masks(bias, keep, Spans(*rest) if self.has_spans else None)
+        given = self.has_bias, self.has_keep, self.has_sinks
+        bias, keep, sinks = (next(rest) if has else None for has in given)
+        return Masks(bias, keep, sinks, Spans(*rest) if self.has_spans else None)
 
     def infer(self, q: Value, k: Value, v: Value, *masks: Value) -> TensorType:
         return TensorType(q.dtype, (*q.shape[:-1], v.shape[-1]))
@@ -97,10 +101,12 @@ class Attention(Op):
         if masks.spans is not None:
             key = np.arange(k.shape[-2])
             np.copyto(scores, -np.inf, where=(key < masks.spans.first) | (key >= masks.spans.end))
-        scores -= scores.max(-1, keepdims=True, initial=-np.inf)
+        peak = scores.max(-1, keepdims=True, initial=-np.inf)
+        scores -= peak
         np.exp(scores, out=scores)
         total = scores.sum(-1, keepdims=True)
-        result = (scores @ v) / total
+        sunk = 0 if masks.sinks is None else np.exp(masks.sinks - peak)
+        result = (scores @ v) / (total + sunk)
         return np.where(total > 0, result, 0) if self.zero_masked_rows or not k.size else result
 
     def scaled(self, reader: Reader, product: Element) -> Element:
@@ -146,6 +152,8 @@ def fused_attention(
     zero_masked_rows: bool = False,
     softcap: float = 0.0,
     limits: tuple[float, float] = NO_LIMITS,
+    sinks: Value | None = None,
+    spans: Spans[Value] | None = None,
 ) -> Value:
     """See Attention. The leading axes and the masks broadcast."""
     batch = views.broadcast_shapes(q.shape[:-2], k.shape[:-2], v.shape[:-2])
@@ -154,8 +162,11 @@ def fused_attention(
     v = views.relabel(v, (*k.shape[:-1], v.shape[-1]), "keys and values differ in length")
     scores = (*q.shape[:-1], k.shape[-2])
     masks = [views.broadcast_to(mask, scores) for mask in (bias, keep) if mask is not None]
-    flags = bias is not None, keep is not None, zero_masked_rows
-    return apply(Attention(float(scale), *flags, softcap=softcap, limits=limits), q, k, v, *masks)
+    columns = [*([] if sinks is None else [sinks]), *(spans.operands() if spans else ())]
+    masks += [views.broadcast_to(column, (*scores[:-1], 1)) for column in columns]
+    flags = bias is not None, keep is not None, zero_masked_rows, spans is not None
+    op = Attention(float(scale), *flags, softcap, limits, has_sinks=sinks is not None)
+    return apply(op, q, k, v, *masks)
 
 
 def seldom_reads_masks(node: Node) -> bool:

@@ -14,7 +14,7 @@ from glassrt.compiler.frontend.ops.normalization import inverse_root, widened
 from glassrt.compiler.frontend.registry import Site, onnx_op
 from glassrt.ir import Value, ops
 from glassrt.ir.apply import apply
-from glassrt.ir.ops.attention import why_too_wide
+from glassrt.ir.ops.attention import Spans, why_too_wide
 from glassrt.ir.ops.linear import TENSOR_CORE_TYPES
 from glassrt.ir.ops.reductions import Softmax
 from glassrt.ir.scope import current_scope
@@ -53,10 +53,14 @@ def attend(
     softcap: float = 0.0,
     wants_scores: bool = False,
     zero_masked_rows: bool = True,
+    visible: tuple[Value, Value] | None = None,
+    sinks: Value | None = None,
 ) -> tuple[Value, list[Value]]:
     """The result, and if wanted the scores: scaled, capped, biased, and after the softmax.
 
     Consecutive query heads share a key head. A query that may see nothing gives zeros, or NaN.
+    `visible` is each query's first key and the one after its last. A sink is a further score,
+    whose value is zero. These broadcast to [batch, heads, queries, 1].
     """
     if not q.rank == k.rank == v.rank == 4:
         raise ShapeError(f"{q}, {k} and {v} do not all have heads")
@@ -67,20 +71,31 @@ def attend(
     k = ops.relabel(k, (batch, *k.shape[1:3], width), "the keys do not fit the queries")
     v = ops.relabel(v, (*k.shape[:3], v.shape[3]), "the values do not fit the keys")
     result_shape, dtype = (batch, heads, queries, v.shape[3]), q.dtype
-    bias = (
-        ops.broadcast_to(functools.reduce(operator.add, biases), scores_shape) if biases else None
-    )
-    zero_masked_rows &= bias is not None
+    grouped = (batch, k.shape[1], sharing, queries) if sharing != 1 else scores_shape[:3]
+
+    def in_groups(x: Value, columns: Dim) -> Value:
+        return ops.reshape(ops.broadcast_to(x, (*scores_shape[:3], columns)), (*grouped, columns))
+
+    unfused = _why_unfused(q, v, wants_scores)
+    if visible and (biases or unfused):  # spans may stand alone, but never add to a bias
+        key = ops.iota(k.shape[2], 3, 4)
+        biases = [*biases, penalty((key >= visible[0]) & (key < visible[1]), -math.inf, q)]
+    bias = in_groups(functools.reduce(operator.add, biases), k.shape[2]) if biases else None
+    sinks = None if sinks is None else in_groups(sinks, 1)
+    zero_masked_rows &= bias is not None or visible is not None
     if sharing != 1:
-        grouped = (batch, k.shape[1], sharing, queries)
-        q, k, v = ops.reshape(q, (*grouped, width)), ops.unsqueeze(k, 2), ops.unsqueeze(v, 2)
-        bias = None if bias is None else ops.reshape(bias, (*grouped, scores_shape[3]))
+        q, k, v = in_groups(q, width), ops.unsqueeze(k, 2), ops.unsqueeze(v, 2)
     if scale is None and isinstance(width, int):
         scale = max(width, 1) ** -0.5
 
-    unfused = _why_unfused(q, v, wants_scores)
     if unfused is None and scale is not None:
-        result = ops.fused_attention(q, k, v, scale, bias, None, zero_masked_rows, max(softcap, 0))
+        spans = None
+        if visible:
+            first, end = (in_groups(ops.cast(x, dtypes.INT32), 1) for x in visible)
+            spans = Spans(first, end, ops.constant(bias is None))
+        result = ops.fused_attention(
+            q, k, v, scale, bias, None, zero_masked_rows, max(softcap, 0), sinks=sinks, spans=spans
+        )
         return ops.reshape(result, result_shape), []
 
     q = widened(q)
@@ -90,7 +105,9 @@ def attend(
     capped = ops.pointwise("tanh", scaled / softcap) * softcap if softcap > 0 else scaled
     biased = capped if bias is None else capped + bias
     reason = f"{current_scope().label} {unfused}"
-    weights = apply(Softmax((biased.rank - 1,), reason), biased)
+    with_sinks = biased if sinks is None else ops.concat([biased, ops.cast(sinks, q.dtype)], -1)
+    weights = apply(Softmax((biased.rank - 1,), reason), with_sinks)
+    weights = ops.slice_axis(weights, -1, 0, scores_shape[3])
     if zero_masked_rows:
         weights = ops.where(ops.equal(ops.reduce("max", biased, [-1]), -math.inf), 0, weights)
     stages = [

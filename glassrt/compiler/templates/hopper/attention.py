@@ -73,6 +73,8 @@ class HopperAttention:
 
     @cached_property
     def applies(self) -> bool:
+        if self.op.has_sinks:
+            return False
         short = self.value_width // 2 <= most_sums(self.group)
         return (
             self.dtype in dtypes.HALVES and can_write(self.group) and short and all(self._matrices)

@@ -31,7 +31,7 @@ class CudnnAttention(LibrarySource):
     def call_at(self, layouts: Layouts) -> tuple[LibraryCall, Tensors] | None:
         op = self.template.op
         dtype = self.template.precision.operand_type(self.group.root)
-        if dtype not in dtypes.HALVES or op.softcap or op.scale <= 0:
+        if dtype not in dtypes.HALVES or op.softcap or op.has_sinks or op.scale <= 0:
             return None
         if not (self._is_causal(layouts) if op.has_spans else not op.has_masks):
             return None
