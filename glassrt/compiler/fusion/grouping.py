@@ -23,13 +23,14 @@ from glassrt.compiler.fusion.placement import Placement, Placements
 from glassrt.compiler.fusion.precision import Precision
 from glassrt.ir import Graph, Node, Role, Value
 from glassrt.ir.graph import ancestors
-from glassrt.ir.ops.elementwise import Copy, Pointwise, unwidened
+from glassrt.ir.ops.elementwise import Cast, Copy, Pointwise, unwidened
 from glassrt.ir.ops.linear import Contraction, Conv
 from glassrt.ir.ops.moments import PartialMoments
 from glassrt.ir.ops.quantized import holds_8_bits
 from glassrt.ir.ops.reductions import RowOp, Softmax
 from glassrt.ir.ops.views import Input, Slice, Transpose
 from glassrt.plan.precisions import ALL_FP32, Precisions
+from glassrt.support import dtypes
 from glassrt.symbolic import Source, Symbol
 from glassrt.symbolic.indexing import project
 
@@ -57,6 +58,11 @@ def _schedule(graph: Graph, precision: Precision) -> Schedule:
 
 def in_memory_already(value: Value) -> bool:
     return isinstance(value.op, Input) or value.array is not None
+
+
+def _widens_bytes(value: Value) -> bool:
+    summed = value.op == Cast(dtypes.INT32) and value.inputs[0].dtype in (dtypes.INT8, dtypes.UINT8)
+    return summed or holds_8_bits(value)
 
 
 def _can_gather_moments(group: Group, image: Value) -> bool:
@@ -230,8 +236,8 @@ class _Grouper:
         if owner is not None:
             if self._adds_nothing(value) and not self._worth_storing_as_viewed(value, owner):
                 return False
-            if holds_8_bits(value) and not self.demand[value].from_memory:
-                return False  # the reader takes the bytes, and scales them itself
+            if _widens_bytes(value) and not self.demand[value].from_memory:
+                return False  # the reader takes the bytes, and widens them itself
             owner.stores.append(value)
         if value not in group.reads:
             group.reads.append(value)

@@ -23,6 +23,7 @@ from glassrt.ir import Graph, Node, Role, Value
 from glassrt.ir.ops.control import While
 from glassrt.ir.ops.elementwise import COMPARISONS, Cast, Copy, is_function
 from glassrt.ir.ops.external import ExternalCall
+from glassrt.ir.ops.quantized import Quantize
 from glassrt.ir.ops.reductions import Reduce, Softmax
 from glassrt.ir.ops.sampling import Sample
 from glassrt.ir.ops.sorting import MergeRuns
@@ -114,7 +115,7 @@ class Precision:
         graph = self._graph
         multiplied, only_multiplied = self._multiplied_values(self._multiplies_halves)
         exact = self._fixed_values() | self._sensitive_values() | self._values_asked_for()
-        exact |= self._accumulated_values()
+        exact |= self._accumulated_values() | self._measured_scales()
         sampled = {x for n in graph.nodes if isinstance(n.op, Sample) for x in n.inputs[2:]}
         halves = []
         rounded: set[Value] = set()  # downstream of tensor cores, so no longer exact anyway
@@ -190,6 +191,18 @@ class Precision:
             if node.output in scores and (_adds_mask(node) or not masked.isdisjoint(node.inputs)):
                 masked.add(node.output)
         return positions | masked
+
+    def _measured_scales(self) -> set[Value]:
+        """Scales from the data's range. Times a weight's scale, they are too small for FP16."""
+        nodes = self._graph.nodes
+        scales = (node.inputs[1] for node in nodes if isinstance(node.op, Quantize))
+        found = self._feeding((x for x in scales if x.array is None), through=_only_moves)
+        for node in nodes if found else ():
+            given = [x for x in node.inputs if x.array is None]
+            spreads = _only_moves(node) or is_function(node.output, "mul")
+            if spreads and given and found.issuperset(given):
+                found.add(node.output)
+        return found
 
     def _accumulated_values(self) -> set[Value]:
         """A loop's state on its way through a trip. Rounding it would add up over the trips."""

@@ -76,7 +76,8 @@ def _convolution(value: Value, rewriter: Rewriter) -> Value | None:
     if not isinstance(taps, int) or not isinstance(channels, int):
         return None
     if op.groups > 1 and channels == 1 and taps <= MAX_UNROLLED:
-        return conv_by_reduction(op, _widened(x, value.dtype), _widened(w, value.dtype))
+        image = x if x.dtype == dtypes.INT8 else _widened(x, value.dtype)
+        return conv_by_reduction(op, image, _widened(w, value.dtype))
     large = sym.hint(x.size) >= _LARGE_IMAGE
     if large and w.array is not None and (factor := _groups_to_merge(op, w)) > 1:
         return _legal(_with_groups_merged(op, x, w, factor), rewriter)

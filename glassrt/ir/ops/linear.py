@@ -17,7 +17,7 @@ from glassrt.ir.filler import Rearrangement, limits_of_real_weights
 from glassrt.ir.graph import Op, Role, TensorType, Value
 from glassrt.ir.ops import views
 from glassrt.ir.ops.assemble import Pad, pad_space
-from glassrt.ir.ops.elementwise import where
+from glassrt.ir.ops.elementwise import cast, where
 from glassrt.ir.ops.reductions import Normalize, reduce
 from glassrt.ir.ops.requirements import require_equal, require_le
 from glassrt.ir.reader import Element, Reader
@@ -329,6 +329,7 @@ def conv_by_reduction(op: Conv, x: Value, w: Value) -> Value:
     kernel, channels = w.shape[1:-1], w.shape[-1]
     per_group = sym.floordiv(w.shape[0], op.groups)
     patches = views.windows(pad_space(x, op.before, op.after), kernel, op.strides, op.dilations)
+    patches = cast(patches, w.dtype)  # only now, so that an 8-bit image is stored in 8 bits
     patches = views.reshape(patches, (*patches.shape[:-1], op.groups, channels, 1))
     filters = views.reshape(w, (op.groups, per_group, *kernel, channels))
     filters = views.transpose(filters, (*range(2, 2 + len(kernel)), 0, -1, 1))

@@ -6,7 +6,7 @@ import pytest
 from onnxruntime import quantization
 
 import glassrt
-from tests.support.models import SampleReader, assert_matches, model, normal, oracle
+from tests.support.models import SampleReader, assert_matches, check, model, normal, oracle
 from tests.support.single_node import Given, at_run_time, integers, node_model, seeds
 
 SIZES = [{"n": 3, "s": 5}, {"n": 1, "s": 7}]
@@ -317,3 +317,32 @@ def test_operands_that_do_not_fit(op, position, operand, problem):
     proto, _ = node_model(f"com.microsoft.{op}", operands, SIZES, **attributes)
     with pytest.raises(glassrt.GlassError, match=problem):
         glassrt.build(proto, target="cpu")
+
+
+def test_small_measured_scales_keep_their_digits_in_fp16(target):
+    """The two scales' product is about 7e-8, the least that FP16 holds."""
+    proto = model(
+        """(float[n,16] x) => (y) {
+            h = MatMul(x, v)  y = com.microsoft.DynamicQuantizeMatMul(h, w, scale) }""",
+        v=normal(16, 16, scale=0.003),
+        w=Draw(1).near_middle((16, 16), 60),
+        scale=3e-4,
+    )
+    check(proto, {"x": normal(8, 16)}, target=target, precision="fp16")
+
+
+def test_depthwise_filters_and_pools_read_their_images_in_8_bits(target):
+    draw = Draw(0)
+    proto = model(
+        """(uint8[1,8,9,9] x) => (y) {
+            a = QLinearConv(x, s, z, w, ws, wz, s, z)
+            b = QLinearConv<group=8, pads=[1,1,1,1]>(a, s, z, d, ws, wz, s, z)
+            c = com.microsoft.QLinearAveragePool<kernel_shape=[3,3], pads=[1,1,1,1]>(b, s, z, t, z)
+            y = com.microsoft.QLinearGlobalAveragePool(c, t, z, t, z) }""",
+        w=draw.near_middle((8, 8, 1, 1), 60, np.int8),
+        d=draw.near_middle((8, 1, 3, 3), 60, np.int8),
+        **{"s": 0.031, "t": 0.0173, "ws": 0.0071, "z": np.uint8(117), "wz": np.int8(0)},
+    )
+    engine = check(proto, {"x": draw.near_middle((1, 8, 9, 9), 127)}, target=target)
+    stored = {x["dtype"] for step in engine.describe()["steps"] for x in step["outputs"]}
+    assert stored <= {"int8", "uint8"}

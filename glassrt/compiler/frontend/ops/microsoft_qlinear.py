@@ -167,8 +167,13 @@ def quantized_average_pool(
 ) -> Value:
     """Unlike in AveragePool, `count_include_pad` also counts what `ceil_mode` adds."""
     pooling = Pooling(convolution.channels_first(x) if channels_last else x, **window)
-    pixels = dequantized(x if channels_last else convolution.channels_last(x), x_scale, x_zero)
-    total = pooling.reduce("sum", pooling.windows(pixels))
+    pixels = x if channels_last else convolution.channels_last(x)
+    fill = _zero_point(x_zero, x.dtype).scalar
+    if fill is None:
+        windows = pooling.windows(dequantized(pixels, x_scale, x_zero))
+    else:  # the image is then stored in 8 bits
+        windows = dequantized(pooling.windows(pixels, int(fill)), x_scale, x_zero)
+    total = pooling.reduce("sum", windows)
     if count_include_pad:
         mean = total / math.prod(pooling.kernel)
     else:
@@ -190,8 +195,8 @@ def reduce_mean(
 ) -> Value:
     axes = sorted({ops.positive_axis(axis, x.rank) for axis in axes or range(x.rank)})
     count = ops.dims_tensor([sym.product(x.shape[axis] for axis in axes)], ())
-    centered = ops.cast(x, dtypes.INT32) - ops.cast(_zero_point(x_zero, x.dtype), dtypes.INT32)
-    sums = ops.reduce("sum", centered, axes, keep=bool(keepdims))
+    sums = ops.reduce("sum", ops.cast(x, dtypes.INT32), axes, keep=bool(keepdims))
+    sums -= ops.cast(_zero_point(x_zero, x.dtype), dtypes.INT32) * ops.cast(count, dtypes.INT32)
     factor = single(x_scale) / (single(y_scale) * ops.cast(count, dtypes.FLOAT32))
     return _rounded(quantized.dequantize(sums, factor), y_zero, x.dtype)
 
