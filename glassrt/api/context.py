@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from numbers import Integral
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
@@ -13,8 +15,10 @@ from glassrt.plan.axis_order import as_in_model, as_squeezed, as_stored
 from glassrt.plan.options import as_shape
 from glassrt.plan.signature import Sizes, TensorSpec, check_names
 from glassrt.runtime.alarm import Alarm
+from glassrt.runtime.device import Device
 from glassrt.runtime.device_arrays import DeviceView, is_device_array, view_of
 from glassrt.runtime.executor import PlanExecutor
+from glassrt.runtime.generator import Generator
 from glassrt.runtime.host_arrays import as_host_array
 from glassrt.runtime.program import Executor, OutOfRoom, Overflow, Program, RunSettings, Shapes
 from glassrt.support.errors import BuildError, GlassError, InputError
@@ -63,7 +67,7 @@ class Context:
 
     def __init__(self, engine: Engine, settings: RunSettings) -> None:
         self._engine = engine
-        self._settings = settings
+        self._settings = dataclasses.replace(settings, generator=Generator())
         self._executors: dict[Program, Executor] = {}
         self._capacities: dict[tuple[Program, str], int] = {}
         self._last: Program | None = None
@@ -137,6 +141,13 @@ class Context:
         self.run(inputs)
         return self._retrying(inputs, lambda executor, *call: executor.time_steps(*call, runs))
 
+    def seed(self, seed: int) -> None:
+        """Restart the model's random numbers. The same seed gives the same series of runs."""
+        self._require_open()
+        if isinstance(seed, bool) or not isinstance(seed, Integral) or not 0 <= int(seed) < 1 << 64:
+            raise InputError(f"the seed must be an integer from 0 to 2**64 - 1, not {seed!r}")
+        self._settings.generator.restart(int(seed), self._any_device())
+
     def close(self) -> None:
         self._closed = True
         while self._executors:
@@ -153,6 +164,10 @@ class Context:
     def _require_open(self) -> None:
         if self._closed:
             raise GlassError("the context, or its engine, is closed")
+
+    def _any_device(self) -> Device | None:
+        executors = self._executors.values()
+        return next((x.device for x in executors if isinstance(x, PlanExecutor)), None)
 
     def _launcher(
         self, inputs: Mapping[str, Any], outputs: Mapping[str, Any]
@@ -215,6 +230,8 @@ class Context:
                 overflows += 1
             except InputError as error:
                 tried.append(self._last.signature.guess_again(error, tried))
+            if self._last.signature.is_random:
+                self._settings.generator.take_back_run(self._any_device())
 
     def _grow(self, program: Program, shortage: OutOfRoom) -> None:
         if shortage.needed > _LARGEST_CAPACITY:

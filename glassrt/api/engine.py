@@ -417,6 +417,7 @@ def compare(
     require(optional(NUMBER), InputError, max_error=max_error)
     (feed,) = read_samples([inputs], engine.inputs)
     with engine.context() as context:
+        context.seed(0)  # as the reference is
         got, programs = context.run(feed), engine._programs
     if expected is not None:
         check_names(engine.outputs, dict.fromkeys(got) | dict(expected), "output")

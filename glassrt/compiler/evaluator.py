@@ -19,12 +19,15 @@ from glassrt.ir import Node, Role, Value
 from glassrt.ir.folding import evaluate_op
 from glassrt.ir.ops.control import If, While
 from glassrt.ir.ops.effects import DefineDim
+from glassrt.ir.ops.random import NextRun
+from glassrt.plan.generator import RUNS
 from glassrt.plan.lazy_array import converted
 from glassrt.plan.plan import Runs
 from glassrt.plan.precisions import Narrowing, overflows_fp16
 from glassrt.plan.signature import Signature, Sizes
 from glassrt.runner.bench import Bench
 from glassrt.runtime.device import Device
+from glassrt.runtime.generator import Generator
 from glassrt.runtime.program import OutOfRoom, Overflow
 from glassrt.support import dtypes, progress
 from glassrt.support.dtypes import DType
@@ -69,7 +72,10 @@ class Evaluator:
         program: PreparedSchedule,
         watch: Watcher | None = None,
         notices_overflow: bool = False,
+        generator: Generator | None = None,
     ) -> None:
+        """With no generator, every run draws what the first does after the seed 0."""
+        self._generator = generator
         self._watch = watch
         self._notices_overflow = notices_overflow
         self._narrowings: dict[Group, Narrowings] = {}
@@ -162,6 +168,11 @@ class Evaluator:
         op, sizes = node.op, self.result_sizes()
         if isinstance(op, PluginCall):
             return self._run_plugin(op, operands)
+        if isinstance(op, NextRun):
+            state = (self._generator or Generator(0)).words
+            words = state.copy()
+            state[RUNS] += 1
+            return [words]
         if isinstance(op, If):
             return self._run_graph(group.subschedules[0 if operands[0] else 1], operands[1:])
         if isinstance(op, While):

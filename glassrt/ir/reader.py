@@ -34,6 +34,7 @@ class Reader(Protocol):
         is_index(i, size): whether 0 <= i < size. count_from_end(i, size): i + size if i < 0.
         round_clamped(x, low, high): to the nearest integer. round_clamped_plus adds a fourth.
         round_to_int8, to_float8: round and saturate. from_float8: gives float32.
+        random_bits(key, low, high): as in philox.py.
         """
 
     def literal(self, number: float, dtype: DType) -> Element: ...

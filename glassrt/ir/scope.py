@@ -21,6 +21,7 @@ class Scope:
     effects: list[Value] = field(default_factory=list)
     # For operators to keep what equal layers need only once, such as a check of their inputs.
     shared: dict[Hashable, Any] = field(default_factory=dict)
+    draw: tuple[Value, ...] = ()  # the operands of a random op
     _numbers: Iterator[int] = field(default_factory=itertools.count)
 
     @property
@@ -42,7 +43,8 @@ def current_scope() -> Scope:
 
 @contextmanager
 def new_scope(nested: bool = False) -> Iterator[Scope]:
-    scope = Scope(current_scope(), current_scope().label) if nested else Scope()
+    outer = current_scope()
+    scope = Scope(outer, outer.label, draw=outer.draw) if nested else Scope()
     token = _current.set(scope)
     try:
         yield scope

@@ -32,6 +32,7 @@ class Place(enum.StrEnum):
     STATE = "state"  # int64 words that outlive a run: the fault status, then the device dims
     COUNTERS = "counters"
     ALARM = "alarm"  # an int32 that gets each fault's status too, and that no run resets
+    GENERATOR = "generator"  # the context's words for random numbers; see generator.py
 
 
 @dataclass

@@ -90,6 +90,7 @@ class Signature:
     capacities: list[Expr] = field(default_factory=list)
     # The messages of checks that valid data can fail. Another import takes the opposite case.
     guesses: list[str] = field(default_factory=list)
+    is_random: bool = False  # whether a run draws random numbers
 
     def guess_again(self, error: InputError, tried: Sequence[frozenset[str]]) -> frozenset[str]:
         """The guesses to refute next. Raises the error if none caused it, or both cases failed."""

@@ -126,7 +126,7 @@ def _buffers(plan: Plan, step: KernelStep, sizes: Sizes) -> list[StepTensor]:
         shape = tuple(max(0, sym.evaluate(sym.upper_bound(d), sizes)) for d in buffer.shape or ())
         if buffer.shape is None or math.prod(shape) != count:
             shape = (count,)
-        if buffer.place in (Place.STATE, Place.COUNTERS, Place.ALARM):
+        if buffer.place in (Place.STATE, Place.COUNTERS, Place.ALARM, Place.GENERATOR):
             role = "state"
         elif role == "output" and buffer.shape is None:
             role = "workspace"

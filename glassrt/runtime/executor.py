@@ -17,6 +17,7 @@ from glassrt.plan.signature import Sizes, TensorSpec
 from glassrt.runtime.alarm import Alarm, error_for
 from glassrt.runtime.commands import Clear, Command, Region, commands_for
 from glassrt.runtime.device import Arena, Device
+from glassrt.runtime.generator import Generator
 from glassrt.runtime.program import LoadedPlan, OutOfRoom, RunSettings
 from glassrt.runtime.streaming.layout import Layout
 from glassrt.runtime.streaming.streamer import Streamer
@@ -68,6 +69,9 @@ class PlanExecutor:
             self.alarm = Alarm(plan, device.pin(4) if settings.alarm and plan.faults else None)
             settings.slot.arena = settings.slot.arena or device.new_arena()
             self._arenas = [settings.slot.arena, device.new_arena()]  # for steps, and for staging
+            self._generator = settings.generator
+            if plan.signature.is_random:  # now, since a capture allows no allocation
+                self._generator.address_on(device)
             self.state = device.allocate(nbytes + 4)  # with an alarm that nobody hears
         except DeviceError:
             device.close()
@@ -83,6 +87,7 @@ class PlanExecutor:
     def close(self) -> None:
         self._release()
         self.alarm = Alarm(self.plan, None)
+        self._generator = Generator(0)  # lets go of its memory
         self.streamer.close()
 
     def run(self, inputs: Sequence[Any], sizes: Sizes) -> list[Any]:
@@ -195,6 +200,8 @@ class PlanExecutor:
                     address = self.state + 8 * buffer.position
                 case Place.COUNTERS:
                     address = self._counters
+                case Place.GENERATOR:
+                    address = self._generator.address_on(self.device)
                 case Place.ALARM:
                     address = self.alarm.address or self.state + self._bookkeeping.nbytes
             return Region(address, buffer.nbytes(sizes))

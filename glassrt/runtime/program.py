@@ -19,6 +19,7 @@ from glassrt.plan.signature import Signature, Sizes
 from glassrt.plan.source import SourceModel
 from glassrt.runtime.commands import HostCode
 from glassrt.runtime.device import Arena, Device
+from glassrt.runtime.generator import Generator
 from glassrt.runtime.libraries.calls import ready_calls
 from glassrt.runtime.streaming.budget import Budget, place_within
 from glassrt.runtime.streaming.placement import Placement, Placer
@@ -74,6 +75,7 @@ class RunSettings:
     reproducer_dir: Path | None = None
     memory_limit: int | None = None
     alarm: bool = False  # whether kernels report faults into pinned memory too
+    generator: Generator = field(default_factory=lambda: Generator(0))  # a context has its own
 
 
 class Executor(Protocol):

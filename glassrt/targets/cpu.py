@@ -16,7 +16,7 @@ from glassrt.runtime.program import RunSettings
 
 class CpuProgram(PreparedSchedule):
     def executor(self, settings: RunSettings) -> CpuExecutor:
-        return CpuExecutor(self, notices_overflow=True)
+        return CpuExecutor(self, notices_overflow=True, generator=settings.generator)
 
     def close(self) -> None:
         self.constants.clear()

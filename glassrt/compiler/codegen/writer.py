@@ -59,7 +59,7 @@ class State(Protocol):
 
 @dataclass(frozen=True)
 class Scratch:
-    """Memory that is no tensor of the graph: "state", "alarm", "counters" or "workspace"."""
+    """Memory that is no tensor: "state", "alarm", "counters", "generator" or "workspace"."""
 
     kind: str
     dtype: DType = field(compare=False)

@@ -24,6 +24,7 @@ from glassrt.compiler.frontend.model_file import proto_of
 from glassrt.compiler.frontend.nodes import NodeImporter, loose_axes_of, name_new_nodes
 from glassrt.ir import Graph, Value, ops, small_tensors
 from glassrt.ir.allowance import new_allowance
+from glassrt.ir.ops.random import NextRun, start_generator
 from glassrt.ir.scope import new_scope
 from glassrt.plan.options import BuildOptions
 from glassrt.plan.signature import HostValue, Requirement, Signature, TensorSpec
@@ -95,6 +96,7 @@ def _import_graph(
     importer.subgraph_imports.clear()
     importer.guesses.clear()
     with new_scope() as scope, new_allowance():
+        start_generator()
         inputs, names = [], {}
         for number, spec in enumerate(specs):
             dtype = io_dtype(spec.name, spec.dtype, options.io_dtypes)
@@ -127,6 +129,7 @@ def _import_graph(
         [HostValue(s.expr, s.input, s.position) for s in used if isinstance(s, ElementSymbol)],
         [s.expr for s in used if s.source is Source.CAPACITY],
         list(dict.fromkeys(importer.guesses)),
+        is_random=any(isinstance(node.op, NextRun) for node in graph.nodes),
     )
     return ImportedModel(graph, signature)
 

@@ -74,6 +74,7 @@ class NodeImporter:
         self.functions = {(domain_of(f), f.name, f.overload): f for f in model.functions}
         self.depth = 0
         self.path: list[str] = []  # the nodes being imported, from the outermost in
+        self.place: list[str] = []  # their first outputs, which unlike names are unique
         self.subgraph_imports: Counter[tuple[str, ...]] = Counter()  # by path
         self.levels_imported_again = 0
         # Whether a dynamic dim that is typically 1 is guessed to be 1, and whether any was.
@@ -217,11 +218,16 @@ class NodeSite:
             _look_up(self.names, name, self.label) if name else None for name in self.node.input
         ]
 
+    @property
+    def place(self) -> tuple[str, ...]:
+        return tuple(self.importer.place)
+
     def convert(self) -> None:
         scope = current_scope()
         outer_label, scope.label = scope.label, self.label
         earlier_effects = len(scope.effects)
         self.importer.path.append(node_name(self.node))
+        self.importer.place.append(next(filter(None, self.node.output), ""))
         try:
             results = self._follow_loose_axes(self._results(), earlier_effects)
             for name, result in zip(self.node.output, results):
@@ -238,6 +244,7 @@ class NodeSite:
             raise self._located(ModelError("there is not enough memory to import it")) from error
         finally:
             self.importer.path.pop()
+            self.importer.place.pop()
             scope.label = outer_label
         wanted = [name for name in self.node.output[len(results) :] if name]
         if wanted:

@@ -34,6 +34,10 @@ class Site(Protocol):
     node: onnx.NodeProto
     opset: int  # of the node's domain
 
+    @property
+    def place(self) -> tuple[str, ...]:
+        """Its first output's name, after those of the nodes around it. No other node has these."""
+
     def call(self, graph: onnx.GraphProto, inputs: Sequence[Any]) -> list[Any]:
         """Import one of the node's subgraphs on these inputs, with the outer names in scope."""
 
@@ -86,10 +90,8 @@ def find_converter(domain: str, name: str, opset: int) -> Converter | None:
     return next((c for c in versions if c.since <= opset), None)
 
 
-_RANDOM = "Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike"
 _STRINGS = "RegexFullMatch StringConcat StringNormalizer StringSplit"
 _REFUSED_OPERATORS = {
-    **dict.fromkeys(_RANDOM.split(), "engines are deterministic; pass random numbers as an input"),
     **dict.fromkeys(_STRINGS.split(), "strings are not supported; process text before the model"),
     "ImageDecoder": "decode images before the model",
 }

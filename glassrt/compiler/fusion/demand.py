@@ -17,6 +17,7 @@ from glassrt.ir.ops.control import Control
 from glassrt.ir.ops.elementwise import Copy, Elementwise, Pointwise, unwidened
 from glassrt.ir.ops.linear import Contraction, Conv, MatMul
 from glassrt.ir.ops.packed import packed_behind
+from glassrt.ir.ops.random import Random
 from glassrt.ir.ops.reductions import UnrolledReduce
 from glassrt.ir.ops.sampling import Sample
 from glassrt.ir.ops.views import Reshape, Slice, Transpose, Windows
@@ -26,6 +27,7 @@ from glassrt.support import dtypes
 _CHEAP_TO_REPEAT = 3
 _CHEAP_TO_BROADCAST = 10
 _LARGEST_INLINED = 48
+_RANDOM_COST = 20  # too much to repeat, and little enough to fuse into one reader
 LARGE_OPERAND = 1 << 22
 _CHEAP_IN_LOADS = 4
 _MOST_COLUMNS_FOR_WORK_IN_LOADS = 512  # each tile of them repeats it
@@ -85,6 +87,8 @@ def pieces_of(operand: Value, in_memory: Container[Value]) -> tuple[Value, ...]:
 def own_cost(node: Node) -> int:
     if isinstance(node.op, Elementwise):
         return FUNCTIONS[node.op.function].cost
+    if isinstance(node.op, Random):
+        return _RANDOM_COST
     return int(not _is_free(node))
 
 

@@ -167,6 +167,8 @@ class PlanBuilder:
         return len(self.plan.buffers) - 1
 
     def _scratch(self, scratch: Scratch, step: KernelStep) -> int:
+        if scratch.kind == "generator":
+            return self._new_buffer(Buffer(Place.GENERATOR, scratch.dtype, scratch.count))
         if scratch.kind != "workspace":
             return self._shared[scratch.kind]
         step.writes.append(self._new_buffer(Buffer(Place.ARENA, scratch.dtype, scratch.count)))

@@ -7,6 +7,7 @@ from glassrt.compiler.fusion.precision import Precision
 from glassrt.compiler.templates.attention import AttentionTemplate
 from glassrt.compiler.templates.contraction import ContractionTemplate
 from glassrt.compiler.templates.convolution import ConvolutionTemplate
+from glassrt.compiler.templates.generator import NextRunTemplate
 from glassrt.compiler.templates.moments import MomentsTemplate
 from glassrt.compiler.templates.packed_matmul import PackedMatmulTemplate
 from glassrt.compiler.templates.pointwise import PointwiseTemplate
@@ -26,6 +27,7 @@ from glassrt.ir.ops.linear import Contraction, Conv, MatMul
 from glassrt.ir.ops.loops import WriteRow
 from glassrt.ir.ops.moments import PartialMoments
 from glassrt.ir.ops.packed import packed_behind
+from glassrt.ir.ops.random import NextRun
 from glassrt.ir.ops.sampling import Sample
 from glassrt.ir.ops.scatter import Scatter, ScatterFold
 from glassrt.ir.ops.sorting import MergeRuns
@@ -41,6 +43,7 @@ TEMPLATES: dict[type, type[Template]] = {
     ScatterFold: ScatterFoldTemplate,
     MergeRuns: SortTemplate,
     Suppress: SuppressTemplate,
+    NextRun: NextRunTemplate,
     WriteRow: WriteRowTemplate,
     Effect: PointwiseTemplate,
 }

@@ -15,6 +15,7 @@ from glassrt.ir.ops import views
 from glassrt.ir.ops.control import NeedsKnownPath, Region, While, captures_of, close, trace
 from glassrt.ir.ops.effects import DefineDim, Effect, as_dim, check, define_dim, new_device_dim
 from glassrt.ir.ops.elementwise import copy, equal
+from glassrt.ir.ops.random import in_trip
 from glassrt.ir.scope import current_scope
 from glassrt.support import dtypes
 from glassrt.support.errors import ShapeError
@@ -109,7 +110,8 @@ class _Attempt:
             views.placeholder(x.dtype, self._shape(i, during)) for i, x in enumerate(self.initial)
         ]
         self.inputs = [views.placeholder(dtypes.BOOL, ()), number, *current]
-        result = self.body(number, current)
+        with in_trip(number):
+            result = self.body(number, current)
         self.refined = self._refine(current, result.carried)
         if self.refined is not None:
             return []

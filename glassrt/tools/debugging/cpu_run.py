@@ -40,7 +40,7 @@ class CpuDebugger(DebugExecutor):
 
 class _Watched(Evaluator):
     def __init__(self, program: PreparedSchedule, debugger: DebugExecutor) -> None:
-        super().__init__(program, notices_overflow=True)
+        super().__init__(program, notices_overflow=True, generator=debugger.settings.generator)
         self._debugger = debugger
 
     def run_node(self, node: Node, operands: list[np.ndarray], group: Group) -> list[np.ndarray]:

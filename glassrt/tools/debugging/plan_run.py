@@ -9,6 +9,7 @@ import numpy as np
 
 from glassrt.compiler.target import Build
 from glassrt.plan import recipes
+from glassrt.plan.generator import RUNS
 from glassrt.plan.plan import CopyStep, IfStep, KernelStep, LoopStep, Place, Runs, Step
 from glassrt.plan.signature import Sizes
 from glassrt.runner.bench import Bench
@@ -35,6 +36,9 @@ class PlanDebugger(DebugExecutor):
                 self._contents[number] = np.ravel(inputs[buffer.position])
             elif buffer.place is Place.OUTPUT:
                 outputs[buffer.position] = number
+            elif buffer.place is Place.GENERATOR:
+                self._contents[number] = self.settings.generator.words.copy()
+        self.settings.generator.words[RUNS] += plan.signature.is_random
         self._contents[STATE_BUFFER] = np.zeros(plan.state_words, np.int64)
         self._run_block(plan.steps)
         self.sizes = sizes_in_state(plan, sizes, self._contents[STATE_BUFFER])

@@ -39,8 +39,9 @@ def linked(
 def describe_tensors(plan: Plan, sizes: Sizes, described_steps: list[Entry]) -> list[Entry]:
     steps, offsets = list(walk(plan.steps)), plan.arena_layout(sizes)[0]
     entries = {}
+    hidden = Place.ARENA, Place.COUNTERS, Place.ALARM, Place.GENERATOR
     for number, buffer in enumerate(plan.buffers):
-        if number in offsets or buffer.place not in (Place.ARENA, Place.COUNTERS, Place.ALARM):
+        if number in offsets or buffer.place not in hidden:
             shape = (buffer.count,) if buffer.shape is None else buffer.shape
             entries[number] = {
                 "name": plan.buffer_name(number),

@@ -132,13 +132,13 @@ def test_an_opset_from_the_future_gets_a_notice():
 
 def test_refusals_give_their_reasons_together():
     proto = model("""(float[n] x) => (float[n] y) {
-        a = RandomNormalLike(x)
-        b = Bernoulli(a)
+        a = StringNormalizer(x)
+        b = ImageDecoder(a)
         c = ai.onnx.ml.ZipMap(b)
         y = MadeUp(c) }""")
     with pytest.raises(glassrt.UnsupportedError) as refusal:
         glassrt.build(proto, target="cpu")
-    for part in ("RandomNormalLike", "Bernoulli", "deterministic", "zipmap", "MadeUp"):
+    for part in ("StringNormalizer", "ImageDecoder", "decode images", "zipmap", "MadeUp"):
         assert part in str(refusal.value)
 
 

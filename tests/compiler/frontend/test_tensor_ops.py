@@ -290,12 +290,3 @@ def test_tf_idf(target, mode):
             weights=[0.5,1.5,2.5,3.5,4.5]>(x) }}""")
     tokens = np.random.default_rng(0).integers(0, 3, (2, 30), np.int32)
     check(proto, {"x": tokens}, {"x": tokens[:, :2].copy()}, target=target)
-
-
-def test_dropout_refuses_to_train(target):
-    proto = model(
-        "(float[n] x, bool training) => (float[n] y) { y = Dropout(x, ratio, training) }", ratio=0.5
-    )
-    engine = check(proto, {"x": normal(3), "training": np.array(False)}, target=target)
-    with pytest.raises(glassrt.InputError, match="random"):
-        engine.run({"x": normal(3), "training": np.array(True)})

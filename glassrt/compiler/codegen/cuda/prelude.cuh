@@ -67,3 +67,13 @@ DEVICE float quick_inverse(float x) { asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x)
 DEVICE i8 round_to_int8(float x) { i32 r; asm("cvt.rni.sat.s8.f32 %0, %1;" : "=r"(r) : "f"(x)); return r; }
 DEVICE u8 to_float8(float x) { u16 r; asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %1;" : "=h"(r) : "f"(x)); return r; }
 DEVICE float from_float8(u8 x) { u32 r; asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(r) : "h"(u16(x))); return float(bit_cast<half>(r)); }
+
+// Philox 4x32 with 10 rounds, as in ir/philox.py.
+DEVICE i64 random_bits(u64 key, u64 low, u64 high) {
+  u32 k0 = key, k1 = key >> 32, c0 = low, c1 = low >> 32, c2 = high, c3 = high >> 32;
+  UNROLL for (int round = 0; round < 10; round++, k0 += 0x9E3779B9u, k1 += 0xBB67AE85u) {
+    const u64 first = u64(c0) * 0xD2511F53u, second = u64(c2) * 0xCD9E8D57u;
+    c0 = u32(second >> 32) ^ c1 ^ k0, c2 = u32(first >> 32) ^ c3 ^ k1, c1 = second, c3 = first;
+  }
+  return u64(c1) << 32 | c0;
+}

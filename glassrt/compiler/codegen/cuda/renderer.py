@@ -87,6 +87,7 @@ class CudaRenderer(Renderer):
         "round_to_int8": Spelling("round_to_int8({0})"),
         "to_float8": Spelling("to_float8({0})"),
         "from_float8": Spelling("from_float8({0})"),
+        "random_bits": Spelling("random_bits({0}, {1}, {2})"),
     }
 
     def type_name(self, dtype: DType) -> str:

@@ -25,12 +25,18 @@ _MOVE_BITS = """def move_bits(words, right, mask, flipped):
     return tl.inline_asm_elementwise(
         "{ .reg .b32 t; shf.r.wrap.b32 t, $1, $1, $2; lop3.b32 $0, t, $3, $4, 0x6a; }",
         "=r,r,r,r,r", [words, right, mask, flipped], tl.uint16, is_pure=True, pack=2)"""
+_RANDOM_BITS = """def random_bits(key, low, high):
+    first, second, _, _ = tl.philox(
+        key, low.to(tl.uint32), (low >> 32).to(tl.uint32),
+        high.to(tl.uint32), (high >> 32).to(tl.uint32), 10)
+    return ((second.to(tl.uint64) << 32) | first.to(tl.uint64)).to(tl.int64, bitcast=True)"""
 
 _HELPERS = {
     "prefetch": _PREFETCH,
     "quick_tanh": _QUICK_TANH,
     "round_to_int8": _ROUND_TO_INT8,
     "move_bits": _MOVE_BITS,
+    "random_bits": _RANDOM_BITS,
 }
 
 # Volta has neither of those two instructions.

@@ -91,6 +91,7 @@ class TritonRenderer(Renderer):
         "round_to_int8": Spelling("round_to_int8({0})"),
         "to_float8": Spelling("{0}.to(tl.float8e4nv).to(tl.uint8, bitcast=True)"),
         "from_float8": Spelling(FROM_FLOAT8),
+        "random_bits": Spelling("random_bits({0}, {1}, {2})"),
     }
 
     def function(self, name: str, operand: DType, result: DType, fast: bool = False) -> str:

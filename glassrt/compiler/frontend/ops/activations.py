@@ -5,7 +5,6 @@ from __future__ import annotations
 from glassrt.compiler.frontend.registry import Site, onnx_op, require_known
 from glassrt.ir import Value, ops
 from glassrt.support import dtypes
-from glassrt.support.errors import UnsupportedError
 
 
 @onnx_op("Relu")
@@ -87,26 +86,6 @@ def shrink(x: Value, *, bias: float = 0.0, lambd: float = 0.5) -> Value:
     real = x if dtypes.is_float(x.dtype) else ops.cast(x, dtypes.FLOAT64)
     result = ops.where(real < -lambd, real + bias, ops.where(real > lambd, real - bias, 0))
     return ops.cast(result, x.dtype)
-
-
-@onnx_op("Dropout")
-def dropout(
-    x: Value,
-    ratio: Value | float | None = None,
-    training_mode: Value | None = None,
-    *,
-    seed: int = 0,
-    site: Site,
-) -> tuple[Value, Value]:
-    if training_mode is not None:
-        problem = "dropout in training mode is random, which is not supported"
-        harmless = ~training_mode
-        if isinstance(ratio, Value):
-            harmless = harmless | ops.equal(ratio, 0)
-        if harmless.scalar is False:
-            raise UnsupportedError(problem)
-        ops.check(harmless, problem)
-    return x, ops.full(x.shape, 1, dtypes.BOOL if site.opset >= 10 else x.dtype)
 
 
 @onnx_op("Gelu")

@@ -23,6 +23,7 @@ from glassrt.compiler.frontend.registry import (
 from glassrt.ir import Value, ops
 from glassrt.ir.ops.control import NeedsKnownPath
 from glassrt.ir.ops.loops import Trip, is_modest
+from glassrt.ir.ops.random import in_trip
 from glassrt.ir.scope import current_scope
 from glassrt.support import dtypes
 from glassrt.support.errors import ModelError, UnsupportedError
@@ -152,7 +153,8 @@ def _unrolled_loop(
                 f"it has to be unrolled, and takes more than {_MOST_UNROLLED_TRIPS} trips"
             )
         flags = ops.constant(len(trips), dtypes.INT64), ops.constant(True)
-        condition, *results = site.call(body, [*map(_as_declared, flags, body.input), *carried])
+        with in_trip(flags[0]):
+            condition, *results = site.call(body, [*map(_as_declared, flags, body.input), *carried])
         carried, rows = results[: len(carried)], results[len(carried) :]
         trips.append(rows)
     if trips:

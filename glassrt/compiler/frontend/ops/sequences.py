@@ -10,6 +10,7 @@ from glassrt import symbolic as sym
 from glassrt.compiler.frontend.ops.shaping import cut
 from glassrt.compiler.frontend.registry import Site, dims_of, onnx_op, static_ints, static_size
 from glassrt.ir import Value, ops
+from glassrt.ir.ops.random import in_trip
 from glassrt.support import dtypes
 from glassrt.support.errors import ModelError, ShapeError
 
@@ -62,7 +63,10 @@ def sequence_map(
     columns = [x if isinstance(x, list) else [x] * len(items) for x in others]
     if any(len(column) != len(items) for column in columns):
         raise ShapeError("the sequences differ in length")
-    results = [site.call(body, inputs) for inputs in zip(items, *columns)]
+    results = []
+    for number, inputs in enumerate(zip(items, *columns)):
+        with in_trip(ops.constant(number, dtypes.INT64)):
+            results.append(site.call(body, inputs))
     return tuple([result[i] for result in results] for i in range(len(body.output)))
 
 
