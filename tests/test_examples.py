@@ -35,3 +35,28 @@ def test_a_folder_without_the_model_is_named(tmp_path):
     done = embed("--model-dir", tmp_path)
     assert done.status == 1
     assert done.err.endswith(f"error: {tmp_path / 'model.onnx'} does not exist\n")
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("device", ["cpu", CUDA])
+def test_the_chats_greedy_tokens_are_those_of_transformers(device, tmp_path):
+    transformers = pytest.importorskip("transformers")
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype="float32")
+    except OSError as error:
+        pytest.skip(f"the model cannot be downloaded: {error}")
+    questions = ["Tell me a long story about a lighthouse.", "Now explain how its lamp works."]
+    messages, expected = [], ""
+    for question in questions:
+        messages.append({"role": "user", "content": question})
+        prompt = tokenizer.apply_chat_template(
+            messages, add_generation_prompt=True, return_tensors="pt"
+        )
+        answer = model.generate(**prompt, max_new_tokens=50, min_new_tokens=50, do_sample=False)
+        messages.append({"role": "assistant", "content": tokenizer.decode(answer[0, -50:])})
+        expected += messages[-1]["content"] + "\n"
+    flags = "--target", device, "--opt-level", "0", "--max-new-tokens", "50"
+    done = python(ROOT / "examples" / "chat.py", *questions, *flags, "--model", tmp_path / "m.onnx")
+    assert (done.status, done.out) == (0, expected), done.err

@@ -148,6 +148,15 @@ class Context:
             raise InputError(f"the seed must be an integer from 0 to 2**64 - 1, not {seed!r}")
         self._settings.generator.restart(int(seed), self._any_device())
 
+    @property
+    def state(self) -> dict[str, np.ndarray]:
+        """Copies of the state's tensors, by input name. There are none before the first run."""
+        return {}
+
+    def reset_state(self, values: Mapping[str, Any] | None = None) -> None:
+        """Start over: with no state, or with all its tensors as `state` gave them."""
+        check_names([], values or {}, "state tensor")
+
     def close(self) -> None:
         self._closed = True
         while self._executors:

@@ -13,6 +13,7 @@ import numpy as np
 
 from glassrt.api.context import Context
 from glassrt.api.program_cache import ProgramCache
+from glassrt.api.stateful_context import StatefulContext
 from glassrt.compiler.target import Target
 from glassrt.container import engine_file
 from glassrt.container.old_plans import OLD_FAULTS
@@ -29,6 +30,7 @@ from glassrt.support.arguments import BY_NAME, NUMBER, PATH, SWITCH, Kind, optio
 from glassrt.support.errors import BuildError, EngineFileError, GlassError, InputError, notice
 from glassrt.targets import resolve_target
 from glassrt.tools.describe.plans import describe_tensor
+from glassrt.tools.describe.state import describe_state
 
 if TYPE_CHECKING:
     from glassrt.compiler.frontend.model_file import ModelLike
@@ -71,6 +73,11 @@ class Engine:
         return self._programs.shape_inputs
 
     @property
+    def state(self) -> dict[str, str]:
+        """The output for each input that stays in a context. Neither is listed above."""
+        return dict(self._programs.options.state)
+
+    @property
     def weights(self) -> dict[str, np.ndarray]:
         """Read-only arrays by ONNX name, as the model has them."""
         from glassrt.compiler.frontend.weights import weights_of
@@ -88,8 +95,6 @@ class Engine:
         import onnx
 
         from glassrt.compiler.calibration import refitting
-        from glassrt.compiler.calibration.samples import read_samples
-        from glassrt.compiler.frontend.declared import input_specs
         from glassrt.compiler.frontend.model_file import read_model
         from glassrt.compiler.frontend.weights import with_weights, with_weights_of
 
@@ -104,7 +109,7 @@ class Engine:
         if samples is None:
             chosen = refitting.carried_over(options.precisions, old, source)
         else:
-            feeds = read_samples(samples, input_specs(source, options))
+            feeds = _feeds(samples, source, options, self._programs.target)
             chosen = refitting.measured_again(source, options, self._programs.target, feeds)
         self._programs.refit(source, dataclasses.replace(options, precisions=chosen))
         if samples is None and (moved := options.precisions.reaches.keys() - chosen.reaches.keys()):
@@ -115,6 +120,8 @@ class Engine:
 
     def run(self, inputs: Mapping[str, Any], debug: bool = False) -> dict[str, Any]:
         """Run and wait. Host arrays give NumPy arrays, and GPU arrays give DeviceArrays."""
+        if self._programs.options.state:
+            raise GlassError("this engine has state, which a context keeps: use context().run")
         if debug:
             with self.context(debug=True) as debugger:
                 return debugger.run(inputs)
@@ -170,7 +177,7 @@ class Engine:
 
     def _new_context(self, settings: RunSettings) -> Context:
         self._require_open()
-        context = Context(self, settings)
+        context = (StatefulContext if self.state else Context)(self, settings)
         self._contexts.add(context)
         return context
 
@@ -185,6 +192,7 @@ class Engine:
             "error_on_samples": self._programs.options.precisions.error,
             "inputs": list(map(describe_tensor, self.inputs)),
             "outputs": list(map(describe_tensor, self.outputs)),
+            "state": describe_state(self._programs.signature),
         } | self._programs.describe()
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -255,6 +263,7 @@ def build(
     promote: bool = True,
     memory_limit: int | str | None = None,
     tactic_sources: Iterable[str] | str | None = None,
+    state: Mapping[str, str] | str | None = None,
 ) -> Engine:
     """Compile an ONNX model (a path, bytes or a ModelProto), a Module or an ExportedProgram.
 
@@ -283,13 +292,15 @@ def build(
         what the GPU has free. Large tensors that do not fit are streamed from the host.
     tactic_sources: the libraries that may compete with our kernels: "cublaslt", "cudnn", or an
         empty list. By default, those that are installed.
+    state: the inputs that are the last run's outputs, as {input: output}, or "auto" to go by
+        their names. They stay in the context.
     """
     from glassrt.compiler.calibration.choice import Request, choose_precisions
-    from glassrt.compiler.calibration.samples import PluginSamples, read_samples
-    from glassrt.compiler.frontend.declared import input_specs
+    from glassrt.compiler.calibration.samples import PluginSamples
     from glassrt.compiler.frontend.inputs import declared_inputs
     from glassrt.compiler.frontend.model_file import graph_of, read_model
     from glassrt.compiler.frontend.pytorch import is_pytorch_model
+    from glassrt.compiler.frontend.state_names import state_pairs
 
     options = BuildOptions.parse(
         precision,
@@ -316,11 +327,13 @@ def build(
     source = read_model(model)
     names = [declared.name for declared in declared_inputs(graph_of(source))]
     options = dataclasses.replace(options, shapes=expand_wildcards(options.shapes, names))
+    outputs = [info.name for info in graph_of(source).output]
+    options = dataclasses.replace(options, state=state_pairs(state, names, outputs))
     here = _target(target, device, cache_dir, progress, plugins, timing_cache)
     given = here.plugins
     given.check = check_plugins
     if samples is not None:
-        given.samples = [*read_samples(samples, input_specs(source, options))]
+        given.samples = _feeds(samples, source, options, here)
     if not isinstance(samples, PluginSamples):
         request.samples = given.samples
     chosen = choose_precisions(source, options, here, request)
@@ -415,14 +428,31 @@ def compare(
     require(Kind(Mapping | np.ndarray | PATH.types, BY_NAME.description), InputError, inputs=inputs)
     require(optional(BY_NAME), InputError, expected=expected)
     require(optional(NUMBER), InputError, max_error=max_error)
-    (feed,) = read_samples([inputs], engine.inputs)
+    programs = engine._programs
+    if engine.state:
+        (feed,) = _feeds([inputs], programs.source, programs.options, programs.target)
+    else:
+        (feed,) = read_samples([inputs], engine.inputs)
     with engine.context() as context:
+        context.reset_state({name: feed[name] for name in engine.state})
         context.seed(0)  # as the reference is
-        got, programs = context.run(feed), engine._programs
+        got = context.run({spec.name: feed[spec.name] for spec in engine.inputs})
+        got |= {engine.state[name]: array for name, array in context.state.items()}
     if expected is not None:
-        check_names(engine.outputs, dict.fromkeys(got) | dict(expected), "output")
+        outputs = [TensorSpec(name, x.dtype, x.shape) for name, x in got.items()]
+        check_names(outputs, dict.fromkeys(got) | dict(expected), "output")
     general = programs.general if context._last is programs.general else None
     return compare_outputs(programs, general, feed, got, expected, max_error)
+
+
+def _feeds(samples: Any, source: SourceModel, options: BuildOptions, target: Target) -> list[Any]:
+    """All of the model's inputs. State that a sample leaves out is that before a first run."""
+    from glassrt.compiler.calibration.samples import read_samples
+    from glassrt.compiler.frontend.declared import input_specs
+    from glassrt.compiler.pipeline import import_for
+
+    with_state = import_for(source, options, target).signature if options.state else None
+    return read_samples(samples, input_specs(source, options), with_state)
 
 
 def _target(

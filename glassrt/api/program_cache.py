@@ -188,6 +188,8 @@ class ProgramCache(Build):
         cause: AssumptionError | None,
         refuted: frozenset[str],
     ) -> Program:
+        following = {spec.name for spec in self.signature.inputs if spec.follows_state}
+        shapes = {name: shape for name, shape in shapes.items() if name not in following}
         with self._lock:
             while True:
                 by_shape |= self._fixed_shapes

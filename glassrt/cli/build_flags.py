@@ -143,6 +143,19 @@ class BuildFlags:
             metavar="TENSOR", help="A tensor of the model to have as an output too. Repeatable."
         ),
     ] = None
+    state: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="INPUT=OUTPUT",
+            help="An input that is the last run's output, or auto to go by names. Repeatable.",
+        ),
+    ] = None
+
+    @property
+    def state_pairs(self) -> dict[str, str] | str | None:
+        if [text.strip().lower() for text in self.state or ()] == ["auto"]:
+            return "auto"
+        return values_by_name("--state", "INPUT=OUTPUT or auto", self.state) or None
 
     @property
     def profiles(self) -> dict[str, Profile]:
@@ -198,6 +211,7 @@ class BuildFlags:
             "tolerance": self.tolerance,
             "check_plugins": self.check_plugins,
             "extra_outputs": self.extra_output or [],
+            "state": self.state_pairs,
         }
 
     def load_keywords(self, default_target: str = "auto") -> dict[str, Any]:
@@ -218,6 +232,7 @@ class BuildFlags:
             "--timing-cache": self.timing_cache,
             "--no-check-plugins": not self.check_plugins,
             "--extra-output": self.extra_output,
+            "--state": self.state,
             "--shape": any(low != high for low, _, high in self.profiles.values()),
         }
         for flag, given in fixed_by_the_build.items():

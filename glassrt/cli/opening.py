@@ -67,11 +67,11 @@ def open_with_inputs(
         engine = _build_for(path, flags, given, complete=seed is None, debug=debug)
 
     names = [spec.name for spec in engine.inputs]
-    profiles = expand_wildcards(profiles, names)
+    profiles = expand_wildcards(profiles, [*names, *engine.state])
     shapes = {name: profile.opt for name, profile in profiles.items()}
     arrays = name_inputs(given, names)
     _check_given(names, arrays, complete=seed is None)
-    check_names(engine.inputs, dict.fromkeys([*names, *shapes]), "input")
+    check_names(engine.inputs, dict.fromkeys([*names, *shapes.keys() - engine.state]), "input")
     for name, profile in profiles.items():
         if name in arrays and profile.low == profile.high != arrays[name].shape:
             raise InputError(
@@ -79,6 +79,9 @@ def open_with_inputs(
                 f"but --shape says {list(profile.opt)}"
             )
 
+    shapes = {
+        s.name: shapes[s.name] for s in engine.inputs if s.name in shapes and not s.follows_state
+    }
     shapes = complete_shapes(engine.inputs, shapes | {n: x.shape for n, x in arrays.items()})
     if missing := [name for name in names if name not in arrays]:
         notice(f"using random values for {', '.join(missing)}")
@@ -103,7 +106,7 @@ def _build_for(path: Path, flags: BuildFlags, given: Given, complete: bool, debu
     profiles = expand_wildcards(flags.profiles, declared)
     keywords["shapes"] = dict(profiles)
     arrays = name_inputs(given, list(declared))
-    _check_given(list(declared), arrays, complete)
+    _check_given(list(declared), arrays, complete and not flags.state)
     for name, array in arrays.items():
         dims, dtype = declared[name].dims, io_dtype(name, declared[name].dtype, flags.io_dtypes)
         as_host_array(restore_dtype(array, dtype), name, dtype)
@@ -112,7 +115,8 @@ def _build_for(path: Path, flags: BuildFlags, given: Given, complete: bool, debu
             raise InputError(
                 f'input "{name}" has shape {list(array.shape)}, but the model takes [{takes}]'
             )
-        keywords["shapes"].setdefault(name, array.shape)
+        if not flags.state:  # with it, some shapes change from run to run
+            keywords["shapes"].setdefault(name, array.shape)
     for name, entry in declared.items():
         if entry.dims is None and name not in keywords["shapes"]:
             raise InputError(f'the model does not give the rank of "{name}"; pass --shape')

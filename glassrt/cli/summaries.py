@@ -36,6 +36,13 @@ def show_summary(description: dict[str, Any]) -> None:
         output.say(f"A run takes {launches} and {waits}.")
     for reason in description.get("extra_launches", []):
         output.say(f"Extra: {reason}.")
+    if state := description["state"]:
+        copied = [tensor["input"] for tensor in state if not tensor["in_place"]]
+        output.say(
+            f"A context keeps {output.counted(len(state), 'tensor')} as state, in "
+            f"{in_units(sum(tensor['bytes'] for tensor in state))}."
+            + (f" Each run copies {first_nodes(copied)} whole." if copied else "")
+        )
     if "specialized_on" in description:
         what = ", ".join(description["specialized_on"]) or "the input shapes"
         output.say(f"The engine is compiled at first use, for {what}.")

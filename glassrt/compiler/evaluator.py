@@ -20,15 +20,18 @@ from glassrt.ir.folding import evaluate_op
 from glassrt.ir.ops.control import If, While
 from glassrt.ir.ops.effects import DefineDim
 from glassrt.ir.ops.random import NextRun
+from glassrt.ir.ops.state import Commit, OpenState
 from glassrt.plan.generator import RUNS
 from glassrt.plan.lazy_array import converted
 from glassrt.plan.plan import Runs
 from glassrt.plan.precisions import Narrowing, overflows_fp16
 from glassrt.plan.signature import Signature, Sizes
+from glassrt.plan.state import DOES_NOT_FIT
 from glassrt.runner.bench import Bench
 from glassrt.runtime.device import Device
 from glassrt.runtime.generator import Generator
 from glassrt.runtime.program import OutOfRoom, Overflow
+from glassrt.runtime.state import corner
 from glassrt.support import dtypes, progress
 from glassrt.support.dtypes import DType
 from glassrt.support.errors import InputError
@@ -44,7 +47,7 @@ class PreparedSchedule:
         """Only a plugin with no reference function needs the emulator."""
         self.emulator = emulator
         self.schedule = schedule
-        self.signature = signature
+        self.signature = schedule.settled(signature)
         self.constants: dict[Value, np.ndarray] = {}
         self.names: dict[Group, str] = {}
         self.last_reader: dict[Value, Group] = {}
@@ -82,16 +85,22 @@ class Evaluator:
         self.program = program
         self.sizes: Sizes | None = None
         self._seconds: dict[Group, float] = {}
+        self._new_state: list[tuple[np.ndarray, np.ndarray]] = []
+        self.commits = True
 
     def run(self, inputs: Sequence[Any], sizes: Sizes) -> list[Any]:
-        self.sizes = dict(sizes)
+        """`inputs` end with the state, if there is any. It changes only if the run succeeds."""
+        self.sizes, self._new_state = dict(sizes), []
         try:
             results = self._run_graph(self.program.schedule, inputs)
             with np.errstate(over="ignore"):
                 specs = self.program.signature.outputs
-                return [np.array(x, spec.dtype, order="C") for x, spec in zip(results, specs)]
+                results = [np.array(x, spec.dtype, order="C") for x, spec in zip(results, specs)]
         except MemoryError as error:
             raise InputError(f"these inputs need more memory than there is: {error}") from None
+        for new, kept in self._new_state if self.commits else ():
+            corner(kept, new.shape)[...] = new
+        return results
 
     def result_sizes(self) -> Sizes:
         if self.sizes is None:
@@ -173,6 +182,15 @@ class Evaluator:
             words = state.copy()
             state[RUNS] += 1
             return [words]
+        if isinstance(op, OpenState):
+            sizes |= {symbol.key: int(x) for symbol, x in zip(op.lengths, operands)}
+            if not all(sym.evaluate(holds, sizes) for holds in op.holds):
+                raise InputError(DOES_NOT_FIT)
+            return [*operands, np.array(1)]
+        if isinstance(op, Commit):
+            new = [np.array(x) for x in operands[: len(node.outputs)]]  # not views of the state
+            self._new_state += (x for x in zip(new, operands[len(new) :]) if x[0].size)
+            return new
         if isinstance(op, If):
             return self._run_graph(group.subschedules[0 if operands[0] else 1], operands[1:])
         if isinstance(op, While):

@@ -21,6 +21,7 @@ from glassrt.compiler.codegen.plugins.candidates import host_way
 from glassrt.compiler.frontend.importer import ImportedModel, import_model
 from glassrt.compiler.frontend.layouts import with_io_layouts
 from glassrt.compiler.frontend.plugin_call import plugin_nodes
+from glassrt.compiler.frontend.state import import_with_state
 from glassrt.compiler.fusion import Schedule, schedule_graph
 from glassrt.compiler.lowering.arena import plan_arena
 from glassrt.compiler.lowering.shared_outputs import share_output_buffers
@@ -51,7 +52,10 @@ def import_for(
     fixed: Mapping[str, np.ndarray] | None = None,
     refuted: frozenset[str] = frozenset(),
 ) -> ImportedModel:
-    model = import_model(source, options, fixed, target.plugins, refuted)
+    if options.state:
+        model = import_with_state(source, options, target.plugins, refuted)
+    else:
+        model = import_model(source, options, fixed, target.plugins, refuted)
     return with_io_layouts(model, options.io_layouts)
 
 

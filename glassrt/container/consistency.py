@@ -72,6 +72,7 @@ def _check_buffers(plan: Plan) -> None:
         Place.INPUT: plan.signature.inputs,
         Place.OUTPUT: plan.signature.outputs,
         Place.WEIGHT: plan.weights,
+        Place.KEPT: plan.signature.state.slots(plan.signature.typical_sizes()),
     }
     for place, among in lists.items():
         _check_numbers(place, (b.position for b in plan.buffers if b.place is place), among)

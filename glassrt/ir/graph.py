@@ -245,3 +245,21 @@ def ancestors(values: Iterable[Value], stop: Callable[[Node], bool] | None = Non
 def on_device(*dims: Dim) -> bool:
     """Whether a kernel has to run before any of the dims is known."""
     return any(s.source is Source.DEVICE for s in symbols_in(*dims))
+
+
+class Length(Symbol):
+    """How far a context's state has grown. A run's first kernel reads it, and sets `gate`."""
+
+    def __init__(self, name: str, room: Dim, high: Dim, hint: int, gate: Symbol) -> None:
+        super().__init__(name, Source.DEVICE, 0, high, hint)
+        self.room, self.gate = room, gate
+
+
+def counted(*dims: Dim) -> bool:
+    """Whether the run's own data decides any of the dims."""
+    return any(s.source is Source.DEVICE and not isinstance(s, Length) for s in symbols_in(*dims))
+
+
+def from_sizes(*dims: Dim) -> bool:
+    """Whether they follow from the shapes of the inputs and of the state alone."""
+    return all(s.source is Source.SHAPE or isinstance(s, Length) for s in symbols_in(*dims))

@@ -13,7 +13,7 @@ from functools import partial
 import numpy as np
 
 from glassrt import symbolic as sym
-from glassrt.ir.graph import on_device
+from glassrt.ir.graph import from_sizes, on_device
 from glassrt.ir.scope import current_scope
 from glassrt.plan.signature import Requirement
 from glassrt.support.dtypes import DType
@@ -72,7 +72,7 @@ def require_inside(dim: Dim, limits: tuple[int, int]) -> None:
 
 def assume_not(condition: Dim, what: str) -> bool:
     """Sends inputs that meet it to an exact import. False if they are typical, or data decides."""
-    if any(s.source is not Source.SHAPE for s in sym.symbols_in(condition)) or sym.hint(condition):
+    if not from_sizes(condition) or sym.hint(condition):
         return False
     if condition != 0:
         scope = current_scope()

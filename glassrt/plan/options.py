@@ -56,6 +56,7 @@ class BuildOptions:
     precisions: Precisions = field(default_factory=Precisions)
     memory_limit: int | None = None  # bytes; by default, what the GPU has free
     tactic_sources: tuple[str, ...] = tuple(LIBRARIES)  # that may compete, where installed
+    state: dict[str, str] = field(default_factory=dict)  # for each such input, its output
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "precisions", replace(self.precisions, default=self.precision))
@@ -80,6 +81,7 @@ class BuildOptions:
         memory_limit: int | str | None = None,
         tactic_sources: Iterable[str] | str | None = None,
         weight_precision: str | None = None,
+        state: Mapping[str, str] | None = None,
     ) -> BuildOptions:
         """`precisions` has the fields that an engine file kept."""
         explicit_fp8 = str(precision).lower().endswith(WITH_FP8)
@@ -116,6 +118,7 @@ class BuildOptions:
             Precisions(**{**chosen, "weights": weights}),
             parse_memory_limit(memory_limit),
             _tactic_sources(tactic_sources),
+            state=dict(state or {}),
         )
 
 

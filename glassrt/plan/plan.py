@@ -30,6 +30,7 @@ class Place(enum.StrEnum):
     INPUT = "input"
     OUTPUT = "output"
     STATE = "state"  # int64 words that outlive a run: the fault status, then the device dims
+    KEPT = "kept"  # the model's own state, in the order of `State.slots`
     COUNTERS = "counters"
     ALARM = "alarm"  # an int32 that gets each fault's status too, and that no run resets
     GENERATOR = "generator"  # the context's words for random numbers; see generator.py
@@ -277,6 +278,7 @@ class KernelStep(BaseStep):
     trials: list[Trial] = field(default_factory=list)
     stopped: list[str] = field(default_factory=list)
     plugin: PluginInfo | None = None
+    commits: bool = False  # whether it makes the run's new state the context's
 
     @property
     def host_calls(self) -> list[HostCall]:
@@ -351,7 +353,9 @@ class Plan:
 
     @property
     def stops_at_fault(self) -> bool:
-        return bool(self.device_dims) or any(step.blocks for step in self.steps)
+        return bool(self.device_dims or self.signature.state) or any(
+            step.blocks for step in self.steps
+        )
 
     @property
     def weight_bytes(self) -> int:
@@ -361,6 +365,8 @@ class Plan:
         """The model's name for an input or an output. Fusion leaves the others without one."""
         buffer, signature = self.buffers[number], self.signature
         specs = {Place.INPUT: signature.inputs, Place.OUTPUT: signature.outputs}.get(buffer.place)
+        if buffer.place is Place.KEPT:
+            return signature.state.name_of(buffer.position)
         if specs:
             return specs[buffer.position].name
         return f"{'value' if buffer.place is Place.ARENA else buffer.place} {number}"

@@ -10,6 +10,7 @@ from typing import TypeVar
 import numpy as np
 
 from glassrt import symbolic as sym
+from glassrt.plan.state import State
 from glassrt.support.abridging import abridged
 from glassrt.support.dtypes import DType
 from glassrt.support.errors import InputError
@@ -62,6 +63,11 @@ class TensorSpec:
         """With device dims at their upper bounds."""
         return tuple(map(sym.upper_bound, self.shape))
 
+    @cached_property
+    def follows_state(self) -> bool:
+        """For an input, such as a mask, that grows with the state. It is stored at its largest."""
+        return self.shape != self.largest_shape
+
     def shape_at(self, sizes: Sizes) -> tuple[int, ...]:
         return tuple(max(0, sym.evaluate(dim, sizes)) for dim in self.shape)
 
@@ -92,6 +98,8 @@ class Signature:
     guesses: list[str] = field(default_factory=list)
     is_random: bool = False  # whether a run draws random numbers
 
+    state: State = field(default_factory=State)  # its tensors are neither inputs nor outputs
+
     def guess_again(self, error: InputError, tried: Sequence[frozenset[str]]) -> frozenset[str]:
         """The guesses to refute next. Raises the error if none caused it, or both cases failed."""
         refuted = tried[-1] ^ {guess for guess in self.guesses if guess in str(error)}
@@ -101,17 +109,36 @@ class Signature:
 
     @cached_property
     def shape_symbols(self) -> list[Symbol]:
-        return sorted(sym.symbols_in(*(dim for spec in self.inputs for dim in spec.shape)))
+        symbols = sym.symbols_in(*(dim for spec in self.inputs for dim in spec.shape))
+        return sorted(symbol for symbol in symbols if symbol.source is sym.Source.SHAPE)
 
     def typical_sizes(self) -> Sizes:
         """The sizes that the engine is tuned for."""
         others = sym.symbols_in(*self.capacities, *(value.symbol for value in self.host_values))
+        others |= self.state.capacities
         return {symbol.key: symbol.hint for symbol in [*self.shape_symbols, *others]}
 
     def largest_sizes(self) -> Sizes:
         """The top of the profile, and the typical size of whatever has no top."""
         tops = {s.key: s.high for s in self.shape_symbols if isinstance(s.high, int)}
         return self.typical_sizes() | tops
+
+    def zero_state(
+        self, shapes: Mapping[str, Sequence[int]], typical: bool = False
+    ) -> dict[str, np.ndarray]:
+        """For inputs of these shapes: the first state, or else zeros of the typical length."""
+        sizes = self.typical_sizes()
+        for spec in self.inputs:
+            sizes |= {str(dim): size for dim, size in zip(spec.shape, shapes.get(spec.name, ()))}
+        arrays = {}
+        for tensor, slot in zip(self.state.tensors, self.state.slots(sizes)):
+            shape = list(slot.shape)
+            if tensor.axis is not None and tensor.length is not None:
+                length = self.state.lengths[tensor.length].symbol
+                most = sym.evaluate(sym.upper_bound(length), sizes)
+                shape[tensor.axis] = max(0, min(sym.hint(length), most)) if typical else 0
+            arrays[tensor.input] = np.zeros(shape, slot.dtype)
+        return arrays
 
     def solve(
         self, shapes: Mapping[str, Sequence[int]], read: Callable[[str], np.ndarray]
@@ -122,12 +149,12 @@ class Signature:
         for spec in self.inputs:
             _check_profile(spec, tuple(shapes[spec.name]))
             for axis, (dim, size) in enumerate(zip(spec.shape, shapes[spec.name])):
-                if isinstance(dim, Expr) and isinstance(dim.atom, Symbol):
-                    sizes.setdefault(dim.atom.key, int(size))
-                    first_use.setdefault(dim.atom.key, f'axis {axis} of "{spec.name}"')
+                if isinstance(dim, Expr) and dim.atom in self.shape_symbols:
+                    sizes.setdefault(str(dim), int(size))
+                    first_use.setdefault(str(dim), f'axis {axis} of "{spec.name}"')
         for spec in self.inputs:
             for axis, (dim, size) in enumerate(zip(spec.shape, shapes[spec.name])):
-                if sym.evaluate(dim, sizes) != size:
+                if dim == spec.largest_shape[axis] and sym.evaluate(dim, sizes) != size:
                     sources = " and ".join(first_use[s.key] for s in sorted(sym.symbols_in(dim)))
                     raise AssumptionError(
                         f'input "{spec.name}" has shape {list(shapes[spec.name])}, but axis {axis} '

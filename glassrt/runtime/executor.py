@@ -12,13 +12,22 @@ from typing import Any
 import numpy as np
 
 from glassrt import symbolic as sym
-from glassrt.plan.plan import COUNTER_SLOTS, EARLY_STATUS, FIRST_FAULT, Place, Plan, aligned
+from glassrt.plan.plan import (
+    COUNTER_SLOTS,
+    EARLY_STATUS,
+    FIRST_FAULT,
+    KernelStep,
+    Place,
+    Plan,
+    aligned,
+)
 from glassrt.plan.signature import Sizes, TensorSpec
 from glassrt.runtime.alarm import Alarm, error_for
 from glassrt.runtime.commands import Clear, Command, Region, commands_for
 from glassrt.runtime.device import Arena, Device
 from glassrt.runtime.generator import Generator
 from glassrt.runtime.program import LoadedPlan, OutOfRoom, RunSettings
+from glassrt.runtime.state import DeviceState, resized
 from glassrt.runtime.streaming.layout import Layout
 from glassrt.runtime.streaming.streamer import Streamer
 from glassrt.support import dtypes
@@ -28,6 +37,11 @@ from glassrt.support.errors import DeviceError, InputError
 def room_for(spec: TensorSpec, sizes: Sizes) -> int:
     """Bytes, with any device dims at their upper bounds."""
     return max(0, sym.evaluate(spec.most_elements, sizes)) * spec.dtype.itemsize
+
+
+def with_room(spec: TensorSpec, array: np.ndarray, sizes: Sizes) -> np.ndarray:
+    """An input as it is stored."""
+    return resized(array, spec.largest_shape_at(sizes)) if spec.follows_state else array
 
 
 def copy_results(results: Sequence[np.ndarray], outputs: Sequence[np.ndarray]) -> None:
@@ -76,6 +90,8 @@ class PlanExecutor:
         except DeviceError:
             device.close()
             raise
+        self._kept = settings.state if isinstance(settings.state, DeviceState) else DeviceState()
+        self._kept.device = device
         self.streamer = Streamer(plan, device, self._arenas, settings.memory_limit)
         self._bookkeeping = Region(self.state, nbytes)
         self._counters = self.state + aligned(8 * self.words)
@@ -88,7 +104,11 @@ class PlanExecutor:
         self._release()
         self.alarm = Alarm(self.plan, None)
         self._generator = Generator(0)  # lets go of its memory
+        self._kept = DeviceState()
         self.streamer.close()
+
+    def wait(self) -> None:
+        """For the last launch."""
 
     def run(self, inputs: Sequence[Any], sizes: Sizes) -> list[Any]:
         layout = self._staged_layout(sizes)
@@ -163,8 +183,8 @@ class PlanExecutor:
 
     def stage(self, inputs: Sequence[Any], sizes: Sizes, layout: Layout | None = None) -> list[int]:
         addresses = self.staging_addresses(sizes, layout)
-        for address, array in zip(addresses, inputs):
-            self.device.upload(address, array)
+        for spec, address, array in zip(self.plan.signature.inputs, addresses, inputs):
+            self.device.upload(address, with_room(spec, array, sizes))
         return addresses
 
     def reserve_arena(self, sizes: Sizes, most_bytes: int) -> None:
@@ -183,6 +203,7 @@ class PlanExecutor:
         offsets, total = self.plan.arena_layout(sizes)
         arena = 0 if layout else self._arenas[0].reserve(total)
         first_output = len(self.plan.signature.inputs)
+        kept = self._kept.addresses(self.plan.signature.state.slots(sizes))
 
         @functools.cache
         def region_of(number: int) -> Region:
@@ -198,6 +219,8 @@ class PlanExecutor:
                     ]
                 case Place.STATE:
                     address = self.state + 8 * buffer.position
+                case Place.KEPT:
+                    address = kept[buffer.position]
                 case Place.COUNTERS:
                     address = self._counters
                 case Place.GENERATOR:
@@ -223,6 +246,9 @@ class PlanExecutor:
             layout.placement.streamed if layout else (),
         )
         commands = layout.in_slabs(commands) if layout else commands
+        if not self._kept.commits:
+            last = {x.name for x in self.plan.steps if isinstance(x, KernelStep) and x.commits}
+            commands = [command for command in commands if command.name not in last]
         # A fault that nobody asked about must not stay set. A step with no work has no command.
         leading = [[x.name for x in each[:2]] for each in (commands, self.plan.steps)]
         if self.plan.faults and not (self.plan.resets_status and leading[0] == leading[1]):

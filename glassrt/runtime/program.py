@@ -21,6 +21,7 @@ from glassrt.runtime.commands import HostCode
 from glassrt.runtime.device import Arena, Device
 from glassrt.runtime.generator import Generator
 from glassrt.runtime.libraries.calls import ready_calls
+from glassrt.runtime.state import StateMemory
 from glassrt.runtime.streaming.budget import Budget, place_within
 from glassrt.runtime.streaming.placement import Placement, Placer
 from glassrt.runtime.target import RunTarget, gpu_architecture
@@ -74,6 +75,7 @@ class RunSettings:
     debug: bool = False
     reproducer_dir: Path | None = None
     memory_limit: int | None = None
+    state: StateMemory | None = None  # the context's, if the engine has state
     alarm: bool = False  # whether kernels report faults into pinned memory too
     generator: Generator = field(default_factory=lambda: Generator(0))  # a context has its own
 

@@ -12,17 +12,28 @@ from glassrt.plan.signature import Sizes
 from glassrt.runtime.device import wall_times
 from glassrt.runtime.executor import copy_results
 from glassrt.runtime.program import RunSettings
+from glassrt.runtime.state import HostState
 
 
 class CpuProgram(PreparedSchedule):
     def executor(self, settings: RunSettings) -> CpuExecutor:
-        return CpuExecutor(self, notices_overflow=True, generator=settings.generator)
+        return CpuExecutor(self, settings)
 
     def close(self) -> None:
         self.constants.clear()
 
 
 class CpuExecutor(Evaluator):
+    def __init__(self, program: PreparedSchedule, settings: RunSettings) -> None:
+        super().__init__(program, notices_overflow=True, generator=settings.generator)
+        self._kept = settings.state
+
+    def run(self, inputs: Sequence[Any], sizes: Sizes) -> list[Any]:
+        if isinstance(self._kept, HostState):
+            self.commits = self._kept.commits
+            inputs = [*inputs, *self._kept.arrays(self.program.signature.state.slots(sizes))]
+        return super().run(inputs, sizes)
+
     def bind(
         self, inputs: Sequence[Any], outputs: Sequence[Any], sizes: Sizes
     ) -> Callable[[int], None]:
@@ -40,4 +51,4 @@ class CpuExecutor(Evaluator):
         return {name: statistics.median(values) for name, values in times.items()}
 
     def close(self) -> None:
-        pass
+        self._kept = None

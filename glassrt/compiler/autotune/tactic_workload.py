@@ -22,6 +22,7 @@ from glassrt.ir.ops.linear import SUM_TYPES, Contraction
 from glassrt.ir.ops.moments import PartialMoments
 from glassrt.ir.ops.packed import packed_behind
 from glassrt.ir.ops.quantized import Quantize
+from glassrt.ir.ops.state import buffer_of
 from glassrt.plan.plan import (
     COUNTER_SLOTS,
     Argument,
@@ -178,7 +179,7 @@ class TacticWorkload(Workload):
         entry = self._buffers.setdefault(target, {"count": 0})
         if isinstance(target, Value):
             dtype = self.choice.step.template.precision.storage(target)
-            count = self._size(target.size)
+            count = self._size(buffer_of(target).size)
             source = "input" if target.array is None else "weight"
             entry["role"] = "output" if target in self._group.stores else source
             if entry["role"] == "output" and isinstance(target.op, PartialMoments):

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from glassrt.plan.signature import TensorSpec, check_names
+from glassrt.plan.signature import Signature, TensorSpec, check_names
 from glassrt.runtime.host_arrays import as_host_array
 from glassrt.support.arguments import is_collection
 from glassrt.support.array_files import array_files_in, read_arrays, restore_dtype
@@ -23,14 +23,22 @@ class PluginSamples(list[Any]):
     """Samples that plugins are checked on, and that have no say in the precisions."""
 
 
-def read_samples(given: Any, inputs: Sequence[TensorSpec]) -> list[Feed]:
-    """A sample is a dict of arrays, a .npz file, or for a model of one input an array or a .npy."""
+def read_samples(
+    given: Any, inputs: Sequence[TensorSpec], with_state: Signature | None = None
+) -> list[Feed]:
+    """A sample is a dict of arrays, a .npz file, or for a model of one input an array or a .npy.
+
+    `inputs` are the model's. Those that are state in `with_state` may be left out.
+    """
+    own = with_state.inputs if with_state else inputs
     feeds: list[Feed] = []
     for label, sample in _each(given):
         if not isinstance(sample, Mapping) or None in sample:
-            if len(inputs) != 1:
-                raise InputError(f"{label} must name its arrays: {[x.name for x in inputs]}")
-            sample = {inputs[0].name: sample[None] if isinstance(sample, Mapping) else sample}
+            if len(own) != 1:
+                raise InputError(f"{label} must name its arrays: {[x.name for x in own]}")
+            sample = {own[0].name: sample[None] if isinstance(sample, Mapping) else sample}
+        if with_state:
+            sample = with_state.zero_state({n: np.shape(x) for n, x in sample.items()}) | {**sample}
         try:
             check_names(inputs, sample, "input")
             feeds.append({spec.name: _array(sample[spec.name], spec) for spec in inputs})

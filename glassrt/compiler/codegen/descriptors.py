@@ -13,6 +13,7 @@ from glassrt.ir import Value
 from glassrt.ir.graph import on_device
 from glassrt.ir.ops.assemble import Concat
 from glassrt.ir.ops.elementwise import Cast
+from glassrt.ir.ops.state import buffer_of
 from glassrt.ir.ops.views import View, with_dim
 from glassrt.ir.reader import Element
 from glassrt.support import dtypes
@@ -133,6 +134,8 @@ def matrix_at(
         for name, size in (("row", rows), ("column", columns))
     )
     value, index = locate(row.expr, column.expr)
+    if buffer_of(value) is not value:  # only the writer knows where new state goes
+        return None
     offset = ravel(index, value.shape)
     start = sym.substitute(offset, {row: 0, column: 0})
     stride = sym.exact_quotient(offset - start - column.expr, row.expr)

@@ -11,6 +11,7 @@ from glassrt.compiler.codegen.triton.writer import TritonWriter
 from glassrt.compiler.codegen.writer import STATE, Duty, State
 from glassrt.ir.ops.effects import DefineDim
 from glassrt.ir.ops.loops import WriteRow
+from glassrt.ir.ops.state import Commit
 from glassrt.plan.plan import EARLY_STATUS, Argument, Kernel, TensorMap
 
 _IMPORTS = {
@@ -31,7 +32,7 @@ def generate(
     dependent_launch = template.hardware.dependent_launch
     if dependent_launch:
         early = ["gdc_launch_dependents()", *early, "gdc_wait()"]
-    if writer.has_device_dims or isinstance(template.group.root.op, DefineDim | WriteRow):
+    if writer.has_device_dims or isinstance(template.group.root.op, DefineDim | WriteRow | Commit):
         # After a fault, device dims may be too large for their buffers.
         status = f"tl.load({writer.pointer(STATE)})"
         if writer.faults:  # other programs may set it meanwhile, and all warps must see the same

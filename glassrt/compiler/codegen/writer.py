@@ -22,13 +22,14 @@ from glassrt.ir import Node, Value
 from glassrt.ir.ops.assemble import Concat
 from glassrt.ir.ops.quantized import Scaling
 from glassrt.ir.ops.reductions import Normalize
+from glassrt.ir.ops.state import WriteRows, buffer_of
 from glassrt.ir.reader import Element
 from glassrt.plan.plan import EARLY_STATUS, FIRST_FAULT
 from glassrt.plan.precisions import Narrowing
 from glassrt.support import dtypes
 from glassrt.support.dtypes import DType
 from glassrt.symbolic import Dim, Source, Symbol
-from glassrt.symbolic.indexing import Index, Within
+from glassrt.symbolic.indexing import Index, Within, ravel
 
 # Below 2**31 by enough that a tile which overhangs its tensor cannot wrap around.
 MAX_32BIT_EXTENT = (1 << 31) - (1 << 20)
@@ -287,6 +288,14 @@ class KernelWriter(SourceWriter, ABC):
         )
         bound = Code(valid.code, valid.axes, self.depth)
         return Within(self.declare(self.fresh("at"), code, size, bound), 0, size)
+
+    def _offset_to_store(self, value: Value, index: Index) -> Dim:
+        """In the value's buffer, which for new state is a kept tensor's."""
+        buffer = buffer_of(value)
+        self.extents.add(buffer.size)
+        if isinstance(value.op, WriteRows):
+            index = value.op.destination(self, value.node, index)
+        return ravel(index, buffer.shape)
 
     def _element(self, value: Value, index: Index) -> Element:
         if value in self._narrowings.casts:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections import ChainMap
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -24,7 +24,9 @@ from glassrt.compiler.frontend.model_file import proto_of
 from glassrt.compiler.frontend.nodes import NodeImporter, loose_axes_of, name_new_nodes
 from glassrt.ir import Graph, Value, ops, small_tensors
 from glassrt.ir.allowance import new_allowance
+from glassrt.ir.apply import apply
 from glassrt.ir.ops.random import NextRun, start_generator
+from glassrt.ir.ops.views import Slice
 from glassrt.ir.scope import new_scope
 from glassrt.plan.options import BuildOptions
 from glassrt.plan.signature import HostValue, Requirement, Signature, TensorSpec
@@ -32,7 +34,7 @@ from glassrt.plan.source import SourceModel
 from glassrt.plugins.loading import PluginSet
 from glassrt.support import dtypes
 from glassrt.support.errors import BuildError, ModelError, UnsupportedError
-from glassrt.symbolic import Dim, Expr, Source, Symbol
+from glassrt.symbolic import Dim, Expr, Shape, Source, Symbol
 
 
 @dataclass
@@ -41,12 +43,24 @@ class ImportedModel:
     signature: Signature
 
 
+@dataclass
+class InputPlan:
+    """Inputs as another import has found them, in place of those that the file declares."""
+
+    specs: Mapping[str, TensorSpec]
+    stored: Mapping[str, Shape]  # the model reads only a corner of those that have more room
+    elements: Mapping[str, Dim]  # in place of these symbols for elements of inputs
+    host_values: bool  # whether the host may read other elements
+    kept: Container[str]  # the state, which it never reads
+
+
 def import_model(
     source: SourceModel,
     options: BuildOptions,
     fixed: Mapping[str, np.ndarray] | None = None,
     plugins: PluginSet | None = None,
     refuted: frozenset[str] = frozenset(),
+    plan: InputPlan | None = None,
 ) -> ImportedModel:
     """The graph is specialized for the inputs in `fixed`, and against the `refuted` guesses."""
     model = proto_of(source)
@@ -63,10 +77,12 @@ def import_model(
         if name not in known:
             raise BuildError(f'io_dtypes names "{name}", but the inputs and outputs are {known}')
 
-    specs = symbolic_inputs(inputs, options.shapes)
+    specs = (
+        [plan.specs[x.name] for x in inputs] if plan else symbolic_inputs(inputs, options.shapes)
+    )
     while True:
         try:
-            imported = _import_graph(importer, model.graph, specs, options, fixed or {})
+            imported = _import_graph(importer, model.graph, specs, options, fixed or {}, plan)
             break
         except ModelError:
             if importer.guessed_ones and importer.may_guess_ones:
@@ -76,7 +92,7 @@ def import_model(
             else:
                 raise
     same = _same_symbols(imported.signature.requirements)
-    if not same:
+    if plan or not same:
         return imported
     # The graph has shown which dims are one and the same. Starting from that gives simpler shapes.
     specs = [
@@ -92,6 +108,7 @@ def _import_graph(
     specs: list[TensorSpec],
     options: BuildOptions,
     fixed: Mapping[str, np.ndarray],
+    plan: InputPlan | None = None,
 ) -> ImportedModel:
     importer.subgraph_imports.clear()
     importer.guesses.clear()
@@ -100,9 +117,11 @@ def _import_graph(
         inputs, names = [], {}
         for number, spec in enumerate(specs):
             dtype = io_dtype(spec.name, spec.dtype, options.io_dtypes)
-            value = _input(number, dataclasses.replace(spec, dtype=dtype))
-            inputs.append(value)
-            given = ops.constant(fixed[spec.name]) if spec.name in fixed else value
+            inputs.append(_input(number, dataclasses.replace(spec, dtype=dtype), plan))
+            given = apply(
+                Slice((0,) * len(spec.shape), (1,) * len(spec.shape), spec.shape), inputs[-1]
+            )
+            given = ops.constant(fixed[spec.name]) if spec.name in fixed else given
             names[spec.name] = ops.cast(given, spec.dtype)
         name_new_nodes(names.values(), ())
         results = importer.run_graph(proto, ChainMap(names), importer.opsets)
@@ -134,16 +153,19 @@ def _import_graph(
     return ImportedModel(graph, signature)
 
 
-def _input(number: int, spec: TensorSpec) -> Value:
+def _input(number: int, spec: TensorSpec, plan: InputPlan | None) -> Value:
     limits.check_shape(spec.name, spec.shape)
-    value = ops.placeholder(spec.dtype, spec.shape, spec.name)
+    value = ops.placeholder(spec.dtype, plan.stored[spec.name] if plan else spec.shape, spec.name)
     small = small_tensors.is_small(spec.shape) and value.rank <= 1
     if small and spec.dtype in (dtypes.INT32, dtypes.INT64):
-        elements = (
-            ElementSymbol(f"input#{number}[{i}]", spec.name, i).expr
-            for i in range(sym.hint(value.size))
-        )
-        value.symbolic = small_tensors.object_array(elements, spec.shape)
+        symbols = [
+            ElementSymbol(f"input#{number}[{i}]", spec.name, i) for i in range(sym.hint(value.size))
+        ]
+        known = plan.elements if plan else {}
+        on_host = not plan or (plan.host_values and spec.name not in plan.kept)
+        if on_host or all(x.key in known for x in symbols):
+            elements = (known.get(x.key, x.expr) for x in symbols)
+            value.symbolic = small_tensors.object_array(elements, spec.shape)
     return value
 
 

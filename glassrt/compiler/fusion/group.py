@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from glassrt import symbolic as sym
@@ -12,6 +12,8 @@ from glassrt.compiler.fusion.precision import Precision
 from glassrt.ir import Graph, Node, Role, Value
 from glassrt.ir.ops.attention import Attention
 from glassrt.ir.ops.reductions import RowOp
+from glassrt.ir.ops.state import WriteRows, buffer_of
+from glassrt.plan.signature import Signature
 from glassrt.support.dtypes import DType, is_float
 from glassrt.symbolic import Dim, Expr, Shape, Source
 from glassrt.symbolic.indexing import Index
@@ -146,3 +148,14 @@ class Schedule:
 
     def storage(self, value: Value) -> DType:
         return self.precision.storage(value)
+
+    def settled(self, signature: Signature) -> Signature:
+        """With the types that its state is stored in, and which of it is written in place."""
+        written = {buffer_of(x) for x in self.graph.effects if isinstance(x.op, WriteRows)}
+        tensors = [
+            replace(tensor, dtype=self.storage(x), in_place=x in written)
+            for tensor, x in zip(
+                signature.state.tensors, self.graph.inputs[len(signature.inputs) :]
+            )
+        ]
+        return replace(signature, state=replace(signature.state, tensors=tensors))

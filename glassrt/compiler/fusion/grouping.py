@@ -22,7 +22,7 @@ from glassrt.compiler.fusion.look_ahead import Trial, norm_trial, product_trial
 from glassrt.compiler.fusion.placement import Placement, Placements
 from glassrt.compiler.fusion.precision import Precision
 from glassrt.ir import Graph, Node, Role, Value
-from glassrt.ir.graph import ancestors
+from glassrt.ir.graph import ancestors, counted
 from glassrt.ir.ops.elementwise import Cast, Copy, Pointwise, unwidened
 from glassrt.ir.ops.linear import Contraction, Conv
 from glassrt.ir.ops.moments import PartialMoments
@@ -151,7 +151,7 @@ class _Grouper:
         nodes = ancestors([value], lambda n: n in self.placed or in_memory_already(n.output))
         # What sets or uses a device dim has an order that its operands do not show.
         ordered = any(
-            node.op.role is Role.OPAQUE or any(s.source is Source.DEVICE for s in node.symbols)
+            node.op.role is Role.OPAQUE or counted(*(s.expr for s in node.symbols))
             for node in nodes
         )
         for node in () if ordered or len(nodes) > _MOST_MOVED_AHEAD else nodes:

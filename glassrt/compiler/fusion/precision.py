@@ -20,6 +20,7 @@ from glassrt.compiler.fusion.ranges import (
     subgraph_operands,
 )
 from glassrt.ir import Graph, Node, Role, Value
+from glassrt.ir.graph import on_device
 from glassrt.ir.ops.control import While
 from glassrt.ir.ops.elementwise import COMPARISONS, Cast, Copy, is_function
 from glassrt.ir.ops.external import ExternalCall
@@ -27,6 +28,7 @@ from glassrt.ir.ops.quantized import Quantize
 from glassrt.ir.ops.reductions import Reduce, Softmax
 from glassrt.ir.ops.sampling import Sample
 from glassrt.ir.ops.sorting import MergeRuns
+from glassrt.ir.ops.state import Commit, ReadState, WriteRows, buffer_of
 from glassrt.ir.ops.suppression import Suppress
 from glassrt.plan.precisions import FP16_MAX, HALF_TYPES, Precisions
 from glassrt.support import dtypes
@@ -51,7 +53,8 @@ class Precision:
             self._storage.update(zip(graph.inputs, types, strict=True))
         if self.half is not None:
             self._ranges: Ranges = outer[0]._ranges if outer else Ranges(graph, choices)
-            self._storage.update(dict.fromkeys(self._half_values(), self.half))
+            halves = _with_their_state(self._half_values(), graph)
+            self._storage.update(dict.fromkeys(halves, self.half))
 
     def storage(self, value: Value) -> DType:
         return self._storage.get(value, value.dtype)
@@ -165,7 +168,7 @@ class Precision:
             if node.op.role is Role.OPAQUE:
                 owned = len(node.outputs) if isinstance(node.op, While) else node.op.in_place
                 fixed.update(node.outputs + node.inputs[:owned])
-            if isinstance(node.op, ExternalCall):
+            if isinstance(node.op, ExternalCall | Commit):
                 fixed.update(node.inputs)
         return fixed
 
@@ -223,6 +226,21 @@ class Precision:
             if node.output in found and through(node):
                 found.update(node.inputs)
         return found
+
+
+def _with_their_state(halves: list[Value], graph: Graph) -> set[Value]:
+    """A kept tensor and the rows written into it have one type. Only one that grows is narrowed."""
+    found = set(halves)
+    writes: dict[Value, list[Value]] = {}
+    for value in (x for x in graph.effects if isinstance(x.op, WriteRows)):
+        writes.setdefault(buffer_of(value), []).append(value)
+    for kept, rows in writes.items():
+        readers = (node for node in graph.users[kept] if isinstance(node.op, ReadState))
+        if found.issuperset(rows) and any(on_device(*node.output.shape) for node in readers):
+            found.add(kept)
+        else:
+            found.difference_update(rows)
+    return found
 
 
 def _only_moves(node: Node) -> bool:

@@ -14,6 +14,7 @@ from glassrt.ir.ops.indexing import Gather
 from glassrt.ir.ops.linear import Contraction, Conv
 from glassrt.ir.ops.reductions import RowOp
 from glassrt.ir.ops.sampling import Sample, lies_in_planes
+from glassrt.ir.ops.state import Commit, ReadState, WriteRows
 from glassrt.ir.ops.views import Reshape, Slice, Windows
 from glassrt.plan.work import Work
 from glassrt.support import dtypes
@@ -77,6 +78,8 @@ def _moved_bytes(group: Group, schedule: Schedule) -> int:
 def _elements_read(node: Node, position: int, made: int) -> int:
     """At most this many of an operand's elements go into `made` elements of the result."""
     op = node.op
+    if isinstance(op, WriteRows | ReadState | Commit) and position >= len(node.outputs):
+        return 0
     if op.role in (Role.VIEW, Role.POINTWISE) or isinstance(op, Gather | Concat):
         return made
     if isinstance(op, Sample) and position >= 2:

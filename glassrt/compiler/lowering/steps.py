@@ -26,6 +26,7 @@ from glassrt.ir.ops.control import If, While
 from glassrt.ir.ops.effects import DefineDim
 from glassrt.ir.ops.external import Watch
 from glassrt.ir.ops.loops import WriteRow
+from glassrt.ir.ops.state import Commit, OpenState, buffer_of
 from glassrt.plan import recipes
 from glassrt.plan.plan import (
     COUNTER_SLOTS,
@@ -70,7 +71,7 @@ class PlanBuilder:
     ) -> None:
         self._formats = formats
         self.hardware = hardware
-        self.plan = Plan(hardware.architecture, signature)
+        self.plan = Plan(hardware.architecture, schedule.settled(signature))
         self.open_steps: list[OpenStep] = []
         self._buffers: dict[Value, int] = {}
         self._weights: dict[tuple[Value, DType], int] = {}
@@ -85,8 +86,9 @@ class PlanBuilder:
             "alarm": self._new_buffer(Buffer(Place.ALARM, dtypes.INT32, 1)),
         }
 
-        graph = schedule.graph
-        for place, values in ((Place.INPUT, graph.inputs), (Place.OUTPUT, graph.outputs)):
+        graph, given = schedule.graph, len(signature.inputs)
+        places = {Place.INPUT: graph.inputs[:given], Place.KEPT: graph.inputs[given:]}
+        for place, values in (places | {Place.OUTPUT: graph.outputs}).items():
             for position, value in enumerate(values):
                 buffer = Buffer(
                     place,
@@ -177,10 +179,14 @@ class PlanBuilder:
     def _buffer(self, value: Value, dtype: DType) -> int:
         if isinstance(value.op, Constant):
             return self._weight(value, value.op, dtype)
+        value = buffer_of(value)
         if value not in self._buffers:
             buffer = Buffer(Place.ARENA, dtype, sym.upper_bound(value.size), shape=value.shape)
             if isinstance(value.op, DefineDim):
                 buffer = Buffer(Place.STATE, dtype, 1, self.word_of(value.op.symbol))
+            if isinstance(value.op, OpenState):
+                symbol = value.op.defined[value.node.outputs.index(value)]
+                buffer = Buffer(Place.STATE, dtype, 1, self.word_of(symbol))
             self._buffers[value] = self._new_buffer(buffer)
         return self._buffers[value]
 
@@ -237,6 +243,7 @@ class PlanBuilder:
             body = self._loop_body(group.subschedules[0], buffers(node.inputs))
             return LoopStep(**common, condition=self._buffers[node.output], body=body)
         step = KernelStep(**common, stopped=list(dict.fromkeys(group.stopped)))
+        step.commits = isinstance(node.op, Commit)
         self.open_steps.append(
             OpenStep(step, template_for(group, schedule.precision, self.hardware))
         )

@@ -112,6 +112,9 @@ def _tuning_points(signature: Signature) -> dict[str, Sizes]:
                 max(symbol.low or 0, min(1, symbol.hint)),
                 symbol.high,
             )
+    for symbol in sym.symbols_in(*(length.after for length in signature.state.lengths)):
+        if symbol in signature.shape_symbols and symbol.high is None:  # one token at a time
+            low[symbol.key] = 1
     return {"low": low, "opt": typical, "high": high}
 
 
@@ -254,7 +257,13 @@ class _Variants:
 
 def _are_valid(plan: Plan, sizes: Sizes) -> bool:
     """Sizes that were guessed need not fit each other."""
-    return all(sym.evaluate(r.left - r.right, sizes) == 0 for r in plan.signature.requirements)
+    state = plan.signature.state  # is timed when it is full
+    lengths = {str(x.symbol): sym.evaluate(sym.upper_bound(x.symbol), sizes) for x in state.lengths}
+    return (
+        all(sym.evaluate(r.left - r.right, sizes) == 0 for r in plan.signature.requirements)
+        and all(sym.evaluate(x.holds, sizes | lengths) for x in state.conditions)
+        and min(lengths.values(), default=0) >= 0
+    )
 
 
 def _extents(candidate: Candidate, step: OpenStep) -> list[Hashable]:

@@ -17,6 +17,7 @@ from glassrt.compiler.passes.recover import recover_functions
 from glassrt.compiler.passes.rewrite import share_equal_values
 from glassrt.compiler.passes.sampling import interleave_sampled_channels, merge_weighted_samples
 from glassrt.compiler.passes.siblings import merge_sibling_matmuls
+from glassrt.compiler.passes.state import update_state_in_place
 from glassrt.compiler.passes.verify import verify
 from glassrt.ir import Graph
 from glassrt.ir.allowance import new_allowance
@@ -50,7 +51,16 @@ def specialize(graph: Graph, precisions: Precisions) -> Graph:
     check_overrides(graph, precisions)
     quantized = partial(quantize, precisions=precisions)
     packed = partial(quantize_weights, precisions=precisions)
-    return _run(graph, quantized, packed, avoid_concats, find_spans, legalize, give_results_buffers)
+    return _run(
+        graph,
+        quantized,
+        packed,
+        avoid_concats,
+        find_spans,
+        legalize,
+        give_results_buffers,
+        update_state_in_place,
+    )
 
 
 @new_allowance()

@@ -19,6 +19,7 @@ from glassrt.compiler.templates.scatter import (
     WriteRowTemplate,
 )
 from glassrt.compiler.templates.sorting import SortTemplate
+from glassrt.compiler.templates.state import CommitTemplate, OpenStateTemplate
 from glassrt.compiler.templates.suppression import SuppressTemplate
 from glassrt.compiler.templates.windows import WindowTemplate, slides_windows
 from glassrt.ir.ops.attention import Attention
@@ -31,6 +32,7 @@ from glassrt.ir.ops.random import NextRun
 from glassrt.ir.ops.sampling import Sample
 from glassrt.ir.ops.scatter import Scatter, ScatterFold
 from glassrt.ir.ops.sorting import MergeRuns
+from glassrt.ir.ops.state import Commit, OpenState
 from glassrt.ir.ops.suppression import Suppress
 
 # For the ops that own their kernel.
@@ -45,6 +47,8 @@ TEMPLATES: dict[type, type[Template]] = {
     Suppress: SuppressTemplate,
     NextRun: NextRunTemplate,
     WriteRow: WriteRowTemplate,
+    OpenState: OpenStateTemplate,
+    Commit: CommitTemplate,
     Effect: PointwiseTemplate,
 }
 

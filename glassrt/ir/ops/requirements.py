@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from glassrt import symbolic as sym
 from glassrt.ir.apply import dims_tensor
-from glassrt.ir.graph import on_device
+from glassrt.ir.graph import counted, on_device
 from glassrt.ir.scope import current_scope
 from glassrt.plan.signature import Requirement
 from glassrt.support import dtypes
@@ -32,7 +32,7 @@ def require_le(a: Dim, b: Dim, what: str) -> None:
 
 def _record(left: Dim, right: Dim, problem: str) -> None:
     scope = current_scope()
-    if scope.parent is None and not on_device(left, right):
+    if scope.parent is None and not counted(left, right):
         scope.requirements.append(Requirement(left, right, f"{scope.label}: {problem}"))
         return
     from glassrt.ir.ops.effects import check  # checks are built from ops that have requirements

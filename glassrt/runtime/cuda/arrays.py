@@ -104,8 +104,11 @@ class DeviceArray:
         return dense
 
 
-def gather_into(name: str, address: int, view: DeviceView) -> StridedCopy:
-    dense = dense_strides(view.shape, view.dtype.itemsize)
+def gather_into(
+    name: str, address: int, view: DeviceView, room: tuple[int, ...] = ()
+) -> StridedCopy:
+    """Into a dense array of its own shape, or into the corner of one with the shape `room`."""
+    dense = dense_strides(room or view.shape, view.dtype.itemsize)
     return StridedCopy(
         name, address, view.address, view.dtype.itemsize, view.shape, dense, view.strides
     )

@@ -13,7 +13,7 @@ from cuda.bindings import driver as cu
 
 from glassrt.plan.plan import Plan, walk
 from glassrt.plan.signature import Sizes, TensorSpec
-from glassrt.runtime.commands import Command
+from glassrt.runtime.commands import Command, StridedCopy
 from glassrt.runtime.cuda.arrays import DeviceArray, gather_into, scatter_from
 from glassrt.runtime.cuda.device import CudaDevice
 from glassrt.runtime.cuda.driver import check
@@ -25,11 +25,12 @@ from glassrt.runtime.cuda.pinned import PinnedMemory
 from glassrt.runtime.cuda.shortage import giving_back_on_shortage
 from glassrt.runtime.cuda.streams import LEGACY_STREAM, StreamSink, is_capturing
 from glassrt.runtime.device_arrays import DeviceView
-from glassrt.runtime.executor import PlanExecutor, room_for
+from glassrt.runtime.executor import PlanExecutor, room_for, with_room
 from glassrt.runtime.program import LoadedPlan, RunSettings
+from glassrt.runtime.state import corner
 from glassrt.runtime.streaming.layout import Layout
 from glassrt.support import dtypes
-from glassrt.support.errors import DeviceError, OutOfMemoryError
+from glassrt.support.errors import DeviceError, InputError, OutOfMemoryError
 
 MOST_GRAPHS = 64
 _KERNEL_ALIGNMENT = 16  # what kernels are compiled to assume
@@ -95,13 +96,17 @@ class CudaExecutor(PlanExecutor):
         self, inputs: Sequence[Any], outputs: Sequence[Any], sizes: Sizes
     ) -> Callable[[int], None]:
         views: list[DeviceView] = [*inputs, *outputs]
-        key = (*sizes.values(), *((view.address, view.strides) for view in views))
+        inputs, ahead = self._with_room(inputs, sizes)
+        places = ((view.address, view.strides) for view in (*inputs, *outputs))
+        key = (self._kept.key, *sizes.values(), *places)
         run = self._cached(key, lambda: self._commands_in_place(inputs, outputs, sizes))
 
         queued_on = self.device.last_run.queued_on
 
         def launch(stream: int, keep_alive: object = views) -> None:
             self.last_sizes = sizes
+            if ahead:
+                self._copy_ahead(ahead, stream)
             if isinstance(run.graph, Graph) and run.graph.launch_if_simple(stream):
                 queued_on(stream)
             else:
@@ -109,10 +114,13 @@ class CudaExecutor(PlanExecutor):
 
         return launch
 
-    def result_sizes(self) -> Sizes:
+    def wait(self) -> None:
         self.device.last_run.wait()
         with self.device.current:
             check(cu.cuStreamSynchronize(self.device.stream), "running the engine")
+
+    def result_sizes(self) -> Sizes:
+        self.wait()
         return super().result_sizes()
 
     def stage(self, inputs: Sequence[Any], sizes: Sizes, layout: Layout | None = None) -> list[int]:
@@ -120,13 +128,14 @@ class CudaExecutor(PlanExecutor):
         addresses = self.staging_addresses(sizes, layout)
         for spec, array, address in zip(self.plan.signature.inputs, inputs, addresses):
             if isinstance(array, DeviceView):
-                self.device.execute([gather_into(spec.name, address, array)])
+                room = spec.stored(spec.largest_shape_at(sizes))
+                self.device.execute([gather_into(spec.name, address, corner(array, room), room)])
             else:
-                self.device.upload(address, array)
+                self.device.upload(address, with_room(spec, array, sizes))
         return addresses
 
     def execute(self, sizes: Sizes, addresses: Sequence[int], layout: Layout | None = None) -> None:
-        key = layout and layout.placement, *sizes.values()
+        key = self._kept.key, layout and layout.placement, *sizes.values()
         run = self._cached(key, lambda: self.commands(sizes, addresses, layout))
         self._launch(run, self.device.stream)
 
@@ -136,9 +145,9 @@ class CudaExecutor(PlanExecutor):
         if self.streamer.layout(sizes, offsets[-1]):
             return super().run(inputs, sizes)
         specs = self.plan.signature.outputs
-        addresses = self.reserve_staging(offsets)
-        base, outputs = addresses[0], addresses[len(inputs) :]
-        end = base + offsets[-1]
+        base = self._arenas[1].reserve(offsets[-1])
+        *addresses, end = (base + offset for offset in offsets)
+        outputs, middle = addresses[len(inputs) :], base + offsets[len(inputs)]
         needed = end - base + 8 * self.words
         if needed > _LARGEST_PINNED:
             return super().run(inputs, sizes)
@@ -148,8 +157,10 @@ class CudaExecutor(PlanExecutor):
             with self.device.current:
                 self._pinned = self._pin(needed)
         pinned, stream = self._pinned, self.device.stream
-        for address, array in zip(addresses, inputs):
-            pinned.array(address - base, array.dtype, array.shape)[...] = array
+        for spec, address, array in zip(self.plan.signature.inputs, addresses, inputs):
+            room = spec.largest_shape_at(sizes) if spec.follows_state else array.shape
+            part = corner(array, room)
+            corner(pinned.array(address - base, array.dtype, room), part.shape)[...] = part
 
         def fetch(*parts: tuple[int, int, int]) -> None:
             for offset, address, nbytes in (part for part in parts if part[2]):
@@ -157,13 +168,13 @@ class CudaExecutor(PlanExecutor):
             check(cu.cuStreamSynchronize(stream), "running the engine")
 
         with self.device.current:
-            if outputs[0] > base:
-                check(cu.cuMemcpyHtoDAsync(base, pinned.address, outputs[0] - base, stream))
+            if middle > base:
+                check(cu.cuMemcpyHtoDAsync(base, pinned.address, middle - base, stream))
             self.last_sizes = sizes
             self.execute(sizes, addresses)
             # Where data decides the sizes, the counts come first: the bounds may be far larger.
             counted = any(spec.shape != spec.largest_shape for spec in specs)
-            whole = (outputs[0] - base, outputs[0], 0 if counted else end - outputs[0])
+            whole = (middle - base, middle, 0 if counted else end - middle)
             fetch((end - base, self.state, 8 * self.words), whole)
             final = self.sizes_after(pinned.array(end - base, dtypes.INT64, (self.words,)))
             results = [
@@ -188,9 +199,35 @@ class CudaExecutor(PlanExecutor):
     def _on_device(self, array: Any, position: int, sizes: Sizes) -> DeviceView:
         if isinstance(array, DeviceView):
             return array
+        array = with_room(self.plan.signature.inputs[position], array, sizes)
         dense, address = np.asarray(array, order="C"), self.staging_addresses(sizes)[position]
         self.device.upload(address, dense)
         return DeviceView(address, dense.dtype, dense.shape, dense.strides, None, None)
+
+    def _with_room(
+        self, inputs: Sequence[DeviceView], sizes: Sizes
+    ) -> tuple[list[DeviceView], list[StridedCopy]]:
+        """An input that grows with the state is copied outside the graph, so that stays valid."""
+        views, copies = list(inputs), []
+        for position, spec in enumerate(self.plan.signature.inputs):
+            if spec.follows_state:
+                room = spec.largest_shape_at(sizes)
+                views[position] = view = corner(views[position], room)
+                if view.shape != room:
+                    address = self.staging_addresses(sizes)[position]
+                    copies.append(gather_into(spec.name, address, view, room))
+                    strides = copies[-1].target_strides
+                    views[position] = DeviceView(address, view.dtype, room, strides, None, None)
+        return views, copies
+
+    def _copy_ahead(self, copies: Sequence[StridedCopy], stream: int) -> None:
+        with self.device.current:
+            if is_capturing(stream):
+                raise InputError(
+                    f'"{copies[0].name}" grows with the state, so for a graph that is replayed '
+                    "it must be as long as the state can get"
+                )
+            emit(copies, StreamSink(self.device.current, stream))
 
     def _wait_for(self, inputs: Sequence[Any]) -> None:
         """GPU arrays were ordered before the legacy stream, or name a stream of their own."""

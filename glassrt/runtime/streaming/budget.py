@@ -26,7 +26,8 @@ class Budget:
 
     @classmethod
     def under_limit(cls, plan: Plan, limit: int, staged_bytes: int = 0) -> Budget:
-        return cls(limit, plan.weight_bytes + max(0, staged_bytes - most_staged(limit)))
+        kept = plan.signature.state.nbytes(plan.signature.largest_sizes())
+        return cls(limit, plan.weight_bytes + kept + max(0, staged_bytes - most_staged(limit)))
 
     @property
     def room(self) -> int:

@@ -159,6 +159,8 @@ def _investigate(
     if program is None:
         return None, "an engine that is specialized for its inputs cannot be followed step by step"
     options = build.options
+    if options.state:
+        return None, "to follow it step by step, build the engine without state"
     model = compiler.import_for(build.source, _with_wide_outputs(options, feed), build.target)
     simplified = simplify(model.graph, dataclasses.replace(options.precisions, default="fp32"))
     reference = simulation.program_in_fp32(simplified, model.signature, build.target.emulator)

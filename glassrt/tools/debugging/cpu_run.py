@@ -12,7 +12,7 @@ from glassrt.compiler.codegen.plugins.candidates import (
     interpretable,
     results_of,
 )
-from glassrt.compiler.evaluator import Evaluator, PreparedSchedule
+from glassrt.compiler.evaluator import PreparedSchedule
 from glassrt.compiler.frontend.plugin_call import PluginCall, PluginInstance
 from glassrt.compiler.fusion import Group
 from glassrt.compiler.target import Build
@@ -23,6 +23,7 @@ from glassrt.runner.comparing import first_index, nans_in
 from glassrt.runner.findings import Finding, Kind, StepTensor
 from glassrt.runtime.program import RunSettings
 from glassrt.support.errors import notice
+from glassrt.targets.cpu import CpuExecutor
 from glassrt.tools.debugging.executor import DebugExecutor, Suspect
 
 
@@ -38,9 +39,9 @@ class CpuDebugger(DebugExecutor):
         return results
 
 
-class _Watched(Evaluator):
+class _Watched(CpuExecutor):
     def __init__(self, program: PreparedSchedule, debugger: DebugExecutor) -> None:
-        super().__init__(program, notices_overflow=True, generator=debugger.settings.generator)
+        super().__init__(program, debugger.settings)
         self._debugger = debugger
 
     def run_node(self, node: Node, operands: list[np.ndarray], group: Group) -> list[np.ndarray]:

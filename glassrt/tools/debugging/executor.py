@@ -150,6 +150,8 @@ class DebugExecutor:
         inputs = {
             spec.name: as_in_model(spec, x) for spec, x in zip(self.signature.inputs, self._inputs)
         }
+        if (memory := self.settings.state) is not None:
+            inputs |= memory.contents(self.signature.state, self._state_slots)
         small, culprit = isolate(self.build, inputs, suspect.nodes, suspect.finding)
         if culprit is None:
             return small, suspect
@@ -158,6 +160,7 @@ class DebugExecutor:
 
     def _run_on_host_arrays(self, inputs: Sequence[np.ndarray], sizes: Sizes) -> list[np.ndarray]:
         self._inputs, self._first_nan = list(inputs), None
+        self._state_slots = self.signature.state.slots(sizes)
         given = [spec.name for spec, x in zip(self.signature.inputs, inputs) if nans_in(x).any()]
         self._given_nan = bool(given)
         if given:

@@ -18,6 +18,7 @@ from glassrt.runner.fenced import fenced_memory
 from glassrt.runner.guards import Guards
 from glassrt.runtime.executor import sizes_in_state
 from glassrt.runtime.program import PlanProgram, RunSettings
+from glassrt.runtime.state import HostState, resized
 from glassrt.tools.debugging.executor import DebugExecutor
 
 
@@ -30,10 +31,16 @@ class PlanDebugger(DebugExecutor):
         plan = self._plan
         self._contents: Contents = {}
         self._launch_sizes = sizes
-        outputs = {}
+        outputs, memory = {}, self.settings.state
+        slots, kept = plan.signature.state.slots(sizes), {}
         for number, buffer in enumerate(plan.buffers):
             if buffer.place is Place.INPUT:
-                self._contents[number] = np.ravel(inputs[buffer.position])
+                spec = plan.signature.inputs[buffer.position]
+                shape = spec.stored(spec.largest_shape_at(sizes))
+                self._contents[number] = np.ravel(resized(inputs[buffer.position], shape))
+            elif buffer.place is Place.KEPT and isinstance(memory, HostState):
+                kept[number] = memory.arrays(slots)[buffer.position]
+                self._contents[number] = kept[number].flatten()
             elif buffer.place is Place.OUTPUT:
                 outputs[buffer.position] = number
             elif buffer.place is Place.GENERATOR:
@@ -42,6 +49,8 @@ class PlanDebugger(DebugExecutor):
         self._contents[STATE_BUFFER] = np.zeros(plan.state_words, np.int64)
         self._run_block(plan.steps)
         self.sizes = sizes_in_state(plan, sizes, self._contents[STATE_BUFFER])
+        for number, array in kept.items():
+            array[...] = self._contents[number].reshape(array.shape)
         shapes = [spec.stored(spec.shape_at(self.sizes)) for spec in self.signature.outputs]
         return [
             self._contents[outputs[position]][: math.prod(shape)].reshape(shape)

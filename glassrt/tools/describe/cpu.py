@@ -14,6 +14,7 @@ from glassrt.compiler.fusion import Group, Schedule
 from glassrt.compiler.fusion.ranges import subgraph_operands
 from glassrt.compiler.fusion.work import work_of
 from glassrt.ir import Node, Value
+from glassrt.ir.ops.state import buffer_of
 from glassrt.plan.signature import Signature
 from glassrt.plan.work import Work
 from glassrt.support import dtypes
@@ -77,14 +78,17 @@ def _with_tensors(
         ("output", graph.outputs, signature.outputs),
     ):
         entries |= {x: _entry(x, schedule, place, spec.name) for x, spec in zip(values, specs)}
+    for slot, x in enumerate(graph.inputs[len(signature.inputs) :]):
+        entries[x] = _entry(x, schedule, "kept", signature.state.name_of(slot))
 
     accesses = []
     for step, (group, own, work, outer) in zip(description["steps"], _groups(schedule, {})):
-        reads = [outer.get(x, x) for x in group.reads if x.scalar is None]
-        for x in (*reads, *group.stores):
+        reads = [buffer_of(outer.get(x, x)) for x in group.reads if x.scalar is None]
+        stores = list(map(buffer_of, group.stores))
+        for x in (*reads, *stores):
             place, stem = ("arena", "value") if x.array is None else ("weight", "weight")
             entries.setdefault(x, _entry(x, own, place, f"{stem} {len(entries)}"))
-        accesses.append((reads, group.stores))
+        accesses.append((reads, stores))
         step |= dataclasses.asdict(work)
     return description | {"tensors": linked(entries, description["steps"], accesses)}
 

@@ -19,6 +19,7 @@ from tests.compiler.calibration.test_eight_bit import LOSS, long_fp8_sum, residu
 from tests.support.hopper_models import ATTENTIONS, PRODUCTS, linear, rounded
 from tests.support.marks import thorough
 from tests.support.models import TOLERANCE, assert_matches, normal, oracle, relative_error
+from tests.support.stateful_models import decoder, decoder_reference, decoder_shapes, tokens
 
 MODELS = PRODUCTS | ATTENTIONS
 # Each picks some of a step's Hopper tactics, of which the most split and widest is taken.
@@ -216,3 +217,35 @@ def test_they_cannot_outvote_triton():
 
 def test_both_languages_spell_every_function():
     assert CudaRenderer.spellings.keys() == TritonRenderer.spellings.keys() >= FUNCTIONS.keys()
+
+
+def with_growing_cache(target):
+    shapes = decoder_shapes(300) | {"ids": ((1, 1), (2, 150), (3, 150))}
+    engine = glassrt.build(decoder(), "fp16", shapes, target, opt_level=0, state="auto")
+    steps = engine.describe()["steps"]
+    for work in ("write_rows", "attention"):
+        assert all("Hopper" in step["tactic"] for step in steps if work in step["name"])
+    return engine
+
+
+def test_they_compile_for_a_cache_that_grows(preferring):
+    preferring("cooperative")
+    kernels = with_growing_cache("sm_90").describe()["kernels"]
+    assert any("KEYS_GROW = 1" in kernel["source"] for kernel in kernels)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("schedule", SCHEDULES)
+def test_they_read_a_cache_only_up_to_its_length(hopper, preferring, schedule):
+    preferring(schedule)
+    engine = with_growing_cache("cuda")
+    context, reference = engine.context(), decoder_reference(decoder(), engine, 2)
+    context.run(tokens(2, 1, 1))
+    kept = context._kept
+    for position, slot in enumerate(kept.slots[:2]):  # as a run that failed may leave it
+        kept.memory.write(kept.slots, position, np.full(slot.shape, np.nan, slot.dtype))
+    kept.memory.write(kept.slots, 2, np.array(0))
+    kept.lengths = None
+    for count, total in ((67, 67), (1, 68), (150, 218), (82, 300)):
+        feed = tokens(2, count, total)
+        assert_matches(context.run(feed), reference.run(feed), TOLERANCE["fp16"])

@@ -10,7 +10,7 @@ from importlib import resources
 
 from glassrt.compiler.codegen.candidate import Candidate
 from glassrt.compiler.codegen.cuda.writer import CudaWriter
-from glassrt.compiler.codegen.source import BEFORE_WAIT
+from glassrt.compiler.codegen.source import AFTER_WAIT, BEFORE_WAIT
 from glassrt.compiler.codegen.template import Tactic
 from glassrt.compiler.codegen.tensor_maps import Mapped
 from glassrt.compiler.codegen.writer import STATE, Duty, Scratch
@@ -46,7 +46,11 @@ class CudaModule:
         sizes = [f"const int {name} = {writer.format(n).text};" for name, n in self.sizes.items()]
         writer.extents.update(self.sizes.values())
         holes = writer.holes | {"after_wait": _duty(writer)}
-        holes["sizes"] = writer.blocks[BEFORE_WAIT].lines + sizes
+        holes["sizes"] = [
+            *writer.blocks[BEFORE_WAIT].lines,
+            *writer.blocks[AFTER_WAIT].lines,
+            *sizes,
+        ]
 
         candidate = Candidate(tactic, writer.guard_dims())
         # Each parameter's declaration, its kind in the plan, and its argument.

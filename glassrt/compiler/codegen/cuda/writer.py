@@ -8,16 +8,18 @@ from dataclasses import dataclass, field
 
 from glassrt import symbolic as sym
 from glassrt.compiler.codegen.cuda.renderer import CudaRenderer
-from glassrt.compiler.codegen.source import Block, Code
+from glassrt.compiler.codegen.source import AFTER_WAIT, Block, Code
 from glassrt.compiler.codegen.template import power_of_two_above
-from glassrt.compiler.codegen.writer import KernelWriter, State
+from glassrt.compiler.codegen.writer import STATE, KernelWriter, State
 from glassrt.compiler.fusion import Group
 from glassrt.compiler.fusion.precision import Precision
 from glassrt.ir import Node, Value
+from glassrt.ir.graph import Length
+from glassrt.ir.ops.state import buffer_of
 from glassrt.ir.reader import Element
 from glassrt.plan.precisions import Narrowing
 from glassrt.support import dtypes
-from glassrt.symbolic import Dim
+from glassrt.symbolic import Dim, Symbol
 from glassrt.symbolic.expr import terms_of
 from glassrt.symbolic.indexing import Index, Within, ravel
 
@@ -105,8 +107,7 @@ class CudaWriter(KernelWriter):
     def store(
         self, value: Value, index: Index, element: Element, *lanes: Dim, when: Sequence[Within] = ()
     ) -> None:
-        self.extents.add(value.size)
-        dtype, offset = self.precision.storage(value), ravel(index, value.shape)
+        dtype, offset = self.precision.storage(value), self._offset_to_store(value, index)
         tests = [test for condition in when for test in self.tests_for(condition)]
         mask = self.all_of(self.bounds_of(offset, *lanes) + tests)
         window = self._vector_access(value, offset, mask)
@@ -133,6 +134,18 @@ class CudaWriter(KernelWriter):
         self.line(f"bool {flag} = false;", self._hole_depth)
         self.line(f"{flag} |= {_holds(mask)};")
         self._report_after_hole(flag, self.state.fault_number(node, message))
+
+    def device_dim(self, symbol: Symbol) -> Code:
+        """Only a length of the state. Its gate ends the kernel, as the status could not: that may
+        change while a block reads it, and a block that left would hang its cluster.
+        """
+        assert isinstance(symbol, Length)
+        state, words = self.pointer(STATE), self.state.word_of
+        if not self.blocks[AFTER_WAIT].lines:
+            self.line("wait_for_earlier_kernels();", AFTER_WAIT)
+            self.line(f"if (!{state}[{words(symbol.gate)}]) return;", AFTER_WAIT)
+        self.extents.add(symbol.expr)
+        return self.assign("count", Code(f"i32({state}[{words(symbol)}])", 0, AFTER_WAIT))
 
     def _load(self, value: Value, index: Index) -> Element:
         dtype, offset = self.precision.storage(value), ravel(index, value.shape)
@@ -169,7 +182,7 @@ class CudaWriter(KernelWriter):
 
     def _vector_access(self, value: Value, offset: Dim, mask: Code | None) -> _Window | None:
         window = None if mask and mask.depth == self.depth else self._window(offset)
-        if window is None or sym.modulo(value.size, window.size) != 0:
+        if window is None or sym.modulo(buffer_of(value).size, window.size) != 0:
             return None
         return window if window.size * self.precision.storage(value).itemsize >= 4 else None
 

@@ -14,6 +14,7 @@ from glassrt.compiler.codegen.writer import STATE, KernelWriter, State
 from glassrt.compiler.fusion import Group
 from glassrt.compiler.fusion.precision import Precision
 from glassrt.ir import Node, Value
+from glassrt.ir.ops.state import buffer_of
 from glassrt.ir.reader import Element
 from glassrt.plan.precisions import Narrowing
 from glassrt.support import dtypes
@@ -32,6 +33,7 @@ class TritonWriter(KernelWriter):
         self.tiles = TileAccesses() if sliced else None
         self.helpers: dict[str, None] = {}  # source of device functions
         self.has_device_dims = False
+        self.counts: dict[Symbol, Code] = {}  # the device dims that this kernel itself finds
         # Whether loads that do not depend on a loop go ahead of it, which hides their latency but
         # holds registers: any loads, or only those of vectors of constants.
         self.load_early = True
@@ -114,10 +116,9 @@ class TritonWriter(KernelWriter):
     def store(
         self, value: Value, index: Index, element: Element, *lanes: Dim, when: Sequence[Within] = ()
     ) -> None:
-        self.extents.add(value.size)
-        dtype = self.precision.storage(value)
-        offset = ravel(index, value.shape)
-        self._touch(value, offset)
+        dtype, offset = self.precision.storage(value), self._offset_to_store(value, index)
+        if buffer_of(value) is value:  # state is never streamed
+            self._touch(value, offset)
         tests = [test for condition in when for test in self.tests_for(condition)]
         mask = self.all_of(self.bounds_of(offset, *lanes) + tests)
         address = self._address(self.pointer(value), offset, mask, *lanes)
@@ -148,6 +149,8 @@ class TritonWriter(KernelWriter):
         self.line(f"tl.store({alarm}, {arguments})")
 
     def device_dim(self, symbol: Symbol) -> Code:
+        if symbol in self.counts:
+            return self.counts[symbol]
         self.has_device_dims = True
         self.extents.add(symbol.expr)
         text = (

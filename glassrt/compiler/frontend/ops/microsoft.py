@@ -11,6 +11,7 @@ from glassrt.compiler.frontend.ops import activations, arithmetic
 from glassrt.compiler.frontend.ops.convolution import conv, geometry
 from glassrt.compiler.frontend.ops.matrices import batched_gemm, gemm
 from glassrt.compiler.frontend.ops.normalization import affine, inverse_root, moments, widened
+from glassrt.compiler.frontend.ops.random import dropout
 from glassrt.compiler.frontend.registry import Site, onnx_op, require_known
 from glassrt.ir import Value, ops
 from glassrt.support import dtypes
@@ -106,7 +107,7 @@ def bias_dropout(
     seed: int = 0,
     site: Site,
 ) -> tuple[Value, Value]:
-    kept, mask = activations.dropout(biased(x, bias), ratio, training_mode, seed=seed, site=site)
+    kept, mask = dropout(biased(x, bias), ratio, training_mode, seed=seed, site=site)
     return ops.cast(biased(kept, residual), x.dtype), ops.cast(mask, dtypes.BOOL)
 
 

@@ -18,7 +18,7 @@ from glassrt.compiler.frontend.registry import (
     static_size,
 )
 from glassrt.ir import Value, ops
-from glassrt.ir.graph import on_device
+from glassrt.ir.graph import from_sizes, on_device
 from glassrt.ir.number_limits import assume_not
 from glassrt.ir.scope import current_scope
 from glassrt.plan.signature import Requirement
@@ -81,15 +81,11 @@ def _may_copy(x: Value, sizes: list[Dim], axis: int) -> bool:
     # another size is 0 too.
     others = sym.product(sizes[:axis] + sizes[axis + 1 :])
     positive = [size, others] if size * others == x.size else [size]
-    total = sum(dim for dim in positive if _from_shapes(dim))
-    copy_is_positive = sym.minimum(copied, 1) if _from_shapes(copied) else 1
+    total = sum(dim for dim in positive if from_sizes(dim))
+    copy_is_positive = sym.minimum(copied, 1) if from_sizes(copied) else 1
     if total == 0:
         return True
     return not assume_not(sym.less(total, copy_is_positive), "a size is 0 and copies an axis")
-
-
-def _from_shapes(dim: Dim) -> bool:
-    return all(s.source is Source.SHAPE for s in sym.symbols_in(dim))
 
 
 @onnx_op("Flatten")

@@ -51,6 +51,8 @@ $signature
       }
       first = __reduce_min_sync(~0u, first) / 8 * 8, end = __reduce_max_sync(~0u, end);
       const int steps = max(1, (end - first + KEYS - 1) / KEYS);
+      // Beyond its length a cache may hold NaN, which no weight hides. Before key 0, TMA gives zeros.
+      if (KEYS_GROW) first = min(first, keys - steps * KEYS);
       if (lane == 0) {
         $slabs
         q_empty.wait(round % 2 ^ 1);

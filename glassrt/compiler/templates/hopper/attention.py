@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -27,6 +28,7 @@ from glassrt.compiler.templates.hopper.epilogue import (
     most_sums,
 )
 from glassrt.ir import Value
+from glassrt.ir.graph import on_device
 from glassrt.ir.reader import Element
 from glassrt.support import dtypes
 from glassrt.symbolic import Dim, Source
@@ -136,6 +138,7 @@ class HopperAttention:
             "VALUE_WIDTH": self.value_width,
             "STAGES": tactic.stages,
             "ZERO_MASKED_ROWS": self.op.zero_masked_rows,
+            "KEYS_GROW": on_device(self.keys),
         }
         module.sizes = {"heads": self.heads, "queries": self.queries, "keys": self.keys}
         module.sizes["heads_together"] = self._heads_together()
@@ -202,12 +205,23 @@ class HopperAttention:
     def _write_masks(
         self, kernel: CudaWriter, tactic: HopperAttentionTactic, first_row: Dim
     ) -> None:
-        # Steps start at multiples of 8, so a thread's two keys are an aligned pair.
-        kernel.line("const int first_pair = first_key / 2 + quad;")
+        # Unless the keys grow, steps start at multiples of 8, and a thread has an aligned pair.
+        first_key = "first_key + 2 * quad" if on_device(self.keys) else "first_key / 2 + quad"
+        kernel.line(f"const int first_pair = {first_key};")
         first_pair = kernel.variable("first_pair", self.keys + tactic.keys)
+
+        @contextlib.contextmanager
+        def pair(j: Dim) -> Iterator[Dim]:
+            if on_device(self.keys):
+                with kernel.unrolled("e", 2) as e:
+                    yield kernel.inside("key", first_pair + 8 * j + e, self.keys)
+            else:
+                with kernel.vector("key", first_pair + 4 * j, 2, self.keys) as key:
+                    yield key
+
         with kernel.unrolled("j", tactic.keys // 8) as j, kernel.unrolled("r", 2) as r:
             query = kernel.inside("query", first_row + 8 * r, self.queries)
-            with kernel.vector("key", first_pair + 4 * j, 2, self.keys) as key:
+            with pair(j) as key:
                 score = Element("scores[4 * j + 2 * r + e]", dtypes.FLOAT32)
                 scaled = self.op.scaled(kernel, score)
                 masked = self.op.masked(kernel, self.node, (*self._batch, query, key), scaled)
@@ -218,7 +232,9 @@ class HopperAttention:
         if not self.op.has_spans:
             return 1
         row_bytes = (self.width + self.value_width) * self.dtype.itemsize
-        fitting = sym.floordiv(_CACHED_BYTES // row_bytes, sym.maximum(self.keys, 1))
+        fitting = sym.floordiv(
+            _CACHED_BYTES // row_bytes, sym.maximum(sym.upper_bound(self.keys), 1)
+        )
         return sym.minimum(sym.maximum(fitting, 1) * self.template.sharing, self.heads)
 
     @cached_property
@@ -228,7 +244,8 @@ class HopperAttention:
                 self.group,
                 self.template.precision,
                 lambda reader, row, column: reader.read(x, (*self._batch, row, column)),
-                *x.shape[-2:],
+                sym.upper_bound(x.shape[-2]),
+                x.shape[-1],
             )
 
         return list(map(matrix, self.node.inputs[:3]))

@@ -16,12 +16,13 @@ from glassrt.compiler.fusion import Group
 from glassrt.compiler.fusion.demand import own_cost
 from glassrt.compiler.fusion.placement import Placement
 from glassrt.ir import Value
+from glassrt.ir.graph import counted, on_device
 from glassrt.ir.ops.elementwise import is_function
 from glassrt.ir.ops.reductions import Normalize
 from glassrt.ir.reader import Element
 from glassrt.support import dtypes
 from glassrt.support.dtypes import DType
-from glassrt.symbolic import Dim, Source
+from glassrt.symbolic import Dim
 from glassrt.symbolic.indexing import Index, Within
 
 CHUNK = 32
@@ -50,7 +51,7 @@ class Accumulator:
 
 def can_write(group: Group) -> bool:
     """Whether a thread holds both sides of each pair, and no slice cuts through its vectors."""
-    if any(s.source is Source.DEVICE for node in group.nodes for s in node.symbols):
+    if on_device(*group.shape) or counted(*(s.expr for n in group.nodes for s in n.symbols)):
         return False
     if group.pair_distance % CHUNK and VECTOR % (2 * group.pair_distance):
         return False

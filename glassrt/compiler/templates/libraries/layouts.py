@@ -11,6 +11,7 @@ from glassrt.compiler.codegen.descriptors import located
 from glassrt.compiler.codegen.template import Sizes, Template
 from glassrt.ir import Value
 from glassrt.ir.ops.elementwise import Cast, Copy, is_function
+from glassrt.ir.ops.state import WriteRows
 from glassrt.ir.ops.views import View
 from glassrt.support import dtypes
 from glassrt.symbolic import Dim, Source
@@ -69,7 +70,7 @@ class Layouts:
     ) -> tuple[Strided, list[Strided]] | None:
         """The group's one store and what is added on the way to it, if it does nothing else."""
         group = self.group
-        if group.takes_slices or len(group.stores) > 1:
+        if group.takes_slices or len(group.stores) > 1 or isinstance(group.stores[0].op, WriteRows):
             return None
         (store,) = group.stores
         if not dtypes.is_float(store.dtype):
