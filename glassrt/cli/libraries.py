@@ -48,7 +48,7 @@ def triton() -> Library:
 
 
 def cuda_bindings() -> Library:
-    version, install = version_of("cuda-bindings"), _on_linux("'cuda-bindings>=13.0'")
+    version, install = version_of("cuda-bindings"), _on_linux("'cuda-bindings>=12.8'")
     return Library("cuda-bindings", version, "running on a GPU", None if version else install)
 
 
@@ -57,7 +57,7 @@ def _nvrtc() -> Library:
     try:
         version, install = nvrtc.version().removeprefix("nvrtc "), None
     except BuildError:
-        version, install = None, _on_linux("'nvidia-cuda-nvrtc>=13,<14'")
+        version, install = None, _on_linux(nvrtc.package())
     return Library("nvrtc", version, "kernels in CUDA C++", install)
 
 

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -65,7 +67,8 @@ def view_of(given: Any, name: str, stream: int | None) -> DeviceView:
     """With a stream, work queued on it will see what the array's library has queued so far."""
     try:
         if hasattr(given, "__dlpack__"):
-            return view_in(_capsule(given, stream))
+            with _its_gpu_current(given):
+                return view_in(_capsule(given, stream))
         interface = given.__cuda_array_interface__
     except (BufferError, RuntimeError, KeyError, TypeError, ValueError) as error:
         raise InputError(f'cannot use the GPU array given for "{name}": {error}') from None
@@ -73,6 +76,18 @@ def view_of(given: Any, name: str, stream: int | None) -> DeviceView:
     strides = tuple(interface.get("strides") or dense_strides(shape, dtype.itemsize))
     pending = None if stream is None else interface.get("stream", 1)
     return DeviceView(interface["data"][0] or 0, dtype, shape, strides, None, given, pending)
+
+
+def _its_gpu_current(given: Any) -> AbstractContextManager[Any]:
+    """PyTorch exports only from the current GPU, and CuPy orders that GPU's stream with ours."""
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(given, torch.Tensor):
+        return torch.cuda.device(given.device)  # it may remember a GPU that has no context yet
+    if not hasattr(given, "__dlpack_device__"):
+        return nullcontext()
+    from glassrt.runtime.cuda.contexts import switched_to
+
+    return switched_to(int(given.__dlpack_device__()[1]))
 
 
 def _capsule(given: Any, stream: int | None) -> Any:

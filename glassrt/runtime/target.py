@@ -43,6 +43,6 @@ def gpu_architecture(device: int) -> int:
     if gpu.driver < _OLDEST_DRIVER:
         raise DeviceError(
             f"the NVIDIA driver is for CUDA {version_text(gpu.driver)}, and cannot load "
-            "GlassRT's kernels; install driver 580 or newer"
+            "GlassRT's kernels; install driver 525 or newer"
         )
     return gpu.architecture

@@ -117,7 +117,7 @@ def test_a_gpu_that_no_table_lists_is_taken_at_its_word(mock_gpu):
     ("card", "failure", "message"),
     [
         ({"architecture": 61, "name": "GTX 1080"}, None, "GTX 1080 is sm_61; GlassRT needs sm_70"),
-        ({"version": 11080}, None, "for CUDA 11.8.*install driver 580"),
+        ({"version": 11080}, None, "for CUDA 11.8.*install driver 525"),
         ({}, "NO_DEVICE", "no NVIDIA GPU was found"),
         ({}, "SYSTEM_DRIVER_MISMATCH", "driver could not start.*system driver mismatch"),
     ],
@@ -130,8 +130,11 @@ def test_a_gpu_that_cannot_be_used_says_why(mock_gpu, card, failure, message):
         assert glassrt.build(DENSE).target == "cpu"
 
 
-def test_a_driver_that_cannot_time_still_builds(mock_gpu):
+def test_an_old_driver_times_with_bindings_12_and_still_builds_with_13(mock_gpu):
     mock_gpu(version=12040)
+    if driver.cu.CUDA_VERSION < 13000:
+        assert check(DENSE, ROWS, target="cuda").context().time(ROWS, runs=1)[0] > 0
+        return
     with pytest.warns(glassrt.GlassWarning, match="opt_level 0.*driver 570"):
         engine = check(DENSE, ROWS, target="cuda", opt_level=3)
     with pytest.raises(glassrt.DeviceError, match="timing needs NVIDIA driver 570"):

@@ -24,6 +24,14 @@ from tests.mock_driver.kernels import Kernels
 
 __all__ = ["SHARED_KIB", "MockDriver"]
 
+# The plain names take other arguments there, and are left to fail for want of a driver.
+_NAMES_IN_CUDA_12 = {
+    "cuCtxCreate": "cuCtxCreate_v4",
+    "cuGraphAddDependencies": "cuGraphAddDependencies_v2",
+    "cuGraphAddNode": "cuGraphAddNode_v2",
+    "cuStreamUpdateCaptureDependencies": "cuStreamUpdateCaptureDependencies_v2",
+}
+
 
 class MockDriver(Kernels):
     """Takes Card's arguments, and `pinnable_bytes`."""
@@ -48,6 +56,8 @@ class MockDriver(Kernels):
             return real_call(command)
 
         calls = {name: self._call(name) for name in dir(self) if name.startswith("cu")}
+        if cu.CUDA_VERSION < 13000:
+            calls = {_NAMES_IN_CUDA_12.get(name, name): call for name, call in calls.items()}
         earlier = set(weakref.finalize._registry)
         if contexts._known:
             gc.collect()  # a real GPU's garbage goes back to the real driver

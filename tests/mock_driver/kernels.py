@@ -43,6 +43,7 @@ class Kernels(Memory, Graphs):
         # The ELF header's flags hold the architecture, in a place that depends on the ABI version.
         built_for = image[49 if image[8] >= 8 else 48]
         require(built_for == self.architecture, "NO_BINARY_FOR_GPU")
+        require(self.version >= 13000 or image[8] < 8 or built_for >= 100, "INVALID_IMAGE")
         return cu.CUmodule(self._new("module", kernel))
 
     def cuModuleUnload(self, module):

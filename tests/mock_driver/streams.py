@@ -153,7 +153,7 @@ class Streams(Card):
 
     def cuEventElapsedTime(self, start, end):
         """A microsecond for each piece of work in between."""
-        if self.version < 12080:
+        if self.version < 12080 and cu.CUDA_VERSION >= 13000:
             raise RuntimeError('Function "cuEventElapsedTime_v2" not found')
         works = [self._get("event", event).last for event in (start, end)]
         require(not any(work.action for last in works for work in last), "NOT_READY")

@@ -40,7 +40,7 @@ def on_gpu(array):
 
 def own_context():
     gpu_architecture(0)  # starts the driver
-    return check(cu.cuCtxCreate(None, 0, 0))
+    return check(getattr(cu, "cuCtxCreate_v4", cu.cuCtxCreate)(None, 0, 0))
 
 
 def run_strided(engine):

@@ -135,7 +135,7 @@ def check(returned):
     return returned[-1]
 
 check(cu.cuInit(0))
-check(cu.cuCtxCreate(None, 0, check(cu.cuDeviceGet(0))))
+check(getattr(cu, "cuCtxCreate_v4", cu.cuCtxCreate)(None, 0, check(cu.cuDeviceGet(0))))
 engine = trt.Runtime(trt.Logger()).deserialize_cuda_engine(open(sys.argv[1], "rb").read())
 context, stream = engine.create_execution_context(), check(cu.cuStreamCreate(0))
 assert context.set_binding_shape(0, (2, 8, 6, 6))

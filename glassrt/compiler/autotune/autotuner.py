@@ -51,15 +51,15 @@ def describe_gpu(target: Target, memory_limit: int | None = None) -> tuple[Hardw
 
     gpu = gpu_properties(target.device)
     hardware = Hardware(gpu.architecture, gpu.multiprocessors, gpu.shared_bytes, libraries=True)
-    hardware = _with_hopper_kernels(hardware, gpu.driver)
+    hardware = _with_hopper_kernels(dataclasses.replace(hardware, driver=gpu.driver))
     room = min(gpu.memory_bytes, memory_limit or gpu.memory_bytes) // 2
     return hardware, Card(target.device, f"{gpu.name}, driver {gpu.driver}", room)
 
 
-def _with_hopper_kernels(hardware: Hardware, driver: int | None = None) -> Hardware:
+def _with_hopper_kernels(hardware: Hardware) -> Hardware:
     if hardware.architecture != 90:
         return hardware
-    if obstacle := nvrtc.obstacle(driver):
+    if obstacle := nvrtc.obstacle(hardware.driver):
         notice(f"large matmuls, convolutions and attentions get slower kernels, as {obstacle}")
     return dataclasses.replace(hardware, hopper_kernels=not obstacle)
 

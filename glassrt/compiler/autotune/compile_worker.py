@@ -3,28 +3,32 @@
 from __future__ import annotations
 
 import base64
+import contextlib
 import linecache
+import os
 import sys
 import tempfile
 import types
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from glassrt.compiler.autotune import nvrtc
+from glassrt.compiler.autotune.assemblers import VARIABLES, Assembler
 from glassrt.plan.constants import constant_from
 from glassrt.plan.lines import SOURCE_NAME
 from glassrt.plan.plan import Kernel
 from glassrt.runner.process import serve
 
 
-def compile_kernel(request: tuple[Kernel, int]) -> dict[str, Any]:
-    """Gives an entry for the cache, or a `failure`."""
-    kernel, architecture = request
+def compile_kernel(request: tuple[Kernel, int, Assembler | None]) -> dict[str, Any]:
+    """Gives an entry for the cache, or a `failure`. The assembler replaces the compiler's own."""
+    kernel, architecture, assembler = request
     compile_it = nvrtc.compile_cuda if kernel.language == "cuda" else _compile_triton
-    result = compile_it(kernel, architecture)
+    result = compile_it(kernel, architecture, assembler)
     return result | {"cubin": base64.b64encode(result.get("cubin", b"")).decode()}
 
 
-def _compile_triton(kernel: Kernel, architecture: int) -> dict[str, Any]:
+def _compile_triton(kernel: Kernel, architecture: int, assembler: Assembler | None) -> dict[str, Any]:
     import triton
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource, CompilationError
@@ -45,9 +49,12 @@ def _compile_triton(kernel: Kernel, architecture: int) -> dict[str, Any]:
         "enable_fp_fusion": True,
         "sanitize_overflow": False,
     }
+    if assembler:  # Triton remembers the PTX version that it found for equal options
+        options["ptx_version"] = assembler.ptx_version
+    variables = dict.fromkeys(VARIABLES.values(), assembler.path) if assembler else {}
     source = ASTSource(function, signature, constants, aligned)
     # Triton's own cache would keep a second, larger copy of everything.
-    with tempfile.TemporaryDirectory(prefix="glassrt-") as folder:
+    with tempfile.TemporaryDirectory(prefix="glassrt-") as folder, _environment(variables):
         triton.knobs.cache.dir = folder
         triton.knobs.compilation.disable_line_info = not kernel.from_plugin
         try:
@@ -67,6 +74,18 @@ def _compile_triton(kernel: Kernel, architecture: int) -> dict[str, Any]:
         "shared_bytes": compiled.metadata.shared,
         "warps": compiled.metadata.num_warps,
     }
+
+
+@contextlib.contextmanager
+def _environment(variables: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in variables:
+            del os.environ[name]
+        os.environ.update(before)
 
 
 def _module_from(source: str) -> types.ModuleType:

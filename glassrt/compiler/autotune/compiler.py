@@ -12,9 +12,10 @@ import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from glassrt.compiler.autotune import nvrtc
+from glassrt.compiler.autotune import assemblers, nvrtc
+from glassrt.compiler.autotune.assemblers import Assembler
 from glassrt.compiler.autotune.cache import Cache, key_of, toolchain
 from glassrt.compiler.codegen.hardware import Hardware
 from glassrt.plan.lines import SOURCE_NAME, source_line
@@ -42,7 +43,7 @@ class _WorkerPool:
         self._idle: list[tuple[Worker, threading.Timer]] = []
         self._lock = threading.Lock()
 
-    def ask(self, request: tuple[Kernel, int], cancel: threading.Event) -> Any:
+    def ask(self, request: tuple[Kernel, int, Assembler | None], cancel: threading.Event) -> Any:
         with self._lock:
             worker, timer = self._idle.pop() if self._idle else (None, None)
         if timer:
@@ -76,11 +77,29 @@ _workers = _WorkerPool()
 os.register_at_fork(after_in_child=_workers.__init__)  # type: ignore[misc]
 
 
+class _Tools(NamedTuple):
+    versions: list[str]  # of all that decides what a cubin holds
+    assembler: Assembler | None  # in place of the compiler's own, which is too new for the driver
+
+
+def _tools_for(driver: int | None, language: str) -> _Tools:
+    if language == "cuda":
+        versions, majors = [nvrtc.version()], [nvrtc.major_version()]
+    else:
+        own = assemblers.installed()
+        versions = [toolchain(), *map(str, own), os.environ.get("PTXAS_OPTIONS", "")]
+        majors = [assembler.version[0] for assembler in own]
+    if all(assemblers.fits(major, driver) for major in majors):
+        return _Tools(versions, None)
+    older = assemblers.for_driver(driver)
+    return _Tools([*versions, f"assembled by {older}"], older)
+
+
 class KernelCompiler:
     def __init__(self, hardware: Hardware, cache_folder: Path) -> None:
         self.hardware = hardware
         self._cache = Cache(cache_folder, "cubins")
-        self._triton, self._nvrtc = functools.cache(toolchain), functools.cache(nvrtc.version)
+        self._tools = functools.cache(functools.partial(_tools_for, hardware.driver))
         self._known: dict[str, dict[str, Any]] = {}  # failures too, which the cache never keeps
 
     def remember(self, kernels: Sequence[Kernel]) -> None:
@@ -96,14 +115,14 @@ class KernelCompiler:
             }
 
     def key(self, kernel: Kernel) -> str:
-        fields, tools = ["name", "source", "parameters", "warps", "stages"], self._triton
+        fields = ["name", "source", "parameters", "warps", "stages"]
         if kernel.language == "cuda":
-            fields, tools = ["name", "source", "options"], self._nvrtc
+            fields = ["name", "source", "options"]
         if kernel.from_plugin:
             fields += ["from_plugin", "constants", "multiples_of_16"]
         request = {"architecture": self.hardware.architecture}
         request |= {name: getattr(kernel, name) for name in fields}
-        return key_of(tools(), request, *nvrtc.own_headers(kernel))
+        return key_of(self._tools(kernel.language).versions, request, *nvrtc.own_headers(kernel))
 
     def compile(
         self, groups: Sequence[Sequence[Kernel]], progress: Callable[[int, int], None]
@@ -132,8 +151,9 @@ class KernelCompiler:
         return [next(filter(None, own), None) for own in failures]
 
     def _compile_one(self, key: str, kernel: Kernel, cancel: threading.Event) -> dict[str, Any]:
+        request = kernel, self.hardware.architecture, self._tools(kernel.language).assembler
         try:
-            result = _workers.ask((kernel, self.hardware.architecture), cancel)
+            result = _workers.ask(request, cancel)
         except WorkerFailure as failure:
             # ptxas does not say that a full disk is why it failed.
             if (free := shutil.disk_usage(tempfile.gettempdir()).free) < _ROOM_TO_COMPILE:

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import importlib.metadata
 import importlib.util
 import os
 import re
 from pathlib import Path
 from typing import Any
 
+from glassrt.compiler.autotune import assemblers
+from glassrt.compiler.autotune.assemblers import Assembler
 from glassrt.plan.lines import SOURCE_NAME
 from glassrt.plan.plan import Kernel
 from glassrt.support.errors import BuildError
@@ -86,21 +89,34 @@ def version() -> str:
 
         _, major, minor = nvrtc.nvrtcVersion()
     except Exception:  # cuda-bindings has raised several kinds for a missing library
-        raise BuildError("a CUDA C++ kernel needs NVRTC: pip install nvidia-cuda-nvrtc") from None
+        raise BuildError(f"a CUDA C++ kernel needs NVRTC: pip install {package()}") from None
     return f"nvrtc {major}.{minor}"
+
+
+def package() -> str:
+    """Early releases of cuda-bindings 12 look only for NVRTC 12."""
+    with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+        if importlib.metadata.version("cuda-bindings").startswith("12."):
+            return "nvidia-cuda-nvrtc-cu12"
+    return "nvidia-cuda-nvrtc"
+
+
+def major_version() -> int:
+    return int(float(version().split()[1]))
 
 
 def obstacle(driver: int | None) -> str | None:
     """Why its cubins cannot be made, or not be loaded by a driver of this CUDA version."""
     try:
-        major = int(float(version().split()[1]))
+        major = major_version()
     except BuildError as error:
         return str(error)
-    too_old = driver is not None and driver // 1000 < major
+    too_old = not assemblers.fits(major, driver) and assemblers.for_driver(driver) is None
     return f"the driver cannot load the code of NVRTC {major}" if too_old else None
 
 
-def compile_cuda(kernel: Kernel, architecture: int) -> dict[str, Any]:
+def compile_cuda(kernel: Kernel, architecture: int, assembler: Assembler | None) -> dict[str, Any]:
+    """`assembler` takes the place of NVRTC's own, for an older driver."""
     from cuda.bindings import nvrtc
 
     def filled(what: str) -> bytes:
@@ -128,8 +144,12 @@ def compile_cuda(kernel: Kernel, architecture: int) -> dict[str, Any]:
         listed = re.search(rb"glassrt_parameters\[\d+\](?: = \{([^}]*)\})?;", filled("PTX"))
         assert listed is not None
         codes = [int(code) for code in re.findall(rb"\d+", listed[1] or b"")]
+        passed_on = [x for x in options if x.lstrip("-").startswith(("lineinfo", "maxrregcount"))]
+        cubin = assembler.assemble(filled("PTX"), passed_on) if assembler else filled("CUBIN")
+        if isinstance(cubin, str):
+            return {"failure": cubin}
         return {
-            "cubin": filled("CUBIN"),
+            "cubin": cubin,
             "entry": nvrtc.nvrtcGetLoweredName(program, name.encode())[1].decode(),
             "parameters": [_KINDS[code - 1] for code in codes if code],
         }

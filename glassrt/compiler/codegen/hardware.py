@@ -30,6 +30,7 @@ class Hardware:
     window_bytes: int = 320 << 20  # the most that a step should need on the GPU, if streamed
     hopper_kernels: bool = False  # whether sm_90's kernels in CUDA C++ can be compiled and loaded
     libraries: bool = False  # whether calls of cuBLASLt and cuDNN can be timed
+    driver: int | None = None  # the CUDA version that has to load the kernels, such as 12040
 
     @classmethod
     def typical(cls, architecture: int) -> Hardware:

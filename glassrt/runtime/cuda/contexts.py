@@ -106,6 +106,16 @@ def current(number: int) -> CudaContext:
     return context
 
 
+def switched_to(number: int) -> contextlib.AbstractContextManager[None]:
+    """Makes that GPU current, if another one is."""
+    try:
+        failed, device = cu.cuCtxGetDevice()
+        stays = failed or int(device) == number
+        return contextlib.nullcontext() if stays else pushed(_primary_context(number))
+    except (RuntimeError, OSError, DeviceError):  # no such GPU, which the engine will report
+        return contextlib.nullcontext()
+
+
 def _primary_context(number: int) -> Any:
     """Retaining it starts it again after a reset."""
     gpu_properties(number)

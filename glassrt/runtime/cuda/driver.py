@@ -17,9 +17,13 @@ _OUT_OF_MEMORY = 2
 _NO_DEVICE = 100
 # An invalid image, none for this GPU, invalid PTX, and PTX that is too new.
 _REFUSED_CODE = frozenset([200, 209, 218, 222])
-_SUPPORTED_DRIVER = 13000  # as cuda-bindings 13 asks for, and cubins from CUDA 13's assembler
+_CUDA_13 = 13000
+_CUDA_13_ELF = 8  # the ABI version of its cubins. CUDA 12 has that one only from sm_100 on
 _TIMING_DRIVER = 12080  # cuda-bindings 13 knows only the cuEventElapsedTime that came with it
-CANNOT_TIME = "timing needs NVIDIA driver 570 (CUDA 12.8) or newer"
+CANNOT_TIME = (
+    "timing needs NVIDIA driver 570 (CUDA 12.8) or newer, or else cuda-bindings 12: "
+    "pip install 'cuda-bindings<13'"
+)
 
 
 def check(returned: tuple[Any, ...], doing: str = "") -> Any:
@@ -32,13 +36,24 @@ def check(returned: tuple[Any, ...], doing: str = "") -> Any:
             message += f" while {doing}"
         if int(status) == _OUT_OF_MEMORY:
             raise OutOfMemoryError(message + what_is_free())
-        if int(status) in _REFUSED_CODE and (found := driver_version()) < _SUPPORTED_DRIVER:
+        if int(status) in _REFUSED_CODE and (found := driver_version()) < _CUDA_13:
             message += (
                 f"; the driver is for CUDA {version_text(found)}, and this kernel may need "
                 "NVIDIA driver 580 (CUDA 13.0) or newer"
             )
         raise (KernelFault if int(status) in KERNEL_FAULTS else DeviceError)(message)
     return returned[1] if len(returned) == 2 else returned[1:]
+
+
+def with_edge_data(name: str) -> Any:
+    """The form of a graph's call that takes edge data. Only CUDA 13 gives it the plain name."""
+    return getattr(cu, f"{name}_v2" if cu.CUDA_VERSION < _CUDA_13 else name)
+
+
+def is_too_new(cubin: bytes, number: int) -> bool:
+    """Whether it shows that CUDA 13 assembled it, while the driver is for CUDA 12."""
+    gpu = gpu_properties(number)
+    return gpu.driver < _CUDA_13 and gpu.architecture < 100 and cubin[8:9] >= bytes([_CUDA_13_ELF])
 
 
 def driver_version() -> int:
@@ -105,7 +120,7 @@ def has_programmatic_edges() -> bool:
 
 
 def can_time() -> bool:
-    return driver_version() >= _TIMING_DRIVER
+    return cu.CUDA_VERSION < _CUDA_13 or driver_version() >= _TIMING_DRIVER
 
 
 def milliseconds_between(start: Any, end: Any) -> float:

@@ -15,7 +15,7 @@ from cuda.bindings import driver as cu
 
 from glassrt.runtime.commands import CallHost, Region
 from glassrt.runtime.cuda.contexts import CudaContext
-from glassrt.runtime.cuda.driver import check, has_programmatic_edges
+from glassrt.runtime.cuda.driver import check, has_programmatic_edges, with_edge_data
 from glassrt.runtime.cuda.emit import Sink
 from glassrt.runtime.cuda.functions import KernelCall
 
@@ -39,8 +39,8 @@ class GraphSink(Sink):
         node = check(added, call.doing)
         if early:
             (kernel,) = self._last
-            joined = cu.cuGraphAddDependencies(self._graph, [kernel], [node], [_early_edge()], 1)
-            check(joined, call.doing)
+            join = with_edge_data("cuGraphAddDependencies")
+            check(join(self._graph, [kernel], [node], [_early_edge()], 1), call.doing)
         self._last = [node]
 
     def copy(self, target: int, source: Region) -> None:
@@ -78,7 +78,8 @@ class GraphSink(Sink):
         return self._graph
 
     def add_node(self, parameters: Any, doing: str) -> None:
-        added = cu.cuGraphAddNode(self._graph, self._last, None, len(self._last), parameters)
+        add = with_edge_data("cuGraphAddNode")
+        added = add(self._graph, self._last, None, len(self._last), parameters)
         self._last = [check(added, doing)]
 
     def inside(self, body: Any, doing: str) -> AbstractContextManager[GraphSink]:

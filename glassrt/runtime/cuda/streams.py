@@ -12,7 +12,7 @@ from cuda.bindings import driver as cu
 
 from glassrt.runtime.commands import Branch, CallHost, Loop, Region
 from glassrt.runtime.cuda.contexts import THREAD_LOCAL, CudaContext
-from glassrt.runtime.cuda.driver import check, has_conditional_nodes
+from glassrt.runtime.cuda.driver import check, has_conditional_nodes, with_edge_data
 from glassrt.runtime.cuda.emit import Sink, emit
 from glassrt.runtime.cuda.functions import KernelCall
 from glassrt.runtime.device import drive_from_host
@@ -103,9 +103,10 @@ class StreamSink(Sink):
 
     def add_node(self, parameters: Any, doing: str) -> None:
         graph, earlier = check(cu.cuStreamGetCaptureInfo(self._stream))[2:4]
-        node = check(cu.cuGraphAddNode(graph, list(earlier), None, len(earlier), parameters), doing)
+        add, update = map(with_edge_data, ("cuGraphAddNode", "cuStreamUpdateCaptureDependencies"))
+        node = check(add(graph, list(earlier), None, len(earlier), parameters), doing)
         replace = cu.CUstreamUpdateCaptureDependencies_flags.CU_STREAM_SET_CAPTURE_DEPENDENCIES
-        check(cu.cuStreamUpdateCaptureDependencies(self._stream, [node], None, 1, replace), doing)
+        check(update(self._stream, [node], None, 1, replace), doing)
 
     @contextlib.contextmanager
     def inside(self, body: Any, doing: str) -> Iterator[StreamSink]:
