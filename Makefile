@@ -16,7 +16,20 @@ TRITON_TESTS := tests/compiler/templates/test_templates.py \
 	or (no_gpu and snake) \
 	or (sm_90 and (matmul-deep or conv-strided or filled-mask or norm or scan or gather))'
 
-.PHONY: demo test test-oldest-triton lint format install install-test clean
+CUDA_12 := $(VENV)/cuda-12
+IS_THE_WHEEL_WITH_12 := import glassrt, os; from cuda.bindings import driver; \
+	assert driver.CUDA_VERSION // 1000 == 12 and glassrt.__file__.startswith(os.getcwd())
+CUDA_12_TESTS := tests/runtime/test_mock_gpu.py tests/runtime/test_cuda_threads.py \
+	tests/runtime/test_cuda_lifetimes.py tests/runtime/test_dlpack.py \
+	tests/compiler/test_cuda_12.py tests/compiler/test_hardware.py \
+	-m 'not thorough and not gpu' -k 'not test_hardware or driver'
+
+# PyPI's PyTorch for Linux is a CUDA build of several gigabytes. Only the CPU build has "+cpu".
+TORCH := torch==2.13.0$(if $(filter Linux,$(shell uname)),+cpu)
+PIP_INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+
+.PHONY: demo test test-oldest-triton test-cuda-12 lint format clean
+.PHONY: install install-test install-torch
 
 demo: install
 	$(BIN)/python -m glassrt demo
@@ -29,6 +42,20 @@ test-oldest-triton: install-test
 		--no-deps --target $(SIDE_FOLDER) 'triton==$(OLDEST_TRITON).*'
 	export PYTHONPATH="$$(cd $(SIDE_FOLDER) && pwd)" OPENBLAS_NUM_THREADS=1 && \
 		$(BIN)/python -c '$(IS_OLDEST)' && $(BIN)/python -m pytest $(TRITON_TESTS)
+
+# The wheel, beside cuda-bindings 12. The tests are copied, so that they cannot import the checkout.
+test-cuda-12: install-test
+	rm -rf $(CUDA_12) && mkdir -p $(CUDA_12)/sources
+	cp -R glassrt pyproject.toml README.md LICENSE $(CUDA_12)/sources
+	$(BIN)/python -m pip wheel --quiet --disable-pip-version-check --no-deps --no-build-isolation \
+		--wheel-dir $(CUDA_12)/sources $(CUDA_12)/sources
+	$(PIP_INSTALL) --no-deps --target $(CUDA_12) $(CUDA_12)/sources/*.whl 'cuda-bindings==12.*'
+	PYTHONPATH=$(CUDA_12) $(PIP_INSTALL) --dry-run --no-index \
+		$(CUDA_12)/sources/*.whl 'cuda-bindings==12.*'
+	cp -R tests zoo pyproject.toml $(CUDA_12)
+	python="$$(cd $(BIN) && pwd)/python" && cd $(CUDA_12) && \
+		export PYTHONPATH="$$PWD" OPENBLAS_NUM_THREADS=1 && \
+		"$$python" -c '$(IS_THE_WHEEL_WITH_12)' && "$$python" -m pytest $(CUDA_12_TESTS)
 
 lint: install-test
 	$(BIN)/python -m ruff check .
@@ -62,6 +89,12 @@ install:
 
 install-test:
 	$(call install,.[test],glassrt.cli; import onnx; import onnxruntime; import xdist)
+
+# A PyTorch that is already there stays. The tests that need one are skipped without it.
+install-torch: install-test
+	$(BIN)/python -m pip show --quiet torch 2>/dev/null || $(PIP_INSTALL) '$(TORCH)' 2>/dev/null || \
+		$(PIP_INSTALL) --index-url https://download.pytorch.org/whl/cpu '$(TORCH)'
+	$(PIP_INSTALL) onnxscript
 
 clean:
 	rm -rf build dist *.egg-info .mypy_cache .pytest_cache .ruff_cache

@@ -380,6 +380,11 @@ def load(
     options = dataclasses.replace(stored.options, memory_limit=limit)
     if limit and rebuild and stored.plan and not stored.options.memory_limit and not reason:
         reason = None if can_fit(stored.plan, limit) else "was built without a memory limit"
+    if stored.plan and here.name == "cuda" and not reason:
+        from glassrt.runtime.cuda.driver import is_too_new
+
+        if any(is_too_new(kernel.cubin, device) for kernel in stored.plan.kernels):
+            reason = "has kernels for CUDA 13, which this driver cannot load"
     if reason and not rebuild:
         raise EngineFileError(f"{label} {reason}, and running it on {needed} needs rebuild=True")
     if reason:

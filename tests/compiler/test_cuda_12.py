@@ -6,7 +6,8 @@ import glassrt
 from glassrt.compiler.autotune import assemblers, nvrtc
 from glassrt.compiler.autotune.compiler import KernelCompiler
 from glassrt.compiler.codegen.hardware import Hardware
-from tests.compiler.templates.test_hopper import hopper_steps, large_matmul
+from tests.compiler.templates.test_hopper import hopper_steps
+from tests.support.hopper_models import linear
 from tests.support.models import assert_matches, model, normal, oracle
 
 RELU = model("(float[n,4] x) => (y) { y = Relu(x) }")
@@ -17,11 +18,12 @@ def kernels_of(engine):
     return engine._programs.general.plan.kernels
 
 
-def test_hoppers_kernels_load_on_a_driver_for_cuda_12(mock_gpu, monkeypatch):
+def test_hoppers_kernels_load_on_a_driver_for_cuda_12(mock_gpu):
     if obstacle := nvrtc.obstacle(None):
         pytest.skip(obstacle)
     mock_gpu(version=12040)
-    engine = large_matmul(monkeypatch, target="cuda")
+    options = {"shapes": {"x": (8192, 1024)}, "io_dtypes": {"x": "fp16"}, "opt_level": 0}
+    engine = glassrt.build(linear(1024, 1024), "fp16", target="cuda", **options)
     assert hopper_steps(engine)
     assert {kernel.cubin[8] for kernel in kernels_of(engine)} == {7}  # CUDA 12's ELF
 

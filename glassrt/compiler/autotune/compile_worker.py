@@ -28,7 +28,9 @@ def compile_kernel(request: tuple[Kernel, int, Assembler | None]) -> dict[str, A
     return result | {"cubin": base64.b64encode(result.get("cubin", b"")).decode()}
 
 
-def _compile_triton(kernel: Kernel, architecture: int, assembler: Assembler | None) -> dict[str, Any]:
+def _compile_triton(
+    kernel: Kernel, architecture: int, assembler: Assembler | None
+) -> dict[str, Any]:
     import triton
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource, CompilationError
