@@ -28,6 +28,7 @@ from glassrt.runtime.program import ArenaSlot, PlanProgram, RunSettings
 from glassrt.runtime.streaming.budget import can_fit
 from glassrt.support.arguments import BY_NAME, NUMBER, PATH, SWITCH, Kind, optional, require
 from glassrt.support.errors import BuildError, EngineFileError, GlassError, InputError, notice
+from glassrt.support.progress import showing
 from glassrt.targets import resolve_target
 from glassrt.tools.describe.plans import describe_tensor
 from glassrt.tools.describe.state import describe_state
@@ -105,13 +106,15 @@ class Engine:
         else:
             models = _FILE_OR_BYTES.types | onnx.ModelProto | SourceModel
             require(Kind(models, "a dict of arrays or a model"), InputError, weights=weights)
-            source = with_weights_of(old, read_model(weights))
+            with showing(self._programs.target.progress):
+                source = with_weights_of(old, read_model(weights))
         if samples is None:
             chosen = refitting.carried_over(options.precisions, old, source)
         else:
             feeds = _feeds(samples, source, options, self._programs.target)
             chosen = refitting.measured_again(source, options, self._programs.target, feeds)
-        self._programs.refit(source, dataclasses.replace(options, precisions=chosen))
+        with showing(self._programs.target.progress):
+            self._programs.refit(source, dataclasses.replace(options, precisions=chosen))
         if samples is None and (moved := options.precisions.reaches.keys() - chosen.reaches.keys()):
             notice(
                 f"the new weights may have moved the 8-bit ranges of {len(moved)} of the layers. "
@@ -198,11 +201,13 @@ class Engine:
     def save(self, path: str | os.PathLike[str]) -> None:
         """An existing file is replaced only once the new one is whole."""
         require(PATH, EngineFileError, path=path)
-        engine_file.write(Path(path), self._contents())
+        with showing(self._programs.target.progress):
+            engine_file.write(Path(path), self._contents())
 
     def serialize(self) -> bytes:
         """What `save` would write."""
-        return engine_file.to_bytes(self._contents())
+        with showing(self._programs.target.progress):
+            return engine_file.to_bytes(self._contents())
 
     def close(self) -> None:
         """Free the GPU memory of the engine and of all its contexts."""
@@ -324,7 +329,8 @@ def build(
         options = dataclasses.replace(options, shapes=profiles)
     elif example_inputs is not None:
         raise BuildError(f"example_inputs are for a PyTorch Module, not {type(model).__name__}")
-    source = read_model(model)
+    with showing(progress):
+        source = read_model(model)
     names = [declared.name for declared in declared_inputs(graph_of(source))]
     options = dataclasses.replace(options, shapes=expand_wildcards(options.shapes, names))
     outputs = [info.name for info in graph_of(source).output]
@@ -336,7 +342,8 @@ def build(
         given.samples = _feeds(samples, source, options, here)
     if not isinstance(samples, PluginSamples):
         request.samples = given.samples
-    chosen = choose_precisions(source, options, here, request)
+    with showing(progress):
+        chosen = choose_precisions(source, options, here, request)
     engine = Engine(
         ProgramCache(source, dataclasses.replace(options, precisions=chosen), here, None)
     )
@@ -366,10 +373,11 @@ def load(
     """
     require(_FILE_OR_BYTES, EngineFileError, path=path)
     require(SWITCH, BuildError, rebuild=rebuild)
-    if isinstance(path, bytes | bytearray | memoryview):
-        label, stored = "the engine", engine_file.from_bytes(bytes(path))
-    else:
-        label, stored = str(path), engine_file.read(Path(path))
+    with showing(progress):
+        if isinstance(path, bytes | bytearray | memoryview):
+            label, stored = "the engine", engine_file.from_bytes(bytes(path))
+        else:
+            label, stored = str(path), engine_file.read(Path(path))
     wanted = stored.built_for if str(target).lower() == "stored" else target
     here = _target(wanted, device, cache_dir, progress, plugins)
     needed = f"sm_{here.architecture}" if here.architecture else here.name
@@ -392,10 +400,12 @@ def load(
         notice(f"{label} {reason}; rebuilding it for {needed}")
     plan = None if reason else stored.plan
     if plan and plan.outdated and rebuild:
-        plan = _renewed(plan, stored.source, options, here, label)
+        with showing(progress):
+            plan = _renewed(plan, stored.source, options, here, label)
     elif plan and plan.outdated:
         notice(f"{label} {OLD_FAULTS}. Load it with rebuild=True, and save it again")
-    ready = PlanProgram(plan, stored.source, here, limit) if plan else None
+    with showing(progress):
+        ready = PlanProgram(plan, stored.source, here, limit) if plan else None
     for library in here.plugins.tensorrt_libraries if ready else ():
         notice(f"{library}: built for TensorRT's C++ ABI, and the engine does not need it")
     programs = ProgramCache(stored.source, options, here, ready)
