@@ -79,7 +79,7 @@ def _slice(
         first, last = start + part.start * step, start + (part.stop - 1) * step
         low, high, unit = min(first, last), max(first, last) + 1, min(abs(step), _SHORT_AXIS)
         low, high = low - low % unit, min(size, high + -high % unit)
-        if size <= _SHORT_AXIS and len(source) == x.ndim - 1:
+        if size <= _SHORT_AXIS and math.prod(shape_of(tuple(source))) > 1:
             low, high = 0, size
         source.append(slice(low, high))
         firsts.append(first - low)

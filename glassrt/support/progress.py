@@ -7,13 +7,13 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
 # Fewer bytes than this pass too quickly to be worth a bar.
 LEAST_BYTES_SHOWN = 128 << 20
 
 _wanted: ContextVar[bool | None] = ContextVar("progress wanted", default=None)
-_counter: ContextVar[Callable[[int], None] | None] = ContextVar("progress counter", default=None)
+_counter: ContextVar[_Counter | None] = ContextVar("progress counter", default=None)
 
 
 class Progress:
@@ -55,6 +55,11 @@ class Progress:
         return self._bars
 
 
+class _Counter(NamedTuple):
+    bars: Progress
+    count: Callable[[int], None]
+
+
 @contextlib.contextmanager
 def showing(show: bool | None) -> Iterator[None]:
     """Whether this thread's work on weights draws bars."""
@@ -71,7 +76,8 @@ def counting_bytes(title: str, total: int | None = None) -> Iterator[Callable[[i
 
     It counts what `advance` is told in this thread, and what the yielded function is told in any.
     """
-    bars = Progress(_wanted.get(), in_bytes=True)
+    outer = _counter.get()
+    bars = outer.bars if outer else Progress(_wanted.get(), in_bytes=True)
     draw, done, lock = bars.stage(title), 0, threading.Lock()
 
     def count(nbytes: int) -> None:
@@ -81,16 +87,17 @@ def counting_bytes(title: str, total: int | None = None) -> Iterator[Callable[[i
             if (total or done) >= LEAST_BYTES_SHOWN:
                 draw(min(done, total or done), total)
 
-    token = _counter.set(count)
+    token = _counter.set(_Counter(bars, count))
     try:
         yield count
         if done >= LEAST_BYTES_SHOWN:
             draw(total or done, total or done)
     finally:
         _counter.reset(token)
-        bars.close()
+        if outer is None:
+            bars.close()
 
 
 def advance(nbytes: int) -> None:
-    if count := _counter.get():
-        count(nbytes)
+    if counter := _counter.get():
+        counter.count(nbytes)

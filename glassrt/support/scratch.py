@@ -152,7 +152,9 @@ class _Mapping:
     """Python's own mmap keeps a descriptor open for each mapping, and a process has few."""
 
     def __init__(self, descriptor: int, nbytes: int) -> None:
-        address = _libc().mmap(None, nbytes, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, 0)
+        # NumPy refuses to write. A library that ignores that, as PyTorch does, must not crash.
+        access = mmap.PROT_READ | mmap.PROT_WRITE
+        address = _libc().mmap(None, nbytes, access, mmap.MAP_SHARED, descriptor, 0)
         if address == ctypes.c_void_p(-1).value:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
         weakref.finalize(self, _libc().munmap, address, nbytes).atexit = False
