@@ -14,6 +14,7 @@ from glassrt.compiler.frontend.registry import (
     CONVERTERS,
     NEWEST_KNOWN_OPSET,
     REFUSED_DOMAINS,
+    REFUSED_IN_MICROSOFT,
     why_refused,
 )
 from tests.conformance.known_failures import FAILURES, TEST_COUNTS
@@ -72,6 +73,20 @@ In a run where that size is 1, the axis is dropped, in the results of `run` and 
 the rank, as a Softmax does, `run` specializes the engine, with a notice. A launch cannot do that,
 and reports an error.
 
+## Models from ONNX Runtime's tools and from scikit-learn
+
+GlassRT takes what `onnxruntime.quantization` writes, static or dynamic, and what
+`onnxruntime.transformers.optimizer` writes. It also takes a session's `optimized_model_filepath` up
+to the extended level. A quantized result that lies halfway between two steps may round the other
+way than in ONNX Runtime. The QOrdered operators take the orders by row and by column, but not the
+tiled ones. MatMulBnb4's weights become floats at build time, and the packed attention operators pad
+their tokens again, so neither saves the work that it saves in ONNX Runtime.
+
+The `ai.onnx.ml` operators run on numeric tensors. Convert a classifier with
+`options={{"zipmap": False}}` and with integer labels. Scores are those of ONNX Runtime. It applies no
+softmax to the single score of two classes, only PROBIT to a LinearRegressor with one target, and no
+`post_transform` to an SVMRegressor.
+
 ## Differences from the standard or ONNX Runtime
 
 | Case | GlassRT | Differs from |
@@ -94,6 +109,8 @@ the keys up to its own place, and the last query sees all, as on ONNX Runtime's 
 A mask that is aligned at the last key |
 | MultiHeadAttention with a past, but no present outputs | Attends to the past | \
 ONNX Runtime, which ignores it |
+| DynamicQuantizeLSTM | Measures the state's range over the whole batch | ONNX Runtime, where each \
+thread measures its own rows |
 | FusedMatMul with `transA` and a vector B | Transposes A | ONNX Runtime |
 | Clip with a bound left out | Keeps an infinity on that side | ONNX Runtime, which gives the \
 largest float |
@@ -155,6 +172,7 @@ def rest_of_the_standard():
     text += f"{code_list(defined)}. So is any operator that a newer onnx defines by a function."
     if missing:
         text += f" These are not implemented: {code_list(missing)}."
+    refused |= {f"com.microsoft.{name}": why for name, why in REFUSED_IN_MICROSOFT.items()}
     refused |= {f"{domain}.*": reason for domain, reason in REFUSED_DOMAINS.items()}
     return f"{textwrap.fill(text, 100)}\n\n{table(('Refused', 'Reason'), grouped(refused))}"
 

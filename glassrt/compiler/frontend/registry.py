@@ -105,11 +105,11 @@ _REFUSED_IN_ML = {
     **dict.fromkeys(("CastMap", "DictVectorizer"), "maps are not supported; pass a tensor"),
     "ZipMap": (
         'maps are not supported; convert with options={"zipmap": False}, '
-        "or make the node's input the model's output"
+        "or remove the node and make its input an output"
     ),
     "CategoryMapper": NO_STRINGS,
 }
-_REFUSED_IN_MICROSOFT = {
+REFUSED_IN_MICROSOFT = {
     **dict.fromkeys(
         ("BeamSearch", "GreedySearch", "Sampling", "WhisperBeamSearch"),
         "build the encoder and the decoder on their own, and search in your program",
@@ -132,7 +132,7 @@ def why_refused(domain: str, name: str) -> str | None:
     tables = {
         "": _REFUSED_OPERATORS,
         ML_DOMAIN: _REFUSED_IN_ML,
-        "com.microsoft": _REFUSED_IN_MICROSOFT,
+        "com.microsoft": REFUSED_IN_MICROSOFT,
     }
     reason = tables.get(domain, {}).get(name)
     return reason or REFUSED_DOMAINS.get(domain) or REFUSED_IN_ANY_DOMAIN.get(name)

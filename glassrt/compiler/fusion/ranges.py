@@ -130,7 +130,7 @@ class Ranges:
             return Range.ORDINARY
         if isinstance(op, Dequantize):
             scale = value.inputs[1].array if holds_8_bits(value) else None
-            largest = np.float32(1) if scale is None else scale.max(initial=0) * 448
+            largest = 1.0 if scale is None else float(scale.max(initial=0)) * 448
             return Range.HUGE if largest > FP16_MAX else Range.ORDINARY
         if isinstance(op, Unpack):  # tensor cores get the weights with or without their gains
             reaches = [reach_of_packed(value, with_gains) for with_gains in (False, True)]
