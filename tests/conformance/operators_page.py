@@ -83,9 +83,9 @@ tiled ones. MatMulBnb4's weights become floats at build time, and the packed att
 their tokens again, so neither saves the work that it saves in ONNX Runtime.
 
 The `ai.onnx.ml` operators run on numeric tensors. Convert a classifier with
-`options={{"zipmap": False}}` and with integer labels. Scores are those of ONNX Runtime. It applies no
-softmax to the single score of two classes, only PROBIT to a LinearRegressor with one target, and no
-`post_transform` to an SVMRegressor.
+`options={{"zipmap": False}}` and with integer labels. Scores are those of ONNX Runtime. It
+applies no softmax to the single score of two classes, only PROBIT to a LinearRegressor with one
+target, and no `post_transform` to an SVMRegressor.
 
 ## Differences from the standard or ONNX Runtime
 
@@ -111,6 +111,7 @@ A mask that is aligned at the last key |
 ONNX Runtime, which ignores it |
 | DynamicQuantizeLSTM | Measures the state's range over the whole batch | ONNX Runtime, where each \
 thread measures its own rows |
+| QAttention with `do_rotary` | Rotates, as Attention does | ONNX Runtime's CPU, which ignores it |
 | FusedMatMul with `transA` and a vector B | Transposes A | ONNX Runtime |
 | Clip with a bound left out | Keeps an infinity on that side | ONNX Runtime, which gives the \
 largest float |

@@ -25,7 +25,7 @@ class Draw:
         return self.rng.standard_normal(count).tolist()
 
     def labels(self, count):
-        return self.rng.permutation(99)[:count].tolist()
+        return self.rng.permutation(99 + count)[:count].tolist()
 
     def features(self, types=TYPES, shapes=("n 4", "n 4", "4")):
         dtype = self.one(*types)
@@ -80,7 +80,7 @@ def one_hot(draw):
 
 
 def label_encoder(draw):
-    count = draw.one(1, 2, 7, 40)
+    count = draw.one(1, 2, 40, 5000)
     keys = (draw.rng.permutation(count + 3)[:count] - 2).tolist()
     x = integers("n 5", -3, count + 2)
     holes = Given("n 5", lambda s, seed: np.float32(np.where((k := x.make(s, 0)) == 0, np.nan, k)))

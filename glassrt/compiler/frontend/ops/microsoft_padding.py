@@ -6,7 +6,6 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 from glassrt.compiler.frontend.ops.microsoft import DOMAIN
 from glassrt.compiler.frontend.ops.microsoft_attention import attend_projected, multi_head_attention
@@ -105,11 +104,11 @@ def packed_multi_head_attention(
     site: Site,
 ) -> Value:
     """There is no padding for `mask_filter_value` to weigh."""
-    padded: list[Any] = [
-        x if x is None else restore_padding(x, offsets) for x in (query, key, value)
-    ]
+    k, v = (None if x is None else restore_padding(x, offsets) for x in (key, value))
     result, *_ = multi_head_attention(
-        *padded,
+        restore_padding(query, offsets),
+        k,
+        v,
         bias,
         _lengths(bounds, offsets),
         attention_bias,

@@ -16,6 +16,8 @@ from glassrt.support import dtypes
 from glassrt.support.dtypes import DType
 from glassrt.support.errors import ModelError, ShapeError, UnsupportedError
 
+_PROBES = 64
+
 
 def as_rows(x: Value) -> Value:
     """[samples, features] in float32. A vector is one sample."""
@@ -162,10 +164,13 @@ def _listed(
 
 
 def _search(table: Value, x: Value) -> Value:
-    """By bisection, the position of the last of the sorted keys that is at most x, or else 0."""
-    last = sym.hint(table.size) - 1
-    position = ops.full(x.shape, 0, dtypes.INT64)
-    for bit in reversed(range(last.bit_length())):
-        probe = ops.minimum(position + (1 << bit), last)
-        position = ops.where(ops.gather(table, probe, strict=False) <= x, probe, position)
-    return position
+    """The position of the last of the sorted keys that is at most x, or else 0."""
+    count = span = sym.hint(table.size)
+    position, x = ops.full((*x.shape, 1), 0, dtypes.INT64), ops.unsqueeze(x, x.rank)
+    while span > 1:  # each round is a kernel, so it tries many keys at once
+        stride = -(-span // _PROBES)
+        probes = position + ops.iota(-(-span // stride)) * stride
+        probes = ops.minimum(probes, count - 1)
+        below = ops.gather(table, probes, strict=False) <= x
+        position, span = ops.reduce("max", ops.where(below, probes, 0), [-1]), stride
+    return ops.squeeze(position, -1)
