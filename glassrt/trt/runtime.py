@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import Any
 
 import glassrt
@@ -31,7 +32,9 @@ class Runtime(Scoped):
 
     def deserialize_cuda_engine(self, serialized_engine: Any) -> ICudaEngine | None:
         """Takes a buffer or a stream reader."""
-        data = _contents(serialized_engine)
+        return self._load(_contents(serialized_engine))
+
+    def _load(self, data: bytes | Path) -> ICudaEngine | None:
         try:
             with notices_logged(self.logger):
                 engine = glassrt.load(

@@ -47,7 +47,7 @@ def load(options: Options, log: Log) -> trt.ICudaEngine:
             log.warning(f"--{name} has no effect: the engine is already built")
     runtime = trt.Runtime(log)
     runtime._placement, runtime._plugins = where(options), lambda: opened(options["plugins"])
-    engine = runtime.deserialize_cuda_engine(read_bytes(path))
+    engine = runtime._load(path if path.is_file() else read_bytes(path))
     if engine is None:
         raise GlassError(f"Engine deserialization failed: {path}")
     if options["profilingVerbosity"]:

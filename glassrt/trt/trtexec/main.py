@@ -11,7 +11,7 @@ from glassrt.trt.trtexec import building, report, timing
 from glassrt.trt.trtexec.flags import IDLE, Options, UsageError, help_text
 from glassrt.trt.trtexec.inputs import make_inputs
 from glassrt.trt.trtexec.log import Log
-from glassrt.trt.trtexec.saving import EXPORTS_OF_RUNS, check_files, write_file
+from glassrt.trt.trtexec.saving import EXPORTS_OF_RUNS, check_files, write_engine, write_file
 from glassrt.trt.trtexec.values import shape_text
 
 _NEED_RUNS = (*EXPORTS_OF_RUNS, "dumpOutput", "dumpProfile", "dumpRawBindingsToFile")
@@ -56,9 +56,8 @@ def _follow(options: Options, log: Log) -> None:
     engine = (building.load if options["loadEngine"] else building.build)(options, log)
     with engine.glassrt_engine:
         if options["saveEngine"]:
-            data = engine.serialize()
-            write_file(options["saveEngine"], data)
-            log.info(f"Created engine with size: {report.figure(data.nbytes / _MIB)} MiB")
+            nbytes = write_engine(options["saveEngine"], engine.glassrt_engine)
+            log.info(f"Created engine with size: {report.figure(nbytes / _MIB)} MiB")
         _describe(engine, options, log)
         if options["skipInference"]:
             log.info("Skipped inference phase since --skipInference is added.")

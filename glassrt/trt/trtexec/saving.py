@@ -7,6 +7,7 @@ from pathlib import Path
 
 from numpy.lib.format import MAGIC_PREFIX
 
+from glassrt.api.engine import Engine
 from glassrt.container.engine_file import ZIP_MAGIC
 from glassrt.support.errors import GlassError
 from glassrt.support.files import explaining, read_bytes, write_bytes
@@ -46,6 +47,15 @@ def write_file(path: Path, data: bytes) -> None:
             path.write_bytes(data)
     else:
         write_bytes(path, data)
+
+
+def write_engine(path: Path, engine: Engine) -> int:
+    """Gives its size. Only for a stream are its bytes ever in memory together."""
+    if _is_stream(path):
+        write_file(path, data := engine.serialize())
+        return len(data)
+    engine.save(path)
+    return path.stat().st_size
 
 
 def _is_stream(path: Path) -> bool:
