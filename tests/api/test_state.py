@@ -1,10 +1,13 @@
 """State that a context keeps, against ONNX Runtime with the state carried by hand."""
 
 import numpy as np
+import onnx
 import pytest
 
 import glassrt
 from glassrt.compiler.frontend.state_names import state_pairs
+from tests.support.command_line import glassrt_command
+from tests.support.group_query import attention_feed, attention_model, decoder_feed, genai_decoder
 from tests.support.marks import thorough
 from tests.support.models import TOLERANCE, assert_matches, model, normal, step_titles
 from tests.support.stateful_models import (
@@ -131,6 +134,45 @@ def test_each_sequence_is_scattered_at_its_own_position(target, mode):
     follow(context, reference, [scatter_feed([6, 4], 2)])
 
 
+def test_group_query_attention_grows_in_place_with_rows_of_different_lengths(target):
+    proto = genai_decoder()
+    engine = build(proto, target)
+    assert all(in_place(engine)) and not engine.shape_inputs
+    assert sum("matmul" in x and "write_rows" in x for x in step_titles(engine)) == 2
+    first = decoder_feed(5, 0, batch=2)
+    reference = Reference(proto, engine.state, **{name: first[name] for name in engine.state})
+    context = engine.context()
+    for count, total in ((5, 5), (1, 6), (1, 7)):
+        mask = (np.arange(total) < [[total], [total - 2]]).astype(np.int64)
+        feed = {"input_ids": tokens(2, count, total)["ids"], "attention_mask": mask}
+        assert_matches(context.run(feed), reference.run(feed))
+
+
+@pytest.mark.parametrize("past", [0, 8], ids=["growing", "fixed"])
+def test_the_host_does_not_read_a_total_length_that_is_an_input(target, past):
+    proto = attention_model(attention_feed(3, past, [3]))
+    shapes = {"past_*": (1, 2, past, 16)} if past else {}
+    engine = build(proto, target, shapes=shapes)
+    assert all(in_place(engine)) and not engine.shape_inputs
+    zeros = np.zeros((1, 2, past, 16), np.float32)
+    reference = Reference(proto, engine.state, **dict.fromkeys(engine.state, zeros))
+    without = dict.fromkeys(engine.state)
+    feeds = [attention_feed(n, 0, [total], **without) for n, total in ((3, 3), (1, 4), (2, 6))]
+    follow(engine.context(), reference, feeds)
+
+
+def test_the_commands_take_state(tmp_path):
+    onnx.save(decoder(), path := tmp_path / "decoder.onnx")
+    flags = "--state", "auto", "--shape", "past_*=1x2x0x16:1x2x4x16:1x2x9x16", "--target", "cpu"
+    flags += "--shape", "ids=1x1:1x2:1x4"
+    built = glassrt_command("build", path, "-o", tmp_path / "decoder.engine", *flags)
+    assert "A context keeps 2 tensors as state" in built.out
+    timed = glassrt_command("bench", tmp_path / "decoder.engine", "--runs", "12", "--json").json
+    assert timed["shapes"] == {"ids": [1, 2], "mask": [1, 6]}
+    (logits,) = glassrt_command("run", path, "--random", "--json", *flags).json["outputs"]
+    assert logits["shape"] == [1, 2, 11]
+
+
 @pytest.mark.parametrize("host", ["cpu", "emulator"])
 def test_one_array_can_be_both_an_input_and_its_output(host):
     proto = scattering_decoder()
@@ -251,7 +293,7 @@ def test_compare_and_samples_start_from_the_first_state():
     ],
 )
 def test_the_exporters_names_are_paired(old, new):
-    inputs = ["input", "input_ids", "hidden_states", old, "past_key_values.9.encoder.key"]
+    inputs = ["input", "input_ids", "hidden_states", "key_self_1", old, "past_key_values.9.encoder.key"]
     outputs = ["output", "output_ids", "hidden_states_out", new]
     assert state_pairs("auto", inputs, outputs) == {old: new}
 

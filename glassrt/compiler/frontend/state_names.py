@@ -46,7 +46,10 @@ def _by_usual_names(inputs: Sequence[str], outputs: Sequence[str]) -> dict[str, 
     for name in outputs:
         if not _NEW.isdisjoint(_words(name)):
             by_stem.setdefault(_stem(name), []).append(name)
+    marked = {_stem(name) for name in inputs if not _OLD.isdisjoint(_words(name))}
     for name in inputs:
+        if _stem(name) in marked and _OLD.isdisjoint(_words(name)):  # "key" beside "past_key"
+            continue
         whole = _WHOLE_NAMES.get(name.lower())
         matches = by_stem.get(_stem(name)) or [x for x in outputs if x.lower() == whole]
         words = {word for each in (name, *matches) for word in _words(each)}

@@ -99,6 +99,9 @@ class _Analysis:
                     raise BuildError(
                         f"{pair} is {list(result.shape)}; to let it grow, give it a range of shapes"
                     )
+                if isinstance(result.op, Insert):  # a total that cannot exceed the cache's size
+                    totals = (x for x in sym.symbols_in(new) if x.source is Source.VALUE)
+                    self.found.totals |= {x.key: old for x in totals}
             elif (symbol := _lone(old)) is None:
                 raise BuildError(f'the state "{spec.name}" has a formula for a size: {old}')
             elif self._grows(symbol, new):
