@@ -138,7 +138,9 @@ def test_group_query_attention_grows_in_place_with_rows_of_different_lengths(tar
     proto = genai_decoder()
     engine = build(proto, target)
     assert all(in_place(engine)) and not engine.shape_inputs
-    assert sum("matmul" in x and "write_rows" in x for x in step_titles(engine)) == 2
+    titles, tensors = step_titles(engine), engine.describe()["tensors"]
+    writers = [n for x in tensors if x["name"] in engine.state for n in x["written_by"]]
+    assert len(set(writers)) == 2 and all("matmul" in titles[n] for n in writers)
     first = decoder_feed(5, 0, batch=2)
     reference = Reference(proto, engine.state, **{name: first[name] for name in engine.state})
     context = engine.context()
