@@ -38,7 +38,7 @@ class Decoder(torch.nn.Module):
             cache.update(keys, values, layer)
             # update() concatenates with an empty tensor, which is no part of the model.
             cache.layers[layer].keys, cache.layers[layer].values = keys, values
-        logits = self.inner(ids, past_key_values=cache, logits_to_keep=1).logits
+        logits = self.inner(ids, None, None, cache, logits_to_keep=1).logits
         return logits, *(x for layer in cache.layers for x in (layer.keys, layer.values))
 
 

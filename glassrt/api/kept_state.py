@@ -35,10 +35,17 @@ class KeptState:
 
     def settle(self, slots: tuple[Slot, ...]) -> None:
         """Makes those the slots. In use, they can differ only in their room and their types."""
-        if slots != self.slots and self.in_use:
-            self._move_to(slots)
-        elif slots != self.slots and self.slots is not None:
-            self.reset()
+        if slots != self.slots and self.slots is not None:
+            retyped = [x.dtype for x in slots] != [x.dtype for x in self.slots]
+            if self.memory.captured and (self.in_use or retyped):
+                raise InputError(
+                    "this run needs the state in another shape or type than a graph that you "
+                    "captured does; give it a context of its own"
+                )
+            if self.in_use:
+                self._move_to(slots)
+            else:
+                self.reset()
         self.slots, self.in_use = slots, True
 
     def admit(self, signature: Signature, inputs: Sequence[Any], sizes: Sizes) -> list[int] | None:
@@ -53,7 +60,7 @@ class KeptState:
             return self._lengths_after(signature, inputs, sizes)
 
     def contents(self) -> dict[str, np.ndarray]:
-        if not self.in_use or self.slots is None:
+        if not (self.in_use or self.unwatched) or self.slots is None:
             return {}
         self._wait()
         return self.memory.contents(self._state, self.slots)

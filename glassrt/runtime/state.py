@@ -25,6 +25,7 @@ class StateMemory(ABC):
     def __init__(self) -> None:
         self.borrowed: Mapping[int, Any] = {}  # the caller's arrays, in place of some slots
         self.commits = True
+        self.captured = False  # whether a graph of the caller's depends on its layout
 
     @contextlib.contextmanager
     def borrowing(self, arrays: Mapping[int, Any]) -> Iterator[None]:

@@ -295,7 +295,14 @@ def test_compare_and_samples_start_from_the_first_state():
     ],
 )
 def test_the_exporters_names_are_paired(old, new):
-    inputs = ["input", "input_ids", "hidden_states", "key_self_1", old, "past_key_values.9.encoder.key"]
+    inputs = [
+        "input",
+        "input_ids",
+        "hidden_states",
+        "key_self_1",
+        old,
+        "past_key_values.9.encoder.key",
+    ]
     outputs = ["output", "output_ids", "hidden_states_out", new]
     assert state_pairs("auto", inputs, outputs) == {old: new}
 

@@ -97,6 +97,7 @@ def test_launches_count_on_the_device_and_stop_at_a_full_cache(any_gpu, prompted
         launch(stream)
         reference = decoder_reference(decoder(), context._engine, 2)
         reference.run(feed | {"mask": feed["mask"][:, :1]})
+        assert_matches(context.state, reference.state)
         assert_matches(context.run(tokens(2, 2, 3)), reference.run(tokens(2, 2, 3)))
 
 

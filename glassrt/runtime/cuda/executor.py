@@ -15,6 +15,7 @@ from glassrt.plan.plan import Plan, walk
 from glassrt.plan.signature import Sizes, TensorSpec
 from glassrt.runtime.commands import Command, StridedCopy
 from glassrt.runtime.cuda.arrays import DeviceArray, gather_into, scatter_from
+from glassrt.runtime.cuda.contexts import allowed_during_capture
 from glassrt.runtime.cuda.device import CudaDevice
 from glassrt.runtime.cuda.driver import check
 from glassrt.runtime.cuda.emit import emit
@@ -96,6 +97,9 @@ class CudaExecutor(PlanExecutor):
         self, inputs: Sequence[Any], outputs: Sequence[Any], sizes: Sizes
     ) -> Callable[[int], None]:
         views: list[DeviceView] = [*inputs, *outputs]
+        if state := self.plan.signature.state:
+            with self.device.current, allowed_during_capture():  # it waits for new memory's zeros
+                self._kept.addresses(state.slots(sizes))
         inputs, ahead = self._with_room(inputs, sizes)
         places = ((view.address, view.strides) for view in (*inputs, *outputs))
         key = (self._kept.key, *sizes.values(), *places)
@@ -287,6 +291,7 @@ class CudaExecutor(PlanExecutor):
                 run.graph.launch(stream)
             if capturing:
                 self.device.last_run.captured()
+                self._kept.captured = True
             else:
                 self.device.last_run.queued_on(stream)
 
