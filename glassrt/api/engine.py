@@ -190,6 +190,7 @@ class Engine:
             "target": target.name,
             "architecture": f"sm_{target.architecture}" if target.architecture else None,
             "precision": self._programs.options.precision,
+            "weight_precision": self._programs.options.precisions.weights,
             "raised": dict(self._programs.options.precisions.raised),
             "widened": list(self._programs.options.precisions.widened),
             "error_on_samples": self._programs.options.precisions.error,
@@ -248,6 +249,7 @@ def build(
     target: str = "auto",
     *,
     example_inputs: Any = None,
+    weight_precision: str | None = None,
     device: int = 0,
     io_dtypes: Mapping[str, Any] | None = None,
     io_layouts: Mapping[str, str] | None = None,
@@ -277,6 +279,7 @@ def build(
         Names may have * and ?.
     target: auto, cuda, cpu, emulator, or sm_80, sm_90... to build with no GPU.
     example_inputs: for a Module, a tuple of its arguments or a dict of them by name.
+    weight_precision: int4, int8 or fp8, to round the float weights of matmuls and keep them packed.
     io_dtypes: another float type for named inputs and outputs.
     io_layouts: "channels_last" for named inputs and outputs. Only their strides change.
     opt_level: 0 times nothing; 5 times the most candidates.
@@ -315,6 +318,7 @@ def build(
         force_64bit_indices,
         io_layouts,
         extra_outputs,
+        weight_precision=weight_precision,
         node_precisions=node_precisions,
         memory_limit=memory_limit,
         tactic_sources=tactic_sources,

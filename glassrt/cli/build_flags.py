@@ -31,6 +31,12 @@ def _memory_limit(text: str | None) -> str | None:
     return text
 
 
+def _weight_precision(text: str | None) -> str | None:
+    with checking("--weight-precision"):
+        BuildOptions.parse(weight_precision=text)
+    return text
+
+
 def _tactic_sources(text: str | None) -> str | None:
     with checking("--tactic-sources"):
         BuildOptions.parse(tactic_sources=text)
@@ -42,6 +48,14 @@ class BuildFlags:
     """The keywords of `glassrt.build`. None means that the flag was not given."""
 
     precision: Precision = None
+    weight_precision: Annotated[
+        str | None,
+        typer.Option(
+            callback=_weight_precision,
+            metavar="NAME",
+            help="int4, int8 or fp8: rounds the weights of matmuls, and keeps them packed.",
+        ),
+    ] = None
     shape: Annotated[
         list[str] | None,
         typer.Option(
@@ -195,6 +209,7 @@ class BuildFlags:
             raise usage_error("--target", "stored applies to an engine, not to a model")
         return self.common_keywords("auto") | {
             "precision": self.precision or "fp32",
+            "weight_precision": self.weight_precision,
             "shapes": self.profiles,
             "io_dtypes": self.io_dtypes,
             "io_layouts": self.io_layouts,
@@ -218,6 +233,7 @@ class BuildFlags:
         """Flags that a saved engine cannot obey are refused, not ignored."""
         fixed_by_the_build = {
             "--precision": self.precision,
+            "--weight-precision": self.weight_precision,
             "--io-dtype": self.io_dtype,
             "--io-layout": self.io_layout,
             "--opt-level": self.opt_level is not None,

@@ -14,7 +14,9 @@ def place(description: dict[str, Any]) -> str:
     """Such as "cuda (sm_90), fp16"."""
     target, architecture = description["target"], description["architecture"]
     detail = f" ({architecture})" if architecture not in (None, target) else ""
-    return f"{target}{detail}, {description['precision']}"
+    weights = description.get("weight_precision")
+    rounded = f" with {weights} weights" if weights else ""
+    return f"{target}{detail}, {description['precision']}{rounded}"
 
 
 def show_summary(description: dict[str, Any]) -> None:

@@ -23,6 +23,7 @@ from glassrt.ir.ops.bits import bitcast
 from glassrt.ir.ops.linear import MatMul
 from glassrt.ir.ops.packed import Unpack
 from glassrt.ir.ops.quantized import LARGEST, Quantize, scaled
+from glassrt.plan import recipes
 from glassrt.plan.precisions import EIGHT_BIT, Precisions
 from glassrt.support import dtypes, progress, scratch
 from glassrt.support.errors import BuildError, notice
@@ -91,7 +92,8 @@ def _in_4_bits(weights: Value) -> Codes:
     if weights not in _fits:
         tables = zip(*_by_rows(_fitted, weights))
         _fits[weights] = _Fit(*(scratch.kept(np.concatenate(parts)) for parts in tables))
-    zeros, scales, gains = map(ops.constant, _fits[weights])
+    # With a recipe, an engine file holds them only in this form, and not what is made from them.
+    zeros, scales, gains = (ops.constant(x, recipe=recipes.literal(x)) for x in _fits[weights])
     (rows, length), count = weights.shape, scales.shape[1]
     padded = ops.pad(weights, (0, 0), (0, count * BLOCK - length))
     x, step, zero = (

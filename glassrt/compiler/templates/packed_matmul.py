@@ -10,13 +10,13 @@ from __future__ import annotations
 import functools
 import itertools
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from glassrt import symbolic as sym
 from glassrt.compiler.codegen.hardware import Hardware
-from glassrt.compiler.codegen.template import Sizes, ceil_div, power_of_two_above
+from glassrt.compiler.codegen.template import Sizes, ceil_div, power_of_two_above, size_at
 from glassrt.compiler.codegen.triton.writer import TritonWriter
 from glassrt.compiler.fusion import Group
 from glassrt.compiler.fusion.precision import Precision
@@ -35,6 +35,7 @@ from glassrt.symbolic import Dim
 from glassrt.symbolic.indexing import Within, unravel
 
 _SHORTEST_SUM = 16  # of one tl.dot, which takes one field of each word
+_SMALL_BATCH = 16
 _COLUMNS_AND_WARPS = ((32, 2), (64, 4), (128, 4), (128, 8), (256, 8))
 # With more weights than this, unpacking takes longer than the launch, and tensor cores halve it.
 _LARGE_MATRIX = 1 << 24
@@ -58,6 +59,17 @@ class PackedMatmulTemplate(ContractionTemplate):
         quick = self.hardware.tensor_cores and problem.itemsize == 2
         lead = 2 if problem.m > 1 or (quick and problem.n * problem.k > _LARGE_MATRIX) else 0
         return [*tiles[:lead], *vectors[:2], *tiles[lead:6], *vectors[2:], *tiles[6:]]
+
+    def tuning_points(self, points: Mapping[str, Sizes]) -> Mapping[str, Sizes]:
+        """Between a single token and a prompt, a small batch needs a kernel of its own."""
+        rows, high = sym.upper_bound(self.sizes.m), points["high"]
+        if size_at(rows, points["opt"]) > MOST_VECTORS or size_at(rows, high) < 4 * _SMALL_BATCH:
+            return points
+        between = dict(points["opt"])
+        for key in sorted(symbol.key for symbol in sym.symbols_in(rows)):
+            wanted = between[key] * _SMALL_BATCH // size_at(rows, between)
+            between[key] = max(between[key], min(wanted, high[key]))
+        return {"low": points["opt"], "opt": between, "high": high}
 
     def write(self, kernel: TritonWriter, tactic: ContractionTactic | VectorTactic) -> None:
         if isinstance(tactic, VectorTactic):

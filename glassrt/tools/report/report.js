@@ -20,6 +20,7 @@ function showSummary() {
   byId("facts").append(...[
     ["Target", architecture && architecture !== target ? `${target} (${architecture})` : target],
     ["Precision", report.precision],
+    ...(report.weight_precision ? [["Weight precision", report.weight_precision]] : []),
     ["Steps", `${steps.length}`],
     ["Time", !measured ? "not measured" : untimed ? `${total}, and ${untimed} untimed` : total],
     ["Floor", duration(outer.some((step) => step.floor) ? sum(outer.map(floorOf)) : null)],

@@ -88,9 +88,10 @@ def test_scales_that_are_stored_in_fp16(kernel_target):
     assert engine.describe()["weight_bytes"] <= 1024 * 256 * 3 // 4 + 2048
 
 
-def test_one_engine_serves_any_number_of_rows(kernel_target):
+@pytest.mark.parametrize("typical", [1, 16])
+def test_one_engine_serves_any_number_of_rows(typical, kernel_target):
     packed, plain = layer(64, 32)
-    shapes = {"x": [(1, 64), (16, 64), (600, 64)]}
+    shapes = {"x": [(1, 64), (typical, 64), (600, 64)]}
     engine = glassrt.build(packed, "fp16", shapes, kernel_target, opt_level=0)
     for feed in ({"x": normal(rows, 64)} for rows in (1, 3, 5, 70, 600)):
         assert_matches(engine.run(feed), oracle(plain)(feed), 2e-3)
