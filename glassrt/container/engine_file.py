@@ -12,11 +12,13 @@ import json
 import struct
 import zipfile
 import zlib
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, BinaryIO
 
 import msgspec
+import numpy as np
 
 from glassrt.container.codec import Decoder, Encoder, stored_dtype
 from glassrt.container.consistency import check_plan
@@ -85,6 +87,7 @@ class _Manifest:
     metadata: Any = field(default_factory=dict)
     # The type and shape of each weight whose elements share bytes. The table has those bytes.
     bit_packed: dict[str, tuple[str, list[int]]] = field(default_factory=dict)
+    tied: dict[str, str] = field(default_factory=dict)  # names with another's entry in the table
 
 
 def write(path: Path, contents: Contents) -> None:
@@ -120,9 +123,11 @@ def _write_contents(file: BinaryIO, contents: Contents) -> None:
         raise EngineFileError(f"the engine's metadata is not JSON-ready: {error}") from None
     weights, encoder = contents.source.weights, Encoder()
     narrow = {name: x for name, x in weights.items() if bit_packing.is_packed(x.dtype)}
-    stored = [bit_packing.packed(x) if name in narrow else x for name, x in weights.items()]
+    arrays = {name: bit_packing.packed(x) if name in narrow else x for name, x in weights.items()}
+    tied = _tied(arrays)
+    stored = {name: array for name, array in arrays.items() if name not in tied}
     plan = {"plan": encoder.encode(contents.plan), "atoms": encoder.atoms}
-    total = sum(array.nbytes for array in stored + encoder.arrays)
+    total = sum(array.nbytes for array in [*stored.values(), *encoder.arrays])
     with zipfile.ZipFile(file, "w") as archive, progress.counting_bytes("Saving weights", total):
         manifest = _Manifest(
             FILE_FORMAT,
@@ -130,16 +135,26 @@ def _write_contents(file: BinaryIO, contents: Contents) -> None:
             contents.built_for,
             dataclasses.asdict(contents.options),
             list(weights),
-            write_arrays(archive, "weights", stored),
+            write_arrays(archive, "weights", list(stored.values())),
             PLAN_FORMAT if contents.plan else None,
             contents.metadata,
             {name: (x.dtype.name, list(x.shape)) for name, x in narrow.items()},
+            tied,
         )
         write_member(archive, "graph.onnx", [contents.source.graph])
         if contents.plan:
             plan["arrays"] = write_arrays(archive, "plan", encoder.arrays)
             write_member(archive, "plan.json", [json.dumps(plan).encode()])
         write_member(archive, "manifest.json", [json.dumps(vars(manifest), indent=1).encode()])
+
+
+def _tied(arrays: Mapping[str, np.ndarray]) -> dict[str, str]:
+    """For each that lies where an earlier one does, the name of that one."""
+    firsts: dict[Hashable, str] = {}
+    for name, x in arrays.items():
+        if isinstance(x, np.ndarray) and x.size:
+            firsts[name] = firsts.setdefault((x.ctypes.data, x.dtype, x.shape, x.strides), name)
+    return {name: firsts[name] for name in arrays if firsts.get(name, name) != name}
 
 
 def first_bytes(file: BinaryIO) -> bytes:
@@ -185,7 +200,9 @@ def _read_file(file: BinaryIO, label: str) -> Contents:
 def _read_contents(archive: zipfile.ZipFile, manifest: _Manifest) -> Contents:
     msgspec.convert(manifest.options, BuildOptions)
     options, built_for = BuildOptions.parse(**manifest.options), manifest.built_for
-    weights = dict(zip(manifest.weight_names, read_arrays(archive, manifest.weights), strict=True))
+    own = [name for name in manifest.weight_names if name not in manifest.tied]
+    arrays = dict(zip(own, read_arrays(archive, manifest.weights), strict=True))
+    weights = {name: arrays[manifest.tied.get(name, name)] for name in manifest.weight_names}
     for name, (dtype, shape) in manifest.bit_packed.items():
         weights[name] = bit_packing.from_bytes(as_bytes(weights[name]), stored_dtype(dtype), shape)
     source = SourceModel(read_member(archive, "graph.onnx"), weights)

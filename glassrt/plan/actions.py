@@ -74,12 +74,13 @@ def _slice(
     read: Read, box: Box, x: np.ndarray, starts: Shape, steps: Shape, shape: Shape
 ) -> np.ndarray:
     """Slices that interleave, as the fields of a packed word do, ask for one box and share it."""
-    source, firsts = [], []
+    source: list[slice] = []
+    firsts = []
     for part, start, step, size in zip(box, starts, steps, x.shape):
         first, last = start + part.start * step, start + (part.stop - 1) * step
         low, high, unit = min(first, last), max(first, last) + 1, min(abs(step), _SHORT_AXIS)
         low, high = low - low % unit, min(size, high + -high % unit)
-        if size <= _SHORT_AXIS and math.prod(shape_of(tuple(source))) > 1:
+        if size <= _SHORT_AXIS and any(outer.stop - outer.start > 1 for outer in source):
             low, high = 0, size
         source.append(slice(low, high))
         firsts.append(first - low)
@@ -170,7 +171,8 @@ def _gather(read: Read, box: Box, x: np.ndarray, index: np.ndarray, axis: int) -
     low, high = max(least, 0), min(most + 1, x.shape[axis])
     if low >= high:
         return np.zeros(shape_of(box), x.dtype)
-    rows, lead = read(x, (*box[:axis], slice(low, high), *box[end:])), (slice(None),) * axis
+    rows = read(x, (*box[:axis], slice(low, high), *box[end:]))
+    lead: Any = (slice(None),) * axis
     if (low, high) == (least, most + 1):
         return rows[(*lead, places - low)]
     result = np.array(rows[(*lead, np.clip(places, low, high - 1) - low)])

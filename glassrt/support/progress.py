@@ -57,7 +57,7 @@ class Progress:
 
 class _Counter(NamedTuple):
     bars: Progress
-    count: Callable[[int], None]
+    add: Callable[[int], None]
 
 
 @contextlib.contextmanager
@@ -100,4 +100,4 @@ def counting_bytes(title: str, total: int | None = None) -> Iterator[Callable[[i
 
 def advance(nbytes: int) -> None:
     if counter := _counter.get():
-        counter.count(nbytes)
+        counter.add(nbytes)

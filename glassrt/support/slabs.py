@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import os
+import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -93,7 +94,7 @@ def any_in(array: np.ndarray, test: Callable[[np.ndarray], np.ndarray]) -> bool:
 
 def in_threads(function: Callable[[T], U], items: Sequence[T]) -> Iterable[U]:
     """In order, and only a few ahead of the reader. NumPy works outside Python's lock."""
-    if len(items) <= 1:
+    if len(items) <= 1 or not threading.main_thread().is_alive():  # no pool starts in `atexit`
         yield from map(function, items)
         return
     threads = min(os.cpu_count() or 1, _MOST_THREADS)

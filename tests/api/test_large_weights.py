@@ -116,6 +116,23 @@ def test_eight_bit_layers_store_their_weights_once():
     assert len(engine.serialize()) < 1.15 * proto.ByteSize()
 
 
+def test_tensors_that_share_their_bytes_are_stored_once():
+    w, other = normal(64, 64), normal(64, 64, seed=1)
+    save(model("(float[2, 64] x) => (y) { h = MatMul(x, u)  y = MatMul(h, v) }", u=w, v=w), True)
+    proto = onnx.load("m.onnx", load_external_data=False)
+    first, second = proto.graph.initializer
+    second.ClearField("external_data")
+    second.external_data.extend(first.external_data)
+    onnx.save(proto, "m.onnx")
+    data = glassrt.build("m.onnx", target="cpu").serialize()
+    assert data.count(w.tobytes()) == 1
+    loaded = glassrt.load(data, "cpu")
+    assert loaded.serialize() == data
+    loaded.refit({"u": other})
+    stored = glassrt.load(loaded.serialize(), "cpu").weights
+    assert np.array_equal(stored["u"], other) and np.array_equal(stored["v"], w)
+
+
 def overwrite(path):
     with open(path, "r+b") as file:
         file.write(b"\xff" * os.path.getsize(path))

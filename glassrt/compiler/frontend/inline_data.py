@@ -72,7 +72,8 @@ class InlineData:
             fields: Iterable[_Field] = filter(None, [_data_field(file, start, end)])
         else:
             fields = (field for field in _fields(file, start, end) if field.number in ways)
-        parts, done = [], start
+        parts: list[bytes] = []
+        done = start
         for field in fields:
             if (length := field.end - field.body) < _SMALLEST_LEFT:
                 continue
