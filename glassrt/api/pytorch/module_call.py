@@ -12,7 +12,7 @@ from glassrt.api.pytorch.runner import TensorRunner
 from glassrt.compiler.frontend.pytorch.interface import Interface, leaf_names, named_arguments
 from glassrt.compiler.frontend.pytorch.tensors import as_real
 from glassrt.plan.signature import check_names
-from glassrt.support.errors import InputError
+from glassrt.support.errors import GlassError, InputError
 
 if TYPE_CHECKING:
     from glassrt.api.engine import Engine
@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 class ModuleCall:
     def __init__(self, engine: Engine, interface: Interface | None) -> None:
+        if engine.state:
+            raise GlassError("this engine has state, which a context keeps: use context().run")
         self._interface = interface = interface or _saved_interface(engine)
         self._specs = engine.inputs
         self._inputs = [spec.name for spec in engine.inputs]
@@ -34,7 +36,7 @@ class ModuleCall:
         given = leaf_names(named_arguments(interface.parameters, args, kwargs))
         for name, fixed in interface.constants.items():
             value = given.pop(name, fixed)
-            if isinstance(value, torch.Tensor) or value != fixed:
+            if isinstance(value, torch.Tensor) or fixed not in (value, repr(value)):  # JSON's form
                 shown = "a tensor" if isinstance(value, torch.Tensor) else repr(value)
                 raise InputError(f'the engine was built for "{name}" = {fixed!r}, not {shown}')
         if given.keys() != self._names:

@@ -98,7 +98,8 @@ class Results:
 
 def without_gradients(outputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     """They need gradients as in PyTorch, so that `backward` fails and cannot skip the engine."""
-    return list(_NoBackward.apply(_ANCHOR, outputs))
+    with torch.enable_grad():
+        return list(_NoBackward.apply(_ANCHOR, outputs))
 
 
 class _NoBackward(torch.autograd.Function):

@@ -60,6 +60,7 @@ class TensorRunner:
         self._generation = -1  # of the programs that have run once
         self._last: _Launch | None = None  # that nobody has waited for
         self._stream = 0
+        self._is_random = self._programs.signature.is_random
         self._lock = threading.Lock()
 
     def run(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
@@ -67,6 +68,8 @@ class TensorRunner:
         with self._lock:
             if self._last is not None:
                 self._raise_earlier_fault(self._last.program)
+            if self._is_random:
+                self._seed()
             if self._generation != self._programs.generation or self._context._closed:
                 return self._run_and_wait(inputs)
             key = tuple([(x.shape, x.stride(), x.dtype, x.device) for x in inputs])
@@ -86,6 +89,11 @@ class TensorRunner:
             launch.launcher.launch(tuple([x.data_ptr() for x in (*inputs, *outputs)]), stream)
             return outputs
 
+    def _seed(self) -> None:
+        """From PyTorch's generator, so that `torch.manual_seed` repeats a run."""
+        if self.device.type != "cuda" or not torch.cuda.is_current_stream_capturing():
+            self._context.seed(int(torch.randint(1 << 62, (), device="cpu")))
+
     def _raise_earlier_fault(self, program: Program) -> None:
         for alarm in self._context._alarms:
             if error := alarm.take():
@@ -103,7 +111,9 @@ class TensorRunner:
     def _run_and_wait(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """The first run raises faults at once, and widens what overflows."""
         self._context._require_open()
-        self._wait()
+        if (last := self._last) is not None:
+            self._wait()
+            self._raise_earlier_fault(last.program)
         specs = self._programs.signature.inputs
         self._check_types(inputs)
         try:

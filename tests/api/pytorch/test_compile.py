@@ -228,6 +228,17 @@ def test_sizes_that_the_data_decides(device):
         same(fast(x), positive(x))
 
 
+@thorough
+def test_random_numbers_are_new_in_each_call_and_follow_pytorchs_seed(device):
+    fast, x = compiled(lambda x: nn.functional.dropout(x, 0.25)), torch.ones(4000)
+    torch.manual_seed(3)
+    first, second = fast(x), fast(x)
+    torch.manual_seed(3)
+    assert torch.equal(fast(x), first) and not torch.equal(first, second)
+    same(first.unique(), torch.tensor([0, 4 / 3]))
+    assert (first == 0).float().mean().item() == pytest.approx(0.25, abs=0.03)
+
+
 @torch.library.custom_op("glassrt_tests::mystery", mutates_args=())
 def mystery(x: torch.Tensor) -> torch.Tensor:
     return x + 1

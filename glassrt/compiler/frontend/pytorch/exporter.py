@@ -21,6 +21,7 @@ import torch
 
 from glassrt.compiler.frontend.model_file import add_weights, read_model
 from glassrt.compiler.frontend.pytorch.conditions import SizeConditions
+from glassrt.compiler.frontend.pytorch.decompositions import decompositions_for
 from glassrt.compiler.frontend.pytorch.tensors import as_real
 from glassrt.plan.source import SourceModel
 from glassrt.support.errors import BuildError, UnsupportedError
@@ -28,7 +29,7 @@ from glassrt.support.errors import BuildError, UnsupportedError
 try:
     from onnxscript import ir
 
-    from glassrt.compiler.frontend.pytorch import corrections
+    from glassrt.compiler.frontend.pytorch.attention import OPSET, attention
 except ImportError as missing:
     raise BuildError(
         f"PyTorch's ONNX exporter needs onnxscript ({missing}): pip install 'glassrt[torch]'"
@@ -71,14 +72,16 @@ def translate(
     """`inputs` and `outputs` have a name for each of the program's own that is no constant."""
     with _exporting(), torch._C._DisableAutocast():
         try:
-            table = corrections.decompositions_for(program)
+            table = decompositions_for(program)
             exported = torch.onnx.export(
                 program.run_decompositions(table) if table else program,
                 dynamo=True,
                 optimize=False,  # which would fold weights, and lose their names
                 verbose=False,
-                opset_version=corrections.OPSET,
-                custom_translation_table=corrections.TRANSLATIONS,
+                opset_version=OPSET,
+                custom_translation_table={
+                    torch.ops.aten.scaled_dot_product_attention.default: attention
+                },
             )
         except Exception as error:
             raise _explained(error, "PyTorch's ONNX exporter cannot translate", None) from error
@@ -205,4 +208,4 @@ def _explained(error: BaseException, failure: str, root: torch.nn.Module | None)
 
 def _module_text(path: str, kind: str) -> str:
     kind = kind.rpartition(".")[2]
-    return f'the module "{path}" ({kind})' if path else f"the model ({kind})"
+    return f'the module "{path}" ({kind})' if path else "the model"

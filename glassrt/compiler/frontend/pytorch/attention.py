@@ -1,16 +1,16 @@
-"""The operators that PyTorch's ONNX exporter translates wrongly, or only in part."""
+"""scaled_dot_product_attention as ONNX.
+
+The exporter's own takes only four axes, and averages the values where all keys are masked.
+"""
 
 # The exporter reads the annotations, to tell a translation's inputs from its attributes.
 import math
-from collections.abc import Callable
 from typing import Any
 
-import torch
 from onnxscript import ir
 from onnxscript import opset20 as op
 
 OPSET = 20
-aten = torch.ops.aten
 
 
 def attention(
@@ -23,8 +23,6 @@ def attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Any:
-    """The exporter's takes only four axes, and averages the values where all keys are masked."""
-
     def number(x: float) -> Any:
         return op.Constant(value=ir.tensor(x, dtype=query.dtype))
 
@@ -61,30 +59,3 @@ def _with_heads_of(query: Any, x: Any) -> Any:
     grouped = op.Concat(outer, own, op.Div(heads, own), inner, axis=0)
     repeated = op.Expand(op.Unsqueeze(x, [-3]), grouped)
     return op.Reshape(repeated, op.Concat(outer, heads, inner, axis=0), allowzero=1)
-
-
-TRANSLATIONS = {aten.scaled_dot_product_attention.default: attention}
-
-
-def _is_training_norm(node: torch.fx.Node) -> bool:
-    """The exporter would use the running statistics, and not update them."""
-    if not isinstance(node.target, torch._ops.OpOverload) or "_norm" not in node.target.name():
-        return False
-    given = dict(zip((x.name for x in node.target._schema.arguments), node.args)) | node.kwargs
-    on_batch = given.get("training") or given.get("use_input_stats")
-    return bool(on_batch) and given.get("running_mean") is not None
-
-
-def decompositions_for(program: torch.export.ExportedProgram) -> dict[Any, Callable[..., Any]]:
-    """PyTorch's own, for those of the program's operators that the exporter must not see."""
-    graphs = (x.graph for x in program.graph_module.modules() if hasattr(x, "graph"))
-    nodes = [node for graph in graphs for node in graph.nodes]
-    wanted = []
-    if any(map(_is_training_norm, nodes)):
-        wanted += [aten.batch_norm, aten.instance_norm, aten.native_batch_norm]
-        wanted += [aten._native_batch_norm_legit, aten._native_batch_norm_legit_functional]
-        wanted += [aten.cudnn_batch_norm, aten._batch_norm_with_update_functional]
-    if not wanted:
-        return {}
-    known = {**torch._decomp.decomposition_table, **dict(torch.export.default_decompositions())}
-    return {x: how for x, how in known.items() if getattr(x, "overloadpacket", None) in wanted}
