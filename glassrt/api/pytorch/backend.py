@@ -7,7 +7,8 @@ import threading
 import weakref
 from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -64,7 +65,8 @@ def engines() -> list[Engine]:
     return [x.engine for instances in exports for x in list(instances.by_identity.values())]
 
 
-class _Case(NamedTuple):
+@dataclass(eq=False, slots=True)
+class _Case:
     """What serves one set of sizes and numbers."""
 
     instances: Instances | None  # None if the graph only makes views
@@ -89,14 +91,15 @@ class CompiledGraph:
     def run(self, *args: Any) -> list[Any]:
         graph = self._graph
         with self._lock:
-            instances, makers = self._cases.get(self._key(args)) or self._new_case(args)
+            case = self._cases.get(self._key(args)) or self._new_case(args)
+            instances = case.instances
             instance = instances and instances.current(args)
         outputs = []
         if instances and instance:
             exported = instances.exported
             if exported.mutated:
                 exported.require_separate(args, instance.passed)
-            outputs = instance.run(args)
+            outputs = instance.run(args, case)
             if exported.mutated:
                 exported.write_back(args, outputs)
         if graph.leaves_grad_enabled is not None:
@@ -104,12 +107,12 @@ class CompiledGraph:
         if positions := graph.results.needs_grad:
             for at, x in zip(positions, without_gradients([outputs[at] for at in positions])):
                 outputs[at] = x
-        return [make(args, outputs) for make in makers]
+        return [make(args, outputs) for make in case.makers]
 
     def _key(self, args: Sequence[Any]) -> Hashable:
         key = self._integers(args)
         if self._dynamic:
-            key = *key, *[args[at].shape for at in self._dynamic]
+            key = *key, *[(args[at].shape, args[at].stride()) for at in self._dynamic]
         if self._floats:  # as text, which tells 0.0 from -0.0, and is equal for NaN
             key = *key, *[repr(args[at].item()) for at in self._floats]
         return key

@@ -10,7 +10,7 @@ import functools
 import operator
 import weakref
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -56,11 +56,11 @@ class Instance:
         self.calls = 0  # since its weights were new
         self.references: list[weakref.ref[torch.Tensor]] = []
 
-    def run(self, args: Sequence[Any]) -> list[torch.Tensor]:
+    def run(self, args: Sequence[Any], case: Hashable) -> list[torch.Tensor]:
         self.calls += 1
         if self._pick is not None:
-            return self._runner.run(self._pick(args))
-        return self._runner.run([self._exported.stored(args, at) for at in self.passed])
+            return self._runner.run(self._pick(args), case)
+        return self._runner.run([self._exported.stored(args, at) for at in self.passed], case)
 
     def changes(self, args: Sequence[Any], touched: Sequence[int]) -> dict[int, np.ndarray]:
         """Some of PyTorch's code asks for the right to write, and then only reads."""

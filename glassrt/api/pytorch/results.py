@@ -76,7 +76,10 @@ class Results:
         if not isinstance(example, torch.Tensor):
             return lambda args, outputs: outputs[at].item()
         storing, device = storings[at], example.device
-        return lambda args, outputs: storing.restored(_on(device, outputs[at]))
+        if storing:
+            return lambda args, outputs: storing.restored(outputs[at].to(device))
+        on_cpu = device.type == "cpu"  # a graph has only one GPU
+        return lambda args, outputs: x if (x := outputs[at]).is_cpu == on_cpu else x.to(device)
 
     def _is_known_number(self, node: Any) -> bool:
         example = example_of(node)
@@ -117,10 +120,6 @@ class _NoBackward(torch.autograd.Function):
 
 with torch.inference_mode(False), torch._subclasses.fake_tensor.unset_fake_temporarily():
     _ANCHOR = torch.empty(0, device="cpu", requires_grad=True)
-
-
-def _on(device: torch.device, tensor: torch.Tensor) -> torch.Tensor:
-    return tensor if tensor.device == device else tensor.to(device)
 
 
 def _hint(size: Any) -> int:

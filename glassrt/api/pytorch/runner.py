@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from itertools import starmap
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
     from glassrt.runtime.cuda.launcher import AddressLauncher
 
 _MOST_SHAPES = 256
+_Ints = tuple[int, ...]
+_address = torch.Tensor.data_ptr
 
 
 def gpu_device(number: int) -> torch.device:
@@ -30,6 +33,17 @@ def gpu_device(number: int) -> torch.device:
 def current_stream(number: int) -> int:
     """`torch.cuda.current_stream` takes microseconds to make its object."""
     return torch._C._cuda_getCurrentRawStream(number)
+
+
+def allocator(device: torch.device) -> Callable[[_Ints, _Ints, torch.dtype], torch.Tensor]:
+    """Inductor's, which skips the dispatcher, if it would allocate on that device."""
+    if device.type == "cpu":
+        return torch._C._dynamo.guards._empty_strided_cpu
+    if torch._C._cuda_getDevice() == device.index:
+        return torch._C._dynamo.guards._empty_strided_cuda
+    return lambda shape, strides, dtype: torch.empty_strided(
+        shape, strides, dtype=dtype, device=device
+    )
 
 
 def gpu_tensor(array: Any) -> torch.Tensor:
@@ -43,7 +57,7 @@ def gpu_tensor(array: Any) -> torch.Tensor:
 class _Launch:
     program: Program
     launcher: AddressLauncher
-    outputs: list[tuple[tuple[int, ...], tuple[int, ...], torch.dtype]]  # shape, strides, type
+    outputs: list[tuple[_Ints, _Ints, torch.dtype]]  # shape, strides, type
     converts: bool  # whether some input is on another device, or laid out in another way
 
 
@@ -63,8 +77,11 @@ class TensorRunner:
         self._is_random = self._programs.signature.is_random
         self._lock = threading.Lock()
 
-    def run(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        """The outputs are new tensors, on the engine's device."""
+    def run(self, inputs: Sequence[torch.Tensor], key: Hashable = None) -> list[torch.Tensor]:
+        """The outputs are new tensors, on the engine's device.
+
+        Calls with the same `key` promise the same shapes, strides, types and devices.
+        """
         with self._lock:
             if self._last is not None:
                 self._raise_earlier_fault(self._last.program)
@@ -72,21 +89,19 @@ class TensorRunner:
                 self._seed()
             if self._generation != self._programs.generation or self._context._closed:
                 return self._run_and_wait(inputs)
-            key = tuple([(x.shape, x.stride(), x.dtype, x.device) for x in inputs])
+            if key is None:
+                key = tuple([(x.shape, x.stride(), x.dtype, x.device) for x in inputs])
             launch = self._launches.get(key) or self._prepare(key, inputs)
             if launch is None:
                 return self._run_and_wait(inputs)
             if launch.converts:
                 inputs = list(map(self._dense, launch.program.signature.inputs, inputs))
-            device, stream = self.device, current_stream(self._number)
-            outputs = [
-                torch.empty_strided(shape, strides, dtype=dtype, device=device)
-                for shape, strides, dtype in launch.outputs
-            ]
+            stream = current_stream(self._number)
+            outputs = list(starmap(allocator(self.device), launch.outputs))
             if stream != self._stream and self._last is not None:
                 self._last.launcher.finish_before(stream)
             self._last, self._stream = launch, stream
-            launch.launcher.launch(tuple([x.data_ptr() for x in (*inputs, *outputs)]), stream)
+            launch.launcher.launch(tuple(map(_address, (*inputs, *outputs))), stream)
             return outputs
 
     def _seed(self) -> None:

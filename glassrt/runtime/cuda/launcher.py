@@ -82,10 +82,12 @@ class AddressLauncher:
         launch = self._staged or self._stage()
         inward, outward = self._copies
         for position, staged, nbytes in inward:
-            check(cu.cuMemcpyDtoDAsync(staged, addresses[position], nbytes, stream))
+            if (returned := cu.cuMemcpyDtoDAsync(staged, addresses[position], nbytes, stream))[0]:
+                check(returned, "copying an input")
         launch(stream)
         for position, staged, nbytes in outward:
-            check(cu.cuMemcpyDtoDAsync(addresses[position], staged, nbytes, stream))
+            if (returned := cu.cuMemcpyDtoDAsync(addresses[position], staged, nbytes, stream))[0]:
+                check(returned, "copying an output")
         if not is_capturing(stream):
             self._executor.device.last_run.queued_on(stream)
 

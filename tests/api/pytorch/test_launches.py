@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 import glassrt
+from glassrt.api.pytorch import runner
 from tests.api.pytorch.test_compile import Block, compiled, same
 from tests.support.models import model
 
@@ -36,7 +37,7 @@ def test_addresses_that_come_back_get_a_graph_and_others_are_copied(card, monkey
     assert card.calls["cuGraphInstantiate"] == 2  # for the first run, and for all the others
 
     y = torch.empty(3, 8)
-    monkeypatch.setattr(torch, "empty_strided", lambda *args, **kwargs: y)
+    monkeypatch.setattr(runner, "allocator", lambda device: lambda *layout: y)
     for _ in range(4):
         engine(inputs[0])
     cu.cuCtxSynchronize()
