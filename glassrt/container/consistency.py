@@ -59,7 +59,7 @@ def _check_step(plan: Plan, step: Step) -> None:
             buffers += [*variant.buffers, *(access.buffer for access in accesses)]
         if step.plugin:
             buffers += [x.buffer for x in step.plugin.operands if x.buffer is not None]
-        elif step.variants[-1].calls_host or not all(variant.launches for variant in step.variants):
+        elif step.variants[-1].calls_host or not step.variants[-1].launches:
             raise ValueError(f'step "{step.name}" has neither its kernels nor a plugin')
         elif not all(library_call(call.code) for call in step.host_calls):
             raise ValueError(f'step "{step.name}" calls host code, but has no plugin')

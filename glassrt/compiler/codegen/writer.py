@@ -89,6 +89,10 @@ class KernelWriter(SourceWriter, ABC):
         self.providers: dict[Value | Placement, Callable[[], Element]] = {}
         # For a group with a `head_width`: the sum of an element over the positions of each head.
         self.sum_over_head: Callable[[Element], Element]
+        # For a norm inside a matmul: its elements at any index, and what sums their statistics once
+        # a matrix-vector program knows its row.
+        self.inlined: dict[Value, Callable[[Index], Element]] = {}
+        self.begin_vector: Callable[[Dim], None] = lambda row: None
         self._conditions: tuple[Within, ...] = ()
         self._operands: Mapping[Value, Placement] = {}  # of the member that is being computed
         scalings = (node for node in group.nodes if isinstance(node.op, Scaling))
@@ -298,6 +302,8 @@ class KernelWriter(SourceWriter, ABC):
         return ravel(index, buffer.shape)
 
     def _element(self, value: Value, index: Index) -> Element:
+        if value in self.inlined:
+            return self.inlined[value](index)
         if value in self._narrowings.casts:
             self._watch(value, self._narrowings.casts, self.read(value.inputs[0], index), index)
         return value.op.element(self, value.node, index)

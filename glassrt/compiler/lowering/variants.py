@@ -13,8 +13,11 @@ from glassrt.compiler.codegen.candidate import WIDE_LABEL, Candidate
 from glassrt.compiler.codegen.generate import generate
 from glassrt.compiler.codegen.template import Tactic, size_at
 from glassrt.compiler.codegen.writer import FaultStatus
+from glassrt.compiler.lowering.skipped_norms import SkippableNorm, best_time, skippable_norms
 from glassrt.compiler.lowering.steps import OpenStep, PlanBuilder
+from glassrt.compiler.templates.attention import AttentionTemplate
 from glassrt.compiler.templates.libraries.source import LibraryTactic
+from glassrt.compiler.templates.normed_operand import NORMED_LABEL, NormedOperandTemplate
 from glassrt.compiler.templates.sources import libraries_for, with_tactics_of
 from glassrt.ir import Value
 from glassrt.plan.options import BuildOptions
@@ -28,6 +31,7 @@ _DISTINCT_WORK = 1.5
 _LARGE_TENSOR = 1 << 26
 # With fewer multiply-adds, a step is too short for a library on any card.
 _LEAST_FOR_LIBRARIES = 1 << 28
+_NORMED_POINT = "few rows"
 
 
 @dataclass(eq=False)
@@ -56,6 +60,7 @@ class Choice:
 
 # Sets the winner of each.
 Choose: TypeAlias = Callable[[Sequence[Choice]], None]
+Entries: TypeAlias = dict[OpenStep, list[Choice]]  # each step's choices, by rising work
 
 
 def preferring_choices_of(previous: Plan, choose: Choose) -> Choose:
@@ -68,7 +73,10 @@ def preferring_choices_of(previous: Plan, choose: Choose) -> Choose:
             if old := steps.get(choice.step.step.name):
                 if (best := old.variant_for(choice.sizes)).calls_host:
                     choice.call = next((x for x in choice.calls() if x.label == best.tactic), None)
-                own = replace(old, variants=[x for x in old.variants if not x.calls_host])
+                normed = isinstance(choice.step.template, NormedOperandTemplate)
+                kept = [x for x in old.variants if x.launches and not x.calls_host]
+                kept = [x for x in kept if normed or NORMED_LABEL not in x.tactic]
+                own = replace(old, variants=kept)
                 label = own.variant_for(choice.sizes).tactic.removesuffix(WIDE_LABEL)
                 choice.tactics.sort(key=lambda tactic: str(tactic) != label)
                 choice.trials = [trial for trial in old.trials if trial.point == choice.point]
@@ -80,6 +88,9 @@ def preferring_choices_of(previous: Plan, choose: Choose) -> Choose:
 def choose_variants(builder: PlanBuilder, choose: Choose, options: BuildOptions) -> None:
     variants = _Variants(builder, options)
     points = _tuning_points(builder.plan.signature)
+    for step in builder.open_steps:
+        if isinstance(step.template, AttentionTemplate):  # a decoder, whatever its profile says
+            points["low"] |= {x.key: 1 for x in step.template.tokens if x.high is None}
     entries = {step: variants.choices_for(step, points) for step in builder.open_steps}
     # Only writing the kernels shows whether any can report a fault.
     changed = builder.let_steps_reset_status()
@@ -96,11 +107,14 @@ def choose_variants(builder: PlanBuilder, choose: Choose, options: BuildOptions)
         last = choices[-1].winner
         if last is not None and (last.guard or not last.tactic.portable):
             fallbacks[step] = variants.fallback_for(step, choices[-1])
+    norms = {norm: variants.choices_with(norm, entries) for norm in skippable_norms(builder)}
     choose(variants.take_new_choices())
 
     for step, choices in entries.items():
         step.step.trials = [trial for choice in choices for trial in choice.trials]
         variants.add_variants(step, choices, fallbacks.get(step))
+    for norm, normed in norms.items():
+        variants.skip_if_faster(norm, normed, entries)
 
 
 def _tuning_points(signature: Signature) -> dict[str, Sizes]:
@@ -141,7 +155,43 @@ class _Variants:
             "opt": True,
             "high": work["opt"] * _DISTINCT_WORK < work["high"],
         }
-        return [self._choice(step, name, sizes) for name, sizes in points.items() if wanted[name]]
+        names = [name for name in wanted if wanted[name]]
+        if "long" in points and all(_differ(work["long"], work[name]) for name in names):
+            names = sorted([*names, "long"], key=work.__getitem__)
+        return [self._choice(step, name, points[name]) for name in names]
+
+    def choices_with(self, norm: SkippableNorm, entries: Entries) -> dict[OpenStep, Choice]:
+        """For its readers with the norm inlined, at their least sizes; or none, if one has none."""
+        for reader, normed in norm.readers.items():
+            plain, template = entries[reader][0], normed.template
+            assert plain.winner and isinstance(template, NormedOperandTemplate)
+            if not template.tactics(plain.sizes):
+                return {}
+            if not (best_time(plain.trials) or template.takes(plain.winner.tactic, plain.sizes)):
+                return {}
+        return {
+            reader: self._choice(normed, _NORMED_POINT, entries[reader][0].sizes)
+            for reader, normed in norm.readers.items()
+        }
+
+    def skip_if_faster(
+        self, norm: SkippableNorm, normed: dict[OpenStep, Choice], entries: Entries
+    ) -> None:
+        """Every program repeats the norm's work, which a very large matrix may not repay."""
+        for reader, choice in normed.items():
+            reader.step.trials += choice.trials
+        apart = [best_time(entries[step][0].trials) or 0 for step in (norm.norm, *normed)]
+        together = [best_time(choice.trials) or 0 for choice in normed.values()]
+        if not normed or (all(apart) and sum(together) > sum(apart)):
+            return
+        guard = []
+        for reader, choice in normed.items():
+            step = norm.readers[reader]
+            candidate = self._own_winner(step, choice)
+            self.builder.add_variant(step, candidate, candidate.guard)
+            step.step.variants.insert(0, step.step.variants.pop())
+            guard += candidate.guard
+        norm.skip_under(guard)
 
     def fallback_for(self, step: OpenStep, last: Choice) -> Choice:
         """A Triton kernel, for streaming and for whatever the tuned variants' guards leave over."""
@@ -253,6 +303,10 @@ class _Variants:
     def _add(self, key: Hashable, choice: Choice) -> None:
         self._choices[key] = choice
         self._new.append(choice)
+
+
+def _differ(a: int, b: int) -> bool:
+    return min(a, b) * _DISTINCT_WORK < max(a, b)
 
 
 def _are_valid(plan: Plan, sizes: Sizes) -> bool:

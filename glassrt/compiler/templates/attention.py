@@ -22,17 +22,23 @@ from glassrt.compiler.templates.attention_tactics import (
     attention_tactics,
 )
 from glassrt.compiler.templates.attention_trials import (
+    lengths_behind_spans,
     realistic_spans,
     waits_for_spans,
 )
-from glassrt.compiler.templates.decoding import past_symbols, with_decoding
+from glassrt.compiler.templates.decoding import (
+    cache_symbols,
+    long_decoding,
+    past_symbols,
+    with_decoding,
+)
 from glassrt.compiler.templates.partial_results import PartialResults
 from glassrt.compiler.templates.tensor_cores import dot_options, operand_tile, query_tile_bytes
 from glassrt.ir import Value
 from glassrt.ir.ops.attention import Attention, Spans, heads_that_share
 from glassrt.ir.reader import Element
 from glassrt.support import dtypes
-from glassrt.symbolic import Dim
+from glassrt.symbolic import Dim, Symbol
 from glassrt.symbolic.indexing import Index, Within, unravel
 
 _LOG2_E = math.log2(math.e)
@@ -45,11 +51,24 @@ class AttentionTemplate(Template):
     def work(self) -> Dim:
         queries, keys = self._lengths
         # Queries count twice, so that one token after a long past is not taken for a short prompt.
-        weight = queries if past_symbols(queries, keys) else 1
+        weight = queries if self.past else 1
         return super().work() * sym.upper_bound(keys * weight)
 
     def tuning_points(self, points: Mapping[str, Sizes]) -> Mapping[str, Sizes]:
-        return with_decoding(points, *self._lengths)
+        queries = self._lengths[0]
+        longer = long_decoding(points["low"], queries, self.past)
+        return with_decoding(points, queries, self.past) | longer
+
+    @cached_property
+    def past(self) -> frozenset[Symbol]:
+        """The symbols for the tokens before the queries, if this is a decoder's attention."""
+        cached = not self.op.has_masks and lengths_behind_spans(self.group)
+        return (cache_symbols if cached else past_symbols)(*self._lengths)
+
+    @property
+    def tokens(self) -> frozenset[Symbol]:
+        """Those that are 1 while it decodes."""
+        return sym.symbols_in(self._lengths[0]) if self.past else frozenset()
 
     def trial_contents(self, sizes: Sizes) -> dict[Value, np.ndarray]:
         return realistic_spans(self.group, sizes)

@@ -11,6 +11,8 @@ from glassrt.compiler.codegen.template import Tactic, ceil_div, power_of_two_abo
 FEW_KEYS = 128
 _MANY_KEYS = 1024
 _MOST_SPLITS = 16
+# The last program merges the parts one by one, so more of them pay only if each is this long.
+_LONG_SPLIT, _MOST_LONG_SPLITS = 512, 32
 _FEW_QUERIES = 64
 
 
@@ -89,6 +91,7 @@ def _tactics(sizes: AttentionSizes, heads: int, hardware: Hardware) -> list[Atte
         """Where there are too few queries to fill the GPU."""
         programs = batch * ceil_div(queries, tactic.queries)
         most = min(_MOST_SPLITS, keys // (2 * tactic.keys))
+        most = max(most, min(_MOST_LONG_SPLITS, keys // _LONG_SPLIT))
         counts = [min(most, waves * hardware.multiprocessors // programs) for waves in (2, 4)]
         if programs * most < hardware.multiprocessors:  # then even one block for each is worth it
             counts.append(min(_MOST_SPLITS, keys // tactic.keys))

@@ -36,7 +36,7 @@ def realistic_spans(group: Group, sizes: Sizes) -> dict[Value, np.ndarray]:
         contents[x] = np.broadcast_to(column, shape).astype(x.dtype, order="C")
 
     if spans.end is None:  # then the kernel computes it, perhaps from each sequence's length
-        for x in _lengths_behind_spans(group):
+        for x in lengths_behind_spans(group):
             fill(x, keys - 1)
     if spans.first is not None and spans.first.array is None:
         fill(spans.first, 0)
@@ -50,7 +50,7 @@ def realistic_spans(group: Group, sizes: Sizes) -> dict[Value, np.ndarray]:
     return contents
 
 
-def _lengths_behind_spans(group: Group) -> list[Value]:
+def lengths_behind_spans(group: Group) -> list[Value]:
     assert isinstance(group.root.op, Attention)
     spans = group.root.op.masks(group.root.inputs).spans
     nodes = ancestors([spans.end] if spans else [], stop=lambda node: node.output in group.reads)

@@ -5,13 +5,15 @@ A profile's lowest shapes have no past, but one token runs far more often after 
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from glassrt import symbolic as sym
 from glassrt.compiler.codegen.template import Sizes
 from glassrt.symbolic import Dim, Source, Symbol
 
 _LONG_PAST = 1024
+_LONGEST_PAST = 16384  # from here on, more keys call for no other tactic
+_WORTH_A_VARIANT = 4 * _LONG_PAST
 
 
 def past_symbols(queries: Dim, keys: Dim) -> frozenset[Symbol]:
@@ -21,10 +23,28 @@ def past_symbols(queries: Dim, keys: Dim) -> frozenset[Symbol]:
     return past if own and from_shapes and own.isdisjoint(past) else frozenset()
 
 
-def with_decoding(points: Mapping[str, Sizes], queries: Dim, keys: Dim) -> dict[str, Sizes]:
-    past, low = past_symbols(queries, keys), dict(points["low"])
-    for symbol in sym.symbols_in(queries) if past else ():
-        low[symbol.key] = max(symbol.low or 0, 1)
-    for symbol in past:
-        low[symbol.key] = int(min(max(symbol.hint, _LONG_PAST), symbol.span[1]))
-    return {**points, "low": low}
+def cache_symbols(queries: Dim, keys: Dim) -> frozenset[Symbol]:
+    """The same where the keys are a cache, of which the data says how much is filled."""
+    symbols = sym.symbols_in(sym.upper_bound(keys)) - sym.symbols_in(queries)
+    return frozenset(symbol for symbol in symbols if symbol.source is Source.SHAPE)
+
+
+def with_decoding(
+    points: Mapping[str, Sizes], queries: Dim, past: Collection[Symbol]
+) -> dict[str, Sizes]:
+    if not past:
+        return dict(points)
+    return {**points, "low": _one_token(points["low"], queries, past, _LONG_PAST)}
+
+
+def long_decoding(low: Sizes, queries: Dim, past: Collection[Symbol]) -> dict[str, Sizes]:
+    """A further point, if the profile has pasts whose keys need more programs to fill the GPU."""
+    if not any(isinstance(x.high, int) and x.high >= _WORTH_A_VARIANT for x in past):
+        return {}
+    return {"long": _one_token(low, queries, past, _LONGEST_PAST)}
+
+
+def _one_token(sizes: Sizes, queries: Dim, past: Collection[Symbol], length: int) -> Sizes:
+    tokens = {symbol.key: max(symbol.low or 0, 1) for symbol in sym.symbols_in(queries)}
+    before = {symbol.key: int(min(max(symbol.hint, length), symbol.span[1])) for symbol in past}
+    return {**sizes, **tokens, **before}

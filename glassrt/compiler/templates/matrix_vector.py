@@ -56,6 +56,7 @@ def place_program(kernel: TritonWriter, group: Group, tactic: VectorTactic) -> t
     batch, block, m = kernel.programs(p.batch, sym.ceildiv(extent, height), p.m)
     batch = kernel.bounded("batch", batch, p.batch) if p.batch != 1 else 0
     m = kernel.bounded("m", m, p.m) if p.m != 1 else 0
+    kernel.begin_vector(m)
     return (batch, m, kernel.tile("n", block, height, extent, axis=0)), height
 
 

@@ -15,7 +15,7 @@ from glassrt.compiler.codegen.template import Sizes, Tactic, Template, power_of_
 from glassrt.compiler.codegen.triton.types import register_type
 from glassrt.compiler.codegen.triton.writer import TritonWriter
 from glassrt.compiler.fusion.group import LONGEST_RESIDENT_ROW
-from glassrt.compiler.templates.decoding import with_decoding
+from glassrt.compiler.templates.decoding import past_symbols, with_decoding
 from glassrt.ir import Role, Value
 from glassrt.ir.ops.reductions import COMBINERS, Normalize, Reduce, Scan, Softmax, identity_of
 from glassrt.ir.reader import Element
@@ -49,7 +49,7 @@ class RowTemplate(Template):
     def tuning_points(self, points: Mapping[str, Sizes]) -> Mapping[str, Sizes]:
         shape = self.group.shape
         over_keys = len(shape) > 1 and self.group.axes == (len(shape) - 1,)
-        return with_decoding(points, shape[-2], shape[-1]) if over_keys else points
+        return with_decoding(points, shape[-2], past_symbols(*shape[-2:])) if over_keys else points
 
     def tactics(self, sizes: Sizes) -> list[RowTactic]:
         count, length = (size_at(sym.product(dims), sizes) for dims in self.extents())

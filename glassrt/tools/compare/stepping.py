@@ -13,6 +13,7 @@ from glassrt import symbolic as sym
 from glassrt.compiler.evaluator import Evaluator, PreparedSchedule
 from glassrt.compiler.fusion import Group, Schedule
 from glassrt.ir import Value
+from glassrt.plan.plan import KernelStep, Plan
 from glassrt.plan.signature import Sizes
 from glassrt.runtime.executor import PlanExecutor
 from glassrt.runtime.program import PlanProgram, RunSettings
@@ -47,6 +48,7 @@ def plan_steps(
     """`schedule` is the one that the plan was made from: it says what the buffers hold."""
     executor = program.executor(RunSettings(graphs=False))
     assert isinstance(executor, PlanExecutor)
+    executor.plan = _without_skipping(program.plan)
     try:
         addresses = executor.stage(inputs, sizes)
         region_of = executor.regions(sizes, addresses)
@@ -71,3 +73,14 @@ def plan_steps(
             yield Stepped(step.name, group, read, written, now)
     finally:
         executor.close()
+
+
+def _without_skipping(plan: Plan) -> Plan:
+    """A norm stores its result even where its readers compute it, to hold them against it."""
+    steps = [
+        dataclasses.replace(step, variants=[x for x in step.variants if x.launches])
+        if isinstance(step, KernelStep) and not step.plugin
+        else step
+        for step in plan.steps
+    ]
+    return dataclasses.replace(plan, steps=steps)

@@ -76,6 +76,8 @@ class PlanDebugger(DebugExecutor):
 
     def _run_step(self, step: KernelStep) -> None:
         plan, plugins = self._plan, self.build.target.plugins
+        if not (step.plugin or step.variant_for(self._launch_sizes).launches):
+            return  # later steps do its work
         case = Case.of(plan, step, self._launch_sizes)
         for tensor in case.tensors:
             buffer = plan.buffers[tensor.buffer]

@@ -155,7 +155,9 @@ def _step(plan: Plan, step: Step, sizes: Sizes, parent: str | None) -> dict[str,
     return entry | {
         "tactic": f"{name}: {typical.tactic}",
         "kernel": first.kernel,
-        "grid": math.prod(sym.evaluate(dim, sizes) for dim in first.grid),
+        "grid": math.prod(sym.evaluate(dim, sizes) for dim in first.grid)
+        if typical.launches
+        else 0,
         "variants": [
             {"tactic": v.tactic, "kernel": kernel, "guard": [f"{dim} >= 0" for dim in v.guard]}
             for v in step.variants

@@ -202,7 +202,8 @@ def _rotated(
         if tokens == 0:
             return x
         positions = lengths.without_padding(_positions(lengths, tokens, position_ids))
-        rows = [looked_up(table, ops.squeeze(positions, 3)) for table in (cos, sin)]
+        # Stored once for all layers, whose epilogues then need not wait for a position first.
+        rows = [ops.copy(looked_up(table, ops.squeeze(positions, 3))) for table in (cos, sin)]
         return rotate(x, rows[0], rows[1], 2 * cos.shape[1], interleaved)
 
     return turned(q), turned(k)

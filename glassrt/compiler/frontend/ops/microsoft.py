@@ -194,6 +194,12 @@ def _activation(name: str) -> tuple[Callable[..., Value], tuple[str, ...]]:
     return _ACTIVATIONS[name]
 
 
+def _with_skip(x: Value, skip: Value, bias: Value | None, site: Site) -> Value:
+    """A sum that is also an output is rounded first, so that one stored copy serves both."""
+    total = biased(x, bias) + ops.broadcast_to(widened(skip), x.shape)
+    return widened(ops.cast(total, x.dtype)) if any(site.node.output[3:]) else total
+
+
 @onnx_op("SkipLayerNormalization", domain=DOMAIN)
 def skip_layer_normalization(
     x: Value,
@@ -203,8 +209,9 @@ def skip_layer_normalization(
     bias: Value | None = None,
     *,
     epsilon: float = 1e-12,
+    site: Site,
 ) -> tuple[Value, ...]:
-    total = biased(x, bias) + ops.broadcast_to(widened(skip), x.shape)
+    total = _with_skip(x, skip, bias, site)
     result = ops.cast(affine(ops.normalize(total, [-1], epsilon), gamma, beta), x.dtype)
     mean, variance = moments(ops.cast(total, dtypes.FLOAT32), [-1])
     return result, mean, inverse_root(variance + epsilon), ops.cast(total, x.dtype)
@@ -212,9 +219,9 @@ def skip_layer_normalization(
 
 @onnx_op("SkipSimplifiedLayerNormalization", domain=DOMAIN)
 def skip_rms_normalization(
-    x: Value, skip: Value, gamma: Value, bias: Value | None = None, *, epsilon: float = 1e-12
+    x: Value, skip: Value, gamma: Value, bias: Value | None = None, *, epsilon: float = 1e-12, site: Site
 ) -> tuple[Value, ...]:
-    total = biased(x, bias) + ops.broadcast_to(widened(skip), x.shape)
+    total = _with_skip(x, skip, bias, site)
     result = ops.cast(
         affine(ops.normalize(total, [-1], epsilon, center=False), gamma, None), x.dtype
     )
