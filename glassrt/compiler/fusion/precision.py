@@ -9,6 +9,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from functools import cached_property
 
+import numpy as np
+
 from glassrt.compiler.fusion.bounds import Bounds
 from glassrt.compiler.fusion.ranges import (
     Range,
@@ -24,6 +26,7 @@ from glassrt.ir.graph import on_device
 from glassrt.ir.ops.control import While
 from glassrt.ir.ops.elementwise import COMPARISONS, Cast, Copy, is_function
 from glassrt.ir.ops.external import ExternalCall
+from glassrt.ir.ops.linear import MatMul
 from glassrt.ir.ops.quantized import Quantize
 from glassrt.ir.ops.reductions import Reduce, Softmax
 from glassrt.ir.ops.sampling import Sample
@@ -33,6 +36,7 @@ from glassrt.ir.ops.suppression import Suppress
 from glassrt.plan.precisions import FP16_MAX, HALF_TYPES, Precisions
 from glassrt.support import dtypes
 from glassrt.support.dtypes import DType
+from glassrt.support.slabs import any_in
 
 _SMALLEST_HALF_TABLE = 1 << 14  # biases and norm gains stay FP32: they cost nothing
 _NEED_EXACT_OPERANDS = ("floor", "ceil", "round", "sin", "cos", "tan", "mod", "fmod")
@@ -55,6 +59,8 @@ class Precision:
             self._ranges: Ranges = outer[0]._ranges if outer else Ranges(graph, choices)
             halves = _with_their_state(self._half_values(), graph)
             self._storage.update(dict.fromkeys(halves, self.half))
+
+        self._storage.update(dict.fromkeys(self._widened_weights(), dtypes.FLOAT16))
 
     def storage(self, value: Value) -> DType:
         return self._storage.get(value, value.dtype)
@@ -138,6 +144,20 @@ class Precision:
             if worthwhile:
                 halves.append(value)
         return halves
+
+    def _widened_weights(self) -> list[Value]:
+        """An exporter may promote some products of an FP16 model, and their weights with them."""
+        products = [node for node in self._graph.nodes if isinstance(node.op, MatMul)]
+        if all(node.inputs[1].dtype != dtypes.FLOAT16 for node in products):
+            return []
+        weights = {node.inputs[1] for node in products if self.operand_type(node) == dtypes.FLOAT32}
+        return [
+            x
+            for x in weights - self._fixed_values()
+            if x.array is not None
+            and x.array.size >= _SMALLEST_HALF_TABLE
+            and not any_in(x.array, _changes_in_fp16)
+        ]
 
     def _rounds(self, node: Node) -> bool:
         return node.op.role is Role.ANCHOR and self.operand_type(node).itemsize <= 2
@@ -241,6 +261,10 @@ def _with_their_state(halves: list[Value], graph: Graph) -> set[Value]:
         else:
             found.difference_update(rows)
     return found
+
+
+def _changes_in_fp16(numbers: np.ndarray) -> np.ndarray:
+    return numbers.clip(-FP16_MAX, FP16_MAX).astype(dtypes.FLOAT16) != numbers
 
 
 def _only_moves(node: Node) -> bool:

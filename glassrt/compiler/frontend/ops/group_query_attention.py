@@ -197,20 +197,22 @@ def _rotated(
     if cos is None or sin is None or not cos.rank == sin.rank == 2:
         raise ModelError("do_rotary needs cos_cache and sin_cache, as [positions, pairs]")
 
-    def turned(x: Value) -> Value:
-        tokens = x.shape[2]
-        if tokens == 0:
-            return x
-        positions = lengths.without_padding(_positions(lengths, tokens, position_ids))
-        # Stored once for all layers, whose epilogues then need not wait for a position first.
-        rows = [ops.copy(looked_up(table, ops.squeeze(positions, 3))) for table in (cos, sin)]
-        return rotate(x, rows[0], rows[1], 2 * cos.shape[1], interleaved)
+    # Stored once for all layers, whose epilogues then need not wait for a position first.
+    shared, key = current_scope().shared, (_rotated, cos, sin, position_ids, lengths)
+    if key not in shared:
+        positions = ops.squeeze(lengths.without_padding(_positions(lengths, position_ids)), 3)
+        shared[key] = [ops.copy(widened(looked_up(table, positions))) for table in (cos, sin)]
+    cos_rows, sin_rows = shared[key]
+    turning = 2 * cos.shape[1]
+    q, k = (
+        rotate(x, cos_rows, sin_rows, turning, interleaved) if x.size != 0 else x for x in (q, k)
+    )
+    return q, k
 
-    return turned(q), turned(k)
 
-
-def _positions(lengths: Lengths, tokens: Dim, given: Value | None) -> Value:
+def _positions(lengths: Lengths, given: Value | None) -> Value:
     """As [batch, 1, tokens, 1]."""
+    tokens = lengths.queries
     step = ops.iota(tokens, 2, 4)
     if given is None:
         return lengths.before(tokens) + step

@@ -194,10 +194,11 @@ def _activation(name: str) -> tuple[Callable[..., Value], tuple[str, ...]]:
     return _ACTIVATIONS[name]
 
 
-def _with_skip(x: Value, skip: Value, bias: Value | None, site: Site) -> Value:
-    """A sum that is also an output is rounded first, so that one stored copy serves both."""
+def _with_skip(x: Value, skip: Value, bias: Value | None, site: Site) -> tuple[Value, Value]:
+    """The sum for the norm, and as an output. If both are needed, one stored copy serves them."""
     total = biased(x, bias) + ops.broadcast_to(widened(skip), x.shape)
-    return widened(ops.cast(total, x.dtype)) if any(site.node.output[3:]) else total
+    rounded = ops.cast(total, x.dtype)
+    return widened(rounded) if any(site.node.output[3:]) else total, rounded
 
 
 @onnx_op("SkipLayerNormalization", domain=DOMAIN)
@@ -211,23 +212,29 @@ def skip_layer_normalization(
     epsilon: float = 1e-12,
     site: Site,
 ) -> tuple[Value, ...]:
-    total = _with_skip(x, skip, bias, site)
+    total, given = _with_skip(x, skip, bias, site)
     result = ops.cast(affine(ops.normalize(total, [-1], epsilon), gamma, beta), x.dtype)
     mean, variance = moments(ops.cast(total, dtypes.FLOAT32), [-1])
-    return result, mean, inverse_root(variance + epsilon), ops.cast(total, x.dtype)
+    return result, mean, inverse_root(variance + epsilon), given
 
 
 @onnx_op("SkipSimplifiedLayerNormalization", domain=DOMAIN)
 def skip_rms_normalization(
-    x: Value, skip: Value, gamma: Value, bias: Value | None = None, *, epsilon: float = 1e-12, site: Site
+    x: Value,
+    skip: Value,
+    gamma: Value,
+    bias: Value | None = None,
+    *,
+    epsilon: float = 1e-12,
+    site: Site,
 ) -> tuple[Value, ...]:
-    total = _with_skip(x, skip, bias, site)
+    total, given = _with_skip(x, skip, bias, site)
     result = ops.cast(
         affine(ops.normalize(total, [-1], epsilon, center=False), gamma, None), x.dtype
     )
     power = ops.cast(ops.reduce("mean", total * total, [-1]), dtypes.FLOAT32)
     mean = ops.full(power.shape, 0, dtypes.FLOAT32)
-    return result, mean, inverse_root(power + epsilon), ops.cast(total, x.dtype)
+    return result, mean, inverse_root(power + epsilon), given
 
 
 @onnx_op("EmbedLayerNormalization", domain=DOMAIN)
