@@ -43,6 +43,7 @@ from glassrt.symbolic.indexing import Index, Within, unravel
 
 _LOG2_E = math.log2(math.e)
 _HEADS_IN_CACHE = 16  # whose keys L2 is taken to hold at once
+_MERGED_PER_THREAD = 64  # registers for the parts of split keys
 
 
 class AttentionTemplate(Template):
@@ -267,16 +268,21 @@ class _AttentionWriter:
         return operand_tile(kernel, element, self.dtype, (rows, columns), *inside)
 
     def _merge(self, parts: PartialResults) -> None:
-        kernel, factor = self.kernel, self._exponent_factor(self.op.has_masks)
-        for split in range(parts.count):
-            kernel.line(f"peak{split} = {parts.load('peak', split)}")
-            kernel.line(f"peak = tl.maximum(peak, peak{split})")
-        kernel.line('shift = tl.where(peak == float("-inf"), 0.0, peak)')
-        for split in range(parts.count):
-            assign = "+=" if split else "="
-            kernel.line(f"decay = tl.exp2((peak{split} - shift) * {factor!r})")
-            kernel.line(f"mass {assign} {parts.load('mass', split)} * decay")
-            kernel.line(f"total {assign} {parts.load('total', split)} * decay[:, None]")
+        """Many parts at a time: each change of layout has barriers, which no load can overtake."""
+        kernel, tactic, lowest = self.kernel, self.tactic, 'float("-inf")'
+        factor, every = self._exponent_factor(self.op.has_masks), power_of_two_above(parts.count)
+        kernel.line(f"peaks = {parts.load_stacked('peak', 0, every, lowest)}")
+        kernel.line(f"masses = {parts.load_stacked('mass', 0, every)}")
+        kernel.line("peak = tl.max(peaks, 0)")
+        kernel.line(f"shift = tl.where(peak == {lowest}, 0.0, peak)[None, :]")
+        kernel.line(f"mass = tl.sum(masses * tl.exp2((peaks - shift) * {factor!r}), 0)")
+        fitting = _MERGED_PER_THREAD * 32 * tactic.warps // (tactic.queries * self.value_width)
+        together = min(max(1, fitting), every)
+        for first in range(0, parts.count, together):
+            kernel.line(f"totals = {parts.load_stacked('total', first, together)}")
+            peaks = parts.load_stacked("peak", first, together, lowest)
+            kernel.line(f"decays = tl.exp2(({peaks} - shift) * {factor!r})")
+            kernel.line(f"total {'+=' if first else '='} tl.sum(totals * decays[:, :, None], 0)")
 
     def _defers_scale(self, masked: bool) -> bool:
         """A mask may hold the lowest float, which must not be scaled before the peak is off."""

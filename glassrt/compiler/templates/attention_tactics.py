@@ -11,7 +11,7 @@ from glassrt.compiler.codegen.template import Tactic, ceil_div, power_of_two_abo
 FEW_KEYS = 128
 _MANY_KEYS = 1024
 _MOST_SPLITS = 16
-# The last program merges the parts one by one, so more of them pay only if each is this long.
+# The last program merges all the parts, so more of them pay only if each is this long.
 _LONG_SPLIT, _MOST_LONG_SPLITS = 512, 32
 _FEW_QUERIES = 64
 

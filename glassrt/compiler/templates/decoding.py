@@ -11,7 +11,7 @@ from glassrt import symbolic as sym
 from glassrt.compiler.codegen.template import Sizes
 from glassrt.symbolic import Dim, Source, Symbol
 
-_LONG_PAST = 1024
+_LONG_PAST = 2048
 _LONGEST_PAST = 16384  # from here on, more keys call for no other tactic
 _WORTH_A_VARIANT = 4 * _LONG_PAST
 

@@ -54,6 +54,14 @@ class PartialResults:
     def load(self, name: str, part: int) -> str:
         return f'tl.load({name}_slots + {part * self._area}, cache_modifier=".cg")'
 
+    def load_stacked(self, name: str, first: int, count: int, missing: str = "0.0") -> str:
+        """A power of two of parts, along a new first axis. Those past the last are `missing`."""
+        spread = ", None" * len(self._shapes[name])
+        part = f"tl.arange({first}, {first + count})[:{spread}]"
+        slots = f"tl.expand_dims({name}_slots, 0) + {part} * {self._area}"
+        mask = f", mask={part} < {self.count}, other={missing}" * (first + count > self.count)
+        return f'tl.load({slots}{mask}, cache_modifier=".cg")'
+
 
 def _lanes(rows: int, columns: int | None = None) -> str:
     if columns is None:

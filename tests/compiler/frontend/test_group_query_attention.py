@@ -5,6 +5,9 @@ import numpy as np
 import pytest
 
 import glassrt
+from glassrt.compiler.autotune import autotuner
+from glassrt.compiler.codegen.hardware import Hardware
+from glassrt.compiler.templates.attention_tactics import AttentionTactic
 from tests.support.group_query import (
     HEADS,
     KEY_HEADS,
@@ -224,3 +227,25 @@ def test_a_decoders_layers_share_their_checks_and_fuse_their_rotations(target):
     assert sum("attention" in title for title in titles) == 2
     turning = [title for title in titles if "concat" in title]
     assert len(turning) == 2 and all("matmul" in title for title in turning)
+
+
+def test_sinks_count_once_where_many_programs_share_the_keys(kernel_target, tactic_order):
+    tactic_order(lambda tactics: [AttentionTactic(16, 16, splits=11, heads=2, warps=1)])
+    feed = attention_feed(1, 200, [190], **SINK)
+    engine = check(attention_model(feed), feed, target=kernel_target)
+    assert "split 11" in engine.describe()["steps"][-1]["tactic"]
+
+
+def test_one_token_fills_the_gpu_after_any_past(monkeypatch):
+    monkeypatch.setattr(autotuner, "EMULATED_HARDWARE", Hardware.typical(90))
+    feed = attention_feed(1, 1, [1], np.float16)
+    shapes = {
+        x: [(1, n, feed[x].shape[2]) for n in (1, 512, 512)] for x in ("query", "key", "value")
+    }
+    shapes["past_*"] = [(1, KEY_HEADS, n, WIDTH) for n in (0, 512, 32768)]
+    shapes["seqlens_k"] = (1,)
+    plan = glassrt.build(attention_model(feed), "fp16", shapes, "emulator")._programs.general.plan
+    (step,) = (step for step in plan.steps if "attention" in step.name)
+    for past, splits in ((2047, 8), (32767, 32)):
+        sizes = plan.signature.typical_sizes() | {"tokens": 1, "past": past}
+        assert f"split {splits}, 2 heads together" in step.variant_for(sizes).tactic

@@ -174,14 +174,20 @@ def test_debug_runs_and_comparisons(monkeypatch):
     assert report.culprit.step == plan.steps[-1].name
 
 
-def test_a_token_takes_five_launches_a_layer_and_a_copy_of_its_cache(kernel_target):
-    proto = genai_decoder(2, np.float16)
-    feed = decoder_feed(1, 5, 2, dtype=np.float16)
-    engine = glassrt.build(proto, "fp16", target=kernel_target, opt_level=0)
-    assert_matches(engine.run(feed), oracle(proto)(feed), TOLERANCE["fp16"])
-    shorter = glassrt.build(genai_decoder(1, np.float16), "fp16", target="emulator")
+def test_a_token_takes_five_launches_a_layer(kernel_target):
+    def with_state(layers, target):
+        proto = genai_decoder(layers, np.float16)
+        state = {x.name: x.name.replace("past", "present") for x in proto.graph.input[2:]}
+        shapes = {"input_ids": ((1, 1), (1, 16), (1, 16))}
+        return proto, glassrt.build(proto, "fp16", shapes, target, opt_level=0, state=state)
+
+    (proto, engine), (_, shorter) = with_state(2, kernel_target), with_state(1, "emulator")
+    feed, context = decoder_feed(1, 5, dtype=np.float16), engine.context()
+    context.reset_state({name: feed[name] for name in engine.state})
+    got = context.run({spec.name: feed[spec.name] for spec in engine.inputs})
+    assert_matches(got, {"logits": oracle(proto)(feed)["logits"]}, TOLERANCE["fp16"])
     counts = [sum(len(x.launches) for x in variants_for(e, feed)) for e in (engine, shorter)]
-    assert counts[0] - counts[1] == 5 + 1
+    assert counts[0] - counts[1] == 5
 
 
 def test_weights_that_an_exporter_has_widened_are_stored_in_fp16(target):
