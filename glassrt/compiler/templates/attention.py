@@ -27,6 +27,7 @@ from glassrt.compiler.templates.attention_trials import (
     waits_for_spans,
 )
 from glassrt.compiler.templates.decoding import (
+    SPLIT_PAST,
     cache_symbols,
     long_decoding,
     past_symbols,
@@ -58,7 +59,7 @@ class AttentionTemplate(Template):
     def tuning_points(self, points: Mapping[str, Sizes]) -> Mapping[str, Sizes]:
         queries = self._lengths[0]
         longer = long_decoding(points["low"], queries, self.past)
-        return with_decoding(points, queries, self.past) | longer
+        return with_decoding(points, queries, self.past, SPLIT_PAST) | longer
 
     @cached_property
     def past(self) -> frozenset[Symbol]:

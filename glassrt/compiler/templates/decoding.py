@@ -11,9 +11,10 @@ from glassrt import symbolic as sym
 from glassrt.compiler.codegen.template import Sizes
 from glassrt.symbolic import Dim, Source, Symbol
 
-_LONG_PAST = 2048
+_LONG_PAST = 1024
+SPLIT_PAST = 2048  # the least whose blocks of keys can give each of an H100's multiprocessors one
 _LONGEST_PAST = 16384  # from here on, more keys call for no other tactic
-_WORTH_A_VARIANT = 4 * _LONG_PAST
+_WORTH_A_VARIANT = 4 * SPLIT_PAST
 
 
 def past_symbols(queries: Dim, keys: Dim) -> frozenset[Symbol]:
@@ -30,11 +31,11 @@ def cache_symbols(queries: Dim, keys: Dim) -> frozenset[Symbol]:
 
 
 def with_decoding(
-    points: Mapping[str, Sizes], queries: Dim, past: Collection[Symbol]
+    points: Mapping[str, Sizes], queries: Dim, past: Collection[Symbol], length: int = _LONG_PAST
 ) -> dict[str, Sizes]:
     if not past:
         return dict(points)
-    return {**points, "low": _one_token(points["low"], queries, past, _LONG_PAST)}
+    return {**points, "low": _one_token(points["low"], queries, past, length)}
 
 
 def long_decoding(low: Sizes, queries: Dim, past: Collection[Symbol]) -> dict[str, Sizes]:
