@@ -82,6 +82,10 @@ way than in ONNX Runtime. The QOrdered operators take the orders by row and by c
 tiled ones. MatMulBnb4's weights become floats at build time, and the packed attention operators pad
 their tokens again, so neither saves the work that it saves in ONNX Runtime.
 
+GroupQueryAttention has its whole schema, so models from onnxruntime-genai's builder run, also with
+[state](state.md). Sequences of a batch may have different lengths in any run. A quantized cache is
+expanded in every run, and a `sliding_window_cache` is copied, so both save memory but not time.
+
 The `ai.onnx.ml` operators run on numeric tensors. Convert a classifier with
 `options={{"zipmap": False}}` and with integer labels. Scores are those of ONNX Runtime. It
 applies no softmax to the single score of two classes, only PROBIT to a LinearRegressor with one
@@ -109,6 +113,8 @@ the keys up to its own place, and the last query sees all, as on ONNX Runtime's 
 A mask that is aligned at the last key |
 | MultiHeadAttention with a past, but no present outputs | Attends to the past | \
 ONNX Runtime, which ignores it |
+| GroupQueryAttention with a window, for a query that is padding | Moves the window on, past the \
+sequence's end | Some of ONNX Runtime's kernels, which stop it there |
 | DynamicQuantizeLSTM | Measures the state's range over the whole batch | ONNX Runtime, where each \
 thread measures its own rows |
 | QAttention with `do_rotary` | Rotates, as Attention does | ONNX Runtime's CPU, which ignores it |

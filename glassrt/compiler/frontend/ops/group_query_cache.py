@@ -31,7 +31,7 @@ class Lengths:
 
     @classmethod
     def of(cls, last: Value, valid: Value | None, batch: Dim, queries: Dim, added: Dim) -> Lengths:
-        shared, key = current_scope().shared, (cls, last, valid, batch, queries, added)
+        shared, key = current_scope().shared, (_per_sequence, last, valid, batch, queries, added)
         if key not in shared:
             total = _per_sequence(last, batch, "seqlens_k") + 1
             if valid is not None:
