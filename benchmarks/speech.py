@@ -21,6 +21,7 @@ from huggingface_hub import hf_hub_download
 import glassrt
 from glassrt.compiler.autotune.compiler import _workers
 
+FLOAT = onnx.TensorProto.FLOAT
 PIPER = "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 KOKORO = "onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx"
 SENTENCES = [
@@ -35,9 +36,10 @@ def piper(noise):
     """With noise "input", both runtimes can be given the same numbers."""
     model = onnx.load(hf_hub_download(*PIPER))
     settings = json.loads(Path(hf_hub_download(PIPER[0], PIPER[1] + ".json")).read_text())
-    given = with_noise_as_inputs(model, [2, 192]) if noise == "input" else {}
+    if noise == "input":
+        take_noise_as_inputs(model.graph)
     scales = [settings["inference"][name] for name in ("noise_scale", "length_scale", "noise_w")]
-    feeds = []
+    feeds, random = [], np.random.default_rng(0)
     for sentence in SENTENCES:
         ids = [settings["phoneme_id_map"][mark][0] for mark in f"^{'_'.join(['', *sentence])}_$"]
         own = {
@@ -45,7 +47,10 @@ def piper(noise):
             "input_lengths": np.int64([len(ids)]),
             "scales": np.float32(scales) * np.float32([0, 1, 0] if noise == "off" else 1),
         }
-        feeds.append(own | given)
+        if noise == "input":
+            own["durations"] = random.standard_normal((1, 2, len(ids)), np.float32)
+            own["frames"] = random.standard_normal((1, 192, 1024), np.float32)
+        feeds.append(own)
     return model, feeds
 
 
@@ -60,21 +65,17 @@ def kokoro(noise):
     return onnx.load(hf_hub_download(*KOKORO)), [feed]
 
 
-def with_noise_as_inputs(model, channels):
-    """Makes each RandomNormalLike a corner of a new input, and gives those inputs."""
-    graph, make, nodes, given = model.graph, onnx.helper.make_node, [], {}
+def take_noise_as_inputs(graph):
+    """The durations' noise has a known shape. That of the frames is cut from a longer input."""
+    make, describe = onnx.helper.make_node, onnx.helper.make_tensor_value_info
+    graph.input.append(describe("durations", FLOAT, ["batch_size", 2, "phonemes"]))
+    graph.input.append(describe("frames", FLOAT, ["batch_size", 192, "most_frames"]))
     graph.initializer.append(onnx.numpy_helper.from_array(np.zeros(3, np.int64), "corner"))
-    for node in graph.node:
-        if node.op_type != "RandomNormalLike":
-            nodes.append(node)
-            continue
-        name, shape = f"noise{len(given)}", [1, channels[len(given)], 2048]
-        given[name] = np.random.default_rng(len(given)).standard_normal(shape, np.float32)
-        graph.input.append(onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, shape))
-        nodes.append(make("Shape", node.input, [f"{name} shape"]))
-        nodes.append(make("Slice", [name, "corner", f"{name} shape"], node.output))
-    graph.CopyFrom(onnx.helper.make_graph(nodes, "g", graph.input, graph.output, graph.initializer))
-    return given
+    first, second = (i for i, x in enumerate(graph.node) if x.op_type == "RandomNormalLike")
+    like, noise = list(graph.node[second].input), graph.node[second].output
+    graph.node[first].CopyFrom(make("Identity", ["durations"], graph.node[first].output))
+    graph.node[second].CopyFrom(make("Slice", ["frames", "corner", "frames_shape"], noise))
+    graph.node.insert(second, make("Shape", like, ["frames_shape"]))
 
 
 def cpu_seconds():

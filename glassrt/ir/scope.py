@@ -9,7 +9,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
-from glassrt.ir.graph import Value
+from glassrt.ir.graph import Node, Value
 from glassrt.plan.signature import Requirement
 
 
@@ -22,11 +22,19 @@ class Scope:
     # For operators to keep what equal layers need only once, such as a check of their inputs.
     shared: dict[Hashable, Any] = field(default_factory=dict)
     draw: tuple[Value, ...] = ()  # the operands of a random op
+    node_numbers: dict[Node, int] = field(default_factory=dict)  # these two are value_numbering's
+    recipe_numbers: dict[Hashable, int] = field(default_factory=dict)
     _numbers: Iterator[int] = field(default_factory=itertools.count)
 
     @property
     def root(self) -> Scope:
         return self.parent.root if self.parent else self
+
+    def recall(self, fact: Hashable) -> Any:
+        """What it or an enclosing scope shares under that key, or None."""
+        if fact in self.shared or self.parent is None:
+            return self.shared.get(fact)
+        return self.parent.recall(fact)
 
     def fresh_name(self, stem: str) -> str:
         """A name for a symbol. Names from a model never contain '#'."""

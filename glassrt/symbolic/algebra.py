@@ -105,7 +105,12 @@ def less(a: Dim, b: Dim) -> Dim:
     """1 if a < b, else 0."""
     if provably_le(b, a):
         return 0
-    return 1 if provably_le(a + 1, b) else Atom("negative", (a - b,)).expr
+    if provably_le(a + 1, b):
+        return 1
+    # In lowest terms, so that 8*n < 1 and n < 1 are one condition.
+    terms = terms_of(a - b)
+    shared = math.gcd(*(c for monomial, c in terms.items() if monomial))
+    return Atom("negative", (from_terms({m: c // shared for m, c in terms.items()}),)).expr
 
 
 def equal(a: Dim, b: Dim) -> Dim:

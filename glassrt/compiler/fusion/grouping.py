@@ -22,7 +22,10 @@ from glassrt.compiler.fusion.look_ahead import Trial, norm_trial, product_trial
 from glassrt.compiler.fusion.placement import Placement, Placements
 from glassrt.compiler.fusion.precision import Precision
 from glassrt.ir import Graph, Node, Role, Value
+from glassrt.ir.apply import Dims
 from glassrt.ir.graph import ancestors, counted
+from glassrt.ir.ops.control import Control
+from glassrt.ir.ops.effects import Check, DefineDim, Effect
 from glassrt.ir.ops.elementwise import Cast, Copy, Pointwise, unwidened
 from glassrt.ir.ops.linear import Contraction, Conv
 from glassrt.ir.ops.moments import PartialMoments
@@ -98,6 +101,9 @@ class _Grouper:
         self.reshapes[node.output] = behind + splits_indices(node)
         if self.reshapes[node.output] > _MOST_RESHAPES:
             self._open(node)
+            return
+        if host := self._host_for_check(node, latest):
+            self._add(host, node.output, (Placement(()),))
             return
         if latest >= 0:
             group = self.groups[latest]
@@ -176,6 +182,19 @@ class _Grouper:
 
     def _cost_of(self, value: Value) -> int:
         return self.cost.get(value, int(value.scalar is None))
+
+    def _host_for_check(self, node: Node, latest: int) -> Group | None:
+        """A check of sizes reads no tensor, so the effect before it can do it in passing."""
+        if not (isinstance(node.op, Check) and node.output.shape == ()):
+            return None
+        (holds,) = node.inputs
+        # No effect may be passed, because the first fault is the one that is reported.
+        effects = (g for g in reversed(self.groups) if isinstance(g.root.op, Effect | Control))
+        last = next(effects, None)
+        if last is None or not isinstance(holds.op, Dims) or last.number <= latest:
+            return None
+        scalar = isinstance(last.root.op, Check | DefineDim) and last.shape == ()
+        return last if scalar and len(last.members) < MOST_MEMBERS else None
 
     def _fits_beside_last_group(self, node: Node, latest: int) -> bool:
         """The same op on other data, as when keys and then values are appended to their caches."""

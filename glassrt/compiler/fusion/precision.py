@@ -12,6 +12,7 @@ from functools import cached_property
 import numpy as np
 
 from glassrt.compiler.fusion.bounds import Bounds
+from glassrt.compiler.fusion.durations import size_predictors
 from glassrt.compiler.fusion.ranges import (
     Range,
     Ranges,
@@ -52,6 +53,10 @@ class Precision:
         self._graph = graph
         self._is_loop_body = outer is not None and isinstance(outer[1].op, While)
         self._storage: dict[Value, DType] = {}
+        self._predictors: set[Node] = set()
+        if self.half is not None:
+            inside = outer is not None and outer[1] in outer[0]._predictors
+            self._predictors = set(graph.nodes) if inside else size_predictors(graph)
         if outer is not None:
             types = map(outer[0].storage, subgraph_operands(outer[1]))
             self._storage.update(zip(graph.inputs, types, strict=True))
@@ -74,11 +79,14 @@ class Precision:
         outgrown = any(map(self._ranges.is_outgrown, matrix_operands(anchor)))
         outgrown |= self.choices.widens_operands(name_of(anchor))
         wide = outgrown or self._ranges.of_operands(anchor) >= Range.WIDE
+        wide |= anchor in self._predictors
         return dtypes.FLOAT32 if wide or self._is_asked_to_be_wide(anchor) else self.half
 
     def mode_of(self, anchor: Node) -> str:
         """The mode that an anchor multiplies in. TF32 has no more digits than FP16."""
         kept_wide = self.half is not None and self._ranges.of_operands(anchor) is Range.WIDE
+        if not self.choices.override_for(anchor.origins or ()):
+            kept_wide |= anchor in self._predictors
         return "fp32" if kept_wide or is_exact(anchor) else self.choices.of(anchor.origins or ())
 
     def chooses_half_storage(self, value: Value) -> bool:
@@ -136,6 +144,8 @@ class Precision:
                 continue
             if self._is_asked_to_be_half(node):
                 worthwhile = True
+            elif node in self._predictors:
+                worthwhile = False
             elif self._ranges[value] is Range.ORDINARY and not self._ranges.is_outgrown(value):
                 table = value.array is not None and value.array.size >= _SMALLEST_HALF_TABLE
                 worthwhile = value in multiplied or value in rounded or table or value in sampled

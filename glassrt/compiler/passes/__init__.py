@@ -17,6 +17,7 @@ from glassrt.compiler.passes.recover import recover_functions
 from glassrt.compiler.passes.rewrite import share_equal_values
 from glassrt.compiler.passes.sampling import interleave_sampled_channels, merge_weighted_samples
 from glassrt.compiler.passes.siblings import merge_sibling_matmuls
+from glassrt.compiler.passes.single_taps import multiply_single_taps
 from glassrt.compiler.passes.state import update_state_in_place
 from glassrt.compiler.passes.verify import verify
 from glassrt.ir import Graph
@@ -41,6 +42,7 @@ def simplify(graph: Graph, precisions: Precisions) -> Graph:
         merge_weighted_samples,
         sink_transposes,
         fold_into_weights,
+        multiply_single_taps,
         partial(merge_sibling_matmuls, precisions=precisions),
         interleave_sampled_channels,
     )

@@ -14,6 +14,7 @@ from glassrt.compiler.templates.pointwise import PointwiseTemplate
 from glassrt.compiler.templates.rows import RowTemplate
 from glassrt.compiler.templates.sampling import SampleTemplate
 from glassrt.compiler.templates.scatter import (
+    CompactTemplate,
     ScatterFoldTemplate,
     ScatterTemplate,
     WriteRowTemplate,
@@ -23,6 +24,7 @@ from glassrt.compiler.templates.state import CommitTemplate, OpenStateTemplate
 from glassrt.compiler.templates.suppression import SuppressTemplate
 from glassrt.compiler.templates.windows import WindowTemplate, slides_windows
 from glassrt.ir.ops.attention import Attention
+from glassrt.ir.ops.compaction import Compact
 from glassrt.ir.ops.effects import Effect
 from glassrt.ir.ops.linear import Contraction, Conv, MatMul
 from glassrt.ir.ops.loops import WriteRow
@@ -43,6 +45,7 @@ TEMPLATES: dict[type, type[Template]] = {
     Attention: AttentionTemplate,
     Scatter: ScatterTemplate,
     ScatterFold: ScatterFoldTemplate,
+    Compact: CompactTemplate,
     MergeRuns: SortTemplate,
     Suppress: SuppressTemplate,
     NextRun: NextRunTemplate,

@@ -104,3 +104,17 @@ class WriteRowTemplate(ScatterTemplate):
         at = kernel.as_index(kernel.compute("{0} * {1} + {2}", dtypes.INT64, *operands), log.size)
         element = kernel.read(x, unravel(item, x.shape))
         kernel.store(log, (at.position,), element, item, at.position)
+
+
+class CompactTemplate(ScatterTemplate):
+    name = "compact"
+
+    def work(self) -> Dim:
+        return sym.upper_bound(self.group.root.inputs[0].size)
+
+    def write(self, kernel: TritonWriter, tactic: PointwiseTactic) -> None:
+        (slots,), result = self.group.root.inputs, self.group.root.output
+        (block,) = kernel.programs(sym.ceildiv(slots.size, tactic.columns))
+        item = kernel.tile("item", block, tactic.columns, slots.size, axis=0, rank=1)
+        at = kernel.as_index(kernel.read(slots, unravel(item, slots.shape)), result.size)
+        kernel.store(result, (at.position,), kernel.integer(item), item, at.position)

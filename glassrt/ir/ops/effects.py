@@ -13,6 +13,7 @@ from glassrt.ir.ops import views
 from glassrt.ir.ops.elementwise import cast
 from glassrt.ir.reader import Element, Reader
 from glassrt.ir.scope import current_scope
+from glassrt.ir.value_numbering import value_number
 from glassrt.support import dtypes
 from glassrt.support.errors import InputError, ShapeError
 from glassrt.symbolic import Dim, Expr, Source, Symbol
@@ -74,7 +75,10 @@ def check(holds: Value, message: str) -> None:
         return
     if holds.array is not None and current_scope().parent is None:
         raise ShapeError(message)
-    current_scope().effects.append(apply(Check(message), holds))
+    scope, fact = current_scope(), ("holds", value_number(holds))
+    if not scope.recall(fact):
+        scope.shared[fact] = True
+        scope.effects.append(apply(Check(message), holds))
 
 
 def new_device_dim(high: Dim | None, low: int = 0, room: int = FIRST_CAPACITY) -> Expr:
@@ -96,15 +100,18 @@ def define_dim(dim: Expr, size: Value | Dim) -> None:
     current_scope().effects.append(apply(op, cast(scalar, dtypes.INT64)))
 
 
-def as_dim(x: Value, high: Dim | None = None, low: int = 0) -> Dim:
+def as_dim(x: Value, high: Dim | None = None, low: int = 0, room: int = FIRST_CAPACITY) -> Dim:
     """An integer scalar as a dim: symbolic if it comes from shapes, else read on the device.
 
-    The caller guarantees low <= x <= high, by clamping or by `check`.
+    The caller guarantees low <= x <= high, by clamping or by `check`. Equal scalars give one dim,
+    so that nothing has to check later that they agree.
     """
     if x.symbolic is not None:
         return x.symbolic.item()
-    dim = new_device_dim(high, low)
-    define_dim(dim, x)
+    scope, fact = current_scope(), ("dim", value_number(x), high, low)
+    if (dim := scope.recall(fact)) is None:
+        dim = scope.shared[fact] = new_device_dim(high, low, room)
+        define_dim(dim, x)
     return dim
 
 

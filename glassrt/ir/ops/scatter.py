@@ -12,8 +12,11 @@ from glassrt.ir.apply import apply
 from glassrt.ir.functions import FUNCTIONS
 from glassrt.ir.graph import Op, Role, TensorType, Value
 from glassrt.ir.ops import views
+from glassrt.ir.ops.assemble import pad
+from glassrt.ir.ops.compaction import selection_behind
 from glassrt.ir.ops.effects import check
 from glassrt.ir.ops.elementwise import cast, equal, pointwise, where
+from glassrt.ir.ops.index_boxes import box_of
 from glassrt.ir.ops.indexing import OUT_OF_RANGE, gather, valid_positions
 from glassrt.ir.ops.sorting import sort
 from glassrt.support import dtypes
@@ -97,6 +100,8 @@ def scatter_in_order(
     if len(indices) > x.rank or not all(dtypes.is_integer(index.dtype) for index in indices):
         raise ShapeError(f"{list(indices)} cannot index {x}")
     sizes, inner = x.shape[: len(indices)], x.shape[len(indices) :]
+    if not function and (pulled := _without_scatter(x, updates, indices)) is not None:
+        return pulled
     rows = _flat_positions(indices, sizes)
     count, width = rows.size, sym.product(inner)
     updates = views.reshape(views.broadcast_to(updates, rows.shape + inner), (count, width))
@@ -111,6 +116,26 @@ def scatter_in_order(
     else:
         result = scatter(matrix, updates, _last_only(rows, matrix.shape[0]), strict=False)
     return views.reshape(result, x.shape)
+
+
+def _without_scatter(x: Value, updates: Value, indices: Sequence[Value]) -> Value | None:
+    """Where each element of the result can find its own update, so that the work fuses."""
+    if x.dtype != updates.dtype or dtypes.is_narrow(x.dtype):
+        return None
+    sizes, inner = x.shape[: len(indices)], x.shape[len(indices) :]
+    indices = views.broadcast_together(*indices)
+    updates = views.broadcast_to(updates, indices[0].shape + inner)
+    if (flat := selection_behind(indices, sizes)) is not None:
+        slots = views.reshape(flat.inputs[0], sizes)
+        chosen = views.reshape(slots, sizes + (1,) * len(inner)) >= 0
+        return where(chosen, gather(updates, slots, strict=False), x)
+    if (box := box_of(indices, sizes)) is None:
+        return None
+    shape, before = (*box.lengths, *inner), (*box.starts, *[0] * len(inner))
+    after = [whole - start - part for whole, start, part in zip(x.shape, before, shape)]
+    narrow = [1 if part == whole else part for part, whole in zip(shape, x.shape)]
+    inside = pad(views.full(narrow, True, dtypes.BOOL), before, after, False)
+    return where(inside, pad(views.reshape(updates, shape), before, after), x)
 
 
 def _flat_positions(indices: Sequence[Value], sizes: Sequence[Dim]) -> Value:

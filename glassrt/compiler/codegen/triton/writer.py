@@ -153,9 +153,9 @@ class TritonWriter(KernelWriter):
             return self.counts[symbol]
         self.has_device_dims = True
         self.extents.add(symbol.expr)
-        text = (
-            f"tl.load({self.pointer(STATE)} + {self.state.word_of(symbol)}).to({self.index_type})"
-        )
+        # An argument, so that equal steps over different counts share a kernel.
+        word = self.host_dim(self.state.word_of(symbol), wide=False).text
+        text = f"tl.load({self.pointer(STATE)} + {word}).to({self.index_type})"
         return self.assign("count", Code(text, 0, AFTER_WAIT))
 
     def _count_tiles(self, tile: Dim, count: Dim) -> None:

@@ -7,6 +7,8 @@ from collections.abc import Callable, Sequence
 from glassrt.compiler.frontend.ops.interpolation import column
 from glassrt.compiler.frontend.registry import onnx_op, require_known, static_size
 from glassrt.ir import Value, ops
+from glassrt.ir.ops.compaction import selection_behind
+from glassrt.ir.ops.views import Transpose
 from glassrt.support import dtypes
 from glassrt.support.errors import ShapeError
 
@@ -27,7 +29,10 @@ def gather_elements(x: Value, indices: Value, *, axis: int = 0) -> Value:
 
 def coordinates(indices: Value) -> list[Value]:
     """The last axis of an index tensor, as one tensor for each coordinate."""
-    return [column(indices, i) for i in range(static_size(indices.shape[-1]))]
+    count = static_size(indices.shape[-1])
+    if indices.op == Transpose((1, 0)):  # NonZero's rows, which slices give back as they were made
+        return [column(indices.inputs[0], i, 0) for i in range(count)]
+    return [column(indices, i) for i in range(count)]
 
 
 @onnx_op("GatherND")
@@ -37,7 +42,11 @@ def gather_nd(x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
     for own, given in zip(x.shape[:batch_dims], indices.shape):
         ops.require_equal(own, given, "the data and the indices differ in a batch dim")
     batch = [ops.iota(indices.shape[axis], axis, indices.rank - 1) for axis in range(batch_dims)]
-    return ops.gather(x, *batch, *coordinates(indices))
+    positions = batch + coordinates(indices)
+    indexed, inner = x.shape[: len(positions)], x.shape[len(positions) :]
+    if len(positions) <= x.rank and (flat := selection_behind(positions, indexed)) is not None:
+        return ops.gather(ops.reshape(x, (flat.inputs[0].size, *inner)), flat, strict=False)
+    return ops.gather(x, *positions)
 
 
 def _scattered(x: Value, updates: Value, positions: Sequence[Value], reduction: str) -> Value:

@@ -6,7 +6,7 @@ from glassrt import symbolic as sym
 from glassrt.compiler.frontend.registry import dims_of, onnx_op
 from glassrt.ir import Value, ops
 from glassrt.ir.apply import apply
-from glassrt.ir.ops.effects import define_dim, new_device_dim
+from glassrt.ir.ops.compaction import Compact, unraveled
 from glassrt.ir.ops.loops import Trip
 from glassrt.ir.ops.suppression import Suppress
 from glassrt.ir.scope import current_scope
@@ -22,7 +22,9 @@ def _running_count(mask: Value) -> tuple[Value, Value]:
     """How many elements of a bool vector are true up to each, and in all."""
     ones = ops.cast(mask, dtypes.INT64)
     if sym.hint(mask.size) <= 4 * _SCAN_BLOCK:
-        return ops.scan("sum", ones, 0), ops.reduce("sum", ones, [0])
+        running = ops.scan("sum", ones, 0)
+        last = ops.dims_tensor([mask.size - 1])
+        return running, ops.gather(running, last, strict=False)  # 0 if the mask is empty
     blocks = sym.ceildiv(mask.size, _SCAN_BLOCK)
     padded = ops.pad(ones, [0], [blocks * _SCAN_BLOCK - mask.size])
     rows = ops.reshape(padded, (blocks, _SCAN_BLOCK))
@@ -40,18 +42,14 @@ def _as_count(total: Value, most: sym.Dim) -> sym.Dim:
         f"{current_scope().label} could select up to {sym.hint(most):,} items. The engine keeps "
         f"room for {_FIRST_ROOM:,}, and repeats a run with more room when it needs to."
     )
-    count = new_device_dim(None, room=_FIRST_ROOM)
-    define_dim(count, total)
-    return count
+    return ops.as_dim(total, room=_FIRST_ROOM)
 
 
 def true_positions(mask: Value) -> Value:
     """The positions at which a bool vector is true, in order."""
     running, total = _running_count(mask)
     count = _as_count(total, mask.size)
-    slots = ops.where(mask, running - 1, -1)
-    empty = ops.full([count], 0, dtypes.INT64)
-    return ops.scatter(empty, ops.iota(mask.size), slots, strict=False)
+    return apply(Compact(count), ops.where(mask, running - 1, -1))
 
 
 @onnx_op("NonZero")
@@ -59,8 +57,7 @@ def non_zero(x: Value) -> Value:
     flat = true_positions(ops.cast(ops.reshape(x, [x.size]), dtypes.BOOL))
     if x.rank == 0:
         return ops.full([0, flat.size], 0, dtypes.INT64)
-    strides = [sym.product(x.shape[axis + 1 :]) for axis in range(x.rank)]
-    return ops.stack([flat / stride % size for stride, size in zip(strides, x.shape)], 0)
+    return ops.stack(unraveled(flat, x.shape), 0)
 
 
 @onnx_op("Compress")
