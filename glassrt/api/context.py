@@ -13,7 +13,7 @@ import numpy as np
 
 from glassrt.plan.axis_order import as_in_model, as_squeezed, as_stored
 from glassrt.plan.options import as_shape
-from glassrt.plan.signature import Sizes, TensorSpec, check_names
+from glassrt.plan.signature import TOO_LARGE_TO_INDEX, Sizes, TensorSpec, check_names
 from glassrt.runtime.alarm import Alarm
 from glassrt.runtime.device import Device
 from glassrt.runtime.device_arrays import DeviceView, is_device_array, view_of
@@ -71,6 +71,7 @@ class Context:
         self._executors: dict[Program, Executor] = {}
         self._capacities: dict[tuple[Program, str], int] = {}
         self._last: Program | None = None
+        self._indexable: tuple[Program, Sizes] | None = None  # the last that was found to be so
         self._bound: weakref.WeakSet[Program] = weakref.WeakSet()
         self._alarms: list[Alarm] = []  # the executors', if the settings ask for them
         self._closed = False
@@ -320,4 +321,8 @@ class Context:
         for capacity in program.signature.capacities:
             (symbol,) = capacity.symbols
             sizes[symbol.key] = self._capacities.get((program, symbol.key), symbol.hint)
+        if program.signature.index_limits and self._indexable != (program, sizes):
+            if not program.signature.can_index(sizes):
+                return self._resolve(shapes, read, refuted | {TOO_LARGE_TO_INDEX})
+            self._indexable = program, dict(sizes)
         return program, sizes

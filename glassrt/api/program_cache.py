@@ -14,7 +14,7 @@ import numpy as np
 from glassrt.compiler.target import Build, Target
 from glassrt.plan.options import BuildOptions, Profile
 from glassrt.plan.precisions import Narrowing
-from glassrt.plan.signature import AssumptionError, Signature, Sizes
+from glassrt.plan.signature import TOO_LARGE_TO_INDEX, AssumptionError, Signature, Sizes
 from glassrt.plan.source import SourceModel
 from glassrt.runtime.program import Overflow, PlanProgram, Program, Shapes
 from glassrt.support.errors import GlassError, InputError, ModelError, UnsupportedError, notice
@@ -203,6 +203,8 @@ class ProgramCache(Build):
                     return self._special[key]
                 exact = {n: Profile(s, s, s) for n, s in shapes.items() if by_shape or n in fixed}
                 options = dataclasses.replace(self.options, shapes=self.options.shapes | exact)
+                if TOO_LARGE_TO_INDEX in refuted:
+                    options = dataclasses.replace(options, force_64bit_indices=True)
                 try:
                     program = self._compile(options, fixed, by_shape, refuted)
                 except UnsupportedError:

@@ -20,6 +20,8 @@ T = TypeVar("T")
 Sizes = dict[str, int]  # a value for each symbol
 # Only an engine that is compiled at first use has tensors of this shape.
 ANY_RANK: Shape = (sym.symbol("..."),)
+# Among refuted guesses, it asks for a program with 64-bit indices.
+TOO_LARGE_TO_INDEX = "their tensors need 64-bit indices"
 
 
 class AssumptionError(InputError):
@@ -97,6 +99,8 @@ class Signature:
     # The messages of checks that valid data can fail. Another import takes the opposite case.
     guesses: list[str] = field(default_factory=list)
     is_random: bool = False  # whether a run draws random numbers
+    # If one of these is negative, some indices need 64 bits, and the plan has no kernel for that.
+    index_limits: list[Dim] = field(default_factory=list)
 
     state: State = field(default_factory=State)  # its tensors are neither inputs nor outputs
 
@@ -106,6 +110,9 @@ class Signature:
         if refuted in tried:
             raise error
         return refuted
+
+    def can_index(self, sizes: Sizes) -> bool:
+        return all(sym.evaluate(limit, sizes) >= 0 for limit in self.index_limits)
 
     @cached_property
     def shape_symbols(self) -> list[Symbol]:

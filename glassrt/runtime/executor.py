@@ -235,6 +235,7 @@ class PlanExecutor:
         self, sizes: Sizes, addresses: Sequence[int], layout: Layout | None = None
     ) -> list[Command]:
         sizes = sym.FrozenValues(sizes)
+        assert self.plan.signature.can_index(sizes)
         region_of = self.regions(sizes, addresses, layout)
         commands = commands_for(
             self.plan,

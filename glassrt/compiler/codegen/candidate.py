@@ -19,6 +19,7 @@ class Candidate:
     tactic: Any  # a template's Tactic, or a plugin's Format
     guard: list[Dim] = field(default_factory=list)  # each must be at least 0
     wide: bool = False
+    only_size_guarded: bool = False  # its guard asks only that indices fit 32 bits
     tiles: TileAccesses | None = None
     launches: list[Launch] = field(default_factory=list)
     kernels: list[Kernel] = field(default_factory=list)

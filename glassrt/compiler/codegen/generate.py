@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from glassrt import symbolic as sym
 from glassrt.compiler.codegen.candidate import Candidate
 from glassrt.compiler.codegen.source import AFTER_WAIT, BEFORE_WAIT, BODY
 from glassrt.compiler.codegen.template import Tactic, Template
@@ -74,6 +75,7 @@ def generate(
     )
     candidate.launch(kernel, (writer.grid,), arguments)
     candidate.guard = writer.guard_dims()
+    candidate.only_size_guarded = all(sym.provably_le(0, sym.lower_bound(x)) for x in writer.guard)
     return candidate
 
 

@@ -102,10 +102,12 @@ def choose_variants(builder: PlanBuilder, choose: Choose, options: BuildOptions)
         choice.uses += 1
     choose(variants.take_new_choices())
 
-    fallbacks = {}
+    fallbacks, defers_wide = {}, _defers_wide_kernels(builder.plan, options)
     for step, choices in entries.items():
         last = choices[-1].winner
-        if last is not None and (last.guard or not last.tactic.portable):
+        if last is None or (defers_wide and last.only_size_guarded):
+            continue
+        if last.guard or not last.tactic.portable:
             fallbacks[step] = variants.fallback_for(step, choices[-1])
     norms = {norm: variants.choices_with(norm, entries) for norm in skippable_norms(builder)}
     choose(variants.take_new_choices())
@@ -115,6 +117,26 @@ def choose_variants(builder: PlanBuilder, choose: Choose, options: BuildOptions)
         variants.add_variants(step, choices, fallbacks.get(step))
     for norm, normed in norms.items():
         variants.skip_if_faster(norm, normed, entries)
+    if defers_wide:
+        _turn_guards_into_limits(builder.plan, [step.step for step in entries])
+
+
+def _defers_wide_kernels(plan: Plan, options: BuildOptions) -> bool:
+    """Whether kernels for tensors beyond 32-bit indices wait until a run needs them.
+
+    No profile can bound a capacity, so every step behind one would be compiled twice.
+    """
+    has_plugins = any(isinstance(step, KernelStep) and step.plugin for step in walk(plan.steps))
+    return bool(plan.signature.capacities) and not (
+        options.state or options.memory_limit or has_plugins
+    )
+
+
+def _turn_guards_into_limits(plan: Plan, steps: Sequence[KernelStep]) -> None:
+    limits = [dim for step in steps for dim in step.variants[-1].guard]
+    plan.signature = replace(plan.signature, index_limits=list(dict.fromkeys(limits)))
+    for step in steps:
+        step.variants[-1].guard = []
 
 
 def _tuning_points(signature: Signature) -> dict[str, Sizes]:

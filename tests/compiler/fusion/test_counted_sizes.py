@@ -152,3 +152,20 @@ def test_a_model_whose_work_comes_before_the_size_stays_in_fp16():
         **NUMBERS,
     )
     assert operand_types(glassrt.build(proto, "fp16", target="cpu")) == ["float16"]
+
+
+def test_kernels_with_64_bit_indices_wait_until_a_run_needs_them(kernel_target, monkeypatch):
+    monkeypatch.setattr("glassrt.compiler.codegen.writer.MAX_32BIT_EXTENT", 1 << 14)
+    proto = model(
+        """(float[n] x) => (y) { most = ReduceMax<keepdims=0>(x)  count = Cast<to=7>(most)
+        steps = Range(zero, count, one)  y = Neg(steps) }""",
+        **NUMBERS,
+    )
+    engine = check(proto, {"x": np.float32([5])}, {"x": np.float32([3000])}, target=kernel_target)
+    assert "64-bit" not in str(engine.describe())
+    for x in (np.float32([20000]), np.full(20000, 3, np.float32)):
+        loaded = glassrt.load(engine.serialize(), kernel_target)
+        with pytest.warns(glassrt.GlassWarning, match="64-bit indices") as notices:
+            for _ in range(2):
+                np.testing.assert_array_equal(loaded.run({"x": x})["y"], -np.arange(x[0]))
+        assert len(notices) == 1
