@@ -10,6 +10,7 @@ from glassrt.compiler.codegen.triton.helpers import helpers_for
 from glassrt.compiler.codegen.triton.overflow import overflow_helpers
 from glassrt.compiler.codegen.triton.writer import TritonWriter
 from glassrt.compiler.codegen.writer import STATE, Duty, State
+from glassrt.compiler.fusion.demand import relies_on_check
 from glassrt.ir.ops.effects import DefineDim
 from glassrt.ir.ops.loops import WriteRow
 from glassrt.ir.ops.state import Commit
@@ -33,7 +34,8 @@ def generate(
     dependent_launch = template.hardware.dependent_launch
     if dependent_launch:
         early = ["gdc_launch_dependents()", *early, "gdc_wait()"]
-    if writer.has_device_dims or isinstance(template.group.root.op, DefineDim | WriteRow | Commit):
+    counts = writer.has_device_dims or any(map(relies_on_check, template.group.nodes))
+    if counts or isinstance(template.group.root.op, DefineDim | WriteRow | Commit):
         # After a fault, device dims may be too large for their buffers.
         status = f"tl.load({writer.pointer(STATE)})"
         if writer.faults:  # other programs may set it meanwhile, and all warps must see the same

@@ -10,7 +10,7 @@ from glassrt import symbolic as sym
 from glassrt.compiler.fusion.ranges import matrix_operands
 from glassrt.ir import Graph, Node, Role, Value
 from glassrt.ir.functions import FUNCTIONS
-from glassrt.ir.graph import ancestors
+from glassrt.ir.graph import ancestors, counted
 from glassrt.ir.ops.assemble import MOST_PIECES, Concat, Pad, has_whole_tiles
 from glassrt.ir.ops.attention import seldom_reads_masks
 from glassrt.ir.ops.control import Control
@@ -103,6 +103,13 @@ def splits_indices(node: Node) -> bool:
         return False
     before, after = ([d for d in x.shape if d != 1] for x in (node.inputs[0], node.output))
     return before != after
+
+
+def relies_on_check(node: Node) -> bool:
+    """A reshape whose sizes only a kernel can compare. It must neither precede nor ignore that."""
+    if not isinstance(node.op, Reshape) or node.inputs[0].size == node.output.size:
+        return False
+    return counted(node.inputs[0].size, node.output.size)
 
 
 def needs_own_kernel(node: Node, cost: int, demand: Demand) -> bool:

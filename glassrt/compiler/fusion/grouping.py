@@ -14,6 +14,7 @@ from glassrt.compiler.fusion.demand import (
     is_memory_bound,
     needs_own_kernel,
     own_cost,
+    relies_on_check,
     splits_indices,
 )
 from glassrt.compiler.fusion.group import MOST_MEMBERS, Group, Kind, Schedule
@@ -22,7 +23,6 @@ from glassrt.compiler.fusion.look_ahead import Trial, norm_trial, product_trial
 from glassrt.compiler.fusion.placement import Placement, Placements
 from glassrt.compiler.fusion.precision import Precision
 from glassrt.ir import Graph, Node, Role, Value
-from glassrt.ir.apply import Dims
 from glassrt.ir.graph import ancestors, counted
 from glassrt.ir.ops.control import Control
 from glassrt.ir.ops.effects import Check, DefineDim, Effect
@@ -87,6 +87,7 @@ class _Grouper:
         self.cost: dict[Value, int] = {}  # of computing a floating value
         self.reshapes: dict[Value, int] = {}  # the most on a path from memory
         self.defined_by: dict[Symbol, int] = {}  # the group that sets each device dim
+        self.last_effect: Group | None = None
 
     def place(self, node: Node, moving: bool = False) -> None:
         """`moving` says that it is taken before its turn."""
@@ -97,6 +98,8 @@ class _Grouper:
             self._look_ahead(node, product_trial(node, self.graph, self.demand), moving)
         dims = [self.defined_by.get(s, -1) for s in node.symbols] if self.defined_by else []
         latest = max([-1, *dims, *(self.latest.get(value, -1) for value in node.inputs)])
+        if self.last_effect and relies_on_check(node):
+            latest = max(latest, self.last_effect.number)
         behind = max((self.reshapes.get(value, 0) for value in node.inputs), default=0)
         self.reshapes[node.output] = behind + splits_indices(node)
         if self.reshapes[node.output] > _MOST_RESHAPES:
@@ -184,17 +187,15 @@ class _Grouper:
         return self.cost.get(value, int(value.scalar is None))
 
     def _host_for_check(self, node: Node, latest: int) -> Group | None:
-        """A check of sizes reads no tensor, so the effect before it can do it in passing."""
-        if not (isinstance(node.op, Check) and node.output.shape == ()):
+        """The effect before it can check scalars in passing, and the first fault stays first."""
+        last = self.last_effect
+        if not isinstance(node.op, Check) or last is None or last.number <= latest:
             return None
-        (holds,) = node.inputs
-        # No effect may be passed, because the first fault is the one that is reported.
-        effects = (g for g in reversed(self.groups) if isinstance(g.root.op, Effect | Control))
-        last = next(effects, None)
-        if last is None or not isinstance(holds.op, Dims) or last.number <= latest:
+        if not isinstance(last.root.op, Check | DefineDim) or len(last.members) >= MOST_MEMBERS:
             return None
-        scalar = isinstance(last.root.op, Check | DefineDim) and last.shape == ()
-        return last if scalar and len(last.members) < MOST_MEMBERS else None
+        work = ancestors(node.inputs, lambda n: n.output in self.group_of or not n.inputs)
+        plain = all(isinstance(n.op, Pointwise) for n in work)  # it runs after a fault too
+        return last if plain and last.shape == node.output.shape == () else None
 
     def _fits_beside_last_group(self, node: Node, latest: int) -> bool:
         """The same op on other data, as when keys and then values are appended to their caches."""
@@ -212,6 +213,8 @@ class _Grouper:
             assert isinstance(op, RowOp)
             group.shape, group.axes = node.inputs[0].shape, op.axes
         self.groups.append(group)
+        if isinstance(op, Effect | Control):
+            self.last_effect = group
         if (trial := self.trials.pop(node, None)) and trial.group.takes_slices:
             group.take_slices(trial.group.pair_distance)
         for value in node.outputs:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from glassrt import symbolic as sym
-from glassrt.ir.apply import apply_many, constant, dims_tensor
+from glassrt.ir.apply import Dims, apply, apply_many, constant, dims_tensor
 from glassrt.ir.graph import (
     Graph,
     Op,
@@ -18,7 +18,7 @@ from glassrt.ir.graph import (
     on_device,
 )
 from glassrt.ir.ops import views
-from glassrt.ir.ops.effects import check, define_dim, new_device_dim
+from glassrt.ir.ops.effects import Check, check, define_dim, new_device_dim
 from glassrt.ir.scope import Scope, current_scope, new_scope
 from glassrt.support import dtypes
 from glassrt.support.errors import InputError, ModelError, ShapeError, UnsupportedError
@@ -101,6 +101,21 @@ def close(region: Region, own_inputs: Sequence[Value], captures: Sequence[Value]
     return Graph(inputs, outputs, effects)
 
 
+def check_sizes_first(region: Region, entered: Value) -> None:
+    """Moves its checks of the host's sizes in front of it, where a failure keeps it from running.
+
+    Its kernels rely on those sizes, and only kernels with device dims stop after a fault.
+    """
+    for effect in list(region.scope.effects):
+        if not isinstance(effect.op, Check) or not isinstance(holds := effect.inputs[0].op, Dims):
+            continue
+        if not on_device(*holds.items):
+            region.scope.effects.remove(effect)
+            moved = apply(effect.op, ~entered | apply(holds))
+            moved.node.origins = effect.node.origins
+            current_scope().effects.append(moved)
+
+
 def branch(
     condition: Value,
     if_true: Callable[[], Sequence[Value]],
@@ -121,6 +136,8 @@ def branch(
             for dim, sizes in definitions:
                 define_dim(dim, sizes[side])
         region.scope.effects += scope.effects
+    check_sizes_first(regions[0], condition)
+    check_sizes_first(regions[1], ~condition)
     captures = captures_of(*regions)
     op = If(tuple(types), *(close(region, [], captures) for region in regions))
     results = list(apply_many(op, condition, *captures))

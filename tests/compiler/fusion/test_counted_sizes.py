@@ -169,3 +169,22 @@ def test_kernels_with_64_bit_indices_wait_until_a_run_needs_them(kernel_target, 
             for _ in range(2):
                 np.testing.assert_array_equal(loaded.run({"x": x})["y"], -np.arange(x[0]))
         assert len(notices) == 1
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "up = Greater(x, bar)  kept = Compress(x, up)  m = Softmax(kept)  y = Reshape(m, shape)",
+        """y = If(c) <then_branch = t () => (z) { m = Softmax(x)  z = Reshape(m, shape) },
+                      else_branch = e () => (b) { b = ConstantOfShape(shape) }>""",
+        """y = Loop(one, c) <body = b (int64 i, bool go) => (more, z) {
+            more = Identity(go)  m = Softmax(x)  z = Reshape(m, shape) }>""",
+    ],
+    ids=["count", "if", "loop"],
+)
+def test_a_reshape_that_fails_its_check_touches_no_memory(kernel_target, text):
+    proto = model(f"(float[n] x, bool c) => (y) {{ {text} }}", shape=[2, 3], **NUMBERS)
+    engine = check(proto, {"x": abs(normal(6)), "c": np.array(True)}, target=kernel_target)
+    for n in (2, 40):
+        with pytest.raises(glassrt.InputError, match="does not have the size"):
+            engine.run({"x": abs(normal(n)), "c": np.array(True)})
