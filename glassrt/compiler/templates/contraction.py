@@ -218,7 +218,7 @@ class ContractionTemplate(Template):
     ) -> Iterator[list[Accumulator]]:
         """The block is where the sums are whole."""
         p = self.sizes
-        if tactic.tma:
+        if tactic.tma and kernel.wide:  # TMA counts in 32 bits, as other kernels do anyway
             kernel.guard.append((1 << 31) - 1 - tactic.m - sym.maximum(p.m, p.n))
         apart = tactic.holds_pairs_apart(self.group.pair_distance)
         strips = []
