@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -35,6 +35,17 @@ class Scope:
         if fact in self.shared or self.parent is None:
             return self.shared.get(fact)
         return self.parent.recall(fact)
+
+    def checkpoint(self) -> Callable[[], None]:
+        """A function that forgets all that is added from now on."""
+        effects, shared = list(self.effects), dict(self.shared)
+        requirements = list(self.root.requirements)
+
+        def undo() -> None:
+            self.effects[:], self.root.requirements[:] = effects, requirements
+            self.shared = dict(shared)
+
+        return undo
 
     def fresh_name(self, stem: str) -> str:
         """A name for a symbol. Names from a model never contain '#'."""

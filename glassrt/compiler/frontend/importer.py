@@ -6,6 +6,7 @@ import dataclasses
 from collections import ChainMap
 from collections.abc import Container, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import onnx
@@ -22,6 +23,7 @@ from glassrt.compiler.frontend.inputs import (
 )
 from glassrt.compiler.frontend.model_file import proto_of
 from glassrt.compiler.frontend.nodes import NodeImporter, loose_axes_of, name_new_nodes
+from glassrt.compiler.frontend.stacked import is_sequence
 from glassrt.ir import Graph, Value, ops, small_tensors
 from glassrt.ir.allowance import new_allowance
 from glassrt.ir.apply import apply
@@ -124,11 +126,18 @@ def _import_graph(
             given = ops.constant(fixed[spec.name]) if spec.name in fixed else given
             names[spec.name] = ops.cast(given, spec.dtype)
         name_new_nodes(names.values(), ())
-        results = importer.run_graph(proto, ChainMap(names), importer.opsets)
+        given_names = dict(names)
+
+        def run_graph() -> list[Any]:
+            names.clear()
+            names.update(given_names)
+            return importer.run_graph(proto, ChainMap(names), importer.opsets)
+
+        results = importer.branches.settle(run_graph)
 
         outputs: dict[str, Value] = {}
         for info, result in zip(proto.output, results):
-            if result is None or isinstance(result, list):
+            if result is None or is_sequence(result):
                 raise UnsupportedError(f'output "{info.name}" is not a tensor')
             if not isinstance(result, Value):
                 raise ModelError(f'output "{info.name}" has no value')

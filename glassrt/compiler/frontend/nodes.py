@@ -13,6 +13,7 @@ import onnx
 
 import glassrt.compiler.frontend.ops  # noqa: F401 (fills the registry)
 from glassrt.compiler.frontend import function_bodies, limits, loose_axes, plugin_nodes
+from glassrt.compiler.frontend.branch_guesses import BranchGuesses
 from glassrt.compiler.frontend.model_file import numpy_dtype, tensor_data
 from glassrt.compiler.frontend.order import domain_of, node_name, runnable_order, subgraphs
 from glassrt.compiler.frontend.registry import (
@@ -24,6 +25,7 @@ from glassrt.compiler.frontend.registry import (
     why_refused,
 )
 from glassrt.compiler.frontend.schemas import check_node, is_newer_than_known
+from glassrt.compiler.frontend.stacked import tensors_of
 from glassrt.ir import Value, ops
 from glassrt.ir.graph import ancestors, on_device
 from glassrt.ir.scope import current_scope
@@ -79,6 +81,7 @@ class NodeImporter:
         self.levels_imported_again = 0
         # Whether a dynamic dim that is typically 1 is guessed to be 1, and whether any was.
         self.may_guess_ones, self.guessed_ones = True, False
+        self.branches = BranchGuesses()
         self.guesses: list[str] = []  # as the signature has them
         self.refuted: frozenset[str] = frozenset()  # those that a run found to be wrong
 
@@ -250,7 +253,7 @@ class NodeSite:
         if wanted:
             raise self._located(UnsupportedError(f"its outputs {wanted} are not supported"))
         self.names.update((name, value) for name, value in zip(self.node.output, results) if name)
-        name_new_nodes([*_flatten(results), *scope.effects[earlier_effects:]], (self.origin,))
+        name_new_nodes([*tensors_of(results), *scope.effects[earlier_effects:]], (self.origin,))
 
     def _follow_loose_axes(self, results: tuple[Any, ...], earlier_effects: int) -> tuple[Any, ...]:
         node, effects = self.node, current_scope().effects
@@ -280,7 +283,7 @@ class NodeSite:
     def call(self, graph: onnx.GraphProto, inputs: Sequence[Any]) -> list[Any]:
         if len(inputs) > len(graph.input):
             raise ModelError(f'subgraph "{graph.name}" takes {len(graph.input)} inputs')
-        name_new_nodes(_flatten(inputs), (self.origin,))
+        name_new_nodes(tensors_of(inputs), (self.origin,))
         names = self.names.new_child({info.name: x for info, x in zip(graph.input, inputs)})
         importer, again = self.importer, id(graph) in self._imported
         self._imported.add(id(graph))
@@ -300,6 +303,12 @@ class NodeSite:
         guess = self.importer.may_guess_ones and hint(size) == 1 and not on_device(size)
         self.importer.guessed_ones |= guess
         return guess
+
+    def call_branch(self, graph: onnx.GraphProto) -> list[Any]:
+        return self.importer.branches.settle(lambda: self.call(graph, []))
+
+    def guess_truth(self, condition: Dim) -> bool:
+        return self.importer.branches.truth_of(condition, self)
 
     def is_refuted(self, guess: str) -> bool:
         self.importer.guesses.append(guess)
@@ -374,12 +383,6 @@ def name_new_nodes(values: Iterable[Value], origins: tuple[str, ...]) -> None:
         for graph in node.op.subgraphs():
             for inner in graph.all_nodes():
                 inner.origins = origins if inner.origins is None else inner.origins
-
-
-def _flatten(items: Iterable[Any]) -> list[Value]:
-    """Sequences are Python lists, and an empty optional is None."""
-    nested = (item if isinstance(item, list) else [item] for item in items)
-    return [value for group in nested for value in group if isinstance(value, Value)]
 
 
 def loose_axes_of(names: Names, name: str) -> loose_axes.LooseAxes:

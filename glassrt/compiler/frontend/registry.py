@@ -44,6 +44,12 @@ class Site(Protocol):
     def guess_is_one(self, size: Dim) -> bool:
         """For a dim that decides a rank. If the model then makes no sense, the guess changes."""
 
+    def call_branch(self, graph: onnx.GraphProto) -> list[Any]:
+        """As `call`, for a branch that the device chooses."""
+
+    def guess_truth(self, condition: Dim) -> bool:
+        """For a condition on the inputs' shapes that decides a rank; see branch_guesses.py."""
+
     def is_refuted(self, guess: str) -> bool:
         """Whether a run has failed the check with this message, so the other case is wanted."""
 

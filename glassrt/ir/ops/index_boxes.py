@@ -18,6 +18,7 @@ from glassrt.symbolic import Dim, Source
 from glassrt.symbolic.indexing import Index, project
 
 _DEEPEST = 10  # ops between an index tensor and the ranges that it is made from
+_LARGEST_SEARCHED = 1 << 22  # elements of a constant
 
 
 class Box(NamedTuple):
@@ -73,8 +74,9 @@ def _formula(x: Value, index: Index, depth: int) -> Dim | None:
 
 def _progression(array: np.ndarray, index: Index) -> Dim | None:
     """For a constant that is the same everywhere, or counts up along one axis."""
-    if array.size == 0:
+    if not 0 < array.size <= _LARGEST_SEARCHED:
         return None
+    array = np.asarray(array)
     first = int(array.flat[0])
     offsets = array.astype(np.int64) - first
     if not offsets.any():

@@ -12,7 +12,15 @@ from glassrt import symbolic as sym
 from glassrt.ir.apply import apply, apply_many, constant, dims_tensor
 from glassrt.ir.graph import TensorType, Value, on_device
 from glassrt.ir.ops import views
-from glassrt.ir.ops.control import NeedsKnownPath, Region, While, captures_of, close, trace
+from glassrt.ir.ops.control import (
+    NeedsKnownPath,
+    Region,
+    While,
+    captures_of,
+    check_sizes_first,
+    close,
+    trace,
+)
 from glassrt.ir.ops.effects import DefineDim, Effect, as_dim, check, define_dim, new_device_dim
 from glassrt.ir.ops.elementwise import copy, equal
 from glassrt.ir.ops.random import in_trip
@@ -139,6 +147,7 @@ class _Attempt:
             *[zero] * len(self.inner_sizes),
             *(views.full(log.shape, 0, log.dtype) for log in self.logs),
         ]
+        check_sizes_first(region, state[0])
         captures = captures_of(region)
         op = While(tuple(x.type for x in state), close(region, self.inputs + self.logs, captures))
         _, trips, *results = apply_many(op, *state, *captures)
@@ -203,7 +212,7 @@ class _Attempt:
             define_dim(count, number + 1)
             self.most_trips = sym.upper_bound(count)
 
-        inner = _defined_in_scope()
+        inner = defined_in_scope()
         dims = dict.fromkeys(dim for row in rows for dim in row.shape)
         self.inner_sizes = [dim for dim in dims if sym.symbols_in(dim) & inner]
         sizes = [dims_tensor([dim], ()) for dim in self.inner_sizes]
@@ -239,7 +248,8 @@ def _same_size(dim: Expr) -> Expr:
     return same
 
 
-def _defined_in_scope() -> set[Symbol]:
+def defined_in_scope() -> frozenset[Symbol]:
+    """The device dims that the current scope has set so far."""
     nodes = [effect.node for effect in current_scope().effects]
     nodes += [n for node in nodes for graph in node.op.subgraphs() for n in graph.all_nodes()]
-    return {node.op.symbol for node in nodes if isinstance(node.op, DefineDim)}
+    return frozenset(node.op.symbol for node in nodes if isinstance(node.op, DefineDim))

@@ -295,10 +295,10 @@ def test_nested_loops_that_multiply_the_importers_work(monkeypatch):
     monkeypatch.setattr(limits, "MAX_IMPORTS_OF_A_SUBGRAPH", 100)
     assert_refused(nested_loops(30, "Concat"), "whose shapes change, are nested more than 3 deep")
     text = """(float[2] x) => (y) {
-        empty = SequenceEmpty()
+        scalar = ReduceSum<keepdims=0>(x)  mixed = SequenceConstruct(scalar)
         all = Loop<body = outer(i, c, s) => (c, t) {
             t = Loop<body = inner(j, d, u) => (d, v) { v = SequenceInsert(u, x) }>(n, , s)
-        }>(n, , empty)
+        }>(n, , mixed)
         y = ConcatFromSequence<axis=0>(all) }"""
     assert_refused(model(text, n=40), "unroll its subgraph more than 100 times")
 

@@ -243,7 +243,7 @@ def test_sequences(target):
     check(proto, *feeds, target=target)
 
 
-def test_loop_that_builds_a_sequence_is_unrolled_for_each_trip_count(target):
+def test_loop_that_builds_a_sequence_stays_a_loop(target):
     proto = model("""(float[n,2] x) => (y) {
         empty = SequenceEmpty ()
         trips = Shape <end = 1> (x)
@@ -256,8 +256,27 @@ def test_loop_that_builds_a_sequence_is_unrolled_for_each_trip_count(target):
         }>
         y = ConcatFromSequence <axis = 1, new_axis = 1> (rows)
     }""")
-    with pytest.warns(GlassWarning):
-        check(proto, {"x": normal(3, 2)}, {"x": normal(5, 2)}, target=target)
+    engine = check(proto, {"x": normal(3, 2)}, {"x": normal(5, 2)}, target=target)
+    assert "while" in step_titles(engine)
+
+
+def test_loop_whose_sequence_mixes_ranks_is_unrolled():
+    proto = model(
+        """(float[2] x) => (y) {
+        start = SequenceConstruct (x)
+        all = Loop (trips, "", start) <body = b (int64 i, bool go, s) => (bool more, s2) {
+            old = SequenceAt (s, i)
+            new = Unsqueeze (old, zero)
+            s2 = SequenceInsert (s, new)
+            more = Identity (go)
+        }>
+        y = SequenceAt (all, trips)
+    }""",
+        trips=np.array(3),
+        **INTEGERS,
+    )
+    y = glassrt.build(proto, target="cpu").run({"x": normal(2)})["y"]
+    np.testing.assert_array_equal(y, normal(2).reshape(1, 1, 1, 2), strict=True)
 
 
 def test_optionals(target):

@@ -1,12 +1,13 @@
 """If, Loop and Scan.
 
-They run on the device. Where the path taken decides a rank or the length of a sequence, it has to
-be known at build time instead: the If is then replaced by one branch, and the Loop is unrolled.
+They run on the device. Where the path taken decides a rank or whether an optional is empty, it has
+to be known at build time instead: the If is then replaced by one branch, and the Loop is unrolled.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import onnx
@@ -19,6 +20,15 @@ from glassrt.compiler.frontend.registry import (
     SpecializationNeeded,
     onnx_op,
     static_array,
+)
+from glassrt.compiler.frontend.sequence_loops import loop_with_sequences, only_appends
+from glassrt.compiler.frontend.stacked import (
+    ItemType,
+    Stacked,
+    is_sequence,
+    item_type,
+    stacked,
+    tensors_of,
 )
 from glassrt.ir import Value, ops
 from glassrt.ir.ops.control import NeedsKnownPath
@@ -37,42 +47,72 @@ _NO_LIMIT = (1 << 31) - 1  # exporters write a while loop's limit as INT64_MAX o
 def if_(
     condition: Value, *, then_branch: onnx.GraphProto, else_branch: onnx.GraphProto, site: Site
 ) -> tuple[Any, ...]:
-    layouts: list[list[int | str]] = []
+    if condition.scalar is None:
+        undo = current_scope().checkpoint()
+        try:
+            return _device_if(condition, then_branch, else_branch, site)
+        except NeedsKnownPath:
+            undo()
+    return tuple(site.call(then_branch if _known_truth(condition, site) else else_branch, []))
 
-    def tensors_of(graph: onnx.GraphProto) -> list[Value]:
-        results = site.call(graph, [])
-        layouts.append([_layout(result) for result in results])
-        if layouts[0] != layouts[-1]:
-            raise NeedsKnownPath("the branches give different sequences or optionals")
-        groups = (x if isinstance(x, list) else [x] for x in results if x is not None)
-        return [value for group in groups for value in group]
+
+class _SequencesDiffer(NeedsKnownPath):
+    pass
+
+
+def _device_if(
+    condition: Value, then_branch: onnx.GraphProto, else_branch: onnx.GraphProto, site: Site
+) -> tuple[Any, ...]:
+    kinds: dict[int, ItemType | None] = {}  # of the results that are stacked
+    seen: list[list[Any]] = []
+
+    def tensors_from(graph: onnx.GraphProto) -> list[Value]:
+        results = list(site.call_branch(graph))
+        for i, kind in kinds.items():
+            results[i] = stacked(results[i], kind=kind)
+        seen.append(results)
+        if list(map(_layout, seen[0])) != list(map(_layout, results)):
+            raise _SequencesDiffer("the branches give different sequences or optionals")
+        return tensors_of(results)
+
+    def branch() -> Iterator[Value]:
+        seen.clear()
+        sides = (functools.partial(tensors_from, graph) for graph in (then_branch, else_branch))
+        return iter(ops.branch(condition, *sides))
 
     try:
-        tensors = iter(
-            ops.branch(condition, lambda: tensors_of(then_branch), lambda: tensors_of(else_branch))
-        )
-    except NeedsKnownPath:
-        return tuple(site.call(then_branch if _known_truth(condition) else else_branch, []))
+        tensors = branch()
+    except _SequencesDiffer:
+        pairs = {i: x for i, x in enumerate(zip(*seen)) if _layout(x[0]) != _layout(x[1])}
+        if not all(is_sequence(x) for pair in pairs.values() for x in pair):
+            raise
+        for i, pair in pairs.items():
+            symbols = sym.symbols_in(*(dim for x in tensors_of(pair) for dim in x.shape))
+            counts = {s for s in symbols if s.source is Source.DEVICE}  # another trace renames them
+            kinds[i] = (kind := item_type(*pair)) and kind.without(counts)
+        tensors = branch()
 
-    def rebuilt(layout: int | str) -> Any:
-        if isinstance(layout, int):
-            return [next(tensors) for _ in range(layout)]
-        return next(tensors) if layout == "tensor" else None
+    def rebuilt(like: Any) -> Any:
+        if isinstance(like, Stacked):
+            return Stacked.of(like.item_type, tensors)
+        if isinstance(like, list):
+            return [next(tensors) for _ in like]
+        return None if like is None else next(tensors)
 
-    return tuple(map(rebuilt, layouts[0]))
+    return tuple(map(rebuilt, seen[0]))
 
 
-def _layout(result: Any) -> int | str:
+def _layout(result: Any) -> Hashable:
+    if isinstance(result, Stacked):
+        return tuple(result.sizes)
     return len(result) if isinstance(result, list) else "absent" if result is None else "tensor"
 
 
-def _known_truth(condition: Value) -> bool:
-    """If shapes decide, the answer for the typical ones. The engine specializes for others."""
-    if condition.symbolic is not None and current_scope().parent is None:
+def _known_truth(condition: Value, site: Site) -> bool:
+    if condition.array is None and condition.symbolic is not None:
         truth = condition.symbolic.item()
         if all(symbol.source is Source.SHAPE for symbol in sym.symbols_in(truth)):
-            ops.require_equal(truth, sym.hint(truth), "it was built for the other branch")
-            return bool(sym.hint(truth))
+            return site.guess_truth(truth)
     return bool(static_array(condition).item())
 
 
@@ -88,7 +128,7 @@ def loop(
     initial: list[Any] = [*given, *([None] if absent else [])]
     if len(body.input) != 2 + len(initial) or len(body.output) < 1 + len(initial):
         raise ModelError(f"its body does not fit {len(initial)} carried values")
-    if all(isinstance(x, Value) for x in initial):
+    if None not in initial:
         try:
             return _device_loop(trip_count, condition, initial, body, site)
         except NeedsKnownPath:
@@ -103,10 +143,10 @@ def loop(
 def _device_loop(
     trip_count: Value | None,
     condition: Value | None,
-    initial: list[Value],
+    initial: list[Any],
     body: onnx.GraphProto,
     site: Site,
-) -> tuple[Value, ...]:
+) -> tuple[Any, ...]:
     limit: Value | Dim | None = None
     if trip_count is not None:
         limit = ops.cast(ops.reshape(trip_count, ()), dtypes.INT64)
@@ -115,7 +155,7 @@ def _device_loop(
         limit = None
     counts = any(body.input[0].name in names_read(node) for node in body.node)
 
-    def trip(number: Value, carried: list[Value]) -> Trip:
+    def trip(number: Value, carried: list[Any]) -> Trip:
         if counts and isinstance(limit, int | sym.Expr) and is_modest(limit):
             # As a dim with a known range, it keeps the shape of x[i : i + 1] simple.
             high = max(limit - 1, 0) if isinstance(limit, int) else limit - 1
@@ -125,11 +165,14 @@ def _device_loop(
             _as_declared(ops.constant(True), body.input[1]),
         ]
         go_on, *results = site.call(body, [*flags, *carried])
-        if not all(isinstance(x, Value) for x in results):
+        if not all(isinstance(x, Value) for x in results[len(carried) :]):
             raise NeedsKnownPath("the body gives a sequence or an optional")
         return Trip(results[: len(carried)], results[len(carried) :], go_on)
 
-    finals, stacks = ops.loop(trip, initial, limit, condition)
+    only_grow = [
+        i for i, x in enumerate(initial) if is_sequence(x) and only_appends(body, 2 + i, 1 + i)
+    ]
+    finals, stacks = loop_with_sequences(trip, initial, only_grow, limit, condition)
     return (*finals, *stacks)
 
 
