@@ -19,6 +19,7 @@ from glassrt.ir import Node, Role, Value
 from glassrt.ir.folding import evaluate_op
 from glassrt.ir.ops.control import If, While
 from glassrt.ir.ops.effects import DefineDim
+from glassrt.ir.ops.packed import packed_behind
 from glassrt.ir.ops.random import NextRun
 from glassrt.ir.ops.state import Commit, OpenState
 from glassrt.plan.generator import RUNS
@@ -32,9 +33,11 @@ from glassrt.runtime.device import Device
 from glassrt.runtime.generator import Generator
 from glassrt.runtime.program import OutOfRoom, Overflow
 from glassrt.runtime.state import corner
-from glassrt.support import dtypes, progress
+from glassrt.support import dtypes, progress, scratch
 from glassrt.support.dtypes import DType
 from glassrt.support.errors import InputError
+
+_MOST_UNPACKED_BYTES = 2 << 30
 
 # Sees each node with its operands and results.
 Watcher: TypeAlias = Callable[[Node, Sequence[np.ndarray], Sequence[np.ndarray]], None]
@@ -49,11 +52,20 @@ class PreparedSchedule:
         self.schedule = schedule
         self.signature = schedule.settled(signature)
         self.constants: dict[Value, np.ndarray] = {}
+        self.unpacked: dict[Node, np.ndarray] = {}
         self.names: dict[Group, str] = {}
         self.last_reader: dict[Value, Group] = {}
         self.parents: dict[Group, str | None] = {}
         with progress.counting_bytes("Packing weights"):
             self._prepare(schedule, None, Counter())
+
+    def unpack(self, node: Node, operands: list[np.ndarray]) -> np.ndarray:
+        """NumPy takes longer to unpack weights than to multiply by them, so the first are kept."""
+        if (weights := self.unpacked.get(node)) is None:
+            (weights,) = evaluate_op(node.op, operands, [node.output.dtype])
+            if sum(x.nbytes for x in [weights, *self.unpacked.values()]) <= _MOST_UNPACKED_BYTES:
+                weights = self.unpacked[node] = scratch.kept(weights)
+        return weights
 
     def _prepare(self, schedule: Schedule, parent: str | None, counts: Counter[str]) -> None:
         for group in schedule.groups:
@@ -177,6 +189,8 @@ class Evaluator:
         op, sizes = node.op, self.result_sizes()
         if isinstance(op, PluginCall):
             return self._run_plugin(op, operands)
+        if packed_behind(node.output):
+            return [self.program.unpack(node, operands)]
         if isinstance(op, NextRun):
             state = (self._generator or Generator(0)).words
             words = state.copy()

@@ -21,6 +21,7 @@ class CpuProgram(PreparedSchedule):
 
     def close(self) -> None:
         self.constants.clear()
+        self.unpacked.clear()
 
 
 class CpuExecutor(Evaluator):

@@ -16,7 +16,8 @@ _OPERATORS = {
     "CONVOLUTION": "Conv",
     "CUMULATIVE": "CumSum",
     "DECONVOLUTION": "ConvTranspose",
-    "DEQUANTIZE": "DequantizeLinear",
+    "DEQUANTIZE": """DequantizeLinear TRT_FP8DequantizeLinear TRT_INT4DequantizeLinear
+        TRT_MXFP8DequantizeLinear""",
     "EINSUM": "Einsum",
     "ELEMENTWISE": """Add And Div Equal Greater GreaterOrEqual Less LessOrEqual Max Mean Min Mod
         Mul Or Pow Sub Sum Xor""",
@@ -33,7 +34,8 @@ _OPERATORS = {
     "ONE_HOT": "OneHot",
     "PARAMETRIC_RELU": "PRelu",
     "POOLING": "AveragePool GlobalAveragePool GlobalMaxPool LpPool MaxPool",
-    "QUANTIZE": "QuantizeLinear",
+    "QUANTIZE": """QuantizeLinear TRT_FP8QuantizeLinear TRT_INT4QuantizeLinear
+        TRT_MXFP8QuantizeLinear""",
     "REDUCE": "ReduceL1 ReduceL2 ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum",
     "RESIZE": "Resize Upsample",
     "REVERSE_SEQUENCE": "ReverseSequence",

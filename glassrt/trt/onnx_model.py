@@ -71,7 +71,8 @@ class OnnxModel:
         fp8, nodes = onnx.TensorProto.FLOAT8E4M3FN, list(all_nodes(self._proto))
         typed = (a for node in nodes for a in node.attribute if a.name in ("to", "output_dtype"))
         types = {a.i for a in typed} | {t.data_type for _, t in named_tensors(self._proto)}
-        return fp8 in types and any(node.op_type == "DequantizeLinear" for node in nodes)
+        kinds = {node.op_type for node in nodes}
+        return "TRT_FP8DequantizeLinear" in kinds or (fp8 in types and "DequantizeLinear" in kinds)
 
     def facts(self, name: str) -> Facts:
         return self._facts.get(name) or self._inferred.get(name, (FLOAT32, None))

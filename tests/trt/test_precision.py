@@ -2,6 +2,7 @@
 
 import json
 import struct
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -193,6 +194,12 @@ def test_fp8_is_used_where_the_model_says(memory, logger, flags, rest):
     assert relative_error(got, x @ w @ WEIGHT.T) < (1e-2 if rest == "bfloat16" else 1e-3)
     rebuilt = glassrt.load(engine.serialize(), engine.glassrt_engine.target)
     assert operand_types(trt.ICudaEngine(rebuilt, logger)) == ["float8_e4m3fn", rest]
+
+
+def test_modelopts_fp8_nodes_multiply_in_fp8(on_cpu, logger):
+    case = Path(__file__).parents[1] / "cases" / "trt-fp8-qdq-matmul"
+    builder, network, config = parsed(onnx.load(case / "model.onnx"), logger)
+    assert operand_types(builder.build_engine_with_config(network, config)) == ["float8_e4m3fn"]
 
 
 def test_a_gpu_without_fp8_still_builds_the_model(monkeypatch, logger):

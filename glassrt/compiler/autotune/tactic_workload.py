@@ -65,7 +65,7 @@ class TacticWorkload(Workload):
             isinstance(root.op, Contraction) and root.inputs[0].dtype in SUM_TYPES
         )
         self._packed = packed_behind(root.inputs[-1]) if isinstance(root.op, Contraction) else None
-        self._buffers: dict[Value | Scratch, dict[str, Any]] = {}
+        self._buffers: dict[Any, dict[str, Any]] = {}
         self._given: dict[Any, np.ndarray] = choice.step.template.trial_contents(choice.sizes)
         self._shares: dict[Candidate, float] = {}
         self._launches = {x: self._launches_of(x, share) for x in candidates}
@@ -176,7 +176,9 @@ class TacticWorkload(Workload):
 
     def _buffer(self, target: Value | Scratch, used: tuple[int, int] | None) -> int:
         """Its entry is a part of the key of cached timings."""
-        entry = self._buffers.setdefault(target, {"count": 0})
+        # Candidates share a workspace only if theirs have one type.
+        key = target if isinstance(target, Value) else (target, target.dtype)
+        entry = self._buffers.setdefault(key, {"count": 0})
         if isinstance(target, Value):
             dtype = self.choice.step.template.precision.storage(target)
             count = self._size(buffer_of(target).size)
@@ -199,7 +201,7 @@ class TacticWorkload(Workload):
                 words = [0, *map(self._size, plan.device_dims)]
                 entry["words"], count = [*words, 0][: plan.state_words], plan.state_words
         entry.update(dtype=dtype.name, count=max(count, entry["count"]))
-        return list(self._buffers).index(target)
+        return list(self._buffers).index(key)
 
 
 def _tensor(number: int, entry: dict[str, Any]) -> StepTensor:

@@ -7,7 +7,6 @@ arena, where all layers share their room.
 from __future__ import annotations
 
 import copy
-import dataclasses
 from dataclasses import dataclass
 from functools import cached_property
 from typing import ClassVar
@@ -27,10 +26,9 @@ from glassrt.ir.reader import Element
 from glassrt.support import dtypes
 from glassrt.symbolic.indexing import unravel
 
-_FEWEST_ROWS, _ROWS_TO_LEAD = 128, 512
+_FEWEST_ROWS_SERVED, _FEWEST_ROWS_TUNED, _ROWS_TO_LEAD = 32, 128, 512
 _LARGEST_WORKSPACE = 512 << 20
 _TILE, _MOST_COLUMNS = 4096, 256
-_WORKSPACE = Scratch("workspace", dtypes.FLOAT32)
 
 
 @dataclass(frozen=True)
@@ -49,8 +47,10 @@ class ExpandedMatmul:
 
     def __init__(self, template: PackedMatmulTemplate) -> None:
         self.template, self.weights = template, template.b
-        dtype = template.precision.storage(self.weights)
-        self.workspace = dataclasses.replace(_WORKSPACE, dtype=dtype, count=self.weights.size)
+        self.rows = sym.upper_bound(template.sizes.m)
+        # A run that has too few rows for these candidates needs no room for them either.
+        count = self.weights.size * sym.minimum(1, sym.floordiv(self.rows, _FEWEST_ROWS_SERVED))
+        self.workspace = Scratch("workspace", template.precision.storage(self.weights), count)
 
     @cached_property
     def product(self) -> ContractionTemplate:
@@ -63,7 +63,7 @@ class ExpandedMatmul:
 
     def tactics(self, sizes: Sizes) -> list[ExpansionTactic]:
         nbytes = sym.hint(self.weights.size) * self.workspace.dtype.itemsize
-        if size_at(self.template.sizes.m, sizes) < _FEWEST_ROWS or nbytes > _LARGEST_WORKSPACE:
+        if size_at(self.rows, sizes) < _FEWEST_ROWS_TUNED or nbytes > _LARGEST_WORKSPACE:
             return []
         found: list = self.product.tactics(sizes)
         hopper = HopperMatmul(self.product)
@@ -74,13 +74,13 @@ class ExpandedMatmul:
         return [ExpansionTactic(tactic) for tactic in found if tactic.splits == 1]
 
     def leads(self, sizes: Sizes) -> bool:
-        return size_at(self.template.sizes.m, sizes) >= _ROWS_TO_LEAD
+        return size_at(self.rows, sizes) >= _ROWS_TO_LEAD
 
     def candidate(self, tactic: ExpansionTactic, state: State) -> Candidate:
         template = self.template
         expansion = _ExpansionTemplate(template.group, template.precision, template.hardware)
         whole = generate(expansion, tactic, state, wide=False)
-        workspace = whole.buffer(_WORKSPACE)
+        workspace = whole.buffer(self.workspace)
         whole.buffers[workspace] = self.workspace
         if tactic.product.portable:
             product = generate(self.product, tactic.product, state, wide=False)
@@ -90,6 +90,8 @@ class ExpandedMatmul:
         whole.launches += [launch.renumbered([1], buffers) for launch in product.launches]
         whole.kernels += product.kernels
         whole.guard += product.guard
+        if not sym.provably_le(_FEWEST_ROWS_SERVED, self.rows):
+            whole.guard.append(self.rows - _FEWEST_ROWS_SERVED)
         return whole
 
 
@@ -121,7 +123,7 @@ class _ExpansionTemplate(Template):
 
         k = kernel.tile("k", across, columns, op.length, axis=1)
         inside = kernel.all_of(kernel.bounds_of(n, k))
-        target = kernel.pointer(dataclasses.replace(_WORKSPACE, dtype=dtype))
+        target = kernel.pointer(Scratch("workspace", dtype))
         address = f"{target} + ({kernel.format(n * op.length + k).text})"
         mask = f", mask={inside.text}" if inside else ""
         kernel.line(f"tl.store({address}, {kernel.call('convert', dtype, tile).code}{mask})")

@@ -36,6 +36,7 @@ from glassrt.symbolic.indexing import Within, unravel
 
 _SHORTEST_SUM = 16  # of one tl.dot, which takes one field of each word
 _SMALL_BATCH = 16
+_MOST_REGISTERS = 224  # of 255; a rotation in the epilogue needs the rest
 _COLUMNS_AND_WARPS = ((32, 2), (64, 4), (128, 4), (128, 8), (256, 8))
 # With more weights than this, unpacking takes longer than the launch, and tensor cores halve it.
 _LARGE_MATRIX = 1 << 24
@@ -69,7 +70,7 @@ class PackedMatmulTemplate(ContractionTemplate):
         for key in sorted(symbol.key for symbol in sym.symbols_in(rows)):
             wanted = between[key] * _SMALL_BATCH // size_at(rows, between)
             between[key] = max(between[key], min(wanted, high[key]))
-        return {"low": points["opt"], "opt": between, "high": high}
+        return {**points, "opt": between}
 
     def write(self, kernel: TritonWriter, tactic: ContractionTactic | VectorTactic) -> None:
         if isinstance(tactic, VectorTactic):
@@ -158,7 +159,7 @@ def _together(tactic: ContractionTactic, problem: Problem, op: Unpack, hardware:
     if hardware.architecture != 90:  # Hopper holds all fields until its products are done
         weights //= 2
     registers = (m * n * copies + weights) // threads + 48
-    if registers > 255:
+    if registers > _MOST_REGISTERS:
         return 0
     return min(hardware.shared_bytes // (stage * tactic.stages), 65536 // (registers * threads))
 

@@ -8,6 +8,7 @@ from onnx.reference import ReferenceEvaluator
 import glassrt
 from glassrt.compiler.frontend.ops.packed import FORMATS
 from tests.support.marks import thorough
+from tests.support.models import assert_matches, model, normal, step_titles
 from tests.support.single_node import at_run_time, node_model
 
 
@@ -36,6 +37,22 @@ def test_formats(name, target):
         (expected,) = ReferenceEvaluator(proto).run(None, feed)
     got = glassrt.build(proto, target=target, opt_level=0).run(feed)["y"]
     np.testing.assert_array_equal(got, expected, strict=True)
+
+
+@pytest.mark.skipif(not onnx.defs.has("DequantizePacked"), reason="needs onnx 1.24")
+@pytest.mark.parametrize(
+    "name", ["q4_0", *map(thorough, ("q1_0", "q2_0", "q3_k", "q5_0", "q6_k", "q8_0", "tq2_0"))]
+)
+def test_a_matmul_keeps_symmetric_formats_packed(name, target):
+    elements, size, _ = FORMATS[f"gguf:{name}"]
+    data = np.random.default_rng(0).integers(0, 256, 16 * size, np.uint8) & 0xBF  # finite scales
+    text = f"""(float[m,{2 * elements}] x) => (y) {{
+        w = DequantizePacked<format="gguf:{name}", shape=[8, {2 * elements}]>(data)
+        y = Gemm<transB=1>(x, w) }}"""
+    proto, feed = model(text, 29, data=data), {"x": normal(5, 2 * elements)}
+    engine = glassrt.build(proto, target=target, opt_level=0)
+    assert_matches(engine.run(feed), {"y": ReferenceEvaluator(proto).run(None, feed)[0]})
+    assert step_titles(engine) == ["unpack+matmul"]
 
 
 @pytest.mark.parametrize(

@@ -68,13 +68,13 @@ def test_blocks_zeros_and_ragged_edges(precision, k, layout, form, target):
 @pytest.mark.parametrize(
     "tactic",
     [
-        VectorTactic(4, 64),
+        VectorTactic(16, 128),
         ContractionTactic(16, 32, 64, 2, stages=3),
         ContractionTactic(32, 64, 128, 4, stages=3),
     ],
     ids=str,
 )
-@pytest.mark.parametrize("wide", [False, True])
+@pytest.mark.parametrize("wide", [False, thorough(True)])
 def test_sums_in_several_parts(tactic, wide, kernel_target, tactic_order):
     tactic_order(lambda tactics: [tactic])
     twins, feed = layer(416, 40, "uint4", 32, True), {"x": normal(3, 416)}
@@ -93,10 +93,41 @@ def test_one_engine_serves_any_number_of_rows(typical, kernel_target):
     packed, plain = layer(64, 32)
     shapes = {"x": [(1, 64), (typical, 64), (600, 64)]}
     engine = glassrt.build(packed, "fp16", shapes, kernel_target, opt_level=0)
-    for feed in ({"x": normal(rows, 64)} for rows in (1, 3, 5, 70, 600)):
+    for feed in ({"x": normal(rows, 64)} for rows in (1, 3, 5, 70, 600, 2)):
         assert_matches(engine.run(feed), oracle(plain)(feed), 2e-3)
     tactics = [variant["tactic"] for variant in engine.describe()["steps"][0]["variants"]]
     assert [tactic.split()[0] for tactic in tactics[:3]] == ["matrix-vector,", "tile", "expanded"]
+
+
+def test_only_a_prompt_takes_room_for_expanded_weights(kernel_target):
+    shapes = {"x": [(1, 256), (1, 256), (600, 256)]}
+    engine = glassrt.build(layer(256, 256)[0], "fp16", shapes, kernel_target, opt_level=0)
+    assert engine.describe()["arena_bytes"] < 256 * 256
+
+
+def test_rows_that_the_data_counts(kernel_target):
+    text = """(float[520,64] x, bool[520] keep) => (y) {
+        kept = Compress<axis=0>(x, keep) y = MatMul(kept, w) }"""
+    twins = with_twin(text, Weights("w", 64, 16))
+    feed = {"x": normal(520, 64), "keep": normal(520) > 2}
+    assert tactic_of(check_twins(twins, feed, kernel_target, "fp16")).startswith("expanded")
+
+
+def test_inside_a_branch(kernel_target):
+    w = Weights("w", 64, 16)
+    text = """(float[m,64] x, bool c) => (y) { y = If(c) <
+        then_branch = a () => (p) { NODE p = MatMul(x, w) },
+        else_branch = b () => (q) { q = Identity(x) }> }"""
+    packed = model(text.replace("NODE", w.text), OPSET, **w.tensors)
+    twins = packed, model(text.replace("NODE", ""), w=w.floats)
+    feed = {"x": normal(515, 64), "c": np.array(True)}
+    assert "unpack+matmul" in step_titles(check_twins(twins, feed, kernel_target))
+
+
+@pytest.mark.thorough
+def test_within_a_memory_limit(kernel_target):
+    with pytest.warns(UserWarning, match="run in slabs"):
+        check_twins(layer(64, 16), {"x": normal(4000, 64)}, kernel_target, memory_limit="1MiB")
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -118,7 +149,7 @@ def gated_mlp(k=64, n=72):
 
 
 @pytest.mark.parametrize("form", FORMS)
-@pytest.mark.parametrize("k", [64, 80])
+@pytest.mark.parametrize("k", [thorough(64), 80])
 def test_a_gated_pair_is_one_kernel_and_a_vector_takes_its_norm_along(k, form, target):
     engine = check_twins(gated_mlp(k), {"x": normal(FORMS[form][0], k) + 3}, target)
     assert len(step_titles(engine)) == (1 if form == "vector" else 2)

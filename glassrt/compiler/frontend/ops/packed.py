@@ -8,6 +8,8 @@ from functools import partial
 
 import numpy as np
 
+from glassrt import symbolic as sym
+from glassrt.compiler.frontend.blocks import dequantize_blocks
 from glassrt.compiler.frontend.model_file import numpy_dtype
 from glassrt.compiler.frontend.registry import onnx_op
 from glassrt.ir import Value, ops
@@ -66,6 +68,15 @@ def _scaled(codes: Value, scale: Value, offset: Value | None = None) -> Value:
     return result if offset is None else result + ops.unsqueeze(offset, 2)
 
 
+def _symmetric(codes: Value, scale: Value, kind: str) -> Value:
+    """The same with no offset, which lets weights stay packed. `kind` can hold each code."""
+    scale = ops.unsqueeze(scale, 2)
+    block = sym.floordiv(codes.shape[1], scale.shape[1])
+    codes = ops.reshape(bitcast(codes, dtypes.UINT8), (*scale.shape[:2], block))
+    zero = ops.constant(np.zeros((1, 1, 1), np.float32))
+    return dequantize_blocks(codes, kind, scale, zero, (1, 1, block))
+
+
 def _real(codes: Value) -> Value:
     return ops.cast(codes, dtypes.FLOAT32)
 
@@ -82,7 +93,7 @@ def _plain(b: Value, bits: int, has_offset: bool) -> Value:
         codes |= _fields(b, start, 4, 1, 1) << 4
     if has_offset:
         return _scaled(codes, _number(b, 0), _number(b, 2))
-    return _scaled(codes - (1 << (bits - 1)), _number(b, 0))
+    return _symmetric(codes - (1 << (bits - 1)), _number(b, 0), "int4" if bits == 4 else "int8")
 
 
 def _q2_k(b: Value) -> Value:
@@ -94,7 +105,7 @@ def _q2_k(b: Value) -> Value:
 def _q3_k(b: Value) -> Value:
     codes = _fields(b, 32, 64, 2, 32) | (_fields(b, 0, 32, 1, 32) << 2)
     scales = _fields(b, 96, 8, 4, 8) | (_fields(b, 104, 4, 2, 4) << 4)
-    return _scaled(codes - 4, _number(b, 108) * _real(scales - 32))
+    return _symmetric(codes - 4, _number(b, 108) * _real(scales - 32), "int4")
 
 
 def _q4_or_q5_k(b: Value, bits: int) -> Value:
@@ -113,7 +124,7 @@ def _q4_or_q5_k(b: Value, bits: int) -> Value:
 
 def _q6_k(b: Value) -> Value:
     codes = _fields(b, 0, 128, 4, 64) | (_fields(b, 128, 64, 2, 32) << 4)
-    return _scaled(codes - 32, _number(b, 208) * _real(_signed(b, 192, 16)))
+    return _symmetric(codes - 32, _number(b, 208) * _real(_signed(b, 192, 16)), "int8")
 
 
 def _iq4_nl(b: Value) -> Value:
@@ -134,22 +145,34 @@ def _mxfp4(b: Value) -> Value:
 
 # A block's elements, its bytes, and how to decode it.
 FORMATS: dict[str, tuple[int, int, Callable[[Value], Value]]] = {
-    "gguf:q1_0": (128, 18, lambda b: _scaled(_fields(b, 2, 16, 1, 1) * 2 - 1, _number(b, 0))),
-    "gguf:q2_0": (64, 18, lambda b: _scaled(_fields(b, 2, 16, 2, 1) - 1, _number(b, 0))),
+    "gguf:q1_0": (
+        128,
+        18,
+        lambda b: _symmetric(_fields(b, 2, 16, 1, 1) * 2 - 1, _number(b, 0), "int2"),
+    ),
+    "gguf:q2_0": (64, 18, lambda b: _symmetric(_fields(b, 2, 16, 2, 1) - 1, _number(b, 0), "int4")),
     "gguf:q4_0": (32, 18, partial(_plain, bits=4, has_offset=False)),
     "gguf:q4_1": (32, 20, partial(_plain, bits=4, has_offset=True)),
     "gguf:q5_0": (32, 22, partial(_plain, bits=5, has_offset=False)),
     "gguf:q5_1": (32, 24, partial(_plain, bits=5, has_offset=True)),
-    "gguf:q8_0": (32, 34, lambda b: _scaled(_signed(b, 2, 32), _number(b, 0))),
-    "gguf:q8_1": (32, 36, lambda b: _scaled(_signed(b, 4, 32), _number(b, 0))),
+    "gguf:q8_0": (32, 34, lambda b: _symmetric(_signed(b, 2, 32), _number(b, 0), "int8")),
+    "gguf:q8_1": (32, 36, lambda b: _symmetric(_signed(b, 4, 32), _number(b, 0), "int8")),
     "gguf:q2_k": (256, 84, _q2_k),
     "gguf:q3_k": (256, 110, _q3_k),
     "gguf:q4_k": (256, 144, partial(_q4_or_q5_k, bits=4)),
     "gguf:q5_k": (256, 176, partial(_q4_or_q5_k, bits=5)),
     "gguf:q6_k": (256, 210, _q6_k),
-    "gguf:q8_k": (256, 292, lambda b: _scaled(_signed(b, 4, 256), _number(b, 0, dtypes.FLOAT32))),
+    "gguf:q8_k": (
+        256,
+        292,
+        lambda b: _symmetric(_signed(b, 4, 256), _number(b, 0, dtypes.FLOAT32), "int8"),
+    ),
     "gguf:iq4_nl": (32, 18, _iq4_nl),
     "gguf:iq4_xs": (256, 136, _iq4_xs),
-    "gguf:tq2_0": (256, 66, lambda b: _scaled(_fields(b, 0, 64, 2, 32) - 1, _number(b, 64))),
+    "gguf:tq2_0": (
+        256,
+        66,
+        lambda b: _symmetric(_fields(b, 0, 64, 2, 32) - 1, _number(b, 64), "int4"),
+    ),
     "gguf:mxfp4": (32, 17, _mxfp4),
 }
