@@ -96,6 +96,17 @@ def test_what_one_engine_cannot_do_is_refused(layer, message):
         glassrt.build(model, shapes=shapes, target="cpu", example_inputs=(torch.ones(4, 8),))
 
 
+@thorough
+def test_a_shortcut_for_one_row_is_accepted_if_it_changes_nothing():
+    class Mean(nn.Module):
+        def forward(self, x):
+            return x.mean(0) if x.shape[0] > 1 else x[0]
+
+    x, shapes = torch.randn(4, 8), {"x": "1x8:4x8:9x8"}
+    engine = glassrt.build(Mean(), shapes=shapes, target="cpu", example_inputs=x)
+    same([engine(x[:1]), engine(x)], [x[0], x.mean(0)])
+
+
 @pytest.mark.parametrize(
     ("keywords", "message"),
     [

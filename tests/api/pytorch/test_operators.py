@@ -66,3 +66,24 @@ def searches(x, index):
 def test_they_match_eager(function, device):
     inputs = torch.randn(3, 4, 6, 8), torch.randint(8, (3, 6, 8))
     same(compiled(function)(*inputs), function(*inputs))
+
+
+@thorough
+def test_the_fast_paths_of_pytorchs_own_transformer_layers(device):
+    attention = torch.nn.MultiheadAttention(8, 2, batch_first=True).eval()
+    first, second = (
+        torch.nn.TransformerEncoderLayer(8, 2, 16, batch_first=True, **settings).eval()
+        for settings in ({}, {"norm_first": True, "activation": "gelu"})
+    )
+
+    def layers(x, padding, causal):
+        return [
+            attention(x, x, x, key_padding_mask=padding),
+            attention(x, x, x, attn_mask=causal, need_weights=False),
+            first(x, src_key_padding_mask=padding),
+            second(x, causal),
+        ]
+
+    padding = torch.arange(5) >= torch.tensor([[5], [2], [4]])
+    inputs = torch.randn(3, 5, 8), padding, torch.ones(5, 5).triu(1).bool()
+    same(compiled(layers)(*inputs), layers(*inputs))

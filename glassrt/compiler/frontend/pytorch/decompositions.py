@@ -10,6 +10,8 @@ import torch
 from torch import Tensor, fx
 from torch.nn import functional
 
+from glassrt.compiler.frontend.pytorch import fast_paths
+
 aten = torch.ops.aten
 Decomposition = Callable[..., Any]
 
@@ -62,6 +64,10 @@ def _replaces(
         return decomposition
 
     return register
+
+
+_replaces(aten._native_multi_head_attention.default)(fast_paths.multi_head_attention)
+_replaces(aten._transformer_encoder_layer_fwd.default)(fast_paths.encoder_layer)
 
 
 def _is_real(x: Tensor) -> bool:

@@ -35,6 +35,8 @@ except ImportError as missing:
         f"PyTorch's ONNX exporter needs onnxscript ({missing}): pip install 'glassrt[torch]'"
     ) from None
 
+# Dynamo's locals and globals. The model is `self`, or `fn` or the first argument of a wrapper.
+_ROOT = re.compile(r"^L\['(self|fn)'\]|^L\['args'\]\[0\](?=\.)|^[LG](?=\[)")
 _one_at_a_time = threading.RLock()  # tracing changes PyTorch's global state
 
 
@@ -107,10 +109,8 @@ def translate(
 
 def plain_name(source: str) -> str:
     """Dynamo's `L['self']._modules['fc']._parameters['bias']` is `fc.bias`."""
-    dotted = re.sub(r"\[['\"]?([^\]'\"]*)['\"]?\]", r".\1", source)
-    parts = [x for x in dotted.split(".") if x not in ("_modules", "_parameters", "_buffers")]
-    if parts[0] in ("L", "G") and source[1:2] == "[":
-        parts = parts[2:] if parts[1] == "self" else parts[1:]
+    dotted = re.sub(r"\[['\"]?([^\]'\"]*)['\"]?\]", r".\1", _ROOT.sub("", source))
+    parts = (x for x in dotted.split(".") if x not in ("", "_modules", "_parameters", "_buffers"))
     return ".".join(parts)
 
 

@@ -2,26 +2,26 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-import sympy
 import torch
 from torch.fx.experimental import _config as symbolic_config
 from torch.utils import _pytree as pytree
 
 from glassrt.compiler.frontend.pytorch import exporter
-from glassrt.compiler.frontend.pytorch.conditions import SizeConditions, Values, user_inputs
+from glassrt.compiler.frontend.pytorch.conditions import user_inputs
 from glassrt.compiler.frontend.pytorch.interface import Interface, leaf_names, named_arguments
+from glassrt.compiler.frontend.pytorch.profiles import Shapes, check_conditions, own_profiles
 from glassrt.compiler.frontend.pytorch.tensors import to_array
 from glassrt.plan.options import Profile
 from glassrt.plan.source import SourceModel
 from glassrt.plan.wildcards import expand_wildcards
 from glassrt.support.errors import BuildError, UnsupportedError, notice
 
-# PyTorch bounds sizes by what CUDA's grids allow, which says nothing of the sizes that will come.
-_LARGEST_MEANT_BOUND = 65534
+_Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 class ExportedModel(NamedTuple):
@@ -34,10 +34,12 @@ def read_pytorch(model: Any, example_inputs: Any, shapes: Mapping[str, Profile])
     if isinstance(model, torch.export.ExportedProgram):
         if example_inputs is not None:
             raise BuildError("an ExportedProgram has its own inputs; leave out example_inputs")
-        program, parameters = model, _positional_names(model)
+        program, parameters, agrees_at = model, _positional_names(model), None
     else:
         module = getattr(model, "_orig_mod", model)  # torch.compile's wrapper has it there
-        program, parameters = _trace(module, example_inputs, shapes)
+        parameters, examples = _arguments(module, example_inputs)
+        program = _trace(module, parameters, examples, shapes)
+        agrees_at = functools.partial(_agrees, module, program, parameters, examples)
     args, kwargs = pytree.tree_unflatten(user_inputs(program), program.call_spec.in_spec)
     given = leaf_names(named_arguments(parameters, args, kwargs))
     interface = Interface.of(program, parameters, given)
@@ -53,9 +55,8 @@ def read_pytorch(model: Any, example_inputs: Any, shapes: Mapping[str, Profile])
             "leaves its inputs as they are, so return the new value if you need it"
         )
     tensors = {name: x for name, x in given.items() if isinstance(x, torch.Tensor)}
-    profiles = _own_profiles(tensors, translation.conditions) | _profiles(shapes, tensors)
-    # The caller's own export took every size for 2 or more, and says nothing about 1.
-    _check_conditions(translation.conditions, tensors, profiles, 2 if program is model else 1)
+    profiles = own_profiles(tensors, translation.conditions) | _profiles(shapes, tensors)
+    check_conditions(translation.conditions, tensors, profiles, agrees_at)
     copies: dict[Any, Any] = {}  # tied weights share one
     arrays = {}
     for name, x in translation.weights.items():
@@ -68,9 +69,8 @@ def read_pytorch(model: Any, example_inputs: Any, shapes: Mapping[str, Profile])
     return ExportedModel(translation.with_weights(arrays), profiles, interface)
 
 
-def _trace(
-    module: torch.nn.Module, examples: Any, shapes: Mapping[str, Profile]
-) -> tuple[torch.export.ExportedProgram, list[str]]:
+def _arguments(module: torch.nn.Module, examples: Any) -> tuple[list[str], _Arguments]:
+    """With the names of the positional ones."""
     if isinstance(module, torch.jit.ScriptModule):
         raise UnsupportedError("TorchScript is not supported; give the Module or an ONNX file")
     if isinstance(examples, torch.Tensor):
@@ -91,8 +91,16 @@ def _trace(
             parameters += [f"{parameter.name}.{n}" for n in range(len(args) - len(parameters))]
         elif parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD):
             parameters.append(parameter.name)
+    return parameters, (args, kwargs)
 
-    leaves = leaf_names(named_arguments(parameters, args, kwargs))
+
+def _trace(
+    module: torch.nn.Module,
+    parameters: list[str],
+    examples: _Arguments,
+    shapes: Mapping[str, Profile],
+) -> torch.export.ExportedProgram:
+    leaves = leaf_names(named_arguments(parameters, *examples))
     profiles = _profiles(shapes, {n: x for n, x in leaves.items() if isinstance(x, torch.Tensor)})
     # A trace takes a size of 0 or 1 for a special case.
     small = any(a != c and b < 2 for profile in profiles.values() for a, b, c in zip(*profile))
@@ -105,11 +113,47 @@ def _trace(
         leaves[name] = torch.empty(high if small else opt, dtype=x.dtype, device=x.device)
         if axes := [axis for axis in range(x.ndim) if low[axis] != high[axis]]:
             dynamic[leaves[name]] = dict.fromkeys(axes, torch.export.Dim.AUTO)
-    structure = pytree.tree_structure((args, kwargs))
-    args, kwargs = pytree.tree_unflatten(leaves.values(), structure)
+    args, kwargs = pytree.tree_unflatten(leaves.values(), pytree.tree_structure(examples))
     # So that it notes where the model asks whether a size is 1.
     with symbolic_config.patch(backed_size_oblivious=True):
-        return exporter.trace(module, args, kwargs, dynamic if len(dynamic) else None), parameters
+        return exporter.trace(module, args, kwargs, dynamic if len(dynamic) else None)
+
+
+def _agrees(
+    module: torch.nn.Module,
+    program: torch.export.ExportedProgram,
+    parameters: list[str],
+    examples: _Arguments,
+    shapes: Shapes,
+) -> bool:
+    """Whether the module and its trace give the same for the examples, brought to these shapes."""
+
+    def results(model: Any) -> list[Any]:
+        leaves = leaf_names(named_arguments(parameters, *examples))
+        leaves |= {name: _repeated(leaves[name], shape) for name, shape in shapes.items()}
+        args, kwargs = pytree.tree_unflatten(leaves.values(), pytree.tree_structure(examples))
+        with torch.no_grad(), torch.random.fork_rng(devices=gpus):
+            return pytree.tree_leaves(model(*args, **kwargs))
+
+    tensors = (x for x in pytree.tree_leaves(examples) if isinstance(x, torch.Tensor))
+    gpus = list({x.device for x in tensors if x.is_cuda})
+    try:
+        traced = results(program.module(check_guards=False))
+        for got, wanted in zip(traced, results(module), strict=True):
+            is_float = isinstance(wanted, torch.Tensor) and wanted.is_floating_point()
+            most = torch.finfo(wanted.dtype).eps ** 0.5 if is_float else 0
+            torch.testing.assert_close(got, wanted, rtol=most, atol=most, equal_nan=True)
+    except Exception:  # of any kind that the model's own code raises
+        return False
+    return True
+
+
+def _repeated(x: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+    if not x.numel():
+        return x.new_ones(shape)
+    for axis, size in enumerate(shape):
+        x = x.index_select(axis, torch.arange(size, device=x.device) % x.shape[axis])
+    return x.clone()
 
 
 def _positional_names(program: torch.export.ExportedProgram) -> list[str]:
@@ -129,69 +173,3 @@ def _profiles(shapes: Mapping[str, Profile], tensors: Mapping[str, Any]) -> dict
                 f"but its example has {tensors[name].ndim} axes"
             )
     return profiles
-
-
-def _axes(tensors: Mapping[str, Any]) -> Iterator[tuple[str, int, Any]]:
-    return ((name, axis, n) for name, x in tensors.items() for axis, n in enumerate(x.shape))
-
-
-def _typical(size: Any) -> int:
-    return size if isinstance(size, int) else size.node.hint or 2
-
-
-def _own_profiles(tensors: Mapping[str, Any], conditions: SizeConditions) -> dict[str, Profile]:
-    """For the inputs whose dims all have a largest size, as `Dim(max=...)` gives them."""
-    points: dict[str, list[tuple[int, int, int] | None]] = {name: [] for name in tensors}
-    for (name, _, size), dim in zip(_axes(tensors), conditions.dims):
-        low, high = conditions.ranges.get(dim, (dim, dim))
-        bounded = high.is_Integer and (low == high or high <= _LARGEST_MEANT_BOUND)
-        # A range that starts at 2 means 1 too.
-        low = 1 if low == 2 != high else low
-        points[name].append((int(low), _typical(size), int(high)) if bounded else None)
-    return {
-        name: Profile(*zip(*own))  # type: ignore[misc]
-        for name, own in points.items()
-        if all(own) and any(point[0] != point[2] for point in own if point)
-    }
-
-
-def _check_conditions(
-    conditions: SizeConditions,
-    tensors: Mapping[str, Any],
-    profiles: Mapping[str, Profile],
-    smallest: int,
-) -> None:
-    """The model's Python may have taken a branch that only some sizes take."""
-    labels, typical, spans = {}, {}, {}
-    for (name, axis, size), dim in zip(_axes(tensors), conditions.dims):
-        span = [shape[axis] for shape in profiles[name]][::2] if name in profiles else None
-        if dim.is_Integer and span and span != [dim, dim]:
-            raise BuildError(
-                f'the model works only with {dim} for axis {axis} of "{name}", '
-                f"but its shapes have {span[0]} to {span[1]}"
-            )
-        if dim.is_Symbol:
-            labels.setdefault(dim, sympy.Symbol(f"{name}.shape[{axis}]"))
-            typical[dim] = sympy.Integer(_typical(size))
-            if span or dim not in spans:
-                spans[dim] = [max(smallest, end) for end in span or (2, _LARGEST_MEANT_BOUND)]
-    for values in _telling_sizes(conditions, typical, spans):
-        if (broken := conditions.broken_by(values)) is not None:
-            found = ", ".join(f"{labels[x]} = {values[x]}" for x in broken.free_symbols)
-            raise BuildError(
-                f"the model's trace holds only if {broken.xreplace(labels)}, and so not for "
-                f"{found}. Give shapes that meet this, or use torch.compile"
-            )
-
-
-def _telling_sizes(
-    conditions: SizeConditions, typical: Values, spans: Mapping[sympy.Symbol, Sequence[int]]
-) -> Iterator[Values]:
-    """The ends of the profile, and the sizes around each number in the conditions."""
-    numbers = {abs(int(n)) for guard in conditions.guards for n in guard.atoms(sympy.Integer)}
-    for side in (0, 1):
-        yield {x: sympy.Integer(span[side]) for x, span in spans.items()}
-    for symbol, (low, high) in spans.items():
-        for near in sorted(numbers | {low, high, int(typical[symbol])}):
-            for size in range(max(near - 1, low), min(near + 1, high) + 1):
-                yield typical | {symbol: sympy.Integer(size)}
