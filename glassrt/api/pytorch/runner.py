@@ -69,7 +69,8 @@ class TensorRunner:
         self._on_gpu = engine.target not in ("cpu", "emulator")
         self.device = gpu_device(engine.device) if self._on_gpu else torch.device("cpu")
         self._context = engine._new_context(RunSettings(alarm=self._on_gpu))
-        self._context._engine = weakref.proxy(engine)  # its owner keeps it
+        # Our owner keeps the engine; a strong reference back would delay freeing its memory.
+        self._context._engine = weakref.proxy(engine)  # type: ignore[assignment]
         self._launches: dict[Hashable, _Launch] = {}
         self._generation = -1  # of the programs that have run once
         self._last: _Launch | None = None  # that nobody has waited for

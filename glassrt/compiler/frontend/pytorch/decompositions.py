@@ -136,7 +136,7 @@ def _pool_with_divisor(rank: int, pool: Callable[..., Tensor]) -> Decomposition:
     ) -> Tensor:
         given = kernel_size, stride or kernel_size, padding
         kernel, steps, pads = ((list(part) * rank)[:rank] for part in given)
-        widths = []
+        widths: list[int] = []
         for size, window, step, pad in zip(x.shape[-rank:], kernel, steps, pads):
             last = (size + 2 * pad - window + (step - 1) * ceil_mode) // step
             last = torch.sym_min(last, (size + pad - 1) // step)

@@ -85,7 +85,7 @@ def _arguments(module: torch.nn.Module, examples: Any) -> tuple[list[str], _Argu
         signature.bind(*args, **kwargs)
     except TypeError as error:
         raise BuildError(f"example_inputs do not fit the module's forward: {error}") from None
-    parameters = []
+    parameters: list[str] = []
     for parameter in signature.parameters.values():
         if parameter.kind is parameter.VAR_POSITIONAL:
             parameters += [f"{parameter.name}.{n}" for n in range(len(args) - len(parameters))]

@@ -53,7 +53,8 @@ def check_conditions(
     Without it, the trace is the caller's own, which says nothing of those sizes.
     """
     smallest = 0 if agrees_at else 2
-    labels, typical, spans = {}, {}, {}
+    labels: dict[sympy.Symbol, sympy.Symbol] = {}
+    typical, spans = {}, {}
     for (name, axis, size), dim in zip(_axes(tensors), conditions.dims):
         span = [shape[axis] for shape in profiles[name]][::2] if name in profiles else None
         if dim.is_Integer and span and span != [dim, dim]:
