@@ -133,7 +133,7 @@ class Engine:
         except IndexError:
             context = self.context()
             # The engine owns this one; a strong reference back would delay freeing its memory.
-            context._engine = weakref.proxy(self)
+            context._engine = weakref.proxy(self)  # type: ignore[assignment]
         try:
             return context.run(inputs)
         finally:
