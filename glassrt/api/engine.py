@@ -123,8 +123,7 @@ class Engine:
 
     def run(self, inputs: Mapping[str, Any], debug: bool = False) -> dict[str, Any]:
         """Run and wait. Host arrays give NumPy arrays, and GPU arrays give DeviceArrays."""
-        if self._programs.options.state:
-            raise GlassError("this engine has state, which a context keeps: use context().run")
+        self._require_no_state()
         if debug:
             with self.context(debug=True) as debugger:
                 return debugger.run(inputs)
@@ -141,6 +140,7 @@ class Engine:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Run on PyTorch's tensors, in place and on the current stream, as the model was called."""
+        self._require_no_state()
         if self._module_call is None:
             from glassrt.api.pytorch.module_call import ModuleCall
 
@@ -226,6 +226,10 @@ class Engine:
     def _require_open(self) -> None:
         if self._closed:
             raise GlassError("the engine is closed")
+
+    def _require_no_state(self) -> None:
+        if self._programs.options.state:
+            raise GlassError("this engine has state, which a context keeps: use context().run")
 
     def _contents(self) -> engine_file.Contents:
         programs, target = self._programs, self._programs.target
