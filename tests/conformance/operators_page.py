@@ -83,8 +83,9 @@ tiled ones. MatMulBnb4's weights become floats at build time, and the packed att
 their tokens again, so neither saves the work that it saves in ONNX Runtime.
 
 GroupQueryAttention has its whole schema, so models from onnxruntime-genai's builder run, also with
-[state](state.md). Sequences of a batch may have different lengths in any run. A quantized cache is
-expanded in every run, and a `sliding_window_cache` is copied, so both save memory but not time.
+[state](state.md). Sequences of a batch may have different lengths in any run. Attention reads a
+cache of 8 bits as it is. One of 4 bits is first expanded to 8, and a `sliding_window_cache` is
+copied in every run, so those two save memory but not time.
 
 The `ai.onnx.ml` operators run on numeric tensors. Convert a classifier with
 `options={{"zipmap": False}}` and with integer labels. Scores are those of ONNX Runtime. It

@@ -17,6 +17,7 @@ from glassrt.ir.ops.control import Control
 from glassrt.ir.ops.elementwise import Copy, Elementwise, Pointwise, unwidened
 from glassrt.ir.ops.linear import Contraction, Conv, MatMul
 from glassrt.ir.ops.packed import packed_behind
+from glassrt.ir.ops.quantized import DequantizeInLoads
 from glassrt.ir.ops.random import Random
 from glassrt.ir.ops.reductions import UnrolledReduce
 from glassrt.ir.ops.sampling import Sample
@@ -141,7 +142,9 @@ def is_memory_bound(product: Node) -> bool:
 
 
 def _is_free(node: Node) -> bool:
-    """A view, or a cast from a half type to the float32 that kernels compute in anyway."""
+    """A view, a cast from a half type to the float32 of all arithmetic, or a cache's scale."""
+    if isinstance(node.op, DequantizeInLoads):
+        return True
     return node.op.role is Role.VIEW or unwidened(node.output) is not node.output
 
 

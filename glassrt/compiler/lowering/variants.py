@@ -206,10 +206,12 @@ class _Variants:
         together = [best_time(choice.trials) or 0 for choice in normed.values()]
         if not normed or (all(apart) and sum(together) > sum(apart)):
             return
+        winners = {norm.readers[x]: self._own_winner(norm.readers[x], c) for x, c in normed.items()}
+        # A streamed step takes a variant that can run in slabs, which must not be a plain one.
+        if any(step.step.variants[-1].slicing and not x.tiles for step, x in winners.items()):
+            return
         guard = []
-        for reader, choice in normed.items():
-            step = norm.readers[reader]
-            candidate = self._own_winner(step, choice)
+        for step, candidate in winners.items():
             self.builder.add_variant(step, candidate, candidate.guard)
             step.step.variants.insert(0, step.step.variants.pop())
             guard += candidate.guard

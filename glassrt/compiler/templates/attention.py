@@ -32,6 +32,7 @@ from glassrt.compiler.templates.decoding import (
     long_decoding,
     past_symbols,
     with_decoding,
+    with_total,
 )
 from glassrt.compiler.templates.partial_results import PartialResults
 from glassrt.compiler.templates.tensor_cores import dot_options, operand_tile, query_tile_bytes
@@ -57,15 +58,22 @@ class AttentionTemplate(Template):
         return super().work() * sym.upper_bound(keys * weight)
 
     def tuning_points(self, points: Mapping[str, Sizes]) -> Mapping[str, Sizes]:
-        queries = self._lengths[0]
+        queries, keys = self._lengths
         longer = long_decoding(points["low"], queries, self.past)
-        return with_decoding(points, queries, self.past, SPLIT_PAST) | longer
+        points = with_decoding(points, queries, self.past, SPLIT_PAST) | longer
+        if not self._reads_cache:
+            return points
+        return {name: with_total(sizes, queries, keys) for name, sizes in points.items()}
+
+    @cached_property
+    def _reads_cache(self) -> bool:
+        """Whether the data says how many of the keys count."""
+        return not self.op.has_masks and bool(lengths_behind_spans(self.group))
 
     @cached_property
     def past(self) -> frozenset[Symbol]:
         """The symbols for the tokens before the queries, if this is a decoder's attention."""
-        cached = not self.op.has_masks and lengths_behind_spans(self.group)
-        return (cache_symbols if cached else past_symbols)(*self._lengths)
+        return (cache_symbols if self._reads_cache else past_symbols)(*self._lengths)
 
     @property
     def tokens(self) -> frozenset[Symbol]:

@@ -10,6 +10,7 @@ from glassrt.compiler.templates.attention_tactics import FEW_KEYS
 from glassrt.ir import Role, Value
 from glassrt.ir.graph import ancestors
 from glassrt.ir.ops.attention import Attention, Spans
+from glassrt.ir.ops.elementwise import is_function
 from glassrt.support import dtypes
 
 
@@ -37,7 +38,8 @@ def realistic_spans(group: Group, sizes: Sizes) -> dict[Value, np.ndarray]:
 
     if spans.end is None:  # then the kernel computes it, perhaps from each sequence's length
         for x in lengths_behind_spans(group):
-            fill(x, keys - 1)
+            is_past = is_function(x, "maximum")  # max(0, length - queries)
+            fill(x, keys - (size_at(group.root.inputs[0].shape[-2], sizes) if is_past else 1))
     if spans.first is not None and spans.first.array is None:
         fill(spans.first, 0)
     if spans.end is not None and spans.end.array is None:

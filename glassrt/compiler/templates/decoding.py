@@ -45,6 +45,14 @@ def long_decoding(low: Sizes, queries: Dim, past: Collection[Symbol]) -> dict[st
     return {"long": _one_token(low, queries, past, _LONGEST_PAST)}
 
 
+def with_total(sizes: Sizes, queries: Dim, keys: Dim) -> Sizes:
+    """An input may give the length after the run, of which no profile says anything."""
+    totals = [x.key for x in sym.symbols_in(keys) if x.source is Source.VALUE]
+    nothing = dict.fromkeys(totals, 0)
+    length = sym.evaluate(sym.upper_bound(keys + queries), {**sizes, **nothing})
+    return {**sizes, **dict.fromkeys(totals, length)}
+
+
 def _one_token(sizes: Sizes, queries: Dim, past: Collection[Symbol], length: int) -> Sizes:
     tokens = {symbol.key: max(symbol.low or 0, 1) for symbol in sym.symbols_in(queries)}
     before = {symbol.key: int(min(max(symbol.hint, length), symbol.span[1])) for symbol in past}

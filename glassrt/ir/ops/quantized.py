@@ -105,6 +105,26 @@ class DequantizeWeights(Dequantize):
     foldable = False
 
 
+@dataclass(frozen=True)
+class DequantizeInLoads(Scaling):
+    """Dequantize for a cache. It is never stored: each reader takes the bytes, and scales them."""
+
+    dtype: DType
+
+    @property
+    def name(self) -> str:
+        return "dequantize"
+
+    def infer(self, *operands: Value) -> TensorType:
+        return TensorType(self.dtype, self._shape(*operands))
+
+    def evaluate(self, x: np.ndarray, scale: np.ndarray, zero: np.ndarray) -> np.ndarray:
+        return Dequantize().evaluate(x, scale, zero).astype(self.dtype)
+
+    def element(self, reader: Reader, node: Node, index: Index) -> Element:
+        return reader.call("cast", self.dtype, Dequantize().element(reader, node, index))
+
+
 def scaled(op: Scaling, x: Value, scale: Value, zero: Value | None = None) -> Value:
     return apply(op, *views.align(x, scale, constant(0, dtypes.FLOAT32) if zero is None else zero))
 

@@ -11,6 +11,7 @@ from glassrt.compiler.frontend.model_file import read_model
 from glassrt.compiler.templates.attention_tactics import AttentionTactic
 from glassrt.plan.options import BuildOptions
 from tests.compiler.autotune.test_tuning import autotuner_for
+from tests.support.group_query import decoder_feed, genai_decoder
 from tests.support.masked_attention import (
     MIX,
     NUMBERS,
@@ -102,3 +103,9 @@ def test_the_spans_of_few_queries_take_no_long_loop():
     plan = glassrt.build(proto, "fp16", target="emulator")._programs.general.plan
     (step,) = [step for step in plan.steps if "less_equal" in step.name]
     assert "tile 1x2048" in step.variant_for({"n": 1, "past": 2047}).tactic
+
+
+def test_a_cache_is_timed_when_it_is_full(kernel_target):
+    shapes = {name: x.shape for name, x in decoder_feed(20, 30).items()}
+    lengths = trial(genai_decoder(), shapes, kernel_target, TACTICS)
+    assert sorted(x.item() for x in lengths if x.size == 1) == [30, 49]

@@ -18,7 +18,7 @@ from tests.support.group_query import (
     genai_decoder,
     rotary_tables,
 )
-from tests.support.models import assert_matches, check, normal, oracle, step_titles
+from tests.support.models import TOLERANCE, assert_matches, check, normal, oracle, step_titles
 
 # New tokens, the past's length, and each sequence's length afterwards.
 RUNS = [
@@ -249,3 +249,28 @@ def test_one_token_fills_the_gpu_after_any_past(monkeypatch):
     for past, splits in ((2047, 8), (32767, 32)):
         sizes = plan.signature.typical_sizes() | {"tokens": 1, "past": past}
         assert f"split {splits}, 2 heads together" in step.variant_for(sizes).tactic
+
+
+def test_a_cache_of_8_bits_is_kept_and_read_as_it_is(target):
+    attributes, inputs = FORMS["int8 channels"]
+    (feed,) = feeds_for(inputs, [(1, 20, [21])])
+    proto = attention_model(feed, **attributes)
+    state = {"past_key": "present_key", "past_value": "present_value"}
+    engine = glassrt.build(proto, "fp16", target=target, state=state, opt_level=0)
+    context = engine.context()
+    context.reset_state({name: feed[name] for name in state})
+    got = context.run({spec.name: feed[spec.name] for spec in engine.inputs})
+    assert_matches(got, {"y": oracle(proto)(feed)["y"]}, TOLERANCE["fp16"])
+    assert [title for title in step_titles(engine) if "dequantize" in title] == [
+        "dequantize+attention"
+    ]
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("form", ["packed", "window", "bias", "int8 channels"])
+def test_a_prompt_and_a_token_compile(form):
+    attributes, inputs = FORMS[form]
+    feeds = feeds_for(inputs, [(1, 0, [1]), (1024, 1024, [2048])])
+    shapes = {x: [feeds[n][x].shape for n in (0, 1, 1)] for x in feeds[0]}
+    engine = glassrt.build(attention_model(feeds[1], **attributes), "fp16", shapes, "sm_90")
+    assert not any(step["tried"] for step in engine.describe()["steps"])  # so none has failed

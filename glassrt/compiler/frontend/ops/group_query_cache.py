@@ -144,7 +144,7 @@ class CacheFormat:
         if self.stored == dtypes.UINT8:
             codes = ops.cast(ops.stack([cache % 16, cache / 16], 4), dtypes.INT8) - _NIBBLE_ZERO
             cache = ops.reshape(codes, (*cache.shape[:3], 2 * cache.shape[3]))
-        return ops.cast(quantized.dequantize(cache, self.scale), self.dtype)
+        return quantized.scaled(quantized.DequantizeInLoads(self.dtype), cache, self.scale)
 
 
 def _per_sequence(counts: Value, batch: Dim, name: str) -> Value:
