@@ -172,6 +172,8 @@ class Evaluator:
             return instance.by_reference(operands)
         if runs is Runs.TRITON:
             candidate = candidate_for(instance, instance.formats(choices.default)[0])
+        elif runs is Runs.PYTHON:
+            candidate = candidate_for(instance, instance.formats(choices.default)[0], runs)
         else:
             candidate = candidate_for(instance, instance.plugin.formats[0], runs)
         watched = self._notices_overflow and choices.watches_overflow

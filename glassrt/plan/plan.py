@@ -81,7 +81,7 @@ class Kernel:
     warps: int
     stages: int = 1
     dependent_launch: bool = False  # whether it waits for the kernel before it by itself
-    language: str = "triton"  # or cuda
+    language: str = "triton"  # or cuda, or ptx
     cubin: bytes = b""
     entry: str = ""  # its name in the cubin, if that is another
     launch_warps: int = 0  # Triton may add warps of its own
@@ -237,6 +237,7 @@ class Runs(enum.StrEnum):
 
     TRITON = "triton"
     CUDA = "cuda"
+    PYTHON = "python"
     LIBRARY = "library"
     LIBRARY_HOST = "library on the host"
     LIBRARY_SAMPLE = "library's generator"

@@ -80,6 +80,10 @@ def _kind_of(default: Any) -> Any:
 def _converted(kind: Any, value: Any) -> Any:
     if kind is str and isinstance(value, bytes):
         return value.decode(errors="replace")
+    if kind is not np.ndarray and isinstance(value, np.ndarray | np.generic):
+        if kind is bytes and value.dtype == np.uint8:
+            return value.tobytes()
+        value = value if value.ndim else value.item()
     if kind is np.ndarray and isinstance(value, list):
         return np.array(value, np.float32 if any(isinstance(x, float) for x in value) else None)
     accepted = {int: numbers.Integral, bool: numbers.Integral, float: numbers.Real}.get(kind, kind)

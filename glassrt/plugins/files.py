@@ -18,6 +18,7 @@ from glassrt.support.errors import PluginError
 from glassrt.support.files import explaining
 
 _ELF = b"\x7fELF"
+_DECLARED = "__glassrt_plugins__"
 _TENSORRT_MARKS = (
     b"nvinfer1",
     b"libnvinfer",
@@ -51,8 +52,14 @@ def plugins_in_file(path: Path, data: bytes) -> list[Plugin]:
     return plugins_in_module(_run_as_module(path.absolute(), data))
 
 
+def declare(module_globals: dict[str, Any], plugin: Plugin) -> None:
+    """For a plugin that a decorator makes, so that no name in its module holds it."""
+    module_globals.setdefault(_DECLARED, {})[plugin.op_type, plugin.namespace] = plugin
+
+
 def plugins_in_module(module: types.ModuleType) -> list[Plugin]:
-    found = list(dict.fromkeys(x for x in vars(module).values() if isinstance(x, Plugin)))
+    named = (x for x in vars(module).values() if isinstance(x, Plugin))
+    found = list(dict.fromkeys([*named, *vars(module).get(_DECLARED, {}).values()]))
     if not found:
         where = getattr(module, "__file__", module.__name__)
         raise PluginError(f"{where} has no glassrt.plugins.Plugin at its top level")

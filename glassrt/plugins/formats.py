@@ -19,11 +19,13 @@ LAYOUTS = ("linear", "channels_last")
 class Format:
     types: tuple[DType, ...]  # of the inputs, then the outputs
     layouts: tuple[str, ...]
+    tactic: int = 0  # tells apart a plugin's ways to compute one format
 
     @classmethod
     def parse(cls, text: str, count: int) -> Format:
         """Reads "fp16:channels_last + int32 + fp16". A single entry stands for every tensor."""
-        entries = [entry.strip().lower().partition(":") for entry in re.split("[+,]", str(text))]
+        listed, tactic = re.split(r"#(\d+)$|$", str(text), maxsplit=1)[:2]
+        entries = [entry.strip().lower().partition(":") for entry in re.split("[+,]", listed)]
         entries *= count if len(entries) == 1 else 1
         if len(entries) != count:
             raise PluginError(
@@ -40,13 +42,14 @@ class Format:
         return cls(
             tuple(dtypes.by_name(_TYPES[kind]) for kind, _, _ in entries),
             tuple(layout or "linear" for _, _, layout in entries),
+            int(tactic or 0),
         )
 
     def __str__(self) -> str:
         return "+".join(
             _SHORT.get(dtype.name, dtype.name) + (f":{layout}" if layout != "linear" else "")
             for dtype, layout in zip(self.types, self.layouts)
-        )
+        ) + (f"#{self.tactic}" if self.tactic else "")
 
     @property
     def narrowest_float(self) -> DType | None:

@@ -113,3 +113,7 @@ class Cuda:
     ) -> None:
         self.source, self.name, self.grid, self.block = source, name, grid, block
         self.arguments, self.shared_bytes, self.options = arguments, shared_bytes, list(options)
+
+
+class Ptx(Cuda):
+    """As Cuda, with PTX text for its source."""

@@ -12,6 +12,7 @@ from glassrt.plan.plan import KernelStep, PluginInfo, Runs
 from glassrt.plugins import files
 from glassrt.plugins.errors import running_code_of
 from glassrt.plugins.plugin import Plugin
+from glassrt.plugins.python_code import PythonCode
 from glassrt.runtime.commands import HostCode
 from glassrt.runtime.library import open_library
 from glassrt.support.arguments import PATH, is_collection, require
@@ -87,7 +88,20 @@ class PluginSet:
         assert plugin is not None
         if code == Runs.REFERENCE:
             return self._reference_code[repr((step.nodes[0], plugin.op_type, plugin.attributes))]
+        if code == Runs.PYTHON:
+            return self.python_code(plugin)
         return open_library(self.library_of(plugin)).host_code(code)
+
+    def python_code(self, used: PluginInfo) -> PythonCode:
+        names = (used.attributes.get(key) for key in ("plugin_version", "plugin_namespace"))
+        plugin = self.find(used.op_type, *names)
+        if plugin is None or "enqueue" not in plugin.functions:
+            raise PluginError(
+                f"this engine calls the Python code of a plugin for {used.op_type} "
+                f"({Path(used.file).name}), which an engine file never holds. Register it again, "
+                "or give it with plugins=[...] or --plugin."
+            )
+        return PythonCode(plugin.functions["enqueue"](used))
 
     def library_of(self, used: PluginInfo) -> Path:
         self.require({used.op_type: Path(used.file).name}, "an engine file never holds a library")

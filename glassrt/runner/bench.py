@@ -71,7 +71,9 @@ class Bench:
         self.functions.extend(map(self.device.load, self.case.plan.kernels))
         step, library = self.case.step, self.case.library
         for call in step.host_calls:
-            found = open_library(library).host_code(call.code) if library else code
+            found = (
+                open_library(library).host_code(call.code) if library else code or self.case.python
+            )
             if library_call(call.code):
                 found = host_code_for(self.case.plan, call, self.device)
             assert found is not None

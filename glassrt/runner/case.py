@@ -8,7 +8,7 @@ import pickle
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 
@@ -30,6 +30,7 @@ class Case:
     tensors: list[StepTensor]
     contents: Contents = field(default_factory=dict)  # what is read and has none gets zeros
     library: Path | None = None  # for the step's calls of host code
+    python: Any = None  # a plugin's PythonCode, in place of a library
 
     @classmethod
     def of(cls, plan: Plan, step: KernelStep, sizes: Sizes) -> Case:

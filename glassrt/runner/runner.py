@@ -17,6 +17,7 @@ from glassrt.support.errors import BuildError, DeviceError
 
 WORKER = "glassrt.runner.worker"
 DEADLINE = 10.0
+PYTHON_DEADLINE_FACTOR = 6  # a plugin's first call may import packages and compile kernels
 _PATIENCE = 300.0  # for our own code: starting, loading and copying
 _INTERPRETER_GRACE = 20.0  # the worker notices a hang there itself, and knows the line
 _GENERATED_PROGRAM_FACTOR = 60  # one persistent program may do a whole matmul
@@ -52,8 +53,9 @@ class Runner:
         step = case.step
         on_host = any(x.code in (Runs.LIBRARY_HOST, Runs.LIBRARY_SAMPLE) for x in step.host_calls)
         gpu = None if on_host else self.gpu
-        interpreted = gpu is None and not on_host
+        interpreted = gpu is None and not on_host and not case.python
         factor = _GENERATED_PROGRAM_FACTOR if interpreted and not step.plugin else 1
+        factor = PYTHON_DEADLINE_FACTOR if case.python else factor
         seconds = request.deadline or factor * chosen_deadline()
         request = dataclasses.replace(
             request, deadline=seconds, replay=request.replay and gpu is not None

@@ -39,7 +39,9 @@ class _Server:
 
     def run(self, gpu: int | None, case: Case, request: Request) -> Outcome:
         bench, guards, fence = self._benches[gpu], None, None
-        interpreted = gpu is None and not case.library
+        interpreted = gpu is None and not case.library and not case.python
+        if case.python:
+            case.python.load()
         if request.checks:
             guards = Guards(bench, case, _fenced(gpu)[0])
             fence = _fenced(gpu)[1] if request.guard_pages and not interpreted else None

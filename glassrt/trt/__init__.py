@@ -1,6 +1,7 @@
 """The `tensorrt` module's ONNX workflow, on GlassRT: `from glassrt import trt`."""
 
 # ruff: noqa: F401
+import importlib as _importlib
 import sys as _sys
 from typing import Any as _Any
 
@@ -74,8 +75,15 @@ from glassrt.trt.network import (
     ITensor,
 )
 from glassrt.trt.parser import OnnxParser, ParserError
+from glassrt.trt.plugin_fields import (
+    PluginField,
+    PluginFieldCollection,
+    PluginFieldType,
+    TensorRTPhase,
+)
 from glassrt.trt.profiles import IOptimizationProfile
 from glassrt.trt.refitter import OnnxParserRefitter, Refitter
+from glassrt.trt.registry import NO_PLUGIN_CLASSES as _NO_PLUGIN_CLASSES
 from glassrt.trt.registry import IPluginRegistry, get_plugin_registry
 from glassrt.trt.runtime import Runtime
 
@@ -84,6 +92,8 @@ __version__ = "10.16.0"  # the release whose interface this follows, since tools
 float32, float16, bfloat16, fp8 = DataType.FLOAT, DataType.HALF, DataType.BF16, DataType.FP8
 int64, int32, int8, int4 = DataType.INT64, DataType.INT32, DataType.INT8, DataType.INT4
 uint8, bool, fp4 = DataType.UINT8, DataType.BOOL, DataType.FP4
+PluginFieldCollection_ = PluginFieldCollection
+get_builder_plugin_registry = lambda capability=None: get_plugin_registry()  # noqa: E731
 tensorrt = _sys.modules[__name__]  # older scripts write trt.tensorrt.ICudaEngine
 
 
@@ -93,8 +103,10 @@ def init_libnvinfer_plugins(logger: _Any = None, namespace: str = "") -> _Any:
 
 
 def __getattr__(name: str) -> _Any:
-    if "Plugin" in name or name == "plugin":
-        why = "TensorRT's plugin interfaces are not supported; see `glassrt plugin --help`"
+    if name == "plugin":
+        return _importlib.import_module("glassrt.trt.plugin")
+    if "Plugin" in name:
+        why = _NO_PLUGIN_CLASSES
     elif name.endswith(("Layer", "Operation", "Type", "Mode")) or name == "Permutation":
         why = _LAYER_BY_LAYER
     elif name in ("UffParser", "CaffeParser"):

@@ -46,6 +46,8 @@ class _Pointer:
 
 
 class CudaDevice(HostDevice):
+    is_gpu = True
+
     def __init__(self, number: int) -> None:
         self._number = number
 
@@ -86,6 +88,14 @@ class CudaDevice(HostDevice):
     def download(self, target: int, source: int, nbytes: int, stream: int) -> None:
         check(cu.cuMemcpyDtoHAsync(target, source, nbytes, stream), "copying an output")
 
+    def copy(self, target: int, source: int, nbytes: int, stream: int) -> None:
+        if nbytes:
+            check(cu.cuMemcpyDtoDAsync(target, source, nbytes, stream), "copying a tensor")
+
+    def clear(self, address: int, nbytes: int, stream: int) -> None:
+        if nbytes:
+            check(cu.cuMemsetD8Async(address, 0, nbytes, stream), "clearing a tensor")
+
     def activated(self) -> Any:
         return self._current
 
@@ -117,6 +127,9 @@ class CudaDevice(HostDevice):
 
     def synchronize(self, stream: int) -> None:
         check(cu.cuStreamSynchronize(stream), "running the engine")
+
+    def wait_for_all_streams(self) -> None:
+        self._current.wait_for_all_streams()
 
     def milliseconds(self, start: Any, end: Any) -> float:
         return milliseconds_between(start, end)

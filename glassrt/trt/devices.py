@@ -20,6 +20,8 @@ TARGET_VARIABLE = "GLASSRT_TRT_TARGET"
 
 
 class HostDevice:
+    is_gpu = False
+
     def array(self, address: int, dtype: DType, shape: Sequence[int], strides: Any = None) -> Any:
         """The memory as an array that `bind` takes. Strides are in bytes."""
         return host_array(address, dtype, shape, strides)
@@ -46,7 +48,10 @@ class HostDevice:
     def upload(self, target: int, source: int, nbytes: int, stream: int) -> None:
         ctypes.memmove(target, source, nbytes)
 
-    download = upload
+    download = copy = upload
+
+    def clear(self, address: int, nbytes: int, stream: int) -> None:
+        ctypes.memset(address, 0, nbytes)
 
     def activated(self) -> Any:
         """A context manager, inside which the calls for copies, streams and events are valid."""
@@ -74,6 +79,9 @@ class HostDevice:
         pass
 
     def synchronize(self, stream: int) -> None:
+        pass
+
+    def wait_for_all_streams(self) -> None:
         pass
 
     def milliseconds(self, start: Any, end: Any) -> float:
@@ -122,6 +130,12 @@ def placement() -> dict[str, Any]:
     # With a GPU, the script passes device pointers, so the CPU cannot replace one that is too old.
     target = os.environ.get(TARGET_VARIABLE) or ("auto" if gpu is None else "cuda")
     return {"target": target, "device": gpu or 0}
+
+
+def script_device() -> HostDevice:
+    """Where the addresses that a script passes and expects lie."""
+    gpu = None if os.environ.get(TARGET_VARIABLE) in ("cpu", "emulator") else current_gpu()
+    return HostDevice() if gpu is None else _gpu(gpu)
 
 
 def read_anywhere(address: int, dtype: DType, shape: Sequence[int]) -> np.ndarray:

@@ -4,18 +4,27 @@ from __future__ import annotations
 
 import sys
 import time
+import weakref
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, Self
 
 from glassrt.support.errors import notices_to
 from glassrt.support.escaping import plain_lines
 from glassrt.trt.basics import Scoped
 from glassrt.trt.enums import Severity
 
+_loggers: list[weakref.ref[ILogger]] = []
+
 
 class ILogger(Scoped):
     Severity = Severity
     INTERNAL_ERROR, ERROR, WARNING, INFO, VERBOSE = Severity
+
+    def __new__(cls, *arguments: Any, **keywords: Any) -> Self:
+        """Subclasses do not always call `__init__`."""
+        made = super().__new__(cls)
+        _loggers[:] = [*(x for x in _loggers if x() is not None), weakref.ref(made)]
+        return made
 
     def log(self, severity: Any, msg: str) -> None:
         raise NotImplementedError("a logger has to define log(severity, msg)")
@@ -28,6 +37,13 @@ class Logger(ILogger):
     def log(self, severity: Any, msg: str) -> None:
         if severity <= self.min_severity:
             print(f"{timestamp()} [TRT] [{letter(severity)}] {plain_lines(msg)}", file=sys.stderr)
+
+
+def global_logger() -> ILogger:
+    """For what has no logger of its own, such as a plugin creator: the script's newest."""
+    return (
+        next((x for x in (ref() for ref in reversed(_loggers)) if x is not None), None) or Logger()
+    )
 
 
 def timestamp() -> str:

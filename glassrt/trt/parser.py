@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import re
 from collections.abc import Sequence
@@ -9,7 +10,13 @@ from typing import Any
 
 from glassrt.support.errors import GlassError, ModelError, UnsupportedError
 from glassrt.trt.basics import Flagged, Scoped
-from glassrt.trt.enums import ErrorCode, OnnxParserFlag, Severity, mask_of
+from glassrt.trt.enums import (
+    ErrorCode,
+    NetworkDefinitionCreationFlag,
+    OnnxParserFlag,
+    Severity,
+    mask_of,
+)
 from glassrt.trt.logs import ILogger, fail, notices_logged
 from glassrt.trt.network import INetworkDefinition
 from glassrt.trt.registry import get_plugin_registry
@@ -86,7 +93,8 @@ class OnnxParser(Flagged, ErrorList):
         super().__init__(logger)
         self.flags = mask_of([OnnxParserFlag.NATIVE_INSTANCENORM])  # none of them changes anything
         self._network = network
-        self._plugins = get_plugin_registry()._plugins
+        jit = network.get_flag(NetworkDefinitionCreationFlag.PREFER_JIT_PYTHON_PLUGINS)
+        self._plugins = functools.partial(get_plugin_registry()._plugins, prefers_jit=jit)
 
     def parse(self, model: Any, path: str | None = None) -> bool:
         return self._parse(bytes(memoryview(model)), path)

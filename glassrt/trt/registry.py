@@ -4,29 +4,26 @@ from __future__ import annotations
 
 import ctypes
 import os
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from glassrt.plugins.loading import PluginSet
 from glassrt.runtime import library as abi
 from glassrt.support.errors import GlassError
-from glassrt.trt.logs import Logger, fail
+from glassrt.trt.basics import OutOfScopeError
+from glassrt.trt.creators import PluginCreator, built_in_creators
+from glassrt.trt.logs import fail, global_logger
 
-
-@dataclass(frozen=True)
-class PluginCreator:
-    """It only names an operator. Plugins are made from a model's nodes."""
-
-    name: str
-    plugin_version: str = "1"
-    plugin_namespace: str = ""
+NO_PLUGIN_CLASSES = (
+    "TensorRT's plugin classes are not supported; use tensorrt.plugin or `glassrt plugin`"
+)
 
 
 class IPluginRegistry:
     def __init__(self) -> None:
         self._files: dict[Path, list[Any]] = {}
         self._looked_at: set[Path] = set()
+        self._definitions: dict[str, Any] = {}  # from tensorrt.plugin, by their ids
 
     def load_library(self, plugin_path: str | os.PathLike[str]) -> Path | None:
         """Takes a library of GlassRT's ABI or a Python file, and gives a handle."""
@@ -34,39 +31,46 @@ class IPluginRegistry:
         try:
             self._files[path] = opened([path])
         except GlassError as error:
-            fail(Logger(), error)
+            fail(global_logger(), error)
             return None
         return path
 
     def deregister_library(self, handle: Path) -> None:
-        self._files.pop(handle, None)
+        gone = self._files.pop(handle, [])
+        self._definitions = {key: x for key, x in self._definitions.items() if x not in gone}
         self._looked_at.add(handle)
 
     @property
     def all_creators(self) -> list[PluginCreator]:
-        from glassrt.compiler.frontend.ops.tensorrt import built_in_op_types
+        own = map(PluginCreator.of, PluginSet(self._plugins()).plugins)
+        return list(dict.fromkeys([*own, *built_in_creators()]))
 
-        own = [
-            PluginCreator(plugin.op_type, plugin.version or "1", plugin.namespace or "")
-            for plugin in PluginSet(self._plugins()).plugins
-        ]
-        return list(dict.fromkeys([*own, *map(PluginCreator, built_in_op_types())]))
-
-    plugin_creator_list = all_creators
+    plugin_creator_list = all_creators_recursive = all_creators
 
     def get_creator(self, name: str, version: str = "1", namespace: str = "") -> Any:
-        wanted = PluginCreator(name, version, namespace)
-        return wanted if wanted in self.all_creators else None
+        wanted = PluginCreator(name, str(version), namespace)
+        found = next((creator for creator in self.all_creators if creator == wanted), None)
+        if found is None:
+            where = f'version {version} in the namespace "{namespace}"'
+            fail(global_logger(), f"there is no plugin {name} of {where}")
+        return found
 
-    get_plugin_creator = get_creator
+    def get_plugin_creator(self, type: str, version: str = "1", plugin_namespace: str = "") -> Any:
+        return self.get_creator(type, version, plugin_namespace)
 
-    def _plugins(self) -> list[Any]:
+    def register_creator(self, creator: Any, plugin_namespace: str = "") -> bool:
+        raise OutOfScopeError(f"register_creator: {NO_PLUGIN_CLASSES}")
+
+    def _plugins(self, prefers_jit: bool = False) -> list[Any]:
         # The libraries that GlassRT opened itself belong to the engines that were given them.
         for path in _mapped_libraries() - self._looked_at - abi._loaded.keys():
             self._looked_at.add(path)
             if _describes_plugins(path):
                 self.load_library(path)
-        return [plugin for plugins in self._files.values() for plugin in plugins]
+        from_files = [plugin for plugins in self._files.values() for plugin in plugins]
+        defined = list(self._definitions.values())
+        others = [plugin for plugin in from_files if plugin not in defined]
+        return [*(x.preferring_jit() if prefers_jit else x for x in defined), *others]
 
 
 _REGISTRY = IPluginRegistry()

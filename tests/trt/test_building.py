@@ -175,8 +175,6 @@ def test_what_is_out_of_scope_says_so(logger):
         network.add_convolution_nd()
     with pytest.raises(NotImplementedError, match="layer by layer"):
         trt.ElementWiseOperation  # noqa: B018
-    with pytest.raises(ImportError, match="GlassRT plugin"):
-        import glassrt.trt.plugin as _  # noqa: F401
     assert not hasattr(trt, "IPluginV3")
     assert builder.build_serialized_network(builder.create_network(), config) is None
     assert "the network is empty" in logger.take()
@@ -192,6 +190,7 @@ def test_loading_a_library_registers_its_plugins(logger, tmp_path):
     proto = attention.attention_model()
     proto.graph.node[1].op_type = "MyAttentionPlugin"
     assert registry.get_creator("MyAttentionPlugin") is None
+    assert "there is no plugin MyAttentionPlugin" in logger.take()
     assert registry.get_plugin_creator("EfficientNMS_TRT", "1").name == "EfficientNMS_TRT"
     ctypes.CDLL(str(library))
     try:

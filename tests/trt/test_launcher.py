@@ -12,10 +12,11 @@ from glassrt import trt
 
 assert tensorrt is trt and Builder is trt.Builder
 assert importlib.metadata.version("tensorrt") == trt.__version__
-try:
-    import tensorrt.plugin
-except ImportError as error:
-    print(error, flush=True)
+import tensorrt.plugin as trtp
+from tensorrt.plugin import register
+
+assert trtp is trt.plugin and register is trtp.register
+print(trtp.__name__, flush=True)
 subprocess.run(["trtexec", *sys.argv[1:]], check=True)
 sys.exit(7)
 """
@@ -27,7 +28,7 @@ def test_a_script_and_its_children_find_glassrt(on_cpu, model_path, tmp_path):
     command = ("as-tensorrt", script, f"--onnx={model_path}", "--skipInference")
     done = python("-m", "glassrt", *command, GLASSRT_CACHE_DIR=cache)
     assert done.status == 7, done.err
-    assert done.out.startswith("tensorrt.plugin is not supported")
+    assert done.out.startswith("glassrt.trt.plugin")
     assert done.out.splitlines()[-1].startswith("&&&& PASSED GlassRT.trtexec")
 
 

@@ -31,11 +31,11 @@ class Assembler(NamedTuple):
             return min(80 + minor - (minor >= 6), _NEWEST_PTX_OF_CUDA_12)
         return 10 * (major - 4) + minor
 
-    def assemble(self, ptx: bytes, options: list[str]) -> bytes | str:
+    def assemble(self, ptx: bytes, options: list[str], target: str = "") -> bytes | str:
         """A cubin, or what is wrong. Newer PTX passes if it uses nothing that is new."""
         version = b".version %d.%d" % divmod(self.ptx_version, 10)
         ptx = re.sub(rb"(?m)^\.version \d+\.\d+", version, ptx.rstrip(b"\0"))
-        target = re.findall(rb"(?m)^\.target (\w+)", ptx)[0].decode()
+        target = target or re.findall(rb"(?m)^\.target (\w+)", ptx)[0].decode()
         with tempfile.TemporaryDirectory(prefix="glassrt-") as folder:
             source, cubin = Path(folder, "kernel.ptx"), Path(folder, "kernel.cubin")
             source.write_bytes(ptx)

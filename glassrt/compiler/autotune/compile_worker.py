@@ -14,6 +14,7 @@ from typing import Any
 
 from glassrt.compiler.autotune import nvrtc
 from glassrt.compiler.autotune.assemblers import VARIABLES, Assembler
+from glassrt.compiler.autotune.ptx import compile_ptx
 from glassrt.plan.constants import constant_from
 from glassrt.plan.lines import SOURCE_NAME
 from glassrt.plan.plan import Kernel
@@ -23,8 +24,8 @@ from glassrt.runner.process import serve
 def compile_kernel(request: tuple[Kernel, int, Assembler | None]) -> dict[str, Any]:
     """Gives an entry for the cache, or a `failure`. The assembler replaces the compiler's own."""
     kernel, architecture, assembler = request
-    compile_it = nvrtc.compile_cuda if kernel.language == "cuda" else _compile_triton
-    result = compile_it(kernel, architecture, assembler)
+    compilers = {"cuda": nvrtc.compile_cuda, "ptx": compile_ptx, "triton": _compile_triton}
+    result = compilers[kernel.language](kernel, architecture, assembler)
     return result | {"cubin": base64.b64encode(result.get("cubin", b"")).decode()}
 
 

@@ -110,7 +110,8 @@ class FormatChooser:
 
     def _runnable(self, instance: PluginInstance) -> list[PluginCandidate]:
         on_gpu = self._autotuner.card is not None
-        return [x for x in self._working(instance) if on_gpu or x.info.runs == Runs.TRITON]
+        anywhere = (Runs.TRITON, Runs.PYTHON)
+        return [x for x in self._working(instance) if on_gpu or x.info.runs in anywhere]
 
     def _check(self) -> None:
         if self._target.name not in ("cuda", "emulator"):
@@ -200,7 +201,7 @@ class FormatChooser:
         alike: dict[Hashable, list[PluginInstance]] = {}
         for instance, own in working.items():
             types = tuple((x.dtype, x.dims) for x in instance.given)
-            key = instance.plugin, types, tuple(x.tactic for x in own)
+            key = instance.plugin.op_type, types, tuple(x.tactic for x in own)
             alike.setdefault(key, []).append(instance)
         for group in alike.values():
             rivals = [dict(zip(group, column)) for column in zip(*map(working.__getitem__, group))]

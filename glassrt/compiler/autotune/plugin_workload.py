@@ -19,7 +19,7 @@ from glassrt.plugins.formats import Format
 from glassrt.runner.case import Case, Contents, Outcome, Request
 from glassrt.runner.comparing import differing, first_index
 from glassrt.runner.findings import Finding, Kind, report
-from glassrt.runner.runner import Runner, chosen_deadline
+from glassrt.runner.runner import PYTHON_DEADLINE_FACTOR, Runner, chosen_deadline
 from glassrt.support import dtypes
 from glassrt.support.errors import PluginError
 
@@ -65,6 +65,7 @@ class PluginWorkload(Workload):
         for candidate in candidates:
             hurried = self.has_hung and any(not trial.failure for trial in trials)
             deadline = chosen_deadline() * (_SECOND_HANG if hurried else 1)
+            deadline *= PYTHON_DEADLINE_FACTOR if candidate.info.runs == Runs.PYTHON else 1
             outcome = self.check(runner, candidate, deadline)
             if finding := outcome.finding:
                 self.has_hung |= finding.kind == Kind.HANG
@@ -75,7 +76,9 @@ class PluginWorkload(Workload):
         return trials
 
     def worth_keeping(self, trials: Sequence[Trial]) -> bool:
-        return all(kind_of(trial) != Kind.FAULT for trial in trials)
+        # Nothing identifies all that Python code depends on.
+        in_python = any(x.info.runs == Runs.PYTHON for x in self.candidates)
+        return not in_python and all(kind_of(trial) != Kind.FAULT for trial in trials)
 
     def from_cache(self, trial: Trial) -> Trial:
         failure = trial.failure and f"{trial.failure} (remembered in the cache)"

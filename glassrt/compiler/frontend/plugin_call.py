@@ -169,6 +169,8 @@ class PluginInstance:
 
     def _output_types(self) -> list[DType]:
         """Those of the format that takes the node's own floats; else floats follow its first."""
+        if self.plugin.output_types:
+            return self.plugin.output_types
         formats = [self.pinned] if self.pinned else self.plugin.formats
         floats = {i: x.dtype for i, x in enumerate(self.inputs) if x and dtypes.is_float(x.dtype)}
         for format in formats:

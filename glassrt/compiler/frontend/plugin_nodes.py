@@ -13,7 +13,7 @@ from glassrt import symbolic as sym
 from glassrt.compiler.frontend.order import domain_of
 from glassrt.compiler.frontend.plugin_call import PluginCall, PluginInstance, node_attributes
 from glassrt.compiler.frontend.registry import find_converter
-from glassrt.ir import Value
+from glassrt.ir import Value, ops
 from glassrt.ir.apply import apply_many
 from glassrt.ir.graph import TensorType, on_device
 from glassrt.plugins.formats import Format
@@ -26,14 +26,17 @@ from glassrt.support.errors import ModelError, UnsupportedError, notice
 
 FORMAT_ATTRIBUTE = "plugin_format"  # on a node, it names the one format to use
 PORTING_GUIDE = '"Porting from TensorRT" in docs/plugins.md'
-_MATCHING = {"plugin_version": "1", "plugin_namespace": ""}
+_NAMESPACE = "plugin_namespace"
+_MATCHING = {"plugin_version": "1", _NAMESPACE: ""}
+_DECIDED_BY_DATA = "a plugin cannot take a tensor whose size the data decides"
 
 
 def plugin_for(plugins: PluginSet, node: onnx.NodeProto) -> Plugin | None:
     if not plugins.plugins:
         return None
     texts = {a.name: a.s.decode(errors="replace") for a in node.attribute if a.name in _MATCHING}
-    return plugins.find(node.op_type, *(_MATCHING | texts).values())
+    named = (fallback | texts for fallback in (_MATCHING, _MATCHING | {_NAMESPACE: node.domain}))
+    return next(filter(None, (plugins.find(node.op_type, *x.values()) for x in named)), None)
 
 
 def is_custom(node: onnx.NodeProto) -> bool:
@@ -75,13 +78,13 @@ def import_plugin_node(
     given = {key: _plain(value) for key, value in attributes.items()}
     pinned = given.pop(FORMAT_ATTRIBUTE, None)
     given = {key: x for key, x in given.items() if key not in _MATCHING or key in plugin.attributes}
-    instance = PluginInstance(
-        plugin,
-        name,
-        node_attributes(plugin, given),
-        _tensors(plugin, node, inputs),
-        domain=node.domain,
-    )
+    raw = {key for key, attribute in plugin.attributes.items() if attribute.kind is bytes}
+    given |= {a.name: a.s for a in node.attribute if a.name in raw and a.type == a.STRING}
+    values, tensors = node_attributes(plugin, given), _tensors(plugin, node, inputs)
+    if on_device(*(dim for x in tensors if x for dim in x.dims)):
+        raise UnsupportedError(_DECIDED_BY_DATA)
+    plugin = plugin.at_node(tensors, values)
+    instance = PluginInstance(plugin, name, values, tensors, domain=node.domain)
     if pinned is not None:
         instance.pinned = Format.parse(pinned, len(plugin.inputs) + len(plugin.outputs))
         if instance.pinned not in plugin.formats:
@@ -92,13 +95,38 @@ def import_plugin_node(
     instance.infer([output or own for output, own in zip(names, plugin.outputs)], declared)
     dims = [dim for tensor in [*instance.given, *instance.outputs] for dim in tensor.dims]
     if on_device(*dims):
-        raise UnsupportedError("a plugin cannot take a tensor whose size the data decides")
+        raise UnsupportedError(_DECIDED_BY_DATA)
     # An input's elements are read on the host only if a shape needs them.
     instance.inputs = [
         x and _without_unread_elements(x, sym.symbols_in(*dims)) for x in instance.inputs
     ]
     types = tuple(TensorType(tensor.dtype, tensor.dims) for tensor in instance.outputs)
-    return apply_many(PluginCall(types, instance), *(x for x in inputs if x is not None))
+    results = apply_many(PluginCall(types, instance), *(x for x in inputs if x is not None))
+    return _cut_to_size(results, plugin.counted)
+
+
+def _cut_to_size(
+    results: Sequence[Value], counted: Mapping[tuple[int, int], int]
+) -> tuple[Value, ...]:
+    """An output with a size that the data decides lies densely at the start of its room."""
+    shapes = [list(y.shape) for y in results]
+    sizes: dict[int, sym.Dim] = {}
+    for (output, axis), holder in counted.items():
+        if holder not in sizes:
+            bound, count = shapes[output][axis], ops.cast(results[holder], dtypes.INT64)
+            fits = (count >= 0) & (count <= ops.dims_tensor([bound], ()))
+            ops.check(fits, "the plugin gave a size outside its bounds")
+            sizes[holder] = ops.as_dim(ops.where(fits, count, 0), bound)
+        shapes[output][axis] = sizes[holder]
+
+    def cut(y: Value, shape: list[sym.Dim]) -> Value:
+        if tuple(shape[1:]) == y.shape[1:]:
+            return y if tuple(shape) == y.shape else ops.slice_axis(y, 0, 0, shape[0])
+        return ops.reshape(
+            ops.slice_axis(ops.reshape(y, [y.size]), 0, 0, sym.product(shape)), shape
+        )
+
+    return tuple(map(cut, results, shapes))
 
 
 def _tensors(plugin: Plugin, node: onnx.NodeProto, inputs: Sequence[Any]) -> list[Tensor | None]:

@@ -129,7 +129,7 @@ def _word(kind: str, argument: Any) -> int:
 
 
 def _static_shared_bytes(handle: Any, kernel: Kernel) -> int:
-    if kernel.language != "cuda":
+    if kernel.language == "triton":
         return 0
     size = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES
     return int(check(cu.cuFuncGetAttribute(size, handle)))

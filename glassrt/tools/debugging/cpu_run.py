@@ -66,7 +66,7 @@ class _Watched(CpuExecutor):
 
 
 def _candidates_without_gpu(instance: PluginInstance, precision: str) -> list[PluginCandidate]:
-    launches = "launch" in instance.plugin.functions
+    launches = instance.plugin.functions.keys() & {"launch", "enqueue"}
     if launches and (candidates := interpretable(instance, instance.formats(precision))):
         return candidates
     notice(f"{instance.label}: its GPU code cannot be debugged without a GPU")

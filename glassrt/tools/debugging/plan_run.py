@@ -93,7 +93,9 @@ class PlanDebugger(DebugExecutor):
             bench.load(plugins.host_code(step, Runs.REFERENCE))
             self._contents |= self.accept(case, guards.check(None))
         else:
-            if step.plugin and step.host_calls:
+            if step.plugin and step.plugin.runs == Runs.PYTHON:
+                case.python = plugins.python_code(step.plugin)
+            elif step.plugin and step.host_calls:
                 case.library = plugins.library_of(step.plugin)
             self._contents |= self.run_case(case)
         sizes_in_state(plan, self._launch_sizes, self._contents[STATE_BUFFER])

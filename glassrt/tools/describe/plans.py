@@ -88,7 +88,7 @@ def _launches(plan: Plan, conditional_nodes: bool) -> dict[str, Any]:
         for step in walk(plan.steps)
         if isinstance(step, KernelStep)
         for call in step.host_calls
-        if call.code == Runs.LIBRARY or not call.capturable or not step.plugin
+        if call.code in (Runs.LIBRARY, Runs.PYTHON) or not call.capturable or not step.plugin
     ]
     waits = bool(deciding)
     for step, call in libraries:

@@ -118,8 +118,7 @@ def check(
         for sample in samples:
             plugin_inputs.carry(imported.graph, imported.signature, sample, checker.visit)
         cases = list(cases_from_model(imported, sizes or {}))
-        with_nodes = {instance.plugin for instance in plugin_nodes(imported.graph)}
-        used = [each for each in plugins.plugins if each in with_nodes]
+        used = list(dict.fromkeys(instance.plugin for instance in plugin_nodes(imported.graph)))
         if not used:
             raise PluginError(f"the model has no node for {[p.op_type for p in plugins.plugins]}")
         for each in used:
@@ -190,7 +189,7 @@ class _Checker:
             candidate = candidate_for(instance, format, Runs.LIBRARY_HOST if on_host else None)
             if problem := self._autotuner.compile([candidate])[0]:
                 result.failure = f"{instance.label}, as {format}: {problem}"
-            elif self._on_gpu or on_host or candidate.info.runs == Runs.TRITON:
+            elif self._on_gpu or on_host or candidate.info.runs in (Runs.TRITON, Runs.PYTHON):
                 result.ran_on = "cuda" if self._on_gpu else "cpu" if on_host else "emulator"
                 self._check(workload, candidate, result)
             else:

@@ -35,6 +35,7 @@ from glassrt.plugins.dims import as_size
 from glassrt.plugins.errors import running_code_of
 from glassrt.plugins.formats import Format
 from glassrt.plugins.launches import Tensor, Workspace
+from glassrt.plugins.python_code import PythonCode
 from glassrt.runner.case import Case, Contents
 from glassrt.runtime.commands import HostCode
 from glassrt.runtime.device import bytes_at
@@ -69,6 +70,8 @@ class PluginCandidate(Candidate):
         case.contents = dict(enumerate(map(_stored, arrays, self.buffers, self.instance.given)))
         if self.instance.library and step.host_calls:
             case.library = self.instance.library.path
+        if self.info.runs == Runs.PYTHON:
+            case.python = PythonCode(self.instance.plugin.functions["enqueue"](self.info))
         return case
 
 
@@ -77,6 +80,8 @@ def candidate_for(
 ) -> PluginCandidate:
     """It runs the plugin's GPU code, unless `runs` names host code."""
     plugin, tensors = instance.plugin, instance.tensors(format)
+    if runs is None and "launch" not in plugin.functions and "enqueue" in plugin.functions:
+        runs = Runs.PYTHON
     matched_by = {"plugin_version": plugin.version, "plugin_namespace": plugin.namespace}
     info = PluginInfo(
         op_type=plugin.op_type,
@@ -106,7 +111,9 @@ def candidate_for(
 
 
 def interpretable(instance: PluginInstance, formats: Sequence[Format]) -> list[PluginCandidate]:
-    """The candidates that Triton's interpreter can run."""
+    """The candidates that need no GPU: Python's, and those that Triton's interpreter can run."""
+    if "enqueue" in instance.plugin.functions:
+        return [candidate_for(instance, format, Runs.PYTHON) for format in formats]
     if "launch" not in instance.plugin.functions:
         return []
     candidates = (candidate_for(instance, format) for format in formats)
@@ -119,11 +126,14 @@ def host_way(instance: PluginInstance, precision: str) -> Runs:
         return Runs.REFERENCE
     if instance.library_has(Runs.LIBRARY_HOST):
         return Runs.LIBRARY_HOST
+    if "enqueue" in instance.plugin.functions:
+        return Runs.PYTHON
     if "launch" in instance.plugin.functions and interpretable(
         instance, instance.formats(precision)[:1]
     ):
         return Runs.TRITON
     needed = "glassrt_plugin_compute in its library" if instance.library else "a reference function"
+    needed = "an impl" if instance.plugin.output_types else needed  # it is tensorrt.plugin's
     raise PluginError(f"{instance.label}: to run with no GPU, the plugin needs {needed}")
 
 
@@ -157,7 +167,8 @@ def _trace_launches(candidate: PluginCandidate, tensors: list[Tensor | None]) ->
     instance, plugin = candidate.instance, candidate.instance.plugin
     try:
         with new_scope() as scope:
-            returned = plugin.call("launch", tensors, instance.attributes)
+            tactic = {"tactic": candidate.tactic.tactic} if candidate.tactic.tactic else {}
+            returned = plugin.call("launch", tensors, instance.attributes | tactic)
         if scope.requirements:
             raise PluginError("require_equal belongs in the plugin's shapes function")
         with running_code_of("its launch function", plugin.file):
@@ -171,7 +182,7 @@ def _trace_launches(candidate: PluginCandidate, tensors: list[Tensor | None]) ->
 
 def _call_host(candidate: PluginCandidate, tensors: list[Tensor | None]) -> None:
     instance, info, capturable = candidate.instance, candidate.info, True
-    if info.runs != Runs.REFERENCE:
+    if info.runs not in (Runs.REFERENCE, Runs.PYTHON):
         if (library := instance.library) is None:
             raise PluginError(
                 f"{instance.label}: the plugin has neither a launch function nor a library"

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import linecache
 import numbers
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from glassrt.compiler.codegen.plugins import triton_source
 from glassrt.compiler.codegen.triton.types import memory_type
 from glassrt.plan.plan import Argument, Kernel
 from glassrt.plugins.dims import Size, as_dim
-from glassrt.plugins.launches import Cuda, Tensor, Triton, Workspace
+from glassrt.plugins.launches import Cuda, Ptx, Tensor, Triton, Workspace
 from glassrt.support import dtypes
 from glassrt.support.errors import PluginError
 from glassrt.support.text_files import read_text
@@ -27,6 +28,8 @@ def trace(launch: Any, candidate: Candidate, plugin_file: str) -> None:
     """Adds the launch to a candidate that has the node's operands as its buffers."""
     if isinstance(launch, Triton):
         return _triton(launch, candidate)
+    if isinstance(launch, Ptx):
+        return _ptx(launch, candidate)
     if isinstance(launch, Cuda):
         return _cuda(launch, candidate, plugin_file)
     raise PluginError(f"launch must return a Triton, a Cuda or a list of them, not {launch!r:.80}")
@@ -77,6 +80,33 @@ def _cuda(launch: Cuda, candidate: Candidate, plugin_file: str) -> None:
         origins=[(1, file, line)],
     )
     candidate.launch(kernel, grid, arguments, threads, shared_bytes)
+
+
+def _ptx(launch: Ptx, candidate: Candidate) -> None:
+    source, given = str(launch.source), list(launch.arguments)
+    code = re.sub(r"//.*", "", source)
+    entry = re.search(rf"\.entry\s+{re.escape(launch.name)}\s*\(([^)]*)\)", code)
+    if entry is None:
+        raise PluginError(f"the PTX has no kernel called {launch.name!r}")
+    taken = re.findall(r"\.param\s+(?:\.align\s+\d+\s+)?\.(\w+)[^,\[]*(\[?)", entry[1])
+    kinds = ["".join(kind) for kind in taken]
+    # Triton ends each kernel with pointers to scratch memory, which few kernels use.
+    if kinds[len(given) :] in (["u64"], ["u64", "u64"]) and ".reqntid" in code:
+        given += [None] * (len(kinds) - len(given))
+    if len(kinds) != len(given):
+        raise PluginError(f"{launch.name} takes {len(kinds)} arguments, and is given {len(given)}")
+    parameters = []
+    for number, (kind, x) in enumerate(zip(kinds, given), 1):
+        is_pointer = x is None or isinstance(x, Tensor)
+        if not re.fullmatch("[usb]64" if is_pointer else r"[usb]\d+", kind):
+            what = "a pointer" if is_pointer else "an integer"
+            raise PluginError(f"{launch.name} takes .{kind} as argument {number}, not {what}")
+        parameters.append("*" if is_pointer else f"i{kind[1:]}")
+    grid, threads = _axes(launch.grid, "grid"), _axes(launch.block, "block")
+    warps, origins = -(-sym.hint(sym.product(threads)) // 32), [(1, "<PTX source>", 1)]
+    kernel = Kernel(launch.name, source, parameters, warps, language="ptx", origins=origins)
+    arguments = [None if x is None else _argument(x, candidate) for x in given]
+    candidate.launch(kernel, grid, arguments, threads, as_dim(launch.shared_bytes))
 
 
 def _cuda_source(source: str | Path, plugin_file: str) -> tuple[str, str, int]:

@@ -48,6 +48,7 @@ def built_in(*op_types: str, versions: Sequence[str] = ("1",)) -> Callable[[F], 
             for name in ("plugin_version", "plugin_namespace")
         ]
         checked.__signature__ = signature.replace(parameters=[*parameters.values(), *common])  # type: ignore[attr-defined]
+        vars(checked)["versions"] = versions
         onnx_op(*op_types, domain=ANY_DOMAIN)(checked)
         return function
 

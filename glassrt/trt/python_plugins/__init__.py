@@ -1,0 +1,1 @@
+"""What `tensorrt.plugin` offers, on top of GlassRT's own plugins."""
