@@ -50,7 +50,8 @@ gives one, and otherwise as opset {NEWEST_KNOWN_OPSET} defines it, with a notice
 | float32, float16, bfloat16, float64, bool, 8- to 64-bit integers | Everywhere ONNX allows them. \
 Half types compute in float32. Integer arithmetic is exact. |
 | float8, float6, float4, int4, int2 | Casts, quantization, and operators that only move elements. \
-An element takes one byte, as in `ml_dtypes`. |
+An element takes one byte, as in `ml_dtypes`, unless it is a \
+[packed weight](precision.md#packed-weights). |
 | Sequences and optionals | Inside a model, if their length is known at build time. Not as its \
 inputs or outputs. |
 | Strings, complex numbers | Refused. |
@@ -119,6 +120,9 @@ sequence's end | Some of ONNX Runtime's kernels, which stop it there |
 | DynamicQuantizeLSTM | Measures the state's range over the whole batch | ONNX Runtime, where each \
 thread measures its own rows |
 | QAttention with `do_rotary` | Rotates, as Attention does | ONNX Runtime's CPU, which ignores it |
+| MatMulNBits with `g_idx` and packed zero points | Uses the zero points | ONNX Runtime's CPU \
+kernel, which ignores them |
+| MatMulNBits with `weight_prepacked` | Refused | ONNX Runtime on CUDA |
 | FusedMatMul with `transA` and a vector B | Transposes A | ONNX Runtime |
 | Clip with a bound left out | Keeps an infinity on that side | ONNX Runtime, which gives the \
 largest float |

@@ -33,7 +33,7 @@ T = TypeVar("T")
 
 BLOCK = 32
 _TOP_CODE = 15
-_REFINEMENTS = 2  # more lower the error a little, and no perplexity
+_REFINEMENTS = 2  # four give SmolLM2 no better a perplexity
 _CHUNK = 1 << 17  # elements that stay in the CPU's cache through all the refinements
 
 
