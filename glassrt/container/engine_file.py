@@ -151,10 +151,13 @@ def _write_contents(file: BinaryIO, contents: Contents) -> None:
 def _tied(arrays: Mapping[str, np.ndarray]) -> dict[str, str]:
     """For each that lies where an earlier one does, the name of that one."""
     firsts: dict[Hashable, str] = {}
+    tied = {}
     for name, x in arrays.items():
         if isinstance(x, np.ndarray) and x.size:
-            firsts[name] = firsts.setdefault((x.ctypes.data, x.dtype, x.shape, x.strides), name)
-    return {name: firsts[name] for name in arrays if firsts.get(name, name) != name}
+            first = firsts.setdefault((x.ctypes.data, x.dtype, x.shape, x.strides), name)
+            if first != name:
+                tied[name] = first
+    return tied
 
 
 def first_bytes(file: BinaryIO) -> bytes:
