@@ -304,6 +304,9 @@ class Context:
         def read(name: str) -> np.ndarray:
             if isinstance(arrays[name], np.ndarray):
                 return arrays[name]
+            # Reading the GPU's copy would mean a wait, which a capture does not allow.
+            if (known := getattr(arrays[name].owner, "_host_copy", None)) is not None:
+                return known
             from glassrt.runtime.cuda.arrays import to_host
 
             # The caller may be writing it on any stream.

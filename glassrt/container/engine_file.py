@@ -112,6 +112,16 @@ def read(path: Path) -> Contents:
         raise EngineFileError(f"cannot read {path}: {cause_of(error)}") from None
 
 
+def written_by(path: Path) -> str:
+    """The release, from the manifest alone. It works for the formats of later releases too."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return str(json.loads(read_member(archive, "manifest.json"))["written_by"])
+    except _DAMAGE:
+        read(path)  # which says what is wrong
+        raise EngineFileError(f"{path} does not say what wrote it") from None
+
+
 def from_bytes(data: bytes) -> Contents:
     return _read_file(io.BytesIO(data), "the data")
 

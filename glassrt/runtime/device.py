@@ -50,6 +50,14 @@ class Arena(Protocol):
         """The address of at least this much memory."""
 
 
+class Allocator(Protocol):
+    """A device, or a caller's pool of that device's memory."""
+
+    def allocate(self, nbytes: int) -> int: ...
+
+    def free(self, address: int) -> None: ...
+
+
 class HostMemory(Protocol):
     """Kernels and copies can reach it. It is freed with its last reference."""
 

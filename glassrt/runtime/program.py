@@ -18,7 +18,7 @@ from glassrt.plan.precisions import Narrowing
 from glassrt.plan.signature import Signature, Sizes
 from glassrt.plan.source import SourceModel
 from glassrt.runtime.commands import HostCode
-from glassrt.runtime.device import Arena, Device
+from glassrt.runtime.device import Allocator, Arena, Device
 from glassrt.runtime.generator import Generator
 from glassrt.runtime.libraries.calls import ready_calls
 from glassrt.runtime.state import StateMemory
@@ -117,16 +117,18 @@ class LoadedPlan:
         weights: Mapping[str, np.ndarray],
         device: Device,
         host_code: Mapping[tuple[str, str], HostCode],
+        allocator: Allocator | None = None,
     ) -> None:
+        memory = allocator or device
         self.functions: list[Any] = []
         allocations: list[int] = []
-        self.close = weakref.finalize(self, _release, device, allocations, self.functions)
+        self.close = weakref.finalize(self, _release, device, memory, allocations, self.functions)
         self.close.atexit = False
         sizes = {b.position: b.nbytes({}) for b in plan.buffers if b.place == "weight"}
         offsets = np.cumsum([0] + [aligned(sizes[i]) for i in range(len(plan.weights))]).tolist()
         self.device = device
         try:
-            allocations.append(device.allocate(offsets[-1]))
+            allocations.append(memory.allocate(offsets[-1]))
             self.weights = [allocations[0] + offset for offset in offsets[:-1]]
             self.functions.extend(map(device.load, plan.kernels))
             self.upload(plan, weights)
@@ -146,9 +148,11 @@ class LoadedPlan:
         self.device.execute([])
 
 
-def _release(device: Device, allocations: list[int], functions: list[Any]) -> None:
+def _release(
+    device: Device, memory: Allocator, allocations: list[int], functions: list[Any]
+) -> None:
     for address in allocations:
-        device.free(address)
+        memory.free(address)
     for function in functions:
         device.unload(function)
     device.close()
@@ -248,7 +252,9 @@ class PlanProgram:
         with self._lock:
             if self._loaded is None:
                 host_code, weights = self.host_code(), self._source.weights
-                self._loaded = LoadedPlan(self.plan, weights, self._new_device(), host_code)
+                self._loaded = LoadedPlan(
+                    self.plan, weights, self._new_device(), host_code, self._target.allocator
+                )
             return self._loaded
 
     def _new_device(self) -> Device:

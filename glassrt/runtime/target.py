@@ -2,15 +2,29 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import contextlib
+from collections.abc import Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass, field
 
 from glassrt.plan.plan import KernelStep
 from glassrt.runtime.commands import HostCode
-from glassrt.runtime.device import Device
+from glassrt.runtime.device import Allocator, Device
 from glassrt.support.errors import DeviceError
 
 OLDEST_ARCHITECTURE = 70
 _OLDEST_DRIVER = 12000  # for cubins from CUDA 12's assembler
+_allocator: ContextVar[Allocator | None] = ContextVar("allocator", default=None)
+
+
+@contextlib.contextmanager
+def allocating_with(allocator: Allocator | None) -> Iterator[None]:
+    """The engines that this thread builds or loads meanwhile keep their weights in its memory."""
+    token = _allocator.set(allocator)
+    try:
+        yield
+    finally:
+        _allocator.reset(token)
 
 
 @dataclass(frozen=True)
@@ -19,6 +33,7 @@ class RunTarget:
     architecture: int = 0
     device: int = 0
     emulator: type[Device] = Device  # which runs kernels and host code on the host's memory
+    allocator: Allocator | None = field(default_factory=_allocator.get, kw_only=True, compare=False)
 
     def host_code(self, step: KernelStep, code: str) -> HostCode:
         raise NotImplementedError

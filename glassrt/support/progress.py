@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 LEAST_BYTES_SHOWN = 128 << 20
 
 _wanted: ContextVar[bool | None] = ContextVar("progress wanted", default=None)
+_listener: ContextVar[Callable[[str, int, int], None] | None] = ContextVar("listener", default=None)
 _counter: ContextVar[_Counter | None] = ContextVar("progress counter", default=None)
 
 
@@ -28,6 +29,8 @@ class Progress:
 
         def advance(done: int, total: int | None) -> None:
             nonlocal task
+            if total and not self._in_bytes and (listener := _listener.get()):
+                listener(title, done, total)
             if self._show:
                 task = self._started().add_task(title, total=total) if task is None else task
                 self._bars.update(task, completed=done, total=total)
@@ -68,6 +71,16 @@ def showing(show: bool | None) -> Iterator[None]:
         yield
     finally:
         _wanted.reset(token)
+
+
+@contextlib.contextmanager
+def reported_to(listener: Callable[[str, int, int], None]) -> Iterator[None]:
+    """It gets the title, the steps done and the total of this thread's stages, bars or not."""
+    token = _listener.set(listener)
+    try:
+        yield
+    finally:
+        _listener.reset(token)
 
 
 @contextlib.contextmanager

@@ -5,6 +5,7 @@ import importlib as _importlib
 import sys as _sys
 from typing import Any as _Any
 
+from glassrt.trt.allocators import IGpuAllocator, IGpuAsyncAllocator
 from glassrt.trt.basics import (
     Dims,
     Dims2,
@@ -19,6 +20,7 @@ from glassrt.trt.basics import (
 from glassrt.trt.builder import Builder
 from glassrt.trt.config import IBuilderConfig, ITimingCache
 from glassrt.trt.context import IExecutionContext
+from glassrt.trt.debug_tensors import IDebugListener
 from glassrt.trt.engine import ICudaEngine
 from glassrt.trt.enums import (
     BuilderFlag,
@@ -57,12 +59,12 @@ from glassrt.trt.interfaces import (
     IInt8MinMaxCalibrator,
     IOutputAllocator,
     IProfiler,
-    IProgressMonitor,
     IStreamReader,
     IStreamReaderV2,
     Profiler,
 )
 from glassrt.trt.logs import ILogger, Logger
+from glassrt.trt.monitoring import IProgressMonitor
 from glassrt.trt.network import LAYER_BY_LAYER as _LAYER_BY_LAYER
 from glassrt.trt.network import (
     IConvolutionLayer,
@@ -82,6 +84,7 @@ from glassrt.trt.plugin_fields import (
     TensorRTPhase,
 )
 from glassrt.trt.profiles import IOptimizationProfile
+from glassrt.trt.recording import ErrorCodeTRT, IErrorRecorder
 from glassrt.trt.refitter import OnnxParserRefitter, Refitter
 from glassrt.trt.registry import NO_PLUGIN_CLASSES as _NO_PLUGIN_CLASSES
 from glassrt.trt.registry import IPluginRegistry, get_plugin_registry

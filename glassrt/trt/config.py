@@ -39,6 +39,7 @@ class IBuilderConfig(Flagged, PointsToRelease8, Scoped):
     builder_optimization_level: int = DEFAULT_OPT_LEVEL
     profiling_verbosity: Any = enums.ProfilingVerbosity.LAYER_NAMES_ONLY
     int8_calibrator: Any = None
+    progress_monitor: Any = None
     # Asking for DLA or safety through these fails the build.
     default_device_type: Any = enums.DeviceType.GPU
     DLA_core: int = -1
@@ -52,7 +53,6 @@ class IBuilderConfig(Flagged, PointsToRelease8, Scoped):
     max_num_tactics: int = -1
     plugins_to_serialize: list[str] = field(default_factory=list)
     profile_stream: Any = 0
-    progress_monitor: Any = None
     quantization_flags: int = 0
     runtime_platform: Any = enums.RuntimePlatform.SAME_AS_BUILD
     tiling_optimization_level: Any = enums.TilingOptimizationLevel.NONE

@@ -12,14 +12,17 @@ import numpy as np
 
 from glassrt.api.context import Context
 from glassrt.runtime.alarm import Alarm
-from glassrt.runtime.program import RunSettings, Shapes
+from glassrt.runtime.program import ArenaSlot, RunSettings, Shapes
 from glassrt.support.errors import GlassError, InputError
+from glassrt.trt.allocators import arena_for
 from glassrt.trt.basics import Dims, PointsToRelease8, Scoped
+from glassrt.trt.debug_tensors import DebugTensors
 from glassrt.trt.devices import device_of
 from glassrt.trt.interfaces import IOutputAllocator, IProfiler
 from glassrt.trt.logs import ILogger, fail
 from glassrt.trt.prepared import Prepared, element_strides, is_counted
 from glassrt.trt.profiles import is_within
+from glassrt.trt.recording import Recording
 
 if TYPE_CHECKING:
     from glassrt.trt.engine import ICudaEngine
@@ -29,7 +32,7 @@ _ALIGNMENT = 512
 _LARGEST_SHAPE_TENSOR = 64
 
 
-class IExecutionContext(PointsToRelease8, Scoped):
+class IExecutionContext(DebugTensors, Recording, PointsToRelease8, Scoped):
     # These have no effect.
     debug_sync = False
     device_memory = 0
@@ -38,17 +41,21 @@ class IExecutionContext(PointsToRelease8, Scoped):
     temporary_allocator = None
 
     def __init__(self, engine: ICudaEngine) -> None:
+        super().__init__()
         self.engine = engine
         self.name = engine.name
         self.profiler: IProfiler | None = None
         self.enqueue_emits_profile = True
         self._logger = engine._logger
-        self._context = engine.glassrt_engine._new_context(RunSettings(alarm=True))
+        settings = RunSettings(slot=ArenaSlot(arena_for(engine.glassrt_engine)), alarm=True)
+        self._context = engine.glassrt_engine._new_context(settings)
         self._device = device_of(engine.glassrt_engine)
         weakref.finalize(self, _log_last_faults, self._context, self._logger)
-        self._addresses = dict.fromkeys(engine._names, 0)
+        self._addresses = dict.fromkeys(engine._specs, 0)
         self._allocators: dict[str, IOutputAllocator] = {}
         self._prepared: OrderedDict[Hashable, Prepared] = OrderedDict()
+        self._captured: set[Prepared] = set()  # the script's graphs read their copies of values
+        self._input_consumed = 0
         self._bounds: OrderedDict[Hashable, Shapes] = OrderedDict()
         self._last: Prepared | None = None
         self._ready: Prepared | None = None  # the last, while launching it is all there is to do
@@ -72,7 +79,7 @@ class IExecutionContext(PointsToRelease8, Scoped):
         return self._profile
 
     def set_optimization_profile_async(self, profile_index: int, stream_handle: Any) -> bool:
-        if not self.engine._has_profile(profile_index):
+        if not self.engine._has_profile(profile_index, self._logger):
             return False
         if profile_index != self._profile:
             self._select(profile_index)
@@ -82,7 +89,7 @@ class IExecutionContext(PointsToRelease8, Scoped):
         shape = tuple(shape)
         if self._shapes.get(name) == shape:
             return True
-        if not self.engine._has_input(name):
+        if not self.engine._has_input(name, self._logger):
             return False
         sizes, dims = Dims(shape), self.engine._inputs[name].shape
         limits = self.engine._profiles[self._profile]["shapes"].get(name)
@@ -147,14 +154,17 @@ class IExecutionContext(PointsToRelease8, Scoped):
     def set_tensor_address(self, name: str, memory: Any) -> bool:
         address = 0 if memory is None else int(memory)
         if self._addresses.get(name) != address:
-            if self.engine._spec(name) is None:
-                return False
+            if name not in self.engine._names:
+                return fail(
+                    self._logger,
+                    f'there is no tensor "{name}"; the engine has {self.engine._names}',
+                )
             self._addresses[name] = address
             self._ready = None
         return True
 
     def get_tensor_address(self, name: str) -> int:
-        return self._addresses[name] if self.engine._spec(name) else 0
+        return self._addresses[name] if self.engine._spec(name, self._logger) else 0
 
     def set_output_allocator(self, name: str, output_allocator: IOutputAllocator | None) -> bool:
         if name not in self.engine._outputs:
@@ -169,6 +179,17 @@ class IExecutionContext(PointsToRelease8, Scoped):
 
     def get_output_allocator(self, name: str) -> IOutputAllocator | None:
         return self._allocators.get(name)
+
+    def set_input_consumed_event(self, event: Any) -> bool:
+        """It is recorded at the end of each run."""
+        self._input_consumed = int(event or 0)
+        return True
+
+    def get_input_consumed_event(self) -> int:
+        return self._input_consumed
+
+    def set_aux_streams(self, aux_streams: Sequence[Any]) -> None:
+        """No effect: a context uses one stream."""
 
     def set_device_memory(self, memory: Any, size: int) -> None:
         """No effect: the context has memory of its own."""
@@ -186,6 +207,9 @@ class IExecutionContext(PointsToRelease8, Scoped):
                 self._run(stream)
             else:
                 self._ready.launch(stream)
+            if self._input_consumed and self._device.is_gpu:
+                with self._device.activated():
+                    self._device.record(self._input_consumed, stream)
         except GlassError as error:
             return fail(self._logger, error)
         self._log_earlier_faults()
@@ -265,7 +289,8 @@ class IExecutionContext(PointsToRelease8, Scoped):
     def _output_bounds(self, values: dict[str, np.ndarray]) -> Shapes:
         key = self._key(values)
         if key not in self._bounds:
-            _keep(self._bounds, key, self._context.output_shapes(self._shapes, values))
+            with self._device.beside_capture():
+                _keep(self._bounds, key, self._context.output_shapes(self._shapes, values))
         return self._bounds[key]
 
     def _nbytes(self, name: str, shapes: Shapes) -> int:
@@ -276,16 +301,12 @@ class IExecutionContext(PointsToRelease8, Scoped):
         bounds = self._output_bounds(values)
         for name, allocator in self._allocators.items():
             self._allocate(name, allocator, max(1, self._nbytes(name, bounds)), stream)
-        key = self._key(values), *self._addresses.values()
-        if key not in self._prepared:
-            shapes = bounds | self._shapes
-            prepared = Prepared(self._context, self.engine, shapes, self._addresses, values, stream)
-            _keep(self._prepared, key, prepared)
-        self._prepared.move_to_end(key)
-        self._last = self._prepared[key]
+        with self._device.beside_capture():
+            self._last = self._prepare(values, bounds, stream)
 
         # As in TensorRT, the host waits where it has to learn a size that the data decides.
         waits = self._can_run_out_of_room or not self._counted.isdisjoint(self._allocators)
+        waits |= self._is_listening and not self._counted.isdisjoint(self._debugged)
         try:
             self._last.launch(stream)
             shapes = (
@@ -299,8 +320,23 @@ class IExecutionContext(PointsToRelease8, Scoped):
             return self._run(stream)
         for name, allocator in self._allocators.items():
             allocator.notify_shape(name, Dims(shapes[name]))
-        if not (values or waits or self._allocators):
+        if self._is_listening:
+            self._tell_listener(shapes | self._shapes, values, stream)
+        elif not (values or waits or self._allocators):
             self._ready = self._last
+
+    def _prepare(self, values: dict[str, np.ndarray], bounds: Shapes, stream: int) -> Prepared:
+        for name in self.engine._hidden:
+            self._make_debug_room(name, self._nbytes(name, bounds))
+        key = self._key(values), *self._addresses.values()
+        if key not in self._prepared:
+            shapes = bounds | self._shapes
+            prepared = Prepared(self._context, self.engine, shapes, self._addresses, values, stream)
+            _keep(self._prepared, key, prepared)
+        self._prepared.move_to_end(key)
+        if values and self._device.is_capturing(stream):
+            self._captured.add(self._prepared[key])
+        return self._prepared[key]
 
     def _allocate(self, name: str, allocator: IOutputAllocator, nbytes: int, stream: int) -> None:
         request = name, self._addresses[name], nbytes, _ALIGNMENT
@@ -317,7 +353,8 @@ class IExecutionContext(PointsToRelease8, Scoped):
         self._prepared.clear()
         self._last = None
         new = self._output_bounds(values)
-        outgrown = [n for n in self._counted if new[n] != old[n] and n not in self._allocators]
+        scripts = self._counted - {*self._allocators, *self.engine._hidden}
+        outgrown = [name for name in scripts if new[name] != old[name]]
         if outgrown:
             self._addresses |= dict.fromkeys(outgrown, 0)  # the next run would write past them
             raise InputError(

@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from cuda.bindings import driver as cu
 
 from glassrt.runtime.cuda.arrays import DeviceArray
-from glassrt.runtime.cuda.contexts import CudaContext, current
+from glassrt.runtime.cuda.contexts import CudaContext, allowed_during_capture, current
 from glassrt.runtime.cuda.driver import check, gpu_properties, milliseconds_between
 from glassrt.runtime.cuda.pinned import PinnedMemory
 from glassrt.runtime.cuda.streams import download, is_capturing, new_stream
 from glassrt.support import dtypes
 from glassrt.support.dtypes import DType
-from glassrt.support.errors import DeviceError
+from glassrt.support.errors import DeviceError, InputError
 from glassrt.trt.devices import HostDevice
 
 _MEMORY_TYPE = cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE
@@ -45,6 +45,12 @@ class _Pointer:
         }
 
 
+class _Copied(_Pointer):
+    def __init__(self, copy: DeviceArray, original: np.ndarray) -> None:
+        super().__init__(copy.address, copy.dtype, copy.shape, None)
+        self._memory, self._host_copy = copy, original
+
+
 class CudaDevice(HostDevice):
     is_gpu = True
 
@@ -66,15 +72,21 @@ class CudaDevice(HostDevice):
         if not math.prod(shape) or self._memory_type(address) != _ON_DEVICE:
             return super().read(address, dtype, shape)
         with self._current:
+            if stream and is_capturing(stream):
+                raise InputError("during a capture, a shape input must lie in the host's memory")
             return download(stream, address, dtype, shape)
 
     def copy_of(self, array: np.ndarray) -> Any:
         copy, dense = DeviceArray(self._number, array.dtype, array.shape), array.copy()
         if dense.size:
             with self._current:
-                self.upload(copy.address, dense.ctypes.data, dense.nbytes, 0)
-                self.synchronize(0)
-        return copy
+                stream = new_stream()  # the default stream would spoil a capture
+                try:
+                    self.upload(copy.address, dense.ctypes.data, dense.nbytes, stream)
+                    self.synchronize(stream)
+                finally:
+                    cu.cuStreamDestroy(stream)
+        return _Copied(copy, dense)
 
     def allocate(self, nbytes: int) -> Any:
         return DeviceArray(self._number, dtypes.UINT8, (nbytes,))
@@ -128,8 +140,12 @@ class CudaDevice(HostDevice):
     def synchronize(self, stream: int) -> None:
         check(cu.cuStreamSynchronize(stream), "running the engine")
 
-    def wait_for_all_streams(self) -> None:
-        self._current.wait_for_all_streams()
+    def waiter(self) -> Callable[[], None]:
+        context = self._current
+        return lambda: context.release(CudaContext.wait_for_all_streams, context)
+
+    def beside_capture(self) -> Any:
+        return allowed_during_capture()
 
     def milliseconds(self, start: Any, end: Any) -> float:
         return milliseconds_between(start, end)

@@ -7,7 +7,7 @@ import ctypes
 import math
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -81,8 +81,13 @@ class HostDevice:
     def synchronize(self, stream: int) -> None:
         pass
 
-    def wait_for_all_streams(self) -> None:
-        pass
+    def waiter(self) -> Callable[[], None]:
+        """Gives a function that waits for all streams, and may be called at any time."""
+        return lambda: None
+
+    def beside_capture(self) -> Any:
+        """A context manager, inside which allocating and loading leave a capture alone."""
+        return contextlib.nullcontext()
 
     def milliseconds(self, start: Any, end: Any) -> float:
         return (end[0] - start[0]) * 1e3

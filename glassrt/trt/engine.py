@@ -17,6 +17,7 @@ from glassrt.trt.enums import DATA_TYPES, DataType, TensorFormat, TensorIOMode, 
 from glassrt.trt.inspector import EngineInspector, format_description
 from glassrt.trt.logs import ILogger, fail
 from glassrt.trt.profiles import Range
+from glassrt.trt.recording import Recording
 
 if TYPE_CHECKING:
     from glassrt.trt.context import IExecutionContext
@@ -25,7 +26,7 @@ METADATA_KEY = "tensorrt"
 _PACKED = (DataType.INT4, DataType.FP4)
 
 
-class ICudaEngine(PointsToRelease8, Scoped):
+class ICudaEngine(Recording, PointsToRelease8, Scoped):
     """Wraps any GlassRT engine, which stays at hand as `glassrt_engine`."""
 
     refittable = True
@@ -41,7 +42,6 @@ class ICudaEngine(PointsToRelease8, Scoped):
         self._inputs = {spec.name: spec for spec in engine.inputs}
         self._outputs = {s.name: s for s in engine.outputs if s.name not in self._inputs}
         self._specs = self._inputs | self._outputs
-        self._names = list(self._specs)
         self._shape_inputs = frozenset(engine.shape_inputs)
         for spec in self._specs.values():
             if spec.dtype not in DATA_TYPES or DATA_TYPES[spec.dtype] in _PACKED:
@@ -52,6 +52,9 @@ class ICudaEngine(PointsToRelease8, Scoped):
         stored = engine.metadata.get(METADATA_KEY)
         stored = stored if isinstance(stored, dict) else {}  # anyone may have used that key
         self._stored = stored
+        self._debug_tensors: list[str] = stored.get("debug_tensors", [])
+        self._hidden: list[str] = stored.get("hidden_outputs", [])  # only for the debug listener
+        self._names = [name for name in self._specs if name not in self._hidden]
         self.name = stored.get("name", "Unnamed Network 0")
         self.profiling_verbosity = enums.ProfilingVerbosity[stored.get("verbosity", "DETAILED")]
         self.tactic_sources = stored.get("tactic_sources", 0)
@@ -118,7 +121,7 @@ class ICudaEngine(PointsToRelease8, Scoped):
     def get_tensor_mode(self, name: str) -> Any:
         if name in self._inputs:
             return TensorIOMode.INPUT
-        return TensorIOMode.OUTPUT if name in self._outputs else TensorIOMode.NONE
+        return TensorIOMode.OUTPUT if name in self._names else TensorIOMode.NONE
 
     def get_tensor_shape(self, name: str) -> Dims | None:
         spec = self._spec(name)
@@ -130,6 +133,9 @@ class ICudaEngine(PointsToRelease8, Scoped):
 
     def get_tensor_location(self, name: str) -> Any:
         return TensorLocation.HOST if name in self._shape_inputs else TensorLocation.DEVICE
+
+    def is_debug_tensor(self, name: str) -> bool:
+        return name in self._debug_tensors
 
     def is_shape_inference_io(self, name: str) -> bool:
         return name in self._shape_inputs
@@ -178,19 +184,22 @@ class ICudaEngine(PointsToRelease8, Scoped):
 
         return IExecutionContext(self)
 
-    def _spec(self, name: str) -> TensorSpec | None:
+    def _spec(self, name: str, logger: ILogger | None = None) -> TensorSpec | None:
         if name not in self._specs:
-            fail(self._logger, f'there is no tensor "{name}"; the engine has {self._names}')
+            fail(
+                logger or self._logger, f'there is no tensor "{name}"; the engine has {self._names}'
+            )
         return self._specs.get(name)
 
-    def _has_input(self, name: str) -> bool:
+    def _has_input(self, name: str, logger: ILogger | None = None) -> bool:
         return name in self._inputs or fail(
-            self._logger, f'"{name}" is not an input; the inputs are {list(self._inputs)}'
+            logger or self._logger, f'"{name}" is not an input; the inputs are {list(self._inputs)}'
         )
 
-    def _has_profile(self, index: int) -> bool:
+    def _has_profile(self, index: int, logger: ILogger | None = None) -> bool:
         return 0 <= index < len(self._profiles) or fail(
-            self._logger, f"there is no profile {index}; the engine has {len(self._profiles)}"
+            logger or self._logger,
+            f"there is no profile {index}; the engine has {len(self._profiles)}",
         )
 
 

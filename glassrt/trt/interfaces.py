@@ -42,10 +42,6 @@ class IStreamReaderV2:
         raise NotImplementedError("a stream reader has to define read")
 
 
-class IProgressMonitor:
-    """Accepted, and never called."""
-
-
 class IAlgorithmSelector:
     """Accepted, and never called."""
 

@@ -55,7 +55,10 @@ def letter(severity: Any) -> str:
 
 
 def fail(logger: ILogger, cause: object) -> bool:
-    logger.log(Severity.ERROR, str(cause))
+    if report := getattr(logger, "_record_error", None):  # to an error recorder
+        report(cause)
+    else:
+        logger.log(Severity.ERROR, str(cause))
     return False
 
 

@@ -7,18 +7,22 @@ from typing import Any
 
 import glassrt
 from glassrt.support.errors import GlassError
+from glassrt.trt.allocators import IGpuAllocator, taking_from
 from glassrt.trt.basics import Scoped
 from glassrt.trt.devices import placement
 from glassrt.trt.engine import ICudaEngine
 from glassrt.trt.interfaces import IStreamReader, IStreamReaderV2
 from glassrt.trt.logs import ILogger, fail, notices_logged
+from glassrt.trt.recording import Recording
 from glassrt.trt.registry import get_plugin_registry
 
 _CHUNK_BYTES = 64 << 20
 
 
-class Runtime(Scoped):
+class Runtime(Recording, Scoped):
     _engine_class = ICudaEngine
+    _logger_attribute = "logger"
+    gpu_allocator: IGpuAllocator | None = None
     num_DLA_cores = 0
     get_plugin_registry = staticmethod(get_plugin_registry)
 
@@ -36,7 +40,7 @@ class Runtime(Scoped):
 
     def _load(self, data: bytes | Path) -> ICudaEngine | None:
         try:
-            with notices_logged(self.logger):
+            with notices_logged(self.logger), taking_from(self.gpu_allocator):
                 engine = glassrt.load(
                     data, plugins=self._plugins(), **placement() | self._placement
                 )

@@ -29,7 +29,6 @@ _IDLE_ATTRIBUTES = (
     "max_aux_streams",
     "max_num_tactics",
     "plugins_to_serialize",
-    "progress_monitor",
     "runtime_platform",
     "tiling_optimization_level",
 )

@@ -294,3 +294,42 @@ def test_names_from_a_model_stay_text(on_cpu, tmp_path):
     done = trtexec("--onnx=odd.onnx", "--dumpOutput", "--dumpRawBindingsToFile", *BRIEF)
     assert "\x1b" not in done.out
     assert len(list(tmp_path.glob("*.output.2.fp32.raw"))) == 1
+
+
+def test_outputs_are_held_against_references_after_a_refit(on_cpu):
+    x, fresh = normal(1, 8, 6, 6), convolution(seed=1)
+    onnx.save(fresh, "fresh.onnx")
+    x.tofile("x.raw")
+    y = oracle(fresh)({"x": x})["y"]
+    y.tofile("y.raw")
+    trtexec("--onnx=convolution.onnx", "--saveEngine=m.engine", "--skipInference")
+    run = ("--loadEngine=m.engine", "--loadInputs=x:x.raw", "--loadRefOutputs=y:y.raw", *BRIEF)
+    assert "[FAIL]" in trtexec(*run, verdict="FAILED").out
+    assert "tensor y (l0): 0.000000" in trtexec(*run, "--refitFromOnnx=fresh.onnx").out
+    trtexec(*run, "--atol=1")
+    trtexec(*run, "--atol=0", "--rtol=1")
+    gap = np.abs(y - oracle(convolution())({"x": x})["y"]).max()
+    done = trtexec(*run, "--accuracyAlgorithm=lInf", "--accuracyThreshold=1")
+    assert float(re.search(rf"\(lInf\): {NUMBER}", done.out)[1]) == pytest.approx(gap, abs=2e-6)
+    for flag, words in [
+        ("--refitFromOnnx=embedding.onnx", "other weights"),
+        ("--loadRefOutputs=z:y.raw", "the outputs are"),
+        ("--loadRefOutputs=y:x.raw", "needs 32"),
+        ("--exportTimes=y.raw", "y.raw"),
+    ]:
+        assert words in trtexec(*run, flag, verdict="FAILED").err
+
+
+def test_building_with_no_gpu_and_asking_for_the_version(tmp_path):
+    flags = ("--cpuOnly", "--saveEngine=m.engine", "--decomposableAttentions=*,absent")
+    done = trtexec("--onnx=convolution.onnx", *flags)
+    assert "Skipped inference" in done.out and 'names "absent"' in done.err
+    assert glassrt.load("m.engine", "stored").target == "cpu"
+    (tmp_path / "y.engine").write_bytes(
+        with_ultralytics_prefix((tmp_path / "m.engine").read_bytes())
+    )
+    done = trtexec("--loadEngine=y.engine", "--getPlanVersionOnly")
+    assert f"created with GlassRT version {glassrt.__version__}" in done.out
+    assert "loaded" not in done.out
+    done = trtexec("--loadEngine=reshape.onnx", "--getPlanVersionOnly", verdict="FAILED")
+    assert "not a GlassRT engine" in done.err

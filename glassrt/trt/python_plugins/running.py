@@ -62,9 +62,10 @@ class Impl:
             x._replace(buffer=Region(copy.address, _nbytes(x)), offset=0)
             for x, copy in zip(placed, copies)
         ]
-        device.wait_for_all_streams()
+        wait = device.waiter()
+        wait()
         self._run(moved, 0)
-        device.wait_for_all_streams()
+        wait()
         for x, copy in zip(placed[count:], copies[count:]):
             device.download(x.address, copy.address, _nbytes(x), 0)
         device.synchronize(0)

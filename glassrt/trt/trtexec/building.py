@@ -24,6 +24,7 @@ _BUILD_FLAGS = (
     *("inputIOFormats", "outputIOFormats"),
     *("calib", "precisionConstraints", "layerPrecisions", "layerOutputTypes", "strictTypes"),
     *("builderOptimizationLevel", "timingCacheFile", "tacticSources"),
+    *("markDebug", "decomposableAttentions"),
 )
 _VERBOSITIES = {"default": "layer_names_only", "verbose": "detailed"}  # release 8.0's words
 
@@ -36,6 +37,9 @@ def check_names(flag: str, patterns: Iterable[str], names: list[str]) -> None:
 
 def where(options: Options) -> dict[str, Any]:
     target = options["target"] or os.environ.get(TARGET_VARIABLE) or "auto"
+    if options["cpuOnly"] and options["target"] == "cuda":
+        raise UsageError("--cpuOnly and --target=cuda contradict each other")
+    target = "cpu" if options["cpuOnly"] and target in ("auto", "cuda") else target
     return {"target": target, "device": options["device"]}
 
 
@@ -69,6 +73,7 @@ def build(options: Options, log: Log) -> trt.ICudaEngine:
         raise GlassError("Failed to parse onnx file")
     log.info(f"Finished parsing network model. Parse time: {time.perf_counter() - start:g}")
 
+    _take_names(network, options, log)
     config = builder.create_builder_config()
     config.builder_optimization_level = options["builderOptimizationLevel"]
     config.profiling_verbosity = _verbosity(options)
@@ -98,6 +103,27 @@ def build(options: Options, log: Log) -> trt.ICudaEngine:
         write_file(cache_file, cache.serialize())
         log.info(f"Saved the timing cache to {cache_file}")
     return engine
+
+
+def refit(engine: trt.ICudaEngine, options: Options, log: Log) -> None:
+    refitter, path = trt.Refitter(engine, log), options["refitFromOnnx"]
+    from_onnx = trt.OnnxParserRefitter(refitter, log)
+    if not (from_onnx.refit_from_file(path) and refitter.refit_cuda_engine()):
+        raise GlassError(f"Engine refit failed: {path}")
+    log.info(f"Engine refitted with the weights of {path}")
+
+
+def _take_names(network: trt.INetworkDefinition, options: Options, log: Log) -> None:
+    for pattern in options["decomposableAttentions"]:
+        if not any(matches(pattern, layer.name) for layer in network):
+            log.warning(f'--decomposableAttentions names "{pattern}", but no node has that name')
+    for name in options["markDebug"]:
+        made = (layer.get_output(i) for layer in network for i in range(layer.num_outputs))
+        tensor = next((x for x in (*network._inputs, *made) if x and x.name == name), None)
+        if tensor is None:
+            log.warning(f'--markDebug has no effect for "{name}": no tensor has that name')
+        else:
+            network.mark_debug(tensor)
 
 
 def _verbosity(options: Options) -> Any:

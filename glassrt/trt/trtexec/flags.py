@@ -64,13 +64,30 @@ WORKING = {
     "profilingVerbosity": Flag("detailed puts more than names in layer information", _VERBOSITY),
     "plugins": Flag("A plugin library or Python file; repeatable", v.path, []),
     "refit": Flag("Every engine can be refitted"),
+    "refitFromOnnx": Flag("A model whose weights replace the engine's", v.path),
     "dumpRefit": Flag("List the weights that can be refitted"),
     "versionCompatible": Flag("Every engine loads in later releases"),
     "explicitBatch": Flag("Every network has an explicit batch"),
     "device": Flag("Which GPU", _INDEX, 0),
     "target": Flag("GlassRT's own: auto, cuda, cpu, emulator, or sm_NN to only build", str),
     "skipInference": Flag("Only build"),
+    "cpuOnly": Flag("Only build, and use no GPU. With --target=sm_NN, kernels are compiled too"),
+    "getPlanVersionOnly": Flag("Only print the release that wrote the file of --loadEngine"),
+    "decomposableAttentions": Flag("NODE,...: every attention builds, named or not", v.names, []),
+    "markDebug": Flag("TENSOR,... to make debug tensors", v.names, []),
+    "saveDebugTensors": Flag("TENSOR:FILE,... to write as raw bytes", v.named(v.path), {}),
     "loadInputs": Flag("NAME:FILE,... of raw bytes; other inputs are random", v.named(v.path), {}),
+    "loadRefOutputs": Flag(
+        "NAME:FILE,... of raw bytes that outputs must match", v.named(v.path), {}
+    ),
+    "atol": Flag("An element may differ from its reference by this", v.number(float, 0), 1e-5),
+    "rtol": Flag("And by this share of the reference", v.number(float, 0), 1e-5),
+    "accuracyAlgorithm": Flag(
+        "The loss: l0 (the share of elements that differ by more), l1, l2, lInf or cos",
+        v.choice("l0", "l1", "l2", "lInf", "cos"),
+        "l0",
+    ),
+    "accuracyThreshold": Flag("A loss below this passes; by default none", v.number(float, 0), 0.0),
     "iterations": Flag("Time at least this many runs", _INDEX, 10),
     "duration": Flag("Time at least this many seconds; -1 is endless", v.duration, 3.0),
     "warmUp": Flag("Milliseconds of runs before the timing", _MILLISECONDS, 200.0),
@@ -107,7 +124,7 @@ _REBUILDS = "an engine is rebuilt from its own file on any other GPU"
 _NO_RUNTIMES = "there is one runtime, and engines hold none of it"
 _BATCH = "the batch is a dim of the inputs; give it with --shapes"
 _CALIBRATION = "nothing is calibrated on random data; --calib reads a cache"
-_NO_DEBUG = "to see a tensor, make it an output of the model"
+_NO_DEBUG = "name the tensors with --markDebug and --saveDebugTensors"
 
 
 def _each(names: str, text: str, read: Callable[[str], Any] | None = None) -> dict[str, Flag]:
@@ -142,7 +159,7 @@ IDLE = {
     **_each("excludeLeanRuntime ignoreParsedPluginLibs", _NO_RUNTIMES),
     "setPluginsToSerialize": Flag("an engine file holds no host code; give --plugins", v.path),
     **_each("batch maxBatch", _BATCH, _INDEX),
-    **_each("markDebug saveDebugTensors saveAllDebugTensors", _NO_DEBUG, str),
+    "saveAllDebugTensors": Flag(_NO_DEBUG, str),
     "markUnfusedTensorsAsDebugTensors": Flag(_NO_DEBUG),
     **_each("timeDeserialize timeRefit", "the log gives the time of loading"),
     "monitorMemory": Flag("the log gives the engine's memory"),
@@ -152,6 +169,7 @@ IDLE = {
     "allowGPUFallback": Flag(NO_DLA),
 }
 REFUSED = {
+    "refPair": "run once for each pair of --loadInputs and --loadRefOutputs",
     **dict.fromkeys(("useDLACore", "buildDLAStandalone", "layerDeviceTypes"), NO_DLA),
     **dict.fromkeys(("safe", "restricted", "consistency", "safetyPlugins"), NO_SAFETY),
     **dict.fromkeys(
@@ -216,8 +234,8 @@ class Options:
             raise UsageError(f"Invalid value in {argument}: {error}") from None
 
         into = self.profiles.setdefault(self["profile"], {}) if name in RANGE else self.given
-        if name == "plugins":
-            value = [*self[name], value]
+        if name in ("plugins", "markDebug", "decomposableAttentions"):
+            value = [*self[name], *(value if isinstance(value, list) else [value])]
         elif isinstance(value, dict):
             value = into.get(name, {}) | value
         into[name] = value

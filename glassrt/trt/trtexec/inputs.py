@@ -41,7 +41,7 @@ def make_inputs(engine: trt.ICudaEngine, options: Options, log: Log) -> Arrays:
         shape = _shape(engine, name, None if are_values else given, index, log)
         if file:
             log.info(f"Using values loaded from {file} for input {name}")
-            arrays[name] = _from_file(spec, shape, file)
+            arrays[name] = from_file(spec, shape, file)
         elif are_values:
             arrays[name] = _sizes(engine, spec, shape, given, index, log)
         else:
@@ -110,7 +110,7 @@ def _sizes(
         ) from None
 
 
-def _from_file(spec: TensorSpec, shape: tuple[int, ...], path: Path) -> np.ndarray:
+def from_file(spec: TensorSpec, shape: tuple[int, ...], path: Path) -> np.ndarray:
     data, needed = read_bytes(path), math.prod(shape) * spec.dtype.itemsize
     if len(data) != needed:
         raise InputError(

@@ -5,16 +5,25 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from glassrt import trt
+from glassrt.container.engine_file import written_by
+from glassrt.plan.axis_order import as_stored
 from glassrt.support.errors import GlassError
 from glassrt.trt.logs import notices_logged
-from glassrt.trt.trtexec import building, report, timing
+from glassrt.trt.trtexec import accuracy, building, report, timing
 from glassrt.trt.trtexec.flags import IDLE, Options, UsageError, help_text
 from glassrt.trt.trtexec.inputs import make_inputs
 from glassrt.trt.trtexec.log import Log
 from glassrt.trt.trtexec.saving import EXPORTS_OF_RUNS, check_files, write_engine, write_file
 from glassrt.trt.trtexec.values import shape_text
 
-_NEED_RUNS = (*EXPORTS_OF_RUNS, "dumpOutput", "dumpProfile", "dumpRawBindingsToFile")
+_NEED_RUNS = (
+    *EXPORTS_OF_RUNS,
+    "loadRefOutputs",
+    "saveDebugTensors",
+    "dumpOutput",
+    "dumpProfile",
+    "dumpRawBindingsToFile",
+)
 _NEED_GPU = ("useCudaGraph", "noCudaGraph", "useSpinWait", "noSpinWait", "exposeDMA")
 _MIB = 1 << 20
 
@@ -44,10 +53,13 @@ def _follow(options: Options, log: Log) -> None:
     log.verbose = bool(options["verbose"])
     if not options["onnx"] and not options["loadEngine"]:
         raise UsageError("Model missing: give --onnx=MODEL or --loadEngine=ENGINE")
+    if options["getPlanVersionOnly"]:
+        return _print_version(options, log)
     check_files(options)
+    skipping = next(filter(options.given.get, ("skipInference", "cpuOnly")), None)
     for name in (name for name in options.given if name in IDLE):
         log.warning(f"--{name} has no effect: {IDLE[name].text}")
-    for name in _NEED_RUNS if options["skipInference"] else ():
+    for name in _NEED_RUNS if skipping else ():
         if options[name]:
             log.warning(f"--{name} has no effect: inference is skipped")
     if options["onnx"] and options["loadEngine"]:
@@ -55,14 +67,23 @@ def _follow(options: Options, log: Log) -> None:
 
     engine = (building.load if options["loadEngine"] else building.build)(options, log)
     with engine.glassrt_engine:
+        if options["refitFromOnnx"]:
+            building.refit(engine, options, log)
         if options["saveEngine"]:
             nbytes = write_engine(options["saveEngine"], engine.glassrt_engine)
             log.info(f"Created engine with size: {report.figure(nbytes / _MIB)} MiB")
         _describe(engine, options, log)
-        if options["skipInference"]:
-            log.info("Skipped inference phase since --skipInference is added.")
+        if skipping:
+            log.info(f"Skipped inference phase since --{skipping} is added.")
         else:
             _infer(engine, options, log)
+
+
+def _print_version(options: Options, log: Log) -> None:
+    if not options["loadEngine"]:
+        raise UsageError("--getPlanVersionOnly needs --loadEngine")
+    version = written_by(options["loadEngine"]).removeprefix("glassrt ")
+    log.info(f"Plan was created with GlassRT version {version}")
 
 
 def _describe(engine: trt.ICudaEngine, options: Options, log: Log) -> None:
@@ -113,11 +134,19 @@ def _describe(engine: trt.ICudaEngine, options: Options, log: Log) -> None:
 
 
 def _infer(engine: trt.ICudaEngine, options: Options, log: Log) -> None:
+    accuracy.check_flags(engine, options, log)
+    for name in options["saveDebugTensors"]:
+        if not engine.is_debug_tensor(name):
+            raise UsageError(f'--saveDebugTensors names "{name}", which --markDebug did not mark')
     arrays = make_inputs(engine, options, log)
     for name, array in arrays.items():
         log.info(f"Input binding for {name} with dimensions {shape_text(array.shape)} is created.")
     log.info("Starting inference")
     trace = timing.benchmark(engine, arrays, options)
+    for name, path in options["saveDebugTensors"].items():
+        write_file(path, as_stored(engine._specs[name], (arrays | trace.outputs)[name]).tobytes())
+    for name in engine._hidden:
+        del trace.outputs[name]
     for name, array in trace.outputs.items():
         log.info(f"Output binding for {name} with dimensions {shape_text(array.shape)} is created.")
     report.print_summary(trace, options, log)
@@ -136,3 +165,4 @@ def _infer(engine: trt.ICudaEngine, options: Options, log: Log) -> None:
             report.print_profile(rows, log)
         if options["exportProfile"]:
             report.export_rows(options["exportProfile"], rows)
+    accuracy.check_outputs(engine, trace.outputs, options, log)

@@ -27,10 +27,12 @@ def check_files(options: Options, more: Iterable[Path] = ()) -> None:
         except GlassError as error:
             raise UsageError(f"--{name}: {error}") from None
     read = [options["loadEngine"], options["calib"], *options["loadInputs"].values()]
+    read += [options["refitFromOnnx"], *options["loadRefOutputs"].values()]
     # With an engine to load, the model is not parsed, and onnx need not be there.
     models = [options["onnx"]] if options["onnx"] and not options["loadEngine"] else []
+    models += [options["refitFromOnnx"]] if options["refitFromOnnx"] else []
     sources = Sources([*read, options["onnx"]], models=models, plugins=options["plugins"])
-    sources.protect([*written.values(), *more])
+    sources.protect([*written.values(), *options["saveDebugTensors"].values(), *more])
 
 
 def read_timings(path: Path) -> bytes:

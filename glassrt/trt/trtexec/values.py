@@ -87,6 +87,10 @@ def named(read: Callable[[str], T], rest: str = "") -> Callable[[str], dict[str,
     return read_all
 
 
+def names(text: str) -> list[str]:
+    return [name.strip("'") for name in text.split(",") if name]
+
+
 def for_name(given: Mapping[str, T], name: str) -> T | None:
     """An exact name wins; then the last pattern that fits, with `*` for any text."""
     if name in given:
