@@ -64,7 +64,7 @@ class LazyArray(NDArrayOperatorsMixin):
         self.shape = tuple(map(int, self.shape))
         self.ndim, self.size = len(self.shape), math.prod(self.shape)
         self.itemsize, self.nbytes = self.dtype.itemsize, self.size * self.dtype.itemsize
-        formulas: list[LazyArray] = [x for x in operands if isinstance(x, LazyArray)]
+        formulas: list[Any] = [x for x in operands if isinstance(x, LazyArray)]
         # About how many elements are computed on the way to one of its own.
         spreads = (x.spread * max(1, x.size // max(1, self.size)) for x in formulas)
         self.spread: int = min(max(spreads, default=1), _MOST_SPREAD)
