@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import io
+import linecache
+import marshal
 import pickle
 import sys
+import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -50,8 +53,11 @@ def _pickled(function: Any) -> bytes:
 
     class Pickler(cloudpickle.Pickler):
         def reducer_override(self, item: Any) -> Any:
+            if isinstance(item, types.CodeType):  # cloudpickle would drop the name of its file
+                return marshal.loads, (marshal.dumps(item),)
             if type(item).__name__ == "JITFunction":  # it holds locks and compiled kernels
-                return _jitted, (item.fn,)
+                file = item.fn.__code__.co_filename
+                return _jitted, (item.fn, file, linecache.getlines(file))
             return super().reducer_override(item)
 
     # No other process can import a plugin's file under the name that it was given here.
@@ -63,7 +69,9 @@ def _pickled(function: Any) -> bytes:
     return file.getvalue()
 
 
-def _jitted(function: Callable[..., Any]) -> Any:
+def _jitted(function: Callable[..., Any], file: str, lines: list[str]) -> Any:
+    """Triton reads the function's text, which may be that of a notebook's cell."""
     import triton
 
+    linecache.cache[file] = (0, None, lines, file)
     return triton.jit(function)

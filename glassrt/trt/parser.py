@@ -139,6 +139,13 @@ class OnnxParser(Flagged, ErrorList):
         plugins = (getattr(plugin, "op_type", None) for plugin in self._plugins())
         return knows_operator(op_name) or op_name in plugins
 
+    def get_layer_output_tensor(self, name: str, i: int) -> Any:
+        layer = next((layer for layer in self._network if layer.name == name), None)
+        if layer is None or not 0 <= i < layer.num_outputs:
+            fail(self._logger, f'there is no node "{name}" with an output {i}')
+            return None
+        return layer.get_output(i)
+
     def set_builder_config(self, builder_config: Any) -> bool:
         """No effect: parsing does not depend on the config."""
         return True

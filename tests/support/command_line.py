@@ -49,7 +49,7 @@ def glassrt_command(*arguments):
     return Outcome(stop.value.code, out.getvalue(), err.getvalue())
 
 
-def python(*arguments, stdin=None, **variables):
+def python(*arguments, stdin=None, seconds=300, **variables):
     """In a new process."""
     paths = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     done = subprocess.run(
@@ -58,6 +58,6 @@ def python(*arguments, stdin=None, **variables):
         capture_output=True,
         text=True,
         env=os.environ | {"PYTHONPATH": paths} | variables,
-        timeout=300,
+        timeout=seconds,
     )
     return Outcome(done.returncode, done.stdout, done.stderr)

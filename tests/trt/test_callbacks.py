@@ -8,7 +8,7 @@ import pytest
 from glassrt import trt
 from glassrt.trt.devices import script_device
 from tests.support.models import assert_matches, model, normal, oracle
-from tests.trt.support import built, infer, reshape
+from tests.trt.support import built, convolution, infer, reshape
 
 
 class DriverMemory:
@@ -172,3 +172,5 @@ def test_supports_model_gives_the_runs_of_nodes(logger):
     assert runs == [[0, 1], [3], [5]] and not parser.is_subgraph_supported(0)
     assert "Odder" in logger.take()
     assert parser.supports_model(b"junk") == (False, [])
+    assert parser.parse(convolution().SerializeToString())
+    assert parser.get_layer_output_tensor("conv", 0).name == "summed"

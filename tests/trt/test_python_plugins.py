@@ -161,13 +161,19 @@ def test_the_data_can_decide_a_size(target, axis, monkeypatch):
         ("wrong", "disagrees"),
         ("overrun", "wrote"),
         pytest.param("crash", "crashed", marks=pytest.mark.thorough),
-        pytest.param("raise", "ZeroDivisionError", marks=pytest.mark.thorough),
+        pytest.param("raise", f"failed at {__file__}:", marks=pytest.mark.thorough),
         pytest.param("hang", "did not finish", marks=pytest.mark.thorough),
     ],
 )
 def test_a_bad_tactic_is_dropped_and_the_process_lives(logger, monkeypatch, fault, words):
     monkeypatch.setenv("GLASSRT_TRT_TARGET", "emulator")
     monkeypatch.setenv("GLASSRT_DEADLINE", "2" if fault == "hang" else "")
+
+    import triton
+
+    @triton.jit
+    def kernel(x):
+        pass
 
     @trtp.register("test::twice")
     def _(x: trtp.TensorDesc) -> trtp.TensorDesc:
@@ -179,6 +185,7 @@ def test_a_bad_tactic_is_dropped_and_the_process_lives(logger, monkeypatch, faul
 
     @trtp.impl("test::twice")
     def _(x, outputs, stream, tactic):
+        assert "def kernel(x)" in kernel.src  # it has reached the worker too
         bad = fault if tactic == 2 else None
         np.asarray(outputs[0])[...] = (3 if bad == "wrong" else 2) * np.asarray(x)
         if bad == "overrun":
