@@ -1,6 +1,6 @@
-"""The `tensorrt` module's ONNX workflow, on GlassRT: `from glassrt import trt`."""
+"""The `tensorrt` module, on GlassRT: `from glassrt import trt`."""
 
-# ruff: noqa: F401
+# ruff: noqa: F401, F403
 import importlib as _importlib
 import sys as _sys
 from typing import Any as _Any
@@ -63,19 +63,10 @@ from glassrt.trt.interfaces import (
     IStreamReaderV2,
     Profiler,
 )
+from glassrt.trt.layers.exported import *
 from glassrt.trt.logs import ILogger, Logger
 from glassrt.trt.monitoring import IProgressMonitor
-from glassrt.trt.network import LAYER_BY_LAYER as _LAYER_BY_LAYER
-from glassrt.trt.network import (
-    IConvolutionLayer,
-    IDeconvolutionLayer,
-    ILayer,
-    INetworkDefinition,
-    IPoolingLayer,
-    IResizeLayer,
-    ISliceLayer,
-    ITensor,
-)
+from glassrt.trt.network import INetworkDefinition
 from glassrt.trt.parser import OnnxParser, ParserError
 from glassrt.trt.plugin_fields import (
     PluginField,
@@ -94,7 +85,7 @@ __version__ = "10.16.0"  # the release whose interface this follows, since tools
 
 float32, float16, bfloat16, fp8 = DataType.FLOAT, DataType.HALF, DataType.BF16, DataType.FP8
 int64, int32, int8, int4 = DataType.INT64, DataType.INT32, DataType.INT8, DataType.INT4
-uint8, bool, fp4 = DataType.UINT8, DataType.BOOL, DataType.FP4
+uint8, bool, fp4, e8m0 = DataType.UINT8, DataType.BOOL, DataType.FP4, DataType.E8M0
 PluginFieldCollection_ = PluginFieldCollection
 get_builder_plugin_registry = lambda capability=None: get_plugin_registry()  # noqa: E731
 tensorrt = _sys.modules[__name__]  # older scripts write trt.tensorrt.ICudaEngine
@@ -110,8 +101,6 @@ def __getattr__(name: str) -> _Any:
         return _importlib.import_module("glassrt.trt.plugin")
     if "Plugin" in name:
         why = _NO_PLUGIN_CLASSES
-    elif name.endswith(("Layer", "Operation", "Type", "Mode")) or name == "Permutation":
-        why = _LAYER_BY_LAYER
     elif name in ("UffParser", "CaffeParser"):
         why = "GlassRT reads only ONNX models"
     else:

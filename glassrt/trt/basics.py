@@ -34,6 +34,7 @@ class Scoped:
 _OF_RELEASE_8 = re.compile(
     r"\w*binding\w*|execute(_async(_v2)?)?|build_engine|max_(batch|workspace)_size"
     r"|min_timing_iterations|get_(location|shape|strides|profile_shape(_input)?)|set_shape_input"
+    r"|add_(convolution|deconvolution|pooling|padding|fully_connected)"
 )
 
 

@@ -18,7 +18,7 @@ from glassrt.trt.devices import placement
 from glassrt.trt.engine import METADATA_KEY, ICudaEngine
 from glassrt.trt.logs import ILogger, fail, inform, notices_logged, warn
 from glassrt.trt.network import INetworkDefinition
-from glassrt.trt.profiles import IOptimizationProfile, covering
+from glassrt.trt.profiles import IOptimizationProfile, Range, covering
 from glassrt.trt.registry import get_plugin_registry
 
 
@@ -64,34 +64,46 @@ class Builder(PointsToRelease8, Scoped):
             fail(self.logger, error)
             return None
 
+    def is_network_supported(self, network: INetworkDefinition, config: IBuilderConfig) -> bool:
+        from glassrt.trt.layers.export import Export
+
+        try:
+            settings.check_config(config, self.logger)
+            return bool(network._outputs and Export(network))
+        except GlassError as error:
+            return fail(self.logger, error)
+
     def reset(self) -> None:
         self.max_threads = os.cpu_count() or 1
 
     def _build(self, network: INetworkDefinition, config: IBuilderConfig) -> glassrt.Engine:
-        if network._model is None:
-            raise BuildError("the network is empty: no ONNX model has been parsed into it")
+        from glassrt.trt.layers.export import Export
+
+        if network._model is None and not network._layers:
+            raise BuildError("the network is empty: no layer has been added, and no model parsed")
         if not network._outputs:
             raise BuildError("the network has no outputs")
         settings.check_config(config, self.logger)
+        exported = Export(network)
+        source = exported.source
         tensors = [*network._inputs, *network._outputs]
         for tensor in tensors:
             settings.check_type(tensor)
         formats = settings.chosen_formats(tensors)
         profiles = settings.profile_ranges(network, config, self.logger)
         chosen = precision.choose(network, config, self.logger)
-        source = network._model.edited(network._inputs, network._outputs)
         cache = config.get_timing_cache()
         where = placement() | self._placement
         build = functools.partial(
             glassrt.build,
             source,
             precision.with_fp8(network, chosen, where, self.logger),
-            covering([profile["shapes"] for profile in profiles]),
+            self._ranges(network, profiles),
             io_layouts=dict.fromkeys(formats, "channels_last"),
             opt_level=config.builder_optimization_level,
             tactic_sources=settings.tactic_sources(config),
             timing_cache=cache._timings if cache else None,
-            plugins=network._model.plugins,
+            plugins=network._plugins,
             **where,
         )
 
@@ -114,12 +126,16 @@ class Builder(PointsToRelease8, Scoped):
             "name": network.name,
             "profiles": profiles,
             "formats": formats,
+            "roles": [list(entry) for entry in exported.roles],
             "tactic_sources": config.get_tactic_sources(),
             "verbosity": config.profiling_verbosity.name,
         }
         seconds = time.perf_counter() - start
         inform(self.logger, f"built in {chosen} for {engine.target}, in {seconds:.1f} s")
         return engine
+
+    def _ranges(self, network: INetworkDefinition, profiles: list[Any]) -> dict[str, Range]:
+        return covering([profile["shapes"] for profile in profiles])
 
     def _constrained(
         self, build: Callable[..., glassrt.Engine], layers: dict[str, str], config: IBuilderConfig

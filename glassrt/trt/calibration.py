@@ -57,7 +57,7 @@ class Calibration:
         self.keywords: dict[str, Any] = {"calibration_cache": self._path}
         ranges = {
             tensor.name: max(map(abs, tensor.dynamic_range)) / _LARGEST_INT8
-            for tensor in network._tensors.values()
+            for tensor in network._tensors
             if tensor.dynamic_range
         }
         cached = self._calibrator and self._calibrator.read_calibration_cache()
@@ -96,8 +96,8 @@ class Calibration:
     @property
     def _fingerprint(self) -> str:
         """Of the model as it was parsed. A script's edits leave its ranges as they are."""
-        assert self._network._model is not None
-        return measurements.model_fingerprint(self._network._model._source)
+        model = self._network._model
+        return measurements.model_fingerprint(model._source if model else self._source)
 
     def _take(self, cache: bytes) -> bool:
         """Whether the cache is of use. Its scales win over our own line, since people edit them."""
@@ -136,6 +136,8 @@ class Calibration:
         shape = next((points[1] for points in ranges if points), tensor.shape)
         if -1 in shape:
             raise BuildError(f'calibrating needs a profile for the dynamic input "{tensor.name}"')
+        if self._network.has_implicit_batch_dimension:
+            shape = (self._calibrator.get_batch_size(), *shape)
         dtype = NUMPY_TYPES[tensor.dtype]
         return read_anywhere(address, dtypes.FLOAT32 if dtypes.is_float(dtype) else dtype, shape)
 

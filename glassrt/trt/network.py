@@ -1,163 +1,38 @@
-"""A network is a parsed ONNX model. Its layers are the model's nodes."""
+"""A network: the layers that a script adds, beside the nodes of a model that it has parsed."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Any
+import functools
+from collections.abc import Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, ClassVar
 
-from glassrt.support.errors import BuildError
-from glassrt.trt.basics import Dims, OutOfScopeError, Scoped
-from glassrt.trt.enums import DATA_TYPES, DataType, TensorFormat, TensorLocation, mask_of
-from glassrt.trt.layer_types import layer_type
-from glassrt.trt.logs import warn
+from glassrt.support.errors import GlassError
+from glassrt.trt.basics import OutOfScopeError, PointsToRelease8, Scoped
+from glassrt.trt.enums import DataType
+from glassrt.trt.layers import parsed
+from glassrt.trt.layers.adding import AddsLayers, L
+from glassrt.trt.layers.attributes import REFUSALS, dims, flat_weights, member, text
+from glassrt.trt.layers.base import ILayer, item_at
+from glassrt.trt.layers.control import Construct, IIfConditional, ILoop
+from glassrt.trt.layers.plugins import PluginLayer
+from glassrt.trt.layers.tensors import AddedInput, ITensor
+from glassrt.trt.logs import fail, warn
 
 if TYPE_CHECKING:
+    from glassrt.ir import Value
     from glassrt.trt.builder import Builder
+    from glassrt.trt.layers.inference import Inference
     from glassrt.trt.onnx_model import OnnxModel
 
-LAYER_BY_LAYER = (
-    "building a network layer by layer is out of GlassRT's scope; "
-    "export the model to ONNX, or edit the ONNX file, and read it with OnnxParser"
-)
+_NOT_OFFERED = {
+    "add_dist_collective": "an engine runs on one GPU",
+    "add_moe": "build the experts from gathers and matrix multiplications",
+    "add_rnn_v2": "build the cell in a loop, or parse ONNX's RNN, GRU or LSTM",
+}
 
 
-class ITensor:
-    """An input or output takes another `name`, `dtype` or `allowed_formats`; an input, `shape`."""
-
-    is_execution_tensor = True
-
-    def __init__(self, network: INetworkDefinition, model: OnnxModel, name: str) -> None:
-        self.name = name
-        self.allowed_formats = mask_of([TensorFormat.LINEAR])
-        self.dynamic_range: tuple[float, float] | None = None
-        self.location = TensorLocation.HOST if name in model.shape_inputs else TensorLocation.DEVICE
-        self._network, self._model, self._onnx_name = network, model, name
-        self._dtype: DataType | None = None  # these two only where they differ from the model's
-        self._shape: Dims | None = None
-
-    def __repr__(self) -> str:
-        return f"<ITensor {self.name!r}: {self.dtype} {self.shape}>"
-
-    @property
-    def dtype(self) -> DataType:
-        return self._dtype or self._own_dtype
-
-    @dtype.setter
-    def dtype(self, dtype: DataType) -> None:
-        self._dtype = None if DataType(dtype) == self._own_dtype else DataType(dtype)
-
-    @property
-    def shape(self) -> Dims:
-        """A tensor of unknown rank shows as (-1,)."""
-        known = self._model.facts(self._onnx_name)[1] if self._shape is None else self._shape
-        return Dims((-1,) if known is None else known)
-
-    @shape.setter
-    def shape(self, shape: Iterable[int]) -> None:
-        if not self.is_network_input:
-            raise BuildError(f'"{self.name}" is not an input, so its shape cannot be set')
-        self._shape = Dims(shape)
-
-    @property
-    def is_network_input(self) -> bool:
-        return self in self._network._inputs
-
-    @property
-    def is_network_output(self) -> bool:
-        return self in self._network._outputs
-
-    @property
-    def is_shape_tensor(self) -> bool:
-        return self._onnx_name in self._model.shape_inputs
-
-    def set_dynamic_range(self, min: float, max: float) -> bool:
-        self.dynamic_range = min, max
-        return True
-
-    def reset_dynamic_range(self) -> None:
-        self.dynamic_range = None
-
-    @property
-    def _own_dtype(self) -> DataType:
-        return DATA_TYPES.get(self._model.facts(self._onnx_name)[0], DataType.FLOAT)
-
-
-class ILayer:
-    # Tools take any attribute that the class lacks for one of the operator's.
-    __slots__ = (
-        "_inputs",
-        "_onnx_name",
-        "_output_types",
-        "_outputs",
-        "_precision",
-        "metadata",
-        "name",
-        "type",
-    )
-
-    def __init__(
-        self, name: str, operator: str, inputs: list[ITensor | None], outputs: list[ITensor | None]
-    ) -> None:
-        self.name, self.type, self.metadata = name, layer_type(operator), f"[ONNX Layer: {name}]"
-        self._onnx_name, self._inputs, self._outputs = name, inputs, outputs
-        self._precision: DataType | None = None
-        self._output_types: dict[int, DataType] = {}
-
-    @property
-    def num_inputs(self) -> int:
-        return len(self._inputs)
-
-    @property
-    def num_outputs(self) -> int:
-        return len(self._outputs)
-
-    def get_input(self, index: int) -> ITensor | None:
-        return _at(self._inputs, index)
-
-    def get_output(self, index: int) -> ITensor | None:
-        return _at(self._outputs, index)
-
-    def set_input(self, index: int, tensor: ITensor) -> None:
-        raise OutOfScopeError(f"set_input: {LAYER_BY_LAYER}")
-
-    @property
-    def precision(self) -> DataType:
-        return self._precision or DataType.FLOAT
-
-    @precision.setter
-    def precision(self, precision: DataType) -> None:
-        self._precision = precision
-
-    @property
-    def precision_is_set(self) -> bool:
-        return self._precision is not None
-
-    def reset_precision(self) -> None:
-        self._precision = None
-
-    def set_output_type(self, index: int, dtype: DataType) -> None:
-        self._output_types[index] = dtype
-
-    def get_output_type(self, index: int) -> DataType:
-        output = self.get_output(index)
-        return self._output_types.get(index) or (output.dtype if output else DataType.FLOAT)
-
-    def output_type_is_set(self, index: int) -> bool:
-        return index in self._output_types
-
-    def reset_output_type(self, index: int) -> None:
-        self._output_types.pop(index, None)
-
-
-# Tools that list a network compare a layer's class with these, and assign them to `__class__`.
-IConvolutionLayer, IDeconvolutionLayer, IPoolingLayer, IResizeLayer, ISliceLayer = (
-    type(f"I{kind}Layer", (ILayer,), {"__slots__": ()})
-    for kind in ("Convolution", "Deconvolution", "Pooling", "Resize", "Slice")
-)
-
-
-class INetworkDefinition(Scoped):
-    has_implicit_batch_dimension = False
+class INetworkDefinition(AddsLayers, PointsToRelease8, Scoped):
+    _own_layers: ClassVar[Mapping[type, Any]] = {}  # a release's subclasses of layers
 
     def __init__(self, builder: Builder, flags: int) -> None:
         self.builder, self.flags = builder, int(flags)
@@ -166,12 +41,10 @@ class INetworkDefinition(Scoped):
         self._inputs: list[ITensor] = []
         self._outputs: list[ITensor] = []
         self._layers: list[ILayer] = []
-        self._tensors: dict[str, ITensor] = {}
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("add_") or name == "remove_tensor":
-            raise OutOfScopeError(f"{name}: {LAYER_BY_LAYER}")
-        raise AttributeError(f"GlassRT's INetworkDefinition has no attribute {name!r}")
+        self._tensors: list[ITensor] = []
+        self._constructs: list[Construct] = []
+        self._weights_names: dict[tuple[int, int], str] = {}  # by address and count
+        self._marked_refittable: set[str] = set()
 
     def __len__(self) -> int:
         return len(self._layers)
@@ -180,10 +53,10 @@ class INetworkDefinition(Scoped):
         return True
 
     def __iter__(self) -> Iterator[ILayer]:
-        return iter(self._layers)
+        return (layer._as_listed() for layer in list(self._layers))
 
     def __getitem__(self, index: int) -> ILayer:
-        return self._layers[index]
+        return self._layers[index]._as_listed()
 
     @property
     def num_inputs(self) -> int:
@@ -197,21 +70,55 @@ class INetworkDefinition(Scoped):
     def num_layers(self) -> int:
         return len(self._layers)
 
+    @property
+    def has_implicit_batch_dimension(self) -> bool:
+        return bool(self._batch_axes)
+
     def get_flag(self, flag: Any) -> bool:
         return bool(self.flags >> int(flag) & 1)
 
     def get_input(self, index: int) -> ITensor | None:
-        return _at(self._inputs, index)
+        return item_at(self._inputs, index)
 
     def get_output(self, index: int) -> ITensor | None:
-        return _at(self._outputs, index)
+        return item_at(self._outputs, index)
 
     def get_layer(self, index: int) -> ILayer | None:
-        return _at(self._layers, index)
+        return self[index] if 0 <= index < len(self) else None
+
+    def add_input(self, name: str, dtype: DataType, shape: Iterable[int]) -> ITensor | None:
+        try:
+            if not text(name) or any(name == tensor.name for tensor in self._inputs):
+                raise ValueError("each input needs a name of its own")
+            declared = member(DataType)(dtype), dims(0 if self._batch_axes else -1)(shape)
+        except REFUSALS as error:
+            fail(self.builder.logger, f'input "{name}": {error}')
+            return None
+        tensor = AddedInput(self, name)
+        tensor._dtype, tensor._shape = declared
+        self._inputs.append(tensor)
+        return tensor
+
+    def add_loop(self) -> ILoop:
+        self._constructs.append(loop := ILoop(self, f"(Unnamed Loop* {len(self._constructs)})"))
+        return loop
+
+    def add_if_conditional(self) -> IIfConditional:
+        conditional = IIfConditional(self, f"(Unnamed Conditional* {len(self._constructs)})")
+        self._constructs.append(conditional)
+        return conditional
+
+    def remove_tensor(self, tensor: ITensor) -> None:
+        """Takes away an input, once no layer reads it any more."""
+        self._require_own(tensor, "remove_tensor")
+        if user := next(iter(tensor._readers), tensor._layer):
+            tensor._fail(f'it cannot be removed, as the layer "{user.name}" has it')
+            return
+        self.unmark_output(tensor)
+        self._inputs[:] = [other for other in self._inputs if other is not tensor]
 
     def mark_output(self, tensor: ITensor) -> None:
-        if not isinstance(tensor, ITensor) or tensor._network is not self:
-            raise TypeError(f"mark_output takes a tensor of this network, not {tensor!r}")
+        self._require_own(tensor, "mark_output")
         if tensor not in self._outputs:
             self._outputs.append(tensor)
 
@@ -219,29 +126,85 @@ class INetworkDefinition(Scoped):
         if tensor in self._outputs:
             self._outputs.remove(tensor)
 
+    def mark_output_for_shapes(self, tensor: ITensor) -> bool:
+        """It becomes an output like any other."""
+        self.mark_output(tensor)
+        return True
+
+    def unmark_output_for_shapes(self, tensor: ITensor) -> bool:
+        was_marked = tensor in self._outputs
+        self.unmark_output(tensor)
+        return was_marked
+
     def mark_debug(self, tensor: ITensor) -> bool:
         warn(self.builder.logger, "mark_debug has no effect: use mark_output to see a tensor")
         return False
 
+    def set_weights_name(self, weights: Any, name: str) -> bool:
+        """The name by which a refit knows them. Layers that were given the same array share it."""
+        try:
+            identity = flat_weights(weights).identity
+            if any(n == name and key != identity for key, n in self._weights_names.items()):
+                raise ValueError("other weights have that name")
+            if not (text(name) and identity[1]):
+                raise ValueError("neither the weights nor their name may be empty")
+        except REFUSALS as error:
+            return fail(self.builder.logger, f'weights "{name}": {error}')
+        self._weights_names[identity] = name
+        return True
+
+    def mark_weights_refittable(self, name: str) -> bool:
+        """No effect, as all weights can be refitted."""
+        self._marked_refittable.add(name)
+        return True
+
+    def unmark_weights_refittable(self, name: str) -> bool:
+        self._marked_refittable.discard(name)
+        return True
+
+    def are_weights_marked_refittable(self, name: str) -> bool:
+        return name in self._marked_refittable
+
+    @property
+    def _batch_axes(self) -> int:
+        """How many axes tensors have before those that the script sees."""
+        return 0
+
+    @property
+    def _plugins(self) -> list[Any]:
+        added = (
+            x for layer in self._layers if isinstance(layer, PluginLayer) for x in layer._plugins
+        )
+        return [*(self._model.plugins if self._model else ()), *added]
+
+    def _add(self, kind: type[L], inputs: Iterable[ITensor], /, **attributes: Any) -> L | None:
+        layer = self._own_layers.get(kind, kind)(self)
+        try:
+            layer._set_up(list(inputs), attributes)
+        except (TypeError, GlassError) as error:
+            layer._fail(error)
+            return None
+        self._layers.append(layer)
+        return layer
+
     def _adopt(self, model: OnnxModel) -> None:
-        from glassrt.compiler.frontend.order import node_name
-
-        def tensor(name: str) -> ITensor:
-            if name not in self._tensors:
-                self._tensors[name] = ITensor(self, model, name)
-            return self._tensors[name]
-
-        def tensors(names: Iterable[str]) -> list[ITensor | None]:
-            return [tensor(name) if name else None for name in names]
-
         self._model = model
-        self._inputs = list(map(tensor, model.input_names))
-        self._outputs = list(map(tensor, model.output_names))
-        self._layers = [
-            ILayer(node_name(node), node.op_type, tensors(node.input), tensors(node.output))
-            for node in model.nodes
-        ]
+        parsed.adopt(self, model)
 
+    def _inferred(self, tensor: ITensor) -> Value:
+        return self._inference.value_of(tensor)
 
-def _at(items: list[Any], index: int) -> Any:
-    return items[index] if 0 <= index < len(items) else None
+    @functools.cached_property
+    def _inference(self) -> Inference:
+        from glassrt.trt.layers.inference import Inference
+
+        return Inference(self)
+
+    def _require_own(self, tensor: ITensor, method: str) -> None:
+        if not isinstance(tensor, ITensor) or tensor._network is not self:
+            raise TypeError(f"{method} takes a tensor of this network, not {tensor!r}")
+
+    def _missing(self, name: str) -> AttributeError:
+        if name in _NOT_OFFERED:
+            return OutOfScopeError(f"{name} is not supported: {_NOT_OFFERED[name]}")
+        return super()._missing(name)

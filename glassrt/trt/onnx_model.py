@@ -7,7 +7,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import onnx
 
 from glassrt.compiler.frontend.importer import import_model
@@ -30,10 +29,10 @@ from glassrt.plan.source import SourceModel
 from glassrt.plugins.loading import PluginSet
 from glassrt.support.dtypes import FLOAT32, DType
 from glassrt.support.errors import BuildError
-from glassrt.trt.enums import NUMPY_TYPES
+from glassrt.trt.enums import NUMPY_TYPES, DataType
 
 if TYPE_CHECKING:
-    from glassrt.trt.network import ITensor
+    from glassrt.trt.layers.tensors import ITensor
 
 Facts = tuple[DType, tuple[int, ...] | None]  # the type, and the shape if the rank is known
 
@@ -53,7 +52,13 @@ class OnnxModel:
         self.name: str = graph.name
         self.nodes: Sequence[onnx.NodeProto] = graph.node
         self.output_names = list(dict.fromkeys(info.name for info in graph.output))
-        self._facts = {declared.name: _facts(declared) for declared in declared_inputs(graph)}
+        self.is_edited = False  # in a way that may change shapes or types
+        inputs = declared_inputs(graph)
+        self._facts = {declared.name: _facts(declared) for declared in inputs}
+        self.dimension_names = {
+            x.name: {axis: dim for axis, dim in enumerate(x.dims or ()) if isinstance(dim, str)}
+            for x in inputs
+        }
         self.input_names = list(self._facts)
         try:
             signature = import_model(source, BuildOptions(), None, PluginSet(plugins)).signature
@@ -87,60 +92,67 @@ class OnnxModel:
         weights = {t.name: (numpy_dtype(t.data_type), tuple(t.dims)) for t in graph.initializer}
         return {info.name: _facts(Declared.of(info)) for info in typed} | weights
 
-    def edited(self, inputs: Sequence[ITensor], outputs: Sequence[ITensor]) -> SourceModel:
-        """The model with these inputs and outputs, as the script has renamed and changed them."""
-        proto = proto_of(self._source)
-        graph = proto.graph
-        taken = set(_names_in(graph))
-        listed = {tensor.name for tensor in (*inputs, *outputs)}
-        if len(listed) < len({*inputs, *outputs}):
-            raise BuildError("two of the network's inputs and outputs have the same name")
 
-        # An edited tensor keeps its nodes, under a name of its own, and a Cast leads in or out.
-        inner: dict[str, str] = {}
-        edited = [t for t in (*inputs, *outputs) if t._dtype or t.name != t._onnx_name]
-        for name in (tensor.name for tensor in edited if tensor.name in taken):
-            inner[name] = name
-            while inner[name] in taken | listed:
-                inner[name] += "'"
-            taken.add(inner[name])
-        declared = {info.name: info for info in (*graph.output, *graph.input)}
-        infos = {t: self._info(t, declared.get(t._onnx_name)) for t in (*inputs, *outputs)}
-        weights = [info for info in graph.input if info.name not in self.input_names]
-        _rename(graph, inner)
+def with_interface(
+    source: SourceModel, inputs: Mapping[ITensor, str], outputs: Mapping[ITensor, str]
+) -> SourceModel:
+    """The model with these inputs and outputs. Each comes with the name that its nodes know."""
+    proto = proto_of(source)
+    graph = proto.graph
+    taken = {*names_in(graph), *inputs.values()}
+    listed = {tensor.name for tensor in (*inputs, *outputs)}
+    if len(listed) < len({*inputs, *outputs}):
+        raise BuildError("two of the network's inputs and outputs have the same name")
 
-        for tensor in dict.fromkeys(edited):
-            name = inner.get(tensor._onnx_name, tensor._onnx_name)
-            if tensor in inputs:
-                own = _code(self.facts(tensor._onnx_name)[0])
-                graph.node.insert(0, onnx.helper.make_node("Cast", [tensor.name], [name], to=own))
-            elif tensor._dtype:
-                wanted = _code(NUMPY_TYPES[tensor._dtype])
-                graph.node.append(onnx.helper.make_node("Cast", [name], [tensor.name], to=wanted))
-            else:
-                graph.node.append(onnx.helper.make_node("Identity", [name], [tensor.name]))
-        del graph.input[:], graph.output[:]
-        graph.input.extend([*(infos[tensor] for tensor in inputs), *weights])
-        graph.output.extend(infos[tensor] for tensor in outputs)
-        return SourceModel(proto.SerializeToString(), self._source.weights)
+    # An edited tensor keeps its nodes, under a name of its own, and a Cast leads in or out.
+    inner: dict[str, str] = {}
+    known = {**outputs, **inputs}
+    edited = [t for t in (*inputs, *outputs) if t.dtype != t._own_dtype or t.name != known[t]]
+    for name in (tensor.name for tensor in edited if tensor.name in taken):
+        inner[name] = name
+        while inner[name] in taken | listed:
+            inner[name] += "'"
+        taken.add(inner[name])
+    declared = {info.name: info for info in (*graph.output, *graph.input)}
+    infos = {t: _info(t, declared.get(name)) for t, name in known.items()}
+    stored = {t.name for t in graph.initializer} | {t.values.name for t in graph.sparse_initializer}
+    weights = [info for info in graph.input if info.name in stored]
+    _rename(graph, inner)
 
-    def _info(self, tensor: ITensor, declared: onnx.ValueInfoProto | None) -> onnx.ValueInfoProto:
-        dtype, shape = self.facts(tensor._onnx_name) if declared is None else (FLOAT32, None)
-        info = onnx.helper.make_tensor_value_info("", _code(dtype), _open(shape))
-        if declared is not None:
-            info.CopyFrom(declared)
-        info.name = tensor.name
-        kind = info.type.tensor_type
-        if tensor._dtype:
-            kind.elem_type = _code(NUMPY_TYPES[tensor._dtype])
-        if tensor._shape is not None:
-            reshaped = onnx.helper.make_tensor_type_proto(kind.elem_type, _open(tensor._shape))
-            if len(kind.shape.dim) == len(tensor._shape):  # a dim that stays dynamic keeps its name
-                for old, new in zip(kind.shape.dim, reshaped.tensor_type.shape.dim):
-                    if old.dim_param and not new.HasField("dim_value"):
-                        new.dim_param = old.dim_param
-            info.type.CopyFrom(reshaped)
-        return info
+    for tensor in dict.fromkeys(edited):
+        name = inner.get(known[tensor], known[tensor])
+        if tensor in inputs:
+            own = _code(tensor._own_dtype)
+            graph.node.insert(0, onnx.helper.make_node("Cast", [tensor.name], [name], to=own))
+        elif tensor.dtype != tensor._own_dtype:
+            wanted = _code(tensor.dtype)
+            graph.node.append(onnx.helper.make_node("Cast", [name], [tensor.name], to=wanted))
+        else:
+            graph.node.append(onnx.helper.make_node("Identity", [name], [tensor.name]))
+    del graph.input[:], graph.output[:]
+    graph.input.extend([*(infos[tensor] for tensor in inputs), *weights])
+    graph.output.extend(infos[tensor] for tensor in outputs)
+    return SourceModel(proto.SerializeToString(), source.weights)
+
+
+def _info(tensor: ITensor, declared: onnx.ValueInfoProto | None) -> onnx.ValueInfoProto:
+    """What the file declares holds, as far as the script has not changed it."""
+    sizes = tensor._full_shape
+    info = onnx.helper.make_tensor_value_info(tensor.name, _code(tensor.dtype), _open(sizes))
+    kind = info.type.tensor_type
+    old = declared.type.tensor_type if declared else None
+    if old and not tensor._is_reshaped:
+        kind.CopyFrom(old)
+        if tensor.dtype != tensor._own_dtype:
+            kind.elem_type = _code(tensor.dtype)
+    elif old and len(old.shape.dim) == len(kind.shape.dim):  # a dynamic dim keeps its name
+        for before, dim in zip(old.shape.dim, kind.shape.dim):
+            if before.dim_param and not dim.HasField("dim_value"):
+                dim.dim_param = before.dim_param
+    for axis, dim in enumerate(kind.shape.dim):
+        if not dim.HasField("dim_value") and (name := tensor._name_of_axis(axis)):
+            dim.dim_param = name
+    return info
 
 
 def weights_by_layer(source: SourceModel) -> dict[str, tuple[str, list[str]]]:
@@ -162,11 +174,11 @@ def _open(shape: Sequence[int] | None) -> list[int | None] | None:
     return None if shape is None else [size if size >= 0 else None for size in shape]
 
 
-def _code(dtype: DType) -> int:
-    return onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+def _code(dtype: DataType) -> int:
+    return onnx.helper.np_dtype_to_tensor_dtype(NUMPY_TYPES[dtype])
 
 
-def _names_in(outermost: onnx.GraphProto) -> Iterator[str]:
+def names_in(outermost: onnx.GraphProto) -> Iterator[str]:
     for graph in all_graphs(outermost):
         yield from (item.name for item in (*graph.input, *graph.initializer))
         yield from (name for node in graph.node for name in node.output)

@@ -19,8 +19,10 @@ from glassrt.trt.enums import (
     NetworkDefinitionCreationFlag,
     Severity,
 )
+from glassrt.trt.layers.base import ILayer
+from glassrt.trt.layers.quantization import IDequantizeLayer
 from glassrt.trt.logs import ILogger, inform, notices_logged, warn
-from glassrt.trt.network import ILayer, INetworkDefinition
+from glassrt.trt.network import INetworkDefinition
 
 # Why a builder flag has no effect.
 WITHOUT_EFFECT = {"INT4": "GlassRT has no INT4 kernels", "FP4": "GlassRT has no FP4 kernels"}
@@ -81,7 +83,8 @@ def of_layers(
     asked = {
         layer._onnx_name: wide if dtype == DataType.FLOAT else _OF_TYPES[dtype]
         for layer in network
-        if (dtype := _asked_of(layer)) == DataType.FLOAT or dtype in _OF_TYPES
+        if layer._onnx_name
+        and ((dtype := _asked_of(layer)) == DataType.FLOAT or dtype in _OF_TYPES)
     }
     if asked and _is_strongly_typed(network):
         warn(logger, f"layer precision has no effect: {STRONGLY_TYPED}")
@@ -108,6 +111,8 @@ def give_way(error: BuildError, layers: dict[str, str], config: IBuilderConfig) 
 
 
 def _asked_of(layer: ILayer) -> Any:
+    if layer._converts:
+        return None
     return layer._precision or next(iter(layer._output_types.values()), None)
 
 
@@ -116,7 +121,9 @@ def _is_quantized(network: INetworkDefinition) -> bool:
 
 
 def _has_fp8_nodes(network: INetworkDefinition) -> bool:
-    return network._model is not None and network._model.has_fp8_nodes
+    added = (layer.get_input(0) for layer in network if isinstance(layer, IDequantizeLayer))
+    parsed = network._model is not None and network._model.has_fp8_nodes
+    return parsed or any(tensor and tensor.dtype == DataType.FP8 for tensor in added)
 
 
 def _is_strongly_typed(network: INetworkDefinition) -> bool:

@@ -103,6 +103,11 @@ class Refitter(Scoped):
         return name in self._old or fail(self.logger, f'the engine has no weights named "{name}"')
 
     @functools.cached_property
+    def _added_weights(self) -> set[str]:
+        """Those of layers that were added, and not parsed."""
+        return {name for _, _, name in self._engine._stored.get("roles", [])}
+
+    @functools.cached_property
     def _by_role(self) -> dict[tuple[str, Any], str]:
         return {(layer, WeightsRole[role]): name for layer, role, name in self._roles()}
 
@@ -110,10 +115,11 @@ class Refitter(Scoped):
         from glassrt.trt.onnx_model import weights_by_layer
 
         source = self._engine.glassrt_engine._programs.source
-        named = set()
+        yield from self._engine._stored.get("roles", [])
+        named = set(self._added_weights)
         for layer, (operator, inputs) in weights_by_layer(source).items():
             for role, name in zip(_ROLES.get(operator, ()), inputs[1:]):
-                if name in self._old:
+                if name in self._old and name not in self._added_weights:
                     named.add(name)
                     yield layer, role, name
         yield from ((name, "CONSTANT", name) for name in self._old if name not in named)
@@ -141,10 +147,11 @@ class OnnxParserRefitter(ErrorList):
             weights = weights_of(onnx_model.read(model, path))
         except GlassError as error:
             return self._refuse(ErrorCode.MODEL_DESERIALIZE_FAILED, error)
-        old = self._refitter._old
+        added = self._refitter._added_weights
+        old = {name: x for name, x in self._refitter._old.items() if name not in added}
         shapes = {(name, x.shape) for name, x in weights.items()}
         if differing := shapes ^ {(name, x.shape) for name, x in old.items()}:
             names = sorted({name for name, _ in differing})[:5]
             return self._refuse(ErrorCode.INVALID_GRAPH, f"the model has other weights: {names}")
-        self._refitter._new = weights
+        self._refitter._new |= weights
         return True

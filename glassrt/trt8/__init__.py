@@ -12,7 +12,16 @@ from glassrt.trt import *
 from glassrt.trt import __getattr__
 from glassrt.trt8.bindings import ICudaEngine, IExecutionContext, Runtime
 from glassrt.trt8.building import Builder, IBuilderConfig, INetworkDefinition
-from glassrt.trt8.enumerations import BuilderFlag, LayerType, PreviewFeature
+from glassrt.trt8.enumerations import BuilderFlag, LayerType, PreviewFeature, ResizeMode, SliceMode
+from glassrt.trt8.layers import (
+    IConvolutionLayer,
+    IDeconvolutionLayer,
+    IFullyConnectedLayer,
+    IPaddingLayer,
+    IPoolingLayer,
+    IResizeLayer,
+    IShapeLayer,
+)
 
 __version__ = "8.6.1"  # the release whose interface this follows, since tools choose by it
 

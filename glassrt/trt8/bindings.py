@@ -23,13 +23,27 @@ def _by_binding(method: str) -> Callable[..., Any]:
     return call
 
 
+def _shape_by_binding(self: Any, binding: int | str) -> trt.Dims | None:
+    shape = _by_binding("get_tensor_shape")(self, binding)
+    is_implicit = getattr(self, "engine", self).has_implicit_batch_dimension
+    return trt.Dims(shape[1:]) if shape and is_implicit else shape
+
+
 class ICudaEngine(trt.ICudaEngine):
-    max_batch_size = 1
     _types_were_asked = False
 
     def __getitem__(self, key: int | str) -> Any:
         """A tensor's name by its position, or its position by its name."""
         return self.get_binding_index(key) if isinstance(key, str) else super().__getitem__(key)
+
+    @property
+    def has_implicit_batch_dimension(self) -> bool:
+        """Shapes then leave out the batch, which `execute` is given."""
+        return "max_batch_size" in self._stored
+
+    @property
+    def max_batch_size(self) -> int:
+        return self._stored.get("max_batch_size", 1)
 
     @property
     def num_bindings(self) -> int:
@@ -58,7 +72,7 @@ class ICudaEngine(trt.ICudaEngine):
         self._types_were_asked = True
         return super().get_tensor_dtype(name)
 
-    get_binding_shape = _by_binding("get_tensor_shape")
+    get_binding_shape = _shape_by_binding
     get_binding_dtype = _by_binding("get_tensor_dtype")
     get_binding_format = _by_binding("get_tensor_format")
     get_binding_format_desc = _by_binding("get_tensor_format_desc")
@@ -111,7 +125,7 @@ class IExecutionContext(trt.IExecutionContext):
     def active_optimization_profile(self, profile_index: int) -> None:
         self.set_optimization_profile_async(profile_index, 0)
 
-    get_binding_shape = _by_binding("get_tensor_shape")
+    get_binding_shape = _shape_by_binding
     get_strides = _by_binding("get_tensor_strides")
 
     def set_binding_shape(self, binding: int, shape: Iterable[int]) -> bool:
@@ -141,13 +155,24 @@ class IExecutionContext(trt.IExecutionContext):
         return self._take(bindings) and self.execute_async_v3(stream_handle)
 
     def execute(self, batch_size: int = 1, bindings: Sequence[Any] = ()) -> bool:
-        """The batch size has no effect, as in TensorRT for a network read from ONNX."""
-        return self.execute_v2(bindings)
+        return self._set_batch(batch_size) and self.execute_v2(bindings)
 
     def execute_async(
         self, batch_size: int = 1, bindings: Sequence[Any] = (), stream_handle: Any = 0
     ) -> bool:
-        return self.execute_async_v2(bindings, stream_handle)
+        return self._set_batch(batch_size) and self.execute_async_v2(bindings, stream_handle)
+
+    def _set_batch(self, size: int) -> bool:
+        """It has no effect unless the batch is implicit."""
+        engine = self.engine
+        if not engine.has_implicit_batch_dimension:
+            return True
+        if not 1 <= size <= engine.max_batch_size:
+            return fail(
+                self._logger, f"the batch size {size} is not in 1 to {engine.max_batch_size}"
+            )
+        shapes = {name: (size, *spec.shape[1:]) for name, spec in engine._inputs.items()}
+        return all(self.set_input_shape(name, shape) for name, shape in shapes.items())  # type: ignore[arg-type]
 
     def _take(self, bindings: Sequence[Any]) -> bool:
         count, bindings = self.engine.num_io_tensors, list(bindings)

@@ -16,3 +16,11 @@ LayerType = _extended(trt.LayerType, "FULLY_CONNECTED")
 PreviewFeature = _extended(
     trt.PreviewFeature, "FASTER_DYNAMIC_SHAPES_0805 DISABLE_EXTERNAL_TACTIC_SOURCES_FOR_CORE_0805"
 )
+ResizeMode = trt.InterpolationMode
+
+
+class SliceMode:
+    """The older name of SampleMode."""
+
+    STRICT_BOUNDS, WRAP, CLAMP, FILL, REFLECT = trt.SampleMode
+    DEFAULT = STRICT_BOUNDS

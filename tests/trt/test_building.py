@@ -171,10 +171,10 @@ def test_settings_without_effect_are_reported(logger):
 
 def test_what_is_out_of_scope_says_so(logger):
     builder, network, config = parsed(embedding(), logger)
-    with pytest.raises(glassrt.UnsupportedError, match="layer by layer"):
-        network.add_convolution_nd()
-    with pytest.raises(NotImplementedError, match="layer by layer"):
-        trt.ElementWiseOperation  # noqa: B018
+    with pytest.raises(glassrt.UnsupportedError, match="one GPU"):
+        network.add_dist_collective()
+    with pytest.raises(NotImplementedError, match="only ONNX"):
+        trt.UffParser  # noqa: B018
     assert not hasattr(trt, "IPluginV3")
     assert builder.build_serialized_network(builder.create_network(), config) is None
     assert "the network is empty" in logger.take()

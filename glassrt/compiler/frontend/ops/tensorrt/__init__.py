@@ -1,6 +1,7 @@
 """TensorRT's well-known plugins, as ordinary operators. They match by op type, in any domain."""
 
 from glassrt.compiler.frontend.ops.tensorrt import (  # noqa: F401
+    assertion,
     detection,
     quantization,
     renamed,
