@@ -12,18 +12,23 @@ import glassrt
 from glassrt.support.errors import BuildError, GlassError
 from glassrt.support.files import scratch_folder
 from glassrt.trt import precision, settings
+from glassrt.trt.allocators import IGpuAllocator, taking_from
 from glassrt.trt.basics import IHostMemory, PointsToRelease8, Scoped
 from glassrt.trt.config import IBuilderConfig
 from glassrt.trt.devices import placement
 from glassrt.trt.engine import METADATA_KEY, ICudaEngine
 from glassrt.trt.logs import ILogger, fail, inform, notices_logged, warn
+from glassrt.trt.monitoring import monitored
 from glassrt.trt.network import INetworkDefinition
 from glassrt.trt.profiles import IOptimizationProfile, Range, covering
+from glassrt.trt.recording import Recording
 from glassrt.trt.registry import get_plugin_registry
 
 
-class Builder(PointsToRelease8, Scoped):
+class Builder(Recording, PointsToRelease8, Scoped):
     _engine_class = ICudaEngine
+    _logger_attribute = "logger"
+    gpu_allocator: IGpuAllocator | None = None
     platform_has_tf32 = True
     platform_has_fast_fp16 = True
     platform_has_fast_int8 = True
@@ -58,8 +63,11 @@ class Builder(PointsToRelease8, Scoped):
         self, network: INetworkDefinition, config: IBuilderConfig
     ) -> ICudaEngine | None:
         try:
-            with notices_logged(self.logger):
-                return self._engine_class(self._build(network, config), self.logger)
+            with notices_logged(self.logger), taking_from(self.gpu_allocator):
+                with network._debug_outputs() as names:
+                    engine = self._build(network, config)
+                engine.metadata[METADATA_KEY] |= names
+                return self._engine_class(engine, self.logger)
         except GlassError as error:
             fail(self.logger, error)
             return None
@@ -109,19 +117,20 @@ class Builder(PointsToRelease8, Scoped):
 
         start = time.perf_counter()
         layers = precision.of_layers(network, config, chosen, self.logger)
-        if precision.needs_ranges(network, chosen):
-            from glassrt.trt.calibration import Calibration
+        with monitored(config.progress_monitor):
+            if precision.needs_ranges(network, chosen):
+                from glassrt.trt.calibration import Calibration
 
-            with scratch_folder("glassrt-calibration") as folder:
-                ranges = Calibration(network, config, source, folder, self.logger)
-                engine = self._constrained(
-                    functools.partial(build, **ranges.keywords), layers, config
-                )
-                ranges.finish()
-        else:
-            if config.int8_calibrator is not None:
-                warn(self.logger, "the calibrator has no effect: this build needs no ranges")
-            engine = self._constrained(build, layers, config)
+                with scratch_folder("glassrt-calibration") as folder:
+                    ranges = Calibration(network, config, source, folder, self.logger)
+                    engine = self._constrained(
+                        functools.partial(build, **ranges.keywords), layers, config
+                    )
+                    ranges.finish()
+            else:
+                if config.int8_calibrator is not None:
+                    warn(self.logger, "the calibrator has no effect: this build needs no ranges")
+                engine = self._constrained(build, layers, config)
         engine.metadata[METADATA_KEY] = {
             "name": network.name,
             "profiles": profiles,

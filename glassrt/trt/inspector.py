@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from glassrt.trt.basics import Scoped
 from glassrt.trt.enums import LayerInformationFormat, ProfilingVerbosity
 from glassrt.trt.logs import fail
+from glassrt.trt.recording import Recording
 
 if TYPE_CHECKING:
     from glassrt.trt.engine import ICudaEngine
@@ -22,12 +23,12 @@ _TYPE_NAMES = {
 }
 
 
-class EngineInspector(Scoped):
+class EngineInspector(Recording, Scoped):
     """A layer is its name, unless the engine was built with `ProfilingVerbosity.DETAILED`."""
 
     def __init__(self, engine: ICudaEngine) -> None:
         self.execution_context: Any = None  # no effect: steps are shown at the typical shapes
-        self._engine = engine
+        self._engine, self._logger = engine, engine._logger
 
     def get_engine_information(self, format: Any) -> str:
         steps = self._engine.glassrt_engine.describe()["steps"]
@@ -39,7 +40,7 @@ class EngineInspector(Scoped):
     def get_layer_information(self, layer_index: int, format: Any) -> str | None:
         steps = self._engine._description["steps"]
         if not 0 <= layer_index < len(steps):
-            fail(self._engine._logger, f"there is no layer {layer_index}; there are {len(steps)}")
+            fail(self._logger, f"there is no layer {layer_index}; there are {len(steps)}")
             return None
         layer = self._layer(steps[layer_index])
         return json.dumps(layer) if format == LayerInformationFormat.JSON else _one_line(layer)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from glassrt.support.errors import BuildError
 from glassrt.support.progress import reported_to
@@ -61,16 +61,17 @@ class _Phases:
 
 
 @contextlib.contextmanager
-def monitored(monitor: IProgressMonitor | None) -> Iterator[Callable[[], None]]:
-    """A build has two steps. Call what this gives once the network is ready to be compiled."""
+def monitored(monitor: IProgressMonitor | None) -> Iterator[None]:
+    """A build has two steps: getting the network ready, which is done by now, and compiling it."""
     if monitor is None:
-        yield lambda: None
+        yield
         return
     phases = _Phases(monitor)
     monitor.phase_start(_BUILD, None, 2)
     try:
+        phases.own_step()
         with reported_to(phases.advance):
-            yield phases.own_step
+            yield
         phases.own_step()
     except _Cancelled:
         raise BuildError("the build was cancelled by its progress monitor") from None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -16,7 +17,8 @@ from glassrt.trt.layers.base import ILayer, item_at
 from glassrt.trt.layers.control import Construct, IIfConditional, ILoop
 from glassrt.trt.layers.plugins import PluginLayer
 from glassrt.trt.layers.tensors import AddedInput, ITensor
-from glassrt.trt.logs import fail, warn
+from glassrt.trt.logs import fail
+from glassrt.trt.recording import Recording
 
 if TYPE_CHECKING:
     from glassrt.ir import Value
@@ -31,15 +33,17 @@ _NOT_OFFERED = {
 }
 
 
-class INetworkDefinition(AddsLayers, PointsToRelease8, Scoped):
+class INetworkDefinition(AddsLayers, Recording, PointsToRelease8, Scoped):
     _own_layers: ClassVar[Mapping[type, Any]] = {}  # a release's subclasses of layers
 
     def __init__(self, builder: Builder, flags: int) -> None:
         self.builder, self.flags = builder, int(flags)
         self.name = "Unnamed Network 0"
         self._model: OnnxModel | None = None
+        self._logger = builder.logger
         self._inputs: list[ITensor] = []
         self._outputs: list[ITensor] = []
+        self._debug_tensors: dict[ITensor, None] = {}
         self._layers: list[ILayer] = []
         self._tensors: list[ITensor] = []
         self._constructs: list[Construct] = []
@@ -92,7 +96,7 @@ class INetworkDefinition(AddsLayers, PointsToRelease8, Scoped):
                 raise ValueError("each input needs a name of its own")
             declared = member(DataType)(dtype), dims(0 if self._batch_axes else -1)(shape)
         except REFUSALS as error:
-            fail(self.builder.logger, f'input "{name}": {error}')
+            fail(self._logger, f'input "{name}": {error}')
             return None
         tensor = AddedInput(self, name)
         tensor._dtype, tensor._shape = declared
@@ -137,8 +141,29 @@ class INetworkDefinition(AddsLayers, PointsToRelease8, Scoped):
         return was_marked
 
     def mark_debug(self, tensor: ITensor) -> bool:
-        warn(self.builder.logger, "mark_debug has no effect: use mark_output to see a tensor")
-        return False
+        if getattr(tensor, "_network", None) is not self:
+            return fail(self._logger, f"mark_debug: {tensor!r} is not of this network")
+        self._debug_tensors[tensor] = None
+        return True
+
+    def unmark_debug(self, tensor: ITensor) -> bool:
+        self._debug_tensors.pop(tensor, None)
+        return True
+
+    def is_debug_tensor(self, tensor: ITensor) -> bool:
+        return tensor in self._debug_tensors
+
+    @contextlib.contextmanager
+    def _debug_outputs(self) -> Iterator[dict[str, list[str]]]:
+        """The debug tensors are outputs meanwhile. Gives their names, for the engine."""
+        own = self._outputs
+        hidden = [x for x in self._debug_tensors if own and x not in (*self._inputs, *own)]
+        self._outputs = own + hidden
+        try:
+            lists = {"debug_tensors": self._debug_tensors, "hidden_outputs": hidden}
+            yield {key: [x.name for x in tensors] for key, tensors in lists.items()}
+        finally:
+            self._outputs = own
 
     def set_weights_name(self, weights: Any, name: str) -> bool:
         """The name by which a refit knows them. Layers that were given the same array share it."""
@@ -149,7 +174,7 @@ class INetworkDefinition(AddsLayers, PointsToRelease8, Scoped):
             if not (text(name) and identity[1]):
                 raise ValueError("neither the weights nor their name may be empty")
         except REFUSALS as error:
-            return fail(self.builder.logger, f'weights "{name}": {error}')
+            return fail(self._logger, f'weights "{name}": {error}')
         self._weights_names[identity] = name
         return True
 

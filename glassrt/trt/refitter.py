@@ -15,6 +15,7 @@ from glassrt.trt.engine import ICudaEngine
 from glassrt.trt.enums import DATA_TYPES, ErrorCode, TensorLocation, WeightsRole
 from glassrt.trt.logs import ILogger, fail, notices_logged
 from glassrt.trt.parser import ErrorList
+from glassrt.trt.recording import Recording
 
 # The roles of an operator's inputs, from its second on.
 _ROLES = {
@@ -26,8 +27,10 @@ _ROLES = {
 }
 
 
-class Refitter(Scoped):
+class Refitter(Recording, Scoped):
     """The engine keeps the weights that are not given, so none is ever missing."""
+
+    _logger_attribute = "logger"
 
     def __init__(self, engine: ICudaEngine, logger: ILogger) -> None:
         self.logger = logger

@@ -150,8 +150,7 @@ class IExecutionContext(trt.IExecutionContext):
     def execute_async_v2(
         self, bindings: Sequence[Any], stream_handle: Any, input_consumed: Any = None
     ) -> bool:
-        if input_consumed is not None:
-            return fail(self._logger, "input_consumed is not supported; wait for the stream")
+        self.set_input_consumed_event(input_consumed)
         return self._take(bindings) and self.execute_async_v3(stream_handle)
 
     def execute(self, batch_size: int = 1, bindings: Sequence[Any] = ()) -> bool:

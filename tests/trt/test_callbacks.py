@@ -8,7 +8,8 @@ import pytest
 from glassrt import trt
 from glassrt.trt.devices import script_device
 from tests.support.models import assert_matches, model, normal, oracle
-from tests.trt.support import built, convolution, infer, reshape
+from tests.trt.conftest import HostMemory
+from tests.trt.support import built, convolution, infer, parsed, reshape
 
 
 class DriverMemory:
@@ -174,3 +175,93 @@ def test_supports_model_gives_the_runs_of_nodes(logger):
     assert parser.supports_model(b"junk") == (False, [])
     assert parser.parse(convolution().SerializeToString())
     assert parser.get_layer_output_tensor("conv", 0).name == "summed"
+
+
+def test_a_builder_has_an_allocator_and_a_recorder_too(logger, monkeypatch):
+    monkeypatch.setenv("GLASSRT_TRT_TARGET", "emulator")
+    builder, network, config = parsed(two_steps(), logger, {"x": [(1, 16), (2, 16), (64, 16)]})
+    pool, recorder = Pool(script_device()), Errors()
+    builder.gpu_allocator, builder.error_recorder = pool, recorder
+    context = builder.build_engine_with_config(network, config).create_execution_context()
+    feed = {"x": normal(64, 16)}
+    assert_matches(infer(context, HostMemory(), feed), oracle(two_steps())(feed))
+    assert len(pool.blocks) == 2  # the weights, and one arena for the whole profile
+    assert builder.build_serialized_network(builder.create_network(), config) is None
+    assert recorder.errors[0][0] == trt.ErrorCodeTRT.INVALID_CONFIG
+
+
+class Listener(trt.IDebugListener):
+    def __init__(self):
+        trt.IDebugListener.__init__(self)
+        self.seen = {}
+
+    def process_debug_tensor(self, addr, location, type, shape, name, stream):
+        self.seen[name] = script_device().read(addr, np.dtype(trt.nptype(type)), shape, stream)
+
+
+def test_a_listener_sees_the_debug_tensors_that_are_on(logger, memory):
+    builder, network, config = parsed(convolution(), logger)
+    for tensor in (network.get_input(0), network[0].get_output(0), network.get_output(1)):
+        assert network.mark_debug(tensor) and network.is_debug_tensor(tensor)
+    data = builder.build_serialized_network(network, config)
+    engine = trt.Runtime(logger).deserialize_cuda_engine(data)
+    assert list(engine) == ["x", "features", "y"] and engine.is_debug_tensor("summed")
+    context, listener = engine.create_execution_context(), Listener()
+    assert context.set_debug_listener(listener)
+    infer(context, memory, {"x": normal(1, 8, 6, 6)})
+    assert not listener.seen and not context.get_debug_state("summed")
+    assert not context.set_tensor_debug_state("pooled", True) and "pooled" in logger.take()
+
+    assert context.set_all_tensors_debug_state(True)
+    proto, feed = convolution(), {"x": normal(3, 8, 6, 6)}
+    proto.graph.output.add(name="summed")
+    expected = oracle(proto)(feed) | feed
+    got = infer(context, memory, feed)
+    assert list(listener.seen) == ["x", "summed", "y"]
+    assert_matches({name: (got | listener.seen)[name] for name in expected}, expected)
+
+
+def test_a_debug_tensor_has_the_size_that_the_data_gave_it(logger, memory):
+    proto = model("(float[n] x) => (y) { at = NonZero(x)\n y = ReduceSum(at) }")
+    builder, network, config = parsed(proto, logger)
+    network.mark_debug(network[0].get_output(0))
+    context = builder.build_engine_with_config(network, config).create_execution_context()
+    context.set_debug_listener(listener := Listener())
+    context.set_tensor_debug_state("at", True)
+    infer(context, memory, {"x": np.float32([0, 2, 0, 3])})
+    assert listener.seen["at"].tolist() == [[1, 3]]
+
+
+class Monitor(trt.IProgressMonitor):
+    def __init__(self, cancel_in=None):
+        trt.IProgressMonitor.__init__(self)
+        self.open, self.finished, self.cancel_in = {}, {}, cancel_in
+
+    def phase_start(self, phase_name, parent_phase, num_steps):
+        assert parent_phase == next(reversed(self.open), None)
+        self.open[phase_name] = list(range(num_steps))
+
+    def step_complete(self, phase_name, step):
+        assert self.open[phase_name].pop(0) == step
+        return phase_name != self.cancel_in
+
+    def phase_finish(self, phase_name):
+        self.finished[phase_name] = self.open.pop(phase_name)
+
+
+@pytest.mark.parametrize(
+    ("target", "cancel_in"), [("cpu", None), ("cpu", "Building engine"), ("sm_90", "Compiling")]
+)
+def test_a_monitor_follows_a_build_and_may_cancel_it(
+    target, cancel_in, logger, monkeypatch, tmp_path
+):
+    monkeypatch.setenv("GLASSRT_TRT_TARGET", target)
+    monkeypatch.setenv("GLASSRT_CACHE_DIR", str(tmp_path))
+    builder, network, config = parsed(two_steps(), logger)
+    config.progress_monitor = monitor = Monitor(cancel_in)
+    data = builder.build_serialized_network(network, config)
+    assert not monitor.open
+    if cancel_in:
+        assert data is None and "cancelled" in logger.take() and monitor.finished[cancel_in]
+    else:
+        assert data and monitor.finished == {"Building engine": []}

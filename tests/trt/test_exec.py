@@ -333,3 +333,14 @@ def test_building_with_no_gpu_and_asking_for_the_version(tmp_path):
     assert "loaded" not in done.out
     done = trtexec("--loadEngine=reshape.onnx", "--getPlanVersionOnly", verdict="FAILED")
     assert "not a GlassRT engine" in done.err
+
+
+def test_a_debug_tensor_is_saved(on_cpu):
+    x, proto = normal(1, 8, 6, 6), convolution()
+    x.tofile("x.raw")
+    flags = ("--markDebug=summed", "--saveDebugTensors=summed:s.raw", "--loadInputs=x:x.raw")
+    trtexec("--onnx=convolution.onnx", *flags, "--exportOutput=out.json", "--noTF32", *BRIEF)
+    assert [output["name"] for output in read_json("out.json")] == ["features", "y"]
+    proto.graph.output.add(name="summed")
+    saved = np.fromfile("s.raw", np.float32).reshape(x.shape)
+    assert_matches({"summed": saved}, {"summed": oracle(proto)({"x": x})["summed"]})

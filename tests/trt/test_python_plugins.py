@@ -77,6 +77,24 @@ def test_an_impl_runs_from_an_onnx_node_and_from_a_saved_engine(logger, memory):
     assert "plugin for pad" in logger.take()
 
 
+def test_an_op_is_added_to_a_network(logger, memory):
+    register_padding()
+    builder = trt.Builder(logger)
+    network, config = builder.create_network(), builder.create_builder_config()
+    config.builder_optimization_level = 0
+    given = network.add_input("x", trt.float32, (-1, 5))
+    layer = network.add_plugin(trtp.op.test.pad(given, pads=np.int32([2, 1]), gain=0.1))
+    assert layer.get_output(0).shape == (-1, 8)
+    layer.get_output(0).name = "y"
+    network.mark_output(layer.get_output(0))
+    context, x = (
+        builder.build_engine_with_config(network, config).create_execution_context(),
+        normal(3, 5),
+    )
+    expected = 0.1 * np.pad(x, [(0, 0), (2, 1)], "wrap")
+    np.testing.assert_array_equal(infer(context, memory, {"x": x})["y"], expected)
+
+
 def test_an_impl_gets_the_gpu_s_addresses_and_the_stream(mock_gpu, logger, monkeypatch):
     mock_gpu()
     monkeypatch.setenv("GLASSRT_TRT_TARGET", "")

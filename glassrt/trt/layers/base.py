@@ -188,7 +188,7 @@ class ILayer:
             tensor._outdate()
 
     def _fail(self, cause: object) -> bool:
-        return fail(self._network.builder.logger, f'layer "{self.name}": {cause}')
+        return fail(self._network._logger, f'layer "{self.name}": {cause}')
 
     def _as_listed(self) -> ILayer:
         """Activations and pools hide `type` with their own. A network lists those as plain layers.

@@ -117,7 +117,7 @@ class ILoop(Construct):
 
     def add_trip_limit(self, tensor: ITensor, kind: Any) -> ITripLimitLayer | None:
         if self._limit(kind):
-            fail(self._network.builder.logger, f'loop "{self.name}": it already has a {kind}')
+            fail(self._network._logger, f'loop "{self.name}": it already has a {kind}')
             return None
         return self._add(ITripLimitLayer, [tensor], kind=kind)
 

@@ -56,7 +56,7 @@ class ITensor:
         try:
             return self._own_shape if self._shape is None else Dims(self._shape)
         except GlassError as error:
-            fail(self._network.builder.logger, error)
+            fail(self._network._logger, error)
             return Dims()
 
     @shape.setter
@@ -165,7 +165,7 @@ class ITensor:
             raise ValueError(f"it is not an input, so its {what} cannot be set")
 
     def _fail(self, cause: object) -> None:
-        fail(self._network.builder.logger, f'tensor "{self.name}": {cause}')
+        fail(self._network._logger, f'tensor "{self.name}": {cause}')
 
 
 class AddedInput(ITensor):
