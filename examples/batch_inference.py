@@ -1,6 +1,6 @@
 """Classifies a data set of digits offline, with Ray Data and a pool of engines.
 
-    pip install ".[serve]" "ray[data]"
+    pip install ".[ray]" "ray[data]"
     python examples/batch_inference.py
 
 On a cluster, call `ray.init("auto")` instead of entering `local_ray`.

@@ -17,7 +17,6 @@ import textwrap
 import typer
 
 from glassrt import cli
-from glassrt.serving.settings import Settings
 from glassrt.trt.trtexec import flags as trtexec
 from tests.support.command_line import ROOT
 
@@ -210,10 +209,10 @@ def _trtexec():
 
 
 def _routes():
-    from glassrt.serving.endpoints import Endpoints
+    from glassrt.serving.frontend.endpoints import ROUTES
 
-    for route in Endpoints([], Settings()).application().routes:
-        yield from (f"{method} {route.path}" for method in sorted(route.methods))
+    for path, (methods, _) in ROUTES.items():
+        yield from (f"{method} {path}" for method in sorted(methods))
 
 
 if __name__ == "__main__":

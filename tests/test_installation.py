@@ -62,7 +62,8 @@ def test_a_wheel_runs_on_the_cpu_with_no_triton_and_no_cuda(repository, tmp_path
     for name in ("triton", "cuda-bindings"):
         assert health["packages"][name] is None
         assert (f"pip install '{name}" if sys.platform == "linux" else "Linux") in remedies[name]
-    assert remedies["ray"] == "pip install 'glassrt[serve]'"
+    assert remedies["httptools"] == "pip install 'glassrt[serve]'"
+    assert remedies["ray"] == "pip install 'glassrt[ray]'"
     assert {check["name"]: check["status"] for check in health["checks"]} == {
         **dict.fromkeys(["GPU", "driver", "compile for a GPU"], "absent"),
         **dict.fromkeys(["cache", "run on the CPU"], "ok"),

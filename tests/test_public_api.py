@@ -7,8 +7,7 @@ from tests.support.command_line import ROOT, python
 
 
 def test_everything_that_was_released_is_still_there():
-    pytest.importorskip("starlette")
-    # The routes import Ray, which this process must not.
+    pytest.importorskip("httptools")
     done = python("-m", "tests.public_api", "--all")
     assert done.status == 0, done.err
     pinned = (ROOT / "tests" / "public_api.txt").read_text().splitlines()

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from glassrt.compiler.autotune import nvrtc
 from glassrt.plan.library_calls import LIBRARIES
 from glassrt.runtime.libraries import calls
-from glassrt.serving.cluster import missing_for_serving
+from glassrt.serving.cluster import missing_from
 from glassrt.support.errors import BuildError
 
 REQUIRED = ("numpy", "ml-dtypes", "msgspec", "onnx", "typer", "rich", "pyyaml")
@@ -36,7 +36,7 @@ def version_of(package: str) -> str | None:
 
 def optional_libraries() -> list[Library]:
     competing = map(_tactic_source, LIBRARIES)
-    return [triton(), cuda_bindings(), _nvrtc(), *competing, _nvtx(), _ray(), _sanitizer()]
+    return [triton(), cuda_bindings(), _nvrtc(), *competing, _nvtx(), *_serving(), _sanitizer()]
 
 
 def triton() -> Library:
@@ -72,9 +72,17 @@ def _nvtx() -> Library:
     return Library("nvtx", version, "NVTX ranges", None if version else "pip install nvtx")
 
 
-def _ray() -> Library:
-    install = "pip install 'glassrt[serve]'" if missing_for_serving() else None
-    return Library("ray", version_of("ray"), "glassrt serve", install)
+def _serving() -> list[Library]:
+    uses = [("httptools", "serve", "glassrt serve"), ("ray", "ray", "serving with replicas")]
+    return [
+        Library(
+            name,
+            version_of(name),
+            use,
+            f"pip install 'glassrt[{extra}]'" if missing_from(extra) else None,
+        )
+        for name, extra, use in uses
+    ]
 
 
 def _sanitizer() -> Library:

@@ -1,5 +1,6 @@
 """glassrt serve"""
 
+import contextlib
 import dataclasses
 import json
 import math
@@ -15,11 +16,12 @@ from glassrt.cli.build_flags import BuildFlags
 from glassrt.cli.flags import Json, Rebuild, usage_error
 from glassrt.cli.opening import check_files, is_engine
 from glassrt.plan.precisions import matches
-from glassrt.serving.cluster import require_ray
+from glassrt.serving.cluster import require
 from glassrt.serving.settings import Settings
 from glassrt.support.files import read_bytes
 
 if TYPE_CHECKING:
+    from glassrt.serving.frontend.listening import Ports
     from glassrt.serving.models import Model, ModelFile
 
 _BY_TENSOR = {
@@ -49,12 +51,18 @@ def serve(
         ),
     ],
     port: Annotated[int, _number("N", "0 takes any free port.", 0, 65535)] = Settings.port,
+    grpc_port: Annotated[
+        int | None, _number("N", "Also serve gRPC, on this port. 0 takes any free one.", 0, 65535)
+    ] = None,
     host: Annotated[
         str, typer.Option(metavar="ADDRESS", help="Where to listen. 0.0.0.0 is every interface.")
     ] = Settings.host,
+    frontends: Annotated[
+        int | None, _number("N", "Processes that take in requests. Not with Ray.", 1, 256)
+    ] = None,
     ray_address: Annotated[
         str | None,
-        typer.Option(metavar="HOST:PORT", help="Join this Ray cluster, instead of starting a Ray."),
+        typer.Option(metavar="HOST:PORT", help="Run the replicas on this Ray cluster."),
     ] = None,
     replicas: Annotated[
         int, _number("N", "Replicas of each model; with --max-replicas, the fewest.", 0)
@@ -70,14 +78,14 @@ def serve(
         float | None, _number("SHARE", "A whole GPU, or a fraction such as 0.25.", 0.0001, 1)
     ] = None,
     cpus_per_replica: Annotated[
-        float | None, _number("N", "The CPUs that Ray sets aside for a replica.", 0)
+        float | None, _number("N", "The cores that a replica gets.", 0)
     ] = None,
     max_batch_size: Annotated[
         int | None,
         _number("ROWS", "The most rows to join: the profile's, else 32. 1 turns it off.", 1),
     ] = None,
     batch_wait_ms: Annotated[
-        float, _number("MS", "How long a request waits for others to join it.", 0)
+        float, _number("MS", "The longest wait for a fuller batch. A lone request never waits.", 0)
     ] = Settings.batch_wait_ms,
     max_queue: Annotated[
         int, _number("N", "Requests that may wait for a replica; more get a 503.", 1)
@@ -88,13 +96,21 @@ def serve(
     timeout: Annotated[
         float, _number("SECONDS", "A request that takes longer gets a 504.", 0.001)
     ] = Settings.timeout,
+    max_sequences: Annotated[
+        int, _number("N", "Sequences that an engine with state keeps at once.", 1)
+    ] = Settings.max_sequences,
+    sequence_timeout: Annotated[
+        float, _number("SECONDS", "A sequence that is idle for longer is ended.", 0.001)
+    ] = Settings.sequence_timeout,
     rebuild: Rebuild = True,
     as_json: Json = False,
 ) -> None:
-    """Serve engines over the Open Inference Protocol (KServe v2), on Ray Serve."""
+    """Serve engines over the Open Inference Protocol (KServe v2), by HTTP and gRPC."""
     settings = Settings(
         host=host,
         port=port,
+        grpc_port=grpc_port,
+        frontends=frontends,
         ray_address=_RAY_WORDS.get((ray_address or "").lower(), ray_address),
         replicas=replicas,
         max_replicas=max_replicas,
@@ -106,17 +122,26 @@ def serve(
         max_queue=max_queue,
         max_body_mb=max_body_mb,
         timeout=timeout,
+        max_sequences=max_sequences,
+        sequence_timeout=sequence_timeout,
     )
     _check(settings, flags, files)
     check_files(files, flags)
-    require_ray()
+    if settings.uses_ray:
+        require("ray", "serving on a cluster or with several replicas")
+    require("serve", "serving")
     from glassrt.serving import server
 
-    def announce(url: str, target: str, models: list["Model"]) -> None:
-        _report(url, target, models, settings, as_json)
-        sys.stdout.flush()
+    with contextlib.ExitStack() as until_ready:
 
-    server.serve(_read(files, flags, rebuild), flags.target or "auto", settings, announce)
+        def announce(ports: "Ports", target: str, models: list["Model"]) -> None:
+            until_ready.close()
+            _report(ports, target, models, settings, as_json)
+            sys.stdout.flush()
+
+        read = _read(files, flags, rebuild)
+        until_ready.callback(flags.save_timings)  # also if a later model fails
+        server.serve(read, flags.target or "auto", settings, announce)
 
 
 def _setting(text: str) -> tuple[str, Any]:
@@ -139,13 +164,19 @@ def _check(settings: Settings, flags: BuildFlags, files: list[Path]) -> None:
     if flags.target not in (None, "auto", "cuda", "cpu", "emulator"):
         raise usage_error("--target", "a server runs on auto, cuda, cpu or emulator")
     if flags.device:
-        raise usage_error("--device", "Ray assigns the GPUs; limit them with CUDA_VISIBLE_DEVICES")
+        raise usage_error(
+            "--device", "the server assigns the GPUs; limit them with CUDA_VISIBLE_DEVICES"
+        )
     if settings.max_replicas is None and settings.replicas == 0:
         raise usage_error("--replicas", "0 needs --max-replicas")
     if settings.max_replicas is None and settings.autoscaling:
         raise usage_error("--autoscaling", "it needs --max-replicas")
     if settings.most_replicas < settings.replicas:
         raise usage_error("--max-replicas", f"it is less than --replicas, {settings.replicas}")
+    if settings.grpc_port and settings.grpc_port == settings.port:
+        raise usage_error("--grpc-port", "it must differ from --port")
+    if settings.frontends and settings.uses_ray:
+        raise usage_error("--frontends", "with Ray, the command's own process is the only one")
     if settings.ray_address is not None and (
         "://" in settings.ray_address or not settings.ray_address
     ):
@@ -160,9 +191,10 @@ def _read(paths: list[Path], flags: BuildFlags, rebuild: bool) -> list["ModelFil
     engines = [path for path in paths if is_engine(path)]
     if engines == paths:
         flags.load_keywords()  # refuses what only a build can obey
+    timings = flags.timings  # the caller's own, which it saves
     # Replicas read a plugin's file themselves, and may have another working folder.
     flags = dataclasses.replace(flags, plugin=[path.absolute() for path in flags.plugin or ()])
-    for_builds = flags.build_keywords()
+    for_builds = flags.build_keywords() | {"timing_cache": timings}
     unused = {(key, name) for key in _BY_TENSOR for name in for_builds[key]}
     files = []
     for path in paths:
@@ -190,8 +222,10 @@ def _read(paths: list[Path], flags: BuildFlags, rebuild: bool) -> list["ModelFil
 
 
 def _report(
-    url: str, target: str, models: list["Model"], settings: Settings, as_json: bool
+    ports: "Ports", target: str, models: list["Model"], settings: Settings, as_json: bool
 ) -> None:
+    url = f"http://{ports.address(ports.http)}"
+    grpc = ports.address(ports.grpc) if ports.grpc else None
     rows = [
         {
             "name": model.name,
@@ -201,7 +235,7 @@ def _report(
         for model in models
     ]
     if as_json:
-        output.print_json({"url": url, "target": target, "models": rows})
+        output.print_json({"url": url, "grpc": grpc, "target": target, "models": rows})
         return
     count = str(settings.replicas)
     if settings.max_replicas:
@@ -210,4 +244,4 @@ def _report(
         ["model", "target", "replicas", "batching"],
         ([model.name, target, count, model.batching_in_words] for model in models),
     )
-    output.say(f"Serving on {url}")
+    output.say(f"Serving on {url}" + (f", and gRPC on {grpc}" if grpc else ""))

@@ -1,4 +1,4 @@
-"""Serving engines over the Open Inference Protocol, on Ray Serve."""
+"""Serving engines over the Open Inference Protocol, on one machine or on Ray Serve."""
 
 from glassrt.serving.cluster import local_ray
 

@@ -15,6 +15,7 @@ from glassrt.plan.signature import Signature
 from glassrt.support.errors import InputError
 
 Arrays = Mapping[str, np.ndarray]
+_MOST_KEYS = 4096
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,10 @@ class BatchRule:
     batched_inputs: tuple[str, ...]  # along their first axis; the others serve every row
     output_axes: dict[str, int | None]  # None for an output that is the same for every row
     assumed: Signature  # the proof holds for inputs that fit this
+    # By shapes, where they alone decide. Solving them takes longer than the rest of a request.
+    _keys: dict[Any, Hashable | None] = dataclasses.field(
+        default_factory=dict, init=False, compare=False
+    )
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Dims cannot be pickled, so they travel as they do in an engine file."""
@@ -38,6 +43,16 @@ class BatchRule:
 
     def key(self, inputs: Arrays) -> Hashable | None:
         """Requests with equal keys may be joined. One with no key has to run alone."""
+        if self.assumed.host_values or len(self.batched_inputs) < len(inputs):
+            return self._key(inputs)
+        shapes = tuple([inputs[name].shape for name in self.batched_inputs])
+        if shapes not in self._keys:
+            if len(self._keys) >= _MOST_KEYS:
+                self._keys.clear()
+            self._keys[shapes] = self._key(inputs)
+        return self._keys[shapes]
+
+    def _key(self, inputs: Arrays) -> Hashable | None:
         try:
             self.assumed.solve({name: x.shape for name, x in inputs.items()}, inputs.__getitem__)
         except InputError:
@@ -67,14 +82,16 @@ class BatchRule:
         return {**requests[0], **joined}
 
     def split(self, outputs: Arrays, requests: Sequence[Arrays]) -> list[Arrays]:
-        *starts, total = itertools.accumulate(map(self.rows, requests))
+        ends = list(itertools.accumulate(map(self.rows, requests)))
         pieces = {}
         for name, x in outputs.items():
             axis = self.output_axes[name]
             if axis is None:
                 pieces[name] = [x] * len(requests)
             else:
-                pieces[name] = np.split(x, [row * x.shape[axis] // total for row in starts], axis)
+                cuts = [0, *(row * x.shape[axis] // ends[-1] for row in ends)]
+                before = (slice(None),) * axis
+                pieces[name] = [x[*before, a:b] for a, b in itertools.pairwise(cuts)]
         return [dict(zip(pieces, own)) for own in zip(*pieces.values())]
 
 

@@ -14,22 +14,23 @@ from typing import Any
 from glassrt.serving.isolation import LOOPBACK_ONLY, environment, private_home
 from glassrt.support.errors import GlassError
 
-_NEEDED = ("ray", "uvicorn", "starlette", "prometheus_client", "psutil")
+_EXTRAS = {
+    "serve": ("httptools", "uvloop", "prometheus_client", "grpc"),
+    "ray": ("ray", "psutil"),
+}
 _QUIET: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
 
 # A busy machine can miss the deadlines that Ray gives its own processes to start.
 _PATIENT = {"RAY_raylet_start_wait_time_s": "180", "RAY_agent_register_timeout_ms": "180000"}
 
 
-def missing_for_serving() -> list[str]:
-    return [name for name in _NEEDED if not importlib.util.find_spec(name)]
+def missing_from(extra: str) -> list[str]:
+    return [name for name in _EXTRAS[extra] if not importlib.util.find_spec(name)]
 
 
-def require_ray() -> None:
-    if missing := missing_for_serving():
-        raise GlassError(
-            f"serving needs Ray Serve, and {missing[0]} is missing: pip install 'glassrt[serve]'"
-        )
+def require(extra: str, needed_for: str) -> None:
+    if missing := missing_from(extra):
+        raise GlassError(f"{needed_for} needs {missing[0]}: pip install 'glassrt[{extra}]'")
 
 
 @contextlib.contextmanager
@@ -38,7 +39,7 @@ def local_ray(**options: Any) -> Iterator[None]:
 
     Import `ray` inside the block. The options are those of `ray.init`.
     """
-    require_ray()
+    require("ray", "local_ray")
     constants = sys.modules.get("ray._private.ray_constants")
     if constants and constants.ENABLE_RAY_CLUSTER:
         raise GlassError("import ray inside `with local_ray():`, or it will not keep to loopback")

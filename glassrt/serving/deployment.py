@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import dataclasses
 import logging
 import re
 import time
@@ -17,11 +18,14 @@ from ray.exceptions import RayActorError, RayError, RayTaskError
 from ray.serve.config import AutoscalingConfig
 from ray.serve.exceptions import BackPressureError, RayServeException
 
+from glassrt.serving.metrics import Counters
 from glassrt.serving.models import Model, ModelFile, prepare
-from glassrt.serving.protocol import Body
-from glassrt.serving.replica import Replica, Reply, requests_per_batch
+from glassrt.serving.protocol import InferRequest
+from glassrt.serving.replica import Replica
 from glassrt.serving.router import OneAtATimeRouter
+from glassrt.serving.runner import DIED, Failure, Reply, queue_is_full
 from glassrt.serving.settings import Settings
+from glassrt.serving.shared_memory import Block
 from glassrt.support.errors import GlassError, notice
 
 _LOGGING: Any = {"log_level": "WARNING", "enable_access_log": False}
@@ -33,6 +37,7 @@ _PATIENCE_SECONDS = 45
 @dataclass
 class Deployed:
     model: Model
+    counters: Counters
     application: str
     handle: Any
     scales_to_zero: bool
@@ -42,21 +47,25 @@ class Deployed:
     def ready(self) -> bool:
         return self.running > 0 or self.scales_to_zero
 
-    async def infer(self, body: Body) -> Reply:
-        response = self.handle.remote(body)
+    async def infer(self, request: InferRequest, block: Block | None) -> Reply | Failure:
+        # Ray reads the arrays later, when a cancelled request's block may be another's.
+        inputs = {name: array.copy() for name, array in request.inputs.items()}
+        response = self.handle.remote(dataclasses.replace(request, inputs=inputs))
         try:
             return await response
         except asyncio.CancelledError:
             response.cancel()
-            raise
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise
+            return Failure(503, "Ray cancelled the request")
         except BackPressureError:
-            return Reply.error(503, f'the queue of model "{self.model.name}" is full')
+            return queue_is_full(self.model.name)
         except RayActorError:
-            return Reply.error(503, "the replica died before it answered, and is being replaced")
+            return DIED
         except RayTaskError as error:
-            return Reply.error(500, f"the replica failed: {error.cause!r}")
+            return Failure(500, f"the replica failed: {error.cause!r}")
         except (RayError, RayServeException) as error:
-            return Reply.error(503, f"no replica could answer: {_last_line(str(error))}")
+            return Failure(503, f"no replica could answer: {_last_line(str(error))}")
 
 
 def prepare_on_cluster(file: ModelFile, target: str, most_rows: int | None, gpus: float) -> Any:
@@ -113,7 +122,11 @@ def applications(label: str, shared: bool) -> Iterator[str]:
 
 
 def deploy(
-    models: Sequence[tuple[Model, Any]], prefix: str, settings: Settings, resources: dict[str, Any]
+    models: Sequence[tuple[Model, Any]],
+    counters: Sequence[Counters],
+    prefix: str,
+    settings: Settings,
+    resources: dict[str, Any],
 ) -> list[Deployed]:
     """Each model comes with a reference to its engine. Returns once all replicas have started."""
     targets = [
@@ -124,13 +137,13 @@ def deploy(
         )
         for number, (model, stored) in enumerate(models)
     ]
-    # HTTP is served by this process. A cluster's own proxies are left as they are.
+    # Clients are served by this process. A cluster's own proxies are left as they are.
     if not _serve_is_running():
         serve.start(proxy_location="Disabled", logging_config=_LOGGING)
     handles = serve.run_many(targets, wait_for_applications_running=False)
     deployed = [
-        Deployed(model, target.name, handle, scales_to_zero=settings.replicas == 0)
-        for (model, _), target, handle in zip(models, targets, handles)
+        Deployed(model, own, target.name, handle, scales_to_zero=settings.replicas == 0)
+        for (model, _), own, target, handle in zip(models, counters, targets, handles)
     ]
     patience = time.monotonic() + _PATIENCE_SECONDS
     for one in deployed:
@@ -144,7 +157,7 @@ def deploy(
             time.sleep(0.1)
         # A handle connects at its first call, which would block the event loop for a while.
         with contextlib.suppress(RayError, RayServeException, TimeoutError):
-            one.handle.remote(Body(b"")).result(timeout_s=_PATIENCE_SECONDS)
+            one.handle.remote(None).result(timeout_s=_PATIENCE_SECONDS)
     count_replicas(deployed)
     return deployed
 
@@ -161,7 +174,7 @@ def count_replicas(deployed: Sequence[Deployed]) -> None:
 
 
 def _application(model: Model, stored: Any, settings: Settings, resources: dict[str, Any]) -> Any:
-    held = max(8, 2 * requests_per_batch(model))  # one batch that runs, and one that forms
+    held = model.held_requests
     scaling = autoscaling_of(settings, held)
     count: Any = {"autoscaling_config": scaling} if scaling else {"num_replicas": settings.replicas}
     deployment = serve.deployment(

@@ -22,6 +22,8 @@ DEFAULT_MOST_ROWS = 32
 
 def prove_independent(engine: Engine, most_rows: int | None = None) -> BatchRule:
     """The batch is the first axis of each input where that is dynamic. Raises Unproven."""
+    if engine.state:
+        raise Unproven("each sequence has a state of its own")
     if engine._programs.general is None:
         raise Unproven("the engine is compiled at first use, for the inputs that it is given")
     if plugins := engine._programs.options.plugins | engine._programs.target.plugins.used:

@@ -29,11 +29,16 @@ def _is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
+def socket_folder() -> contextlib.AbstractContextManager[Path]:
+    """A private temporary folder with a short path."""
+    short = len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_TEMPORARY_FOLDER
+    return scratch_folder("grt", None if short else Path("/tmp"))
+
+
 @contextlib.contextmanager
 def private_home() -> Iterator[Path]:
     """A folder for Ray's logs and sockets, and the environment to import and start Ray in."""
-    short = len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_TEMPORARY_FOLDER
-    with scratch_folder("grt", None if short else Path("/tmp")) as folder:
+    with socket_folder() as folder:
         # Without this file, Ray asks three clouds' metadata services where it is running.
         Path(folder, "ray_bootstrap_config.yaml").write_text("{}\n")
         variables = LOOPBACK_ONLY | {

@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import pickle
 import subprocess
 import sys
 import warnings
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from glassrt.api.engine import Engine, build, load
+from glassrt.container.timing_cache import TimingCache
+from glassrt.plan.signature import TensorSpec
 from glassrt.plan.source import SourceModel
 from glassrt.serving.batching import BatchRule
-from glassrt.serving.protocol import VERSION, tensor_metadata
+from glassrt.serving.protocol import VERSION, InferRequest, tensor_metadata
+from glassrt.serving.settings import Settings
 from glassrt.serving.tensors import DATATYPES
-from glassrt.support.errors import GlassError, GlassWarning, UnsupportedError
+from glassrt.support.errors import GlassError, GlassWarning, InputError, UnsupportedError, notice
 
 _ALSO_FOR_LOADING = ("cache_dir", "rebuild", "plugins")
 
@@ -37,6 +42,35 @@ class Model:
     batching: BatchRule | None
     why_no_batching: str | None
     load_keywords: dict[str, Any]
+    has_state: bool
+
+    @functools.cached_property
+    def specs(self) -> tuple[list[TensorSpec], list[TensorSpec]]:
+        """The inputs and the outputs, for a process that has no engine."""
+        types = {name: dtype for dtype, name in DATATYPES.items()}
+        inputs, outputs = (
+            [TensorSpec(x["name"], types[x["datatype"]], tuple(x["shape"])) for x in tensors]
+            for tensors in (self.inputs, self.outputs)
+        )
+        return inputs, outputs
+
+    @property
+    def requests_per_batch(self) -> int:
+        return min(self.batching.most_rows, 128) if self.batching else 1
+
+    @property
+    def held_requests(self) -> int:
+        """By a replica: one batch that runs, and one that forms."""
+        return max(8, 2 * self.requests_per_batch)
+
+    def check_sequence(self, request: InferRequest) -> None:
+        if self.has_state and request.step is None:
+            raise InputError(
+                f'model "{self.name}" has state, so each request needs a sequence_id, and the '
+                "first of a sequence needs sequence_start"
+            )
+        if not self.has_state and self.inputs and not request.inputs:
+            raise InputError(f'the request has no inputs, and model "{self.name}" has no sequences')
 
     @property
     def batching_in_words(self) -> str:
@@ -52,7 +86,7 @@ class Model:
             "outputs": self.outputs,
         }
 
-    def configuration(self) -> dict[str, Any]:
+    def configuration(self, sequence_timeout: float) -> dict[str, Any]:
         """In the form of Triton Inference Server's, where dims leave out a leading batch."""
         rule = self.batching
         leading = rule and len(rule.batched_inputs) == len(self.inputs)
@@ -62,6 +96,10 @@ class Model:
             dims = tensor["shape"][1:] if rows else tensor["shape"]
             return {"name": tensor["name"], "data_type": f"TYPE_{tensor['datatype']}", "dims": dims}
 
+        scheduling: dict[str, Any] = {"dynamic_batching": {}} if rule else {}
+        if self.has_state:
+            idle = min(round(sequence_timeout * 1e6), (1 << 63) - 1)
+            scheduling = {"sequence_batching": {"max_sequence_idle_microseconds": idle}}
         return {
             "name": self.name,
             "platform": "glassrt",
@@ -69,7 +107,7 @@ class Model:
             "input": list(map(described, self.inputs)),
             "output": list(map(described, self.outputs)),
             "parameters": {"batching": {"string_value": self.batching_in_words}},
-        } | ({"dynamic_batching": {}} if rule else {})
+        } | scheduling
 
 
 @dataclass(frozen=True)
@@ -77,6 +115,34 @@ class Prepared:
     model: Model
     engine: bytes
     notices: list[str]
+    timings: TimingCache | None  # the file's, with what the build has added
+
+
+def prepare_each(
+    files: list[ModelFile],
+    target: str,
+    settings: Settings,
+    prepare_one: Callable[[ModelFile, str, int | None], Prepared | GlassError],
+) -> Iterator[Prepared]:
+    """It empties `files` as it goes, and adds to their timing cache."""
+
+    def prepared(file: ModelFile) -> Prepared:
+        result = prepare_one(file, target, settings.max_batch_size)
+        if isinstance(result, GlassError):
+            raise result
+        for message in result.notices:
+            notice(message)
+        if result.timings is not None:
+            file.keywords["timing_cache"]._entries.update(result.timings._entries)
+        if result.model.has_state and (settings.replicas, settings.most_replicas) != (1, 1):
+            raise GlassError(
+                f"{file.name}: an engine with state needs exactly one replica, which keeps its "
+                "sequences"
+            )
+        return result
+
+    while files:
+        yield prepared(files.pop(0))
 
 
 def prepare(file: ModelFile, target: str, most_rows: int | None) -> Prepared | GlassError:
@@ -96,7 +162,7 @@ def prepare(file: ModelFile, target: str, most_rows: int | None) -> Prepared | G
         except GlassError as error:
             return GlassError(f"{file.name}: {error}")
     notices = (f"{file.name}: {w.message}" for w in caught if issubclass(w.category, GlassWarning))
-    return Prepared(model, content, list(dict.fromkeys(notices)))
+    return Prepared(model, content, list(dict.fromkeys(notices)), keywords.get("timing_cache"))
 
 
 def prepare_in_subprocess(file: ModelFile, target: str, most_rows: int | None) -> Any:
@@ -134,4 +200,4 @@ def _describe(name: str, engine: Engine, most_rows: int | None, keywords: dict[s
     except Unproven as reason:
         rule, why_not = None, str(reason)
     inputs, outputs = (list(map(tensor_metadata, s)) for s in (engine.inputs, engine.outputs))
-    return Model(name, inputs, outputs, rule, why_not, keywords)
+    return Model(name, inputs, outputs, rule, why_not, keywords, bool(engine.state))

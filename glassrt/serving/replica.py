@@ -3,80 +3,60 @@
 from __future__ import annotations
 
 import asyncio
-import json
 import os
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from typing import Any
 
 import ray
 from ray import serve
 
 from glassrt.api.engine import load
-from glassrt.serving import protocol
 from glassrt.serving.batching import Arrays
 from glassrt.serving.isolation import keep_replica_on_loopback
 from glassrt.serving.models import Model
-from glassrt.serving.protocol import Body
-from glassrt.serving.runner import Answer, Failure, Run, Runner
+from glassrt.serving.protocol import InferRequest
+from glassrt.serving.runner import Answer, Failure, Reply, Runner
 from glassrt.serving.settings import Settings
-from glassrt.support.errors import InputError
 
 _LAST_REPLIES_SECONDS = 0.5
-# A run may include compiling, for an engine that is specialized at first use.
-_LEAST_STUCK_SECONDS = 300
-
-
-@dataclass(frozen=True)
-class Reply:
-    status: int
-    body: Body
-    replica: int | None = None
-    waited: float | None = None
-    run: Run | None = None
-
-    @classmethod
-    def error(cls, status: int, message: str) -> Reply:
-        return cls(status, Body(json.dumps({"error": message}).encode()))
-
-
-def requests_per_batch(model: Model) -> int:
-    return min(model.batching.most_rows, 128) if model.batching else 1
 
 
 class Replica:
     def __init__(self, model: Model, stored: list[Any], settings: Settings) -> None:
         """`stored` holds a reference to the engine's bytes, which Ray fetches once for a node."""
         keep_replica_on_loopback()
-        self._name = model.name
+        self._model, self._stuck_seconds = model, settings.stuck_seconds
         self._engine = load(ray.get(stored[0]), **model.load_keywords)
-        self._runner = Runner(self._engine, model.batching)
-        self._stuck_seconds = max(_LEAST_STUCK_SECONDS, 2 * settings.timeout)
+        self._runner = Runner(self._engine, model.batching, settings)
         # The event loop stays free to take requests and health checks while the engine runs.
         self._thread = ThreadPoolExecutor(1)
-        self._batched = model.batching is not None
+        self._held = 0
         batch: Any = self._run_batch
-        batch.set_max_batch_size(requests_per_batch(model))
+        batch.set_max_batch_size(model.requests_per_batch)
         batch.set_batch_wait_timeout_s(settings.batch_wait_ms / 1000)
 
-    async def __call__(self, body: Body) -> Reply:
+    async def __call__(self, request: InferRequest | None) -> Reply | Failure | None:
+        """None only makes the connection."""
+        if request is None:
+            return None
+        arrived, runner = time.monotonic(), self._runner
+        self._held += 1
         try:
-            request = protocol.read_request(body, self._engine.inputs, self._engine.outputs)
-        except InputError as error:
-            return Reply.error(400, str(error))
-        arrived = time.monotonic()
-        if self._batched:
-            result = await self._run_batch(request.inputs)
-        else:
-            (result,) = await self._run([request.inputs])
+            if self._model.has_state:
+                result = await self._run(runner.run_step, request.inputs, request.step, arrived)
+            elif self._model.batching and self._held > 1:
+                result = await self._run_batch(request.inputs)
+            else:
+                (result,) = await self._run(runner.run, [request.inputs])
+        finally:
+            self._held -= 1
         if isinstance(result, Failure):
-            return Reply.error(result.status, result.message)
-        response = protocol.write_response(self._name, request, result.outputs)
+            return result
+        outputs = {name: result.outputs[name] for name in request.outputs}
         rank = serve.get_replica_context().rank
-        return Reply(
-            200, response, rank.rank if rank else None, result.started - arrived, result.run
-        )
+        return Reply(outputs, result.started - arrived, result.run, rank.rank if rank else 0)
 
     async def check_health(self) -> None:
         since = self._runner.busy_since
@@ -87,11 +67,11 @@ class Replica:
 
     @serve.batch
     async def _run_batch(self, requests: list[Arrays]) -> list[Answer | Failure]:
-        return await self._run(requests)
+        return await self._run(self._runner.run, requests)
 
-    async def _run(self, requests: list[Arrays]) -> list[Answer | Failure]:
+    async def _run(self, work: Callable[..., Any], *arguments: Any) -> Any:
         loop = asyncio.get_running_loop()
-        results = await loop.run_in_executor(self._thread, self._runner.run, requests)
+        results = await loop.run_in_executor(self._thread, work, *arguments)
         if self._runner.fault:
             # Ray stops routing to a dead replica at once, and to a sick one after three checks.
             loop.call_later(_LAST_REPLIES_SECONDS, os._exit, 1)

@@ -1,4 +1,4 @@
-"""What each replica asks of Ray."""
+"""The GPUs and the cores that replicas and front ends get."""
 
 from __future__ import annotations
 
@@ -40,5 +40,38 @@ def local_threads(settings: Settings, models: int) -> dict[str, str]:
     """Shares the cores among replicas. Ray would give NumPy as many threads as a replica's CPUs."""
     if settings.cpus_per_replica is not None or "OMP_NUM_THREADS" in os.environ:
         return {}
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return {"OMP_NUM_THREADS": str(max(1, (cores or 1) // (models * settings.most_replicas)))}
+    return {"OMP_NUM_THREADS": str(max(1, _cores() // (models * settings.most_replicas)))}
+
+
+def engine_threads(settings: Settings, models: int) -> dict[str, str]:
+    """The same without Ray."""
+    if settings.cpus_per_replica is None or "OMP_NUM_THREADS" in os.environ:
+        return local_threads(settings, models)
+    return {"OMP_NUM_THREADS": str(max(1, int(settings.cpus_per_replica)))}
+
+
+def devices(settings: Settings, target: str, models: int) -> list[int]:
+    """Without Ray, each model's GPU. They take turns."""
+    if target != "cuda":
+        return [0] * models
+    from cuda.bindings import driver as cu
+
+    from glassrt.runtime.cuda.driver import check
+
+    gpus = check(cu.cuDeviceGetCount())
+    replica_resources(settings, target, models, gpus)  # refuses shares that do not fit
+    return [number % gpus for number in range(models)]
+
+
+def frontends(settings: Settings, target: str) -> int:
+    """A GPU answers more requests than one event loop can take in. A CPU needs the cores itself."""
+    return settings.frontends or (min(8, max(1, _cores() // 2)) if target == "cuda" else 1)
+
+
+def check_target(target: str, settings: Settings) -> None:
+    if settings.gpus_per_replica and target != "cuda":
+        raise GlassError(f"--gpus-per-replica was given, but the target is {target}")
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

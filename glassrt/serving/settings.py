@@ -12,6 +12,8 @@ class Settings:
 
     host: str = "127.0.0.1"
     port: int = 8000
+    grpc_port: int | None = None
+    frontends: int | None = None
     ray_address: str | None = None
     replicas: int = 1
     max_replicas: int | None = None
@@ -23,6 +25,17 @@ class Settings:
     max_queue: int = 256
     max_body_mb: float = 64
     timeout: float = 60
+    max_sequences: int = 64
+    sequence_timeout: float = 60
+
+    @property
+    def uses_ray(self) -> bool:
+        return self.ray_address is not None or self.replicas != 1 or self.max_replicas is not None
+
+    @property
+    def stuck_seconds(self) -> float:
+        """A run may include compiling, for an engine that is specialized at first use."""
+        return max(300, 2 * self.timeout)
 
     @property
     def most_replicas(self) -> int:

@@ -29,6 +29,7 @@ def quoted(item: Any) -> str:
         text = json.dumps(item, ensure_ascii=False)
     except RecursionError:
         return "deeply nested data"
+    text = text[:100].encode(errors="backslashreplace").decode()  # JSON allows lone surrogates
     return text if len(text) <= 80 else f"{text[:77]}..."
 
 
@@ -40,6 +41,7 @@ def read_shape(shape: Any, what: str) -> tuple[int, ...]:
 
 
 def from_bytes(raw: memoryview, dtype: DType, shape: tuple[int, ...], what: str) -> np.ndarray:
+    """A view, which may not be aligned."""
     needed = math.prod(shape) * dtype.itemsize
     if len(raw) != needed:
         raise InputError(
@@ -47,8 +49,9 @@ def from_bytes(raw: memoryview, dtype: DType, shape: tuple[int, ...], what: str)
             f"takes {needed}"
         )
     flat = np.frombuffer(raw, np.uint8)
-    # The copy aligns the elements, which follow a header of any length.
-    return _shaped(flat != 0 if dtype == dtypes.BOOL else flat.copy().view(dtype), shape, what)
+    if dtype == dtypes.BOOL and flat.max(initial=0) > 1:
+        return _shaped(flat != 0, shape, what)
+    return _shaped(flat.view(dtype), shape, what)
 
 
 def from_json(data: Any, dtype: DType, shape: tuple[int, ...], what: str) -> np.ndarray:

@@ -229,7 +229,7 @@ def test_demo_plugin_and_serve_take_any_letter_case(monkeypatch):
     assert "glassrt_plugin_enqueue" in Path(written["plugin"]).read_text()
 
     asked = []
-    monkeypatch.setattr("glassrt.cli.serve.require_ray", lambda: None)
+    monkeypatch.setattr("glassrt.cli.serve.require", lambda *_: None)
     monkeypatch.setattr("glassrt.serving.server.serve", lambda *given: asked.append(given))
     for address in ("Local", "AUTO", "Head:6379"):
         succeeds("serve", "m.onnx", "--target", "CPU", "--ray-address", address)

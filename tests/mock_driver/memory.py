@@ -82,6 +82,12 @@ class Memory(Streams):
         require(self.pinned_bytes + nbytes <= self.pinnable_bytes, "OUT_OF_MEMORY")
         return self._block("pinned", nbytes)
 
+    def cuMemHostRegister(self, address, nbytes, flags):
+        self._unsafe_call()
+        require(not self._room(address), "HOST_MEMORY_ALREADY_REGISTERED")
+        require(self.pinned_bytes + nbytes <= self.pinnable_bytes, "OUT_OF_MEMORY")
+        self._keep("pinned", address, bytes_at(Region(address, nbytes)))
+
     def cuMemFreeHost(self, address):
         self._wait_to_free()
         self._drop("pinned", address)

@@ -37,6 +37,7 @@ class Queue:
     last: list = field(default_factory=list)
     capture: Graph | None = None
     before_capture: list = field(default_factory=list)
+    asked_about: list | None = None
 
 
 class Streams(Card):
@@ -150,6 +151,14 @@ class Streams(Card):
 
     def cuEventSynchronize(self, event):
         self._wait_for(self._get("event", event))
+
+    def cuEventQuery(self, event):
+        """Work is not ready at the first question, and is at the second."""
+        event = self._get("event", event)
+        if event.asked_about is not event.last and any(work.action for work in event.last):
+            event.asked_about = event.last
+            raise Failure("NOT_READY")
+        self._wait_for(event)
 
     def cuEventElapsedTime(self, start, end):
         """A microsecond for each piece of work in between."""

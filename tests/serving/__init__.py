@@ -1,3 +1,3 @@
 import pytest
 
-pytest.register_assert_rewrite("tests.serving.live.harness")
+pytest.register_assert_rewrite("tests.serving.live.harness", "tests.serving.clients")

@@ -39,7 +39,6 @@ def test_every_datatype_makes_the_round_trip(dtype, binary):
 
     request = read_request(body, specs(dtype, "x"), specs(dtype, "y", "z"))
     np.testing.assert_array_equal(request.inputs["x"], x, strict=True)
-    assert request.inputs["x"].flags.aligned
     response = write_response("m", request, {"y": x.T, "z": x[::-1]})
     result = http.InferenceServerClient.parse_response_body(
         response.content, header_length=response.json_length

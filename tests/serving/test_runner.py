@@ -1,5 +1,7 @@
 """The parts of a server that need no Ray."""
 
+import sys
+
 import numpy as np
 import onnx
 import pytest
@@ -8,14 +10,14 @@ import glassrt
 from glassrt.compiler.frontend.model_file import read_model
 from glassrt.plugins import Plugin
 from glassrt.serving.independence import prove_independent
-from glassrt.serving.models import ModelFile, prepare_in_subprocess
+from glassrt.serving.models import ModelFile, prepare, prepare_each, prepare_in_subprocess
 from glassrt.serving.resources import replica_resources
 from glassrt.serving.runner import Failure, Runner
 from glassrt.serving.settings import Settings
 from tests.conftest import CUDA
 from tests.plugins import support as plugins
-from tests.serving.models import ALPHA, LOOKUP, SNAKE, TABLE
-from tests.support.command_line import ROOT, glassrt_command, python
+from tests.serving.models import ALPHA, LOOKUP, RUNNING_SUM, SNAKE, TABLE
+from tests.support.command_line import ROOT, glassrt_command
 from tests.support.models import model, normal
 
 
@@ -114,7 +116,7 @@ def test_replicas_get_the_plugins_and_no_batches():
 
 def test_a_type_that_the_protocol_lacks_is_refused():
     proto = model("(float[n] x) => (y) { y = Cast<to=17>(x) }", opset=21)
-    error = prepare_in_subprocess(ModelFile("narrow", read_model(proto), {}), "cpu", None)
+    error = prepare(ModelFile("narrow", read_model(proto), {}), "cpu", None)
     assert str(error) == 'narrow: "y" is float8_e4m3fn, which the protocol cannot carry'
 
 
@@ -149,6 +151,8 @@ def test_replicas_that_can_never_start_are_refused():
         (["--device", 1], "CUDA_VISIBLE_DEVICES"),
         (["--timeout", "inf"], "not a finite number"),
         (["--port", 70000], "--port"),
+        (["--grpc-port", 8000], "must differ from --port"),
+        (["--replicas", 2, "--frontends", 2], "with Ray"),
     ],
 )
 def test_usage_errors(arguments, cause):
@@ -157,9 +161,17 @@ def test_usage_errors(arguments, cause):
     assert cause in done.err
 
 
-def test_without_ray_the_command_says_what_to_install(tmp_path):
+@pytest.mark.parametrize(
+    ("missing", "options", "extra"), [("ray", ["--replicas", 2], "ray"), ("httptools", [], "serve")]
+)
+def test_the_command_says_what_to_install(missing, options, extra, tmp_path, monkeypatch):
     onnx.save(LOOKUP, tmp_path / "m.onnx")
-    program = "import sys; sys.modules['ray'] = None; from glassrt.cli import main; main()"
-    assert (
-        "pip install 'glassrt[serve]'" in python("-c", program, "serve", tmp_path / "m.onnx").error
-    )
+    monkeypatch.setitem(sys.modules, missing, None)
+    error = glassrt_command("serve", tmp_path / "m.onnx", *options).error
+    assert f"pip install 'glassrt[{extra}]'" in error
+
+
+def test_an_engine_with_state_needs_one_replica():
+    file = ModelFile("sum", read_model(RUNNING_SUM), {"state": "auto"})
+    with pytest.raises(glassrt.GlassError, match="needs exactly one replica"):
+        next(prepare_each([file], "cpu", Settings(replicas=2), prepare))

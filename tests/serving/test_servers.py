@@ -1,4 +1,4 @@
-"""Real servers. Each file in live/ is a pytest run of its own, so that it can have a network
+"""Servers on Ray. Each file in live/ is a pytest run of its own, so that it can have a network
 namespace with nothing but loopback, and so that xdist starts its Ray only once."""
 
 import functools
@@ -10,7 +10,6 @@ import sys
 import pytest
 
 from tests.support.command_line import ROOT
-from tests.test_examples import downloaded  # noqa: F401 (a fixture)
 
 pytestmark = pytest.mark.skipif(
     not all(map(importlib.util.find_spec, ["ray", "tritonclient"])), reason="needs the test extra"
@@ -42,7 +41,7 @@ def run_live(name, folder):
     arguments = ["-m", "pytest", "-qrP", "--tb=short", "--durations=5", "-p", "no:cacheprovider"]
     arguments += [f"--basetemp={folder / 'live'}", f"tests/serving/live/{name}.py"]
     variables = {key: value for key, value in os.environ.items() if not key.startswith("PYTEST_")}
-    variables |= {"HF_HUB_OFFLINE": "1", "OWN_NETWORK": "1" if isolated_python() else ""}
+    variables |= {"OWN_NETWORK": "1" if isolated_python() else ""}
     variables["ORT_DISABLE_TELEMETRY"] = "1"  # or the oracle would be what tries to get out
     log = folder / "log"
     with log.open("w") as file:
@@ -56,12 +55,8 @@ def run_live(name, folder):
     assert process.returncode == 0, "see the captured output"
 
 
-def test_minilm_for_tritonclient_and_many_clients(downloaded, tmp_path):  # noqa: F811
-    run_live("minilm", tmp_path)
-
-
-def test_limits_and_faults(tmp_path):
-    run_live("limits", tmp_path)
+def test_a_local_ray(tmp_path):
+    run_live("local_ray", tmp_path)
 
 
 def test_two_nodes(tmp_path):

@@ -2,6 +2,7 @@
 
 import contextlib
 import http.client
+import ipaddress
 import json
 import os
 import subprocess
@@ -19,6 +20,8 @@ from tests.serving.models import TABLE
 from tests.support.command_line import ROOT
 
 PATIENCE = 240
+FAULTS = Path(__file__).parent / "faults"
+FAULT, SLOW = 666, 777  # see faults/sitecustomize.py
 
 
 def eventually(condition):
@@ -96,7 +99,7 @@ class Server:
         self._folder = tempfile.TemporaryDirectory()
         self._out, self._err = (Path(self._folder.name, name) for name in ("out", "err"))
         command = [sys.executable, "-m", "glassrt", "serve", "--json", "--port", "0"]
-        paths = os.pathsep.join(map(str, [*path, ROOT]))
+        paths = os.pathsep.join(map(str, [*path, ROOT, *filter(None, [os.getenv("PYTHONPATH")])]))
         with self._out.open("w") as out, self._err.open("w") as err:
             self.process = subprocess.Popen(
                 [*command, *map(str, arguments)],
@@ -129,6 +132,29 @@ class Server:
         self.report = json.loads(self._out.read_text())
         self.address = urlsplit(self.report["url"]).netloc
         return self
+
+    def children(self, title):
+        return titled(alive(descendants(self.process.pid)), title)
+
+    @contextlib.contextmanager
+    def busy(self, gate, pool):
+        """The replica is in the middle of a run throughout."""
+        slow = pool.submit(self.look_up, [[SLOW]])
+        eventually(gate.exists)
+        try:
+            yield
+        finally:
+            gate.unlink()
+        assert slow.result() == (200, None)
+
+    def assert_on_loopback(self):
+        """Gives the addresses that it listens at."""
+        processes = alive([psutil.Process(self.process.pid), *descendants(self.process.pid)])
+        sockets = [one for process in processes for one in process.net_connections()]
+        for one in sockets:
+            for end in filter(None, [one.laddr, one.raddr]):
+                assert ipaddress.ip_address(end.ip.removeprefix("::ffff:")).is_loopback, one
+        return [one.laddr for one in sockets if one.status == psutil.CONN_LISTEN]
 
     def stop(self, number, whole_group=False):
         """It must exit with 0, and leave neither processes nor Ray's folder."""

@@ -1,11 +1,31 @@
-"""On a server's PYTHONPATH, this makes two ids stand for what only a GPU can do."""
+"""On a server's PYTHONPATH, this makes two ids stand for what only a GPU can do.
+
+With MOCK_GPU, the server gets a mock card instead, which dies of the first of them.
+"""
 
 import os
 import sys
 import time
 from pathlib import Path
 
-if any(word.endswith("default_worker.py") for word in sys.orig_argv):
+is_replica = any(word.endswith(("default_worker.py", "engine_process")) for word in sys.orig_argv)
+
+if os.environ.get("MOCK_GPU") and "tests.mock_driver.worker" not in " ".join(sys.orig_argv):
+    from tests.mock_driver import MockDriver
+
+    card = MockDriver()
+    installed = card.installed()
+    installed.__enter__()
+    copy = card.cuMemcpyHtoDAsync
+
+    def faulty_copy(target, source, nbytes, stream):
+        if card._room(source):  # pinned, as a request is
+            card._dead |= 666 in card._memory(source, nbytes).view("i8")
+        copy(target, source, nbytes, stream)
+
+    if is_replica:
+        card.cuMemcpyHtoDAsync = faulty_copy
+elif is_replica:
     import glassrt
 
     run, load, gate = glassrt.Context.run, glassrt.api.engine.load, Path(os.environ["GATE_FILE"])

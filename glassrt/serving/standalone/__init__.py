@@ -1,0 +1,1 @@
+"""The server without Ray: front-end processes, and one process for each engine."""
