@@ -31,7 +31,7 @@ from tests.serving.live.harness import Server, descendants, lookup_request
 from tests.serving.models import RUNNING_SUM
 from tests.support.models import model, normal
 
-TIMEOUT, LARGEST = 8, 1 << 20
+TIMEOUT, IDLE, LARGEST = 8, 30, 1 << 20
 TOKENS, LAYERS = 32, 8
 MOST_GROWTH = 0.05  # from the second quarter of the time to the last
 BUSY = {"503", "504", "UNAVAILABLE", "DEADLINE_EXCEEDED"}
@@ -97,7 +97,7 @@ class Clients:
 
     async def sequence(self):
         """Every other one is abandoned."""
-        name, total = next(self._sequences), 0
+        name, total, sent = next(self._sequences), 0, []
         for step in range(4):
             total += (value := int(self._random.integers(100)))
             inputs = [
@@ -105,7 +105,14 @@ class Clients:
                 grpc.InferInput("index", [1], "INT64").set_data_from_numpy(np.int64([0])),
             ]
             flags = {"sequence_start": step == 0, "sequence_end": step == 3 and name % 2 == 0}
-            result = await self.grpc.infer("sum", inputs, sequence_id=name, **flags)
+            sent.append(time.monotonic())
+            try:
+                result = await self.grpc.infer("sum", inputs, sequence_id=name, **flags)
+            except InferenceServerException as error:
+                # On a loaded machine, this client can be slow enough to lose its sequence.
+                if "is not open" in str(error) and time.monotonic() - sent[step - 1] > IDLE:
+                    return "was idle"
+                raise
             if result.as_numpy("total").item() != total:
                 return "WRONG"
         return "right"
@@ -158,7 +165,7 @@ ORDINARY = {Clients.by_http: {"right", *BUSY}, Clients.by_grpc: {"right", *BUSY}
 # Each of these comes once a second.
 OTHERS = {
     Clients.bad_index: {"400", *BUSY},
-    Clients.sequence: {"right", *BUSY},
+    Clients.sequence: {"right", "was idle", *BUSY},
     Clients.hangs_up_in_body: {"left"},
     Clients.hangs_up_waiting: {"left"},
     Clients.gives_up_on_grpc: {"right", *BUSY},
@@ -190,6 +197,8 @@ async def soak(server, answers, seconds):
             outcome = await asyncio.wait_for(kind(clients), 10 * TIMEOUT)
         except InferenceServerException as error:
             outcome = str(error.status()).removeprefix("StatusCode.")
+            if outcome not in (ORDINARY | OTHERS)[kind]:
+                outcome += f": {error.message()}"
         except Exception as error:
             outcome = repr(error)
         outcomes[kind][outcome] += 1
@@ -246,7 +255,14 @@ def main():
         onnx.save(proto, files[0])
         glassrt.build(RUNNING_SUM, target=arguments.target, state="auto").save(files[1])
         options = ["--target", arguments.target, "--grpc-port", 0, "--frontends", 2]
-        options += ["--timeout", TIMEOUT, "--max-body-mb", LARGEST >> 20, "--sequence-timeout", 30]
+        options += [
+            "--timeout",
+            TIMEOUT,
+            "--max-body-mb",
+            LARGEST >> 20,
+            "--sequence-timeout",
+            IDLE,
+        ]
         with Server(*files, *options) as server:
             server.wait_until_ready()
             outcomes, memory = asyncio.run(soak(server, answers, arguments.seconds))

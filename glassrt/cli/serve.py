@@ -194,7 +194,7 @@ def _read(paths: list[Path], flags: BuildFlags, rebuild: bool) -> list["ModelFil
     timings = flags.timings  # the caller's own, which it saves
     # Replicas read a plugin's file themselves, and may have another working folder.
     flags = dataclasses.replace(flags, plugin=[path.absolute() for path in flags.plugin or ()])
-    for_builds = flags.build_keywords() | {"timing_cache": timings}
+    for_builds: dict[str, Any] = flags.build_keywords() | {"timing_cache": timings}
     unused = {(key, name) for key in _BY_TENSOR for name in for_builds[key]}
     files = []
     for path in paths:

@@ -39,7 +39,7 @@ def parse_infer(data: bytes) -> tuple[Any, list[memoryview]]:
     """The message and its raw inputs. Protobuf would copy those twice, so large ones skip it."""
     rest, raw = _skimmed(data) if len(data) >= _WORTH_SKIMMING else (data, [])
     message = parse("ModelInferRequest", rest)
-    return message, raw + list(map(memoryview, message.raw_input_contents))
+    return message, raw + [memoryview(content) for content in message.raw_input_contents]
 
 
 def sequence_of(message: Any) -> Any:
