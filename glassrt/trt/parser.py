@@ -6,7 +6,7 @@ import functools
 import itertools
 import os
 import re
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 from glassrt.plan.source import SourceModel
@@ -98,7 +98,9 @@ class OnnxParser(Flagged, ErrorList):
         self._network = network
         self._subgraphs: list[tuple[list[int], bool]] = []
         jit = network.get_flag(NetworkDefinitionCreationFlag.PREFER_JIT_PYTHON_PLUGINS)
-        self._plugins = functools.partial(get_plugin_registry()._plugins, prefers_jit=jit)
+        self._plugins: Callable[[], list[Any]] = functools.partial(
+            get_plugin_registry()._plugins, prefers_jit=jit
+        )
 
     def parse(self, model: Any, path: str | None = None) -> bool:
         return self._parse(bytes(memoryview(model)), path)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +33,7 @@ class Runtime(Recording, Scoped):
         self.engine_host_code_allowed = False
         self.max_threads = 1
         self._placement: dict[str, Any] = {}
-        self._plugins = get_plugin_registry()._plugins
+        self._plugins: Callable[[], list[Any]] = get_plugin_registry()._plugins
 
     def deserialize_cuda_engine(self, serialized_engine: Any) -> ICudaEngine | None:
         """Takes a buffer or a stream reader."""

@@ -102,7 +102,7 @@ class Definition(Plugin):
 
     def _keywords(self, role: str, attributes: Attributes, tactic: int = 0) -> dict[str, Any]:
         """Those that the function names, with arrays in the types of the rule's annotations."""
-        values = {"tactic": tactic}
+        values: dict[str, Any] = {"tactic": tactic}
         for name, kind in self.kinds.items():
             value = attributes[name]
             if isinstance(value, TensorAttribute):

@@ -135,15 +135,17 @@ def _describe(engine: trt.ICudaEngine, options: Options, log: Log) -> None:
 
 def _infer(engine: trt.ICudaEngine, options: Options, log: Log) -> None:
     accuracy.check_flags(engine, options, log)
-    for name in options["saveDebugTensors"]:
-        if not engine.is_debug_tensor(name):
-            raise UsageError(f'--saveDebugTensors names "{name}", which --markDebug did not mark')
+    saved = {
+        n: path for n, path in options["saveDebugTensors"].items() if engine.is_debug_tensor(n)
+    }
+    for name in options["saveDebugTensors"].keys() - saved.keys():
+        log.warning(f'--saveDebugTensors has no effect for "{name}": --markDebug did not mark it')
     arrays = make_inputs(engine, options, log)
     for name, array in arrays.items():
         log.info(f"Input binding for {name} with dimensions {shape_text(array.shape)} is created.")
     log.info("Starting inference")
     trace = timing.benchmark(engine, arrays, options)
-    for name, path in options["saveDebugTensors"].items():
+    for name, path in saved.items():
         write_file(path, as_stored(engine._specs[name], (arrays | trace.outputs)[name]).tobytes())
     for name in engine._hidden:
         del trace.outputs[name]
