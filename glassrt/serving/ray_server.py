@@ -11,7 +11,7 @@ from typing import Any
 
 from glassrt.serving import cluster, resources
 from glassrt.serving.frontend import listening
-from glassrt.serving.frontend.listening import Ports
+from glassrt.serving.frontend.listening import Ports, Reservation
 from glassrt.serving.frontend.service import Service
 from glassrt.serving.isolation import environment
 from glassrt.serving.metrics import Counters, Table
@@ -26,14 +26,14 @@ def serve(
     files: list[ModelFile],
     target: str,
     settings: Settings,
-    ports: Ports,
+    reservation: Reservation,
     announce: Callable[[Ports, str, list[Model]], None],
 ) -> None:
-    start = _on_cluster if settings.ray_address else _locally
+    start, ports = _on_cluster if settings.ray_address else _locally, reservation.ports
     label = f"{socket.gethostname()}-{ports.host}-{ports.http}"
     counters = Table.create(len(files), 1, settings.most_replicas).counters(0)
     with start(files, target, settings, label, counters) as (target, deployed), _counting(deployed):
-        ports.require_free()
+        reservation.hand_over()
         service, arena = Service(deployed, settings), Arena(arena_file(settings.max_body_bytes))
         ready = functools.partial(announce, ports, target, [one.model for one in deployed])
         listening.run(listening.answer_until_signalled(service, arena, ports, ready))

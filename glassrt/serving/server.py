@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from glassrt.serving import resources
-from glassrt.serving.frontend.listening import Ports, bound
+from glassrt.serving.frontend.listening import Ports, Reservation
 from glassrt.serving.models import Model, ModelFile, prepare_each, prepare_in_subprocess
 from glassrt.serving.settings import Settings
 from glassrt.serving.signals import until_signalled
@@ -17,14 +17,15 @@ Announce = Callable[[Ports, str, list[Model]], None]  # with the target
 
 def serve(files: list[ModelFile], target: str, settings: Settings, announce: Announce) -> None:
     """Returns after SIGINT or SIGTERM. It empties `files`, to free their weights."""
-    with until_signalled(), _reserved(settings) as ports:
+    reservation = Reservation(settings.host, settings.port, settings.grpc_port)
+    with until_signalled(), contextlib.closing(reservation):
         if not settings.ray_address:
             target = resolve_target(target).name
             resources.check_target(target, settings)
         if settings.uses_ray:
             from glassrt.serving import ray_server
 
-            ray_server.serve(files, target, settings, ports, announce)
+            ray_server.serve(files, target, settings, reservation, announce)
             return
         from glassrt.serving.standalone import supervisor
 
@@ -34,17 +35,6 @@ def serve(files: list[ModelFile], target: str, settings: Settings, announce: Ann
             devices,
             resources.frontends(settings, target),
             settings,
-            ports,
-            lambda models: announce(ports, target, models),
+            reservation,
+            lambda models: announce(reservation.ports, target, models),
         )
-
-
-@contextlib.contextmanager
-def _reserved(settings: Settings) -> Iterator[Ports]:
-    """Bound before the build, so that a port in use shows at once. Front ends listen later."""
-    with contextlib.ExitStack() as stack:
-        host, http = stack.enter_context(bound(settings.host, settings.port)).getsockname()[:2]
-        grpc = settings.grpc_port
-        if grpc is not None:
-            grpc = stack.enter_context(bound(host, grpc)).getsockname()[1]
-        yield Ports(host, http, grpc)

@@ -3,6 +3,7 @@
 import gzip
 import http.client
 import json
+import queue
 import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor, as_completed
@@ -271,8 +272,15 @@ def test_sigterm_lets_requests_finish(server, gate):
         with socket.socket() as probe:
             return probe.connect_ex((host, int(port))) != 0
 
-    with ThreadPoolExecutor(2) as pool:
+    streamed = queue.Queue()
+    with ThreadPoolExecutor(2) as pool, clients.Client(server, "grpc") as client:
+        client.start_stream(lambda result, error: streamed.put(error or result))
         with server.busy(gate, pool):
+            client.async_stream_infer("lookup", client.inputs({"ids": np.array([[3]])}))
+            eventually(lambda: in_flight(server) == 2)
             stopped = pool.submit(server.stop, signal.SIGTERM)
             eventually(refuses)
         stopped.result()
+        answer, end = (streamed.get(timeout=harness.PATIENCE) for _ in range(2))
+    np.testing.assert_array_equal(answer.as_numpy("vectors")[0, 0], TABLE[3])
+    assert "the server is stopping" in str(end)

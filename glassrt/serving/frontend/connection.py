@@ -168,7 +168,7 @@ class Connection(asyncio.BufferedProtocol):
         if found < 0:
             if size >= _LARGEST_HEAD:
                 return self._refuse(431, f"the headers are longer than {_LARGEST_HEAD} bytes")
-            self._unread = data[:size]
+            self._unread = data[start:size]
             return None
 
         headers, shared = request.headers, self._shared

@@ -28,29 +28,33 @@ _LONGEST_DETAILS = 1500  # they travel in a header, which clients limit
 _MOST_STREAMED = 64  # a stream's requests that are under way at once
 
 
-async def start(service: Service, address: str) -> Any:
-    """Several processes may listen at one address."""
-    options = {
-        "grpc.so_reuseport": 1,
-        "grpc.max_receive_message_length": min(service.settings.max_body_bytes, (1 << 31) - 1),
-        "grpc.max_send_message_length": -1,
-        "grpc.enable_channelz": 0,
-    }
-    handlers = grpc.method_handlers_generic_handler(SERVICE, _Calls(service).handlers())
-    server = grpc.aio.server(handlers=[handlers], options=list(options.items()))
-    try:
-        server.add_insecure_port(address)
-    except RuntimeError:
-        raise GlassError(f"cannot listen for gRPC on {address}") from None
-    await server.start()
-    return server
-
-
-class _Calls:
+class GrpcServer:
     def __init__(self, service: Service) -> None:
         self._service = service
+        self._stream_readers: set[asyncio.Task[None]] = set()
+        options = {
+            "grpc.so_reuseport": 1,  # several processes may listen at one address
+            "grpc.max_receive_message_length": min(service.settings.max_body_bytes, (1 << 31) - 1),
+            "grpc.max_send_message_length": -1,
+            "grpc.enable_channelz": 0,
+        }
+        handlers = grpc.method_handlers_generic_handler(SERVICE, self._handlers())
+        self._server = grpc.aio.server(handlers=[handlers], options=list(options.items()))
 
-    def handlers(self) -> dict[str, Any]:
+    async def start(self, address: str) -> None:
+        try:
+            self._server.add_insecure_port(address)
+        except RuntimeError:
+            raise GlassError(f"cannot listen for gRPC on {address}") from None
+        await self._server.start()
+
+    async def stop(self, seconds: float) -> None:
+        """Each stream ends once it has answered the requests that it has taken."""
+        for reader in self._stream_readers:
+            reader.cancel()
+        await self._server.stop(seconds)
+
+    def _handlers(self) -> dict[str, Any]:
         service, find = self._service, self._find
         idle = service.settings.sequence_timeout
         questions: dict[str, tuple[str, str, Callable[[Any], Any]]] = {
@@ -144,6 +148,7 @@ class _Calls:
                 response.infer_response.CopyFrom(await self._infer(message, raw, before))
             except Refusal as refusal:
                 response.error_message = str(refusal)
+            response.infer_response.parameters["triton_final_response"].bool_param = True
             if latest.get(key) is asyncio.current_task():
                 del latest[key]
             return response.SerializeToString()
@@ -156,11 +161,19 @@ class _Calls:
                 answers.put_nowait(None)
 
         reader = asyncio.create_task(read())
+        self._stream_readers.add(reader)
         try:
             while task := await answers.get():
-                await context.write(await task)
+                data = await task
+                async with asyncio.timeout(self._service.settings.timeout):
+                    await context.write(data)
                 room.release()
+            if reader.cancelled():
+                _refuse(context, Refusal(503, "the server is stopping"))
+        except TimeoutError:
+            _refuse(context, Refusal(408, "the client is not taking its responses"))
         finally:
+            self._stream_readers.remove(reader)
             reader.cancel()
             while not answers.empty():
                 if task := answers.get_nowait():

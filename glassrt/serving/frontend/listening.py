@@ -30,10 +30,22 @@ class Ports:
     def address(self, port: int) -> str:
         return f"[{self.host}]:{port}" if ":" in self.host else f"{self.host}:{port}"
 
-    def require_free(self) -> None:
+
+class Reservation:
+    """Ports are bound before the build, so that one in use shows at once."""
+
+    def __init__(self, host: str, http: int, grpc: int | None) -> None:
+        with contextlib.ExitStack() as stack:
+            host, http = stack.enter_context(bound(host, http)).getsockname()[:2]
+            if grpc is not None:
+                grpc = stack.enter_context(bound(host, grpc)).getsockname()[1]
+            self.ports, self.close = Ports(host, http, grpc), stack.pop_all().close
+
+    def hand_over(self) -> None:
         """Front ends share their ports, and would share them with another server just as well."""
-        for port in filter(None, [self.http, self.grpc]):
-            bound(self.host, port).close()
+        self.close()
+        for port in filter(None, [self.ports.http, self.ports.grpc]):
+            bound(self.ports.host, port).close()
 
 
 def bound(host: str, port: int, shared: bool = False) -> socket.socket:
@@ -76,7 +88,8 @@ async def answer_until_signalled(
     if ports.grpc:
         from glassrt.serving.frontend import grpc_service
 
-        grpc = await grpc_service.start(service, ports.address(ports.grpc))
+        grpc = grpc_service.GrpcServer(service)
+        await grpc.start(ports.address(ports.grpc))
     deadlines = asyncio.create_task(connections.enforce_deadlines())
     listening()
 

@@ -116,6 +116,8 @@ class EngineLoop:
         """How long to wait for a request, when there is nothing else to do."""
         if self._flights:
             return 0 if now - self._flights[0].started < _SPIN_SECONDS else _POLL_SECONDS
+        if now - self._landed < _SPIN_SECONDS:  # waking up would delay a client's next request
+            return 0
         return min(1, max(0, self._queue.deadline - now))
 
     def _receive(self, seconds: float) -> None:

@@ -12,6 +12,7 @@ from cuda.bindings import driver as cu
 
 from glassrt.api.context import Binding, Context
 from glassrt.api.engine import Engine
+from glassrt.plan.plan import Plan
 from glassrt.plan.signature import TensorSpec
 from glassrt.runtime.cuda.arrays import DeviceArray
 from glassrt.runtime.cuda.contexts import current
@@ -19,8 +20,10 @@ from glassrt.runtime.cuda.driver import check
 from glassrt.runtime.cuda.executor import MOST_GRAPHS
 from glassrt.runtime.cuda.pinned import PinnedMemory
 from glassrt.runtime.cuda.streams import new_event, new_stream
+from glassrt.runtime.executor import PlanExecutor, status_in
 from glassrt.runtime.program import Shapes
 from glassrt.serving.batching import Arrays, BatchRule
+from glassrt.support.dtypes import INT64
 from glassrt.support.errors import DeviceError, OutOfMemoryError, notice
 
 # Below this, gathering the requests' tensors on the host is quicker than a transfer for each.
@@ -97,6 +100,8 @@ class Lane:
         self._outputs: dict[str, _Buffer] = {}
         self._bindings: OrderedDict[Any, tuple[Binding, Shapes]] = OrderedDict()
         self._results: dict[str, np.ndarray] = {}
+        self._words: PinnedMemory | None = None
+        self._status: tuple[Plan, np.ndarray] | None = None
         self.busy = False
 
     def start(self, pieces: dict[str, list[np.ndarray]], other: Lane) -> None:
@@ -118,6 +123,7 @@ class Lane:
                 self._results[name], address = buffer.host(shape)
                 if nbytes := self._results[name].nbytes:
                     check(cu.cuMemcpyDtoHAsync(address, buffer.device.address, nbytes, stream))
+            self._fetch_status()
             check(cu.cuEventRecord(self._copied, stream))
         except BaseException:
             cu.cuStreamSynchronize(stream)  # nothing may go on reading the requests
@@ -134,8 +140,21 @@ class Lane:
         self.busy = False
         with self._cuda:
             check(cu.cuEventSynchronize(self._copied), "running the engine")
+        if self._status and status_in(*self._status):
             self._context.result_shapes()
         return self._results
+
+    def _fetch_status(self) -> None:
+        """With the outputs, since a copy of its own could end up behind the other lane's run."""
+        assert self._context._last
+        executor = self._context._executor(self._context._last)
+        assert isinstance(executor, PlanExecutor)
+        self._status, nbytes = None, 8 * executor.words
+        if executor.plan.faults:
+            if self._words is None or self._words.nbytes < nbytes:
+                self._words = PinnedMemory(self._engine.device, nbytes)
+            check(cu.cuMemcpyDtoHAsync(self._words.address, executor.state, nbytes, self._stream))
+            self._status = executor.plan, self._words.array(0, INT64, (executor.words,))
 
     def _upload(self, buffer: _Buffer, shape: tuple[int, ...], pieces: list[np.ndarray]) -> None:
         if len(pieces) > 1 and pieces[0].nbytes < _LEAST_OWN_TRANSFER:

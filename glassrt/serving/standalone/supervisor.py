@@ -12,7 +12,7 @@ from multiprocessing.connection import wait
 from pathlib import Path
 
 from glassrt.serving import resources
-from glassrt.serving.frontend.listening import DRAIN_SECONDS, Ports
+from glassrt.serving.frontend.listening import DRAIN_SECONDS, Reservation
 from glassrt.serving.isolation import socket_folder
 from glassrt.serving.metrics import Table
 from glassrt.serving.models import Model, Prepared
@@ -32,7 +32,7 @@ def serve(
     devices: Sequence[int],
     frontends: int,
     settings: Settings,
-    ports: Ports,
+    reservation: Reservation,
     announce: Callable[[list[Model]], None],
 ) -> None:
     """Until it is interrupted."""
@@ -43,12 +43,13 @@ def serve(
             for number, device in enumerate(devices)
         ]
         arenas = [arena_file(settings.max_body_bytes) for _ in range(frontends)]
-        layout = Layout(settings, ports, slots, arenas, Table.create(len(slots), frontends, 1))
+        table = Table.create(len(slots), frontends, 1)
+        layout = Layout(settings, reservation.ports, slots, arenas, table)
         for file in layout.shared_files:
             stack.callback(file.close)
         supervisor = _Supervisor(layout)
         stack.callback(supervisor.stop)
-        supervisor.start()
+        supervisor.start(reservation)
         announce([slot.model for slot in slots])
         supervisor.watch()
 
@@ -87,12 +88,12 @@ class _Supervisor:
         ]
         self._started: dict[Child, float] = {}
 
-    def start(self) -> None:
+    def start(self, reservation: Reservation) -> None:
         for child in [*self._engines, *self._frontends]:
             self._start(child)
         for child in self._started:
             child.hear()
-        self._layout.ports.require_free()
+        reservation.hand_over()
         for child in self._frontends:
             child.tell("listen")
         for child in self._frontends:
