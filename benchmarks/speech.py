@@ -24,6 +24,7 @@ from glassrt.compiler.autotune.compiler import _workers
 FLOAT = onnx.TensorProto.FLOAT
 PIPER = "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 KOKORO = "onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx"
+PHASES = "/decoder/decoder/generator/Where_1_output_0"
 SENTENCES = [
     "həlˈoʊ wˈɜːld.",  # noqa: RUF001
     "ðə kwˈɪk bɹˈaʊn fˈɑːks dʒˈʌmps ˌoʊvɚ ðə lˈeɪzi dˈɑːɡ.",  # noqa: RUF001
@@ -55,14 +56,27 @@ def piper(noise):
 
 
 def kokoro(noise):
-    """This export has no noise. The tokens and the style are made up."""
+    """The tokens and the style are made up.
+
+    This export draws nothing, but takes the phases of bins that hold only rounding errors. Unless
+    noise is "on", both runtimes are given ONNX Runtime's phases.
+    """
     random = np.random.default_rng(0)
     feed = {
         "input_ids": np.int64([[0, *random.integers(43, 69, 12), 0]]),
         "style": np.float32(0.1 * random.standard_normal((1, 256))),
         "speed": np.float32([1]),
     }
-    return onnx.load(hf_hub_download(*KOKORO)), [feed]
+    model = onnx.load(hf_hub_download(*KOKORO))
+    if noise != "on":
+        describe, graph = onnx.helper.make_tensor_value_info, model.graph
+        graph.output.append(describe(PHASES, FLOAT, None))
+        session = onnxruntime.InferenceSession(model.SerializeToString())
+        (feed[PHASES],) = session.run([PHASES], feed)
+        graph.output.pop()
+        graph.input.append(describe(PHASES, FLOAT, [1, 11, "frames"]))
+        next(node for node in graph.node if PHASES in node.output).output[0] = "own phases"
+    return model, [feed]
 
 
 def take_noise_as_inputs(graph):
@@ -106,7 +120,7 @@ def main():
     for feed in feeds:
         (got,), (expected,) = engine.run(feed).values(), session.run(None, feed)
         line = f"{got.size} samples (ONNX Runtime: {expected.size})"
-        if got.shape == expected.shape and arguments.noise != "on":
+        if got.shape == expected.shape and (arguments.noise, arguments.model) != ("on", "piper"):
             line += f", error {np.linalg.norm(got - expected) / np.linalg.norm(expected):.2e}"
         if engine.target == "cuda":
             line += f", {statistics.median(engine.context().time(feed)):.0f} µs"

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import glassrt
-from tests.support.models import relative_error
+from tests.support.models import model, normal, relative_error
 from tests.support.single_node import at_run_time, node_model
 
 SIZES = [{"b": 2, "n": 37}, {"b": 1, "n": 20}]
@@ -62,3 +62,23 @@ def test_lower_precisions_keep_quiet_bins_beside_loud_ones(precision, target):
     got = glassrt.build(proto, precision, target=target, opt_level=0).run({"x0": signal})["y"]
     expected = as_parts(spectrogram(as_complex(signal), np.ones(64), 32))
     assert abs(got - expected).max() < 1  # the quiet tone's bin is 32
+
+
+def test_an_exported_phase_of_a_real_bin_is_that_of_atan2(target):
+    proto = model(
+        """(float[3,20,1] x) => (y) { bins = STFT(x, length, , length)
+        re = Gather<axis=3>(bins, first)  im = Gather<axis=3>(bins, second)
+        ratio = Div(im, re)  angle = Atan(ratio)  above = Add(angle, pi)  below = Sub(angle, pi)
+        up = Greater(im, zero)  turned = Where(up, above, below)
+        left = Less(re, zero)  y = Where(left, turned, angle) }""",
+        length=20,
+        first=0,
+        second=1,
+        zero=0.0,
+        pi=np.pi,
+    )
+    x = normal(3, 20, 1)
+    x[1], x[2] = -x[0], 0  # so that each real bin is negative once
+    y = glassrt.build(proto, target=target, opt_level=0).run({"x": x})["y"][:, 0]
+    np.testing.assert_allclose(y[:2], np.angle(np.fft.rfft(x[:2, :, 0]) + 0), atol=1e-5)
+    assert np.isfinite(y[2]).all()

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 
+import numpy as np
+
 from glassrt import symbolic as sym
 from glassrt.compiler.frontend.ops.interpolation import column
 from glassrt.compiler.frontend.ops.normalization import widened
@@ -78,7 +80,17 @@ def stft(
     if window is not None:
         frames *= ops.reshape(widened(window), (length, 1))
     count = sym.floordiv(length, 2) + 1 if onesided else length
-    return ops.cast(_transform(frames, length, count, sign=-1), signal.dtype)
+    return ops.cast(_off_the_real_axis(_transform(frames, length, count, sign=-1)), signal.dtype)
+
+
+def _off_the_real_axis(bins: Value) -> Value:
+    """Makes an imaginary part of 0, as a real signal's first bin has, the least positive number.
+
+    Exporters write a phase with `imaginary > 0` and a quotient. At 0 that gives -pi for a negative
+    bin and NaN for an empty one, where the model was trained with pi and a finite angle.
+    """
+    imaginary = ops.constant([False, True])
+    return ops.where(imaginary & ops.equal(bins, 0), float(np.finfo(bins.dtype).tiny), bins)
 
 
 def _transform(x: Value, length: Dim, count: Dim, sign: int, parts: int = 2) -> Value:
@@ -123,6 +135,5 @@ def _twiddles(rows: Dim, columns: Dim, length: Dim, sign: int, dtype: DType) -> 
     steps = ops.where(steps * 2 > length, steps - length, steps)
     wide = dtype if steps.array is None else dtypes.FLOAT64
     angle = ops.cast(steps, wide) / length * (sign * 2 * math.pi)
-    return ops.cast(ops.pointwise("cos", angle), dtype), ops.cast(
-        ops.pointwise("sin", angle), dtype
-    )
+    sin = ops.where(ops.equal(steps * 2, length), 0, ops.pointwise("sin", angle))
+    return ops.cast(ops.pointwise("cos", angle), dtype), ops.cast(sin, dtype)
