@@ -52,8 +52,8 @@ Half types compute in float32. Integer arithmetic is exact. |
 | float8, float6, float4, int4, int2 | Casts, quantization, and operators that only move elements. \
 An element takes one byte, as in `ml_dtypes`, unless it is a \
 [packed weight](precision.md#packed-weights). |
-| Sequences and optionals | Inside a model, if their length is known at build time. Not as its \
-inputs or outputs. |
+| Sequences and optionals | Inside a model, but not as its inputs or outputs. \
+[A run may decide a sequence's length](#loops-and-branches). |
 | Strings, complex numbers | Refused. |
 
 [precision.md](precision.md) says which quantized operators multiply in 8 bits. A float that is out
@@ -73,6 +73,20 @@ In a run where that size is 1, the axis is dropped, in the results of `run` and 
 `result_shapes()`. `engine.outputs` shows the shape with the axis. If a later operator depends on
 the rank, as a Softmax does, `run` specializes the engine, with a notice. A launch cannot do that,
 and reports an error.
+
+## Loops and branches
+
+A Loop that carries a sequence runs on the GPU for any number of trips, and the items may differ in
+shape. If the body only appends items of one shape, each is written once. If it also reads the
+sequence, or the shapes change, the sequence is copied in each trip. A Loop is unrolled only if it
+changes a rank, mixes ranks in a sequence, carries an empty optional, or needs its trip's values at
+build time. So is one of at most 32 trips over a list of different shapes, such as a feature
+pyramid, because its shapes then stay known.
+
+An If whose branches differ in rank is replaced by one of them, if its condition follows from the
+inputs' shapes. PyTorch exports `squeeze` in this way. The build takes the branch of the typical
+shapes, unless only the other one fits the nodes that follow. If both fit, the other one is compiled
+once, with a notice, when shapes first need it.
 
 ## Models from ONNX Runtime's tools and from scikit-learn
 
@@ -107,6 +121,9 @@ ONNX Runtime does | The standard, which ignores it |
 ONNX Runtime |
 | Resize to the same size, with a scale or a `roi` | Resamples, as the standard does | \
 ONNX Runtime, which copies |
+| An imaginary part of exactly 0 from STFT | Becomes the least positive number, so that an \
+exported `atan2` gives PyTorch's phase | The standard, which gives 0, and ONNX Runtime, \
+which gives a rounding error |
 | A NaN in ReduceMax, ReduceMin or a scatter's `max` | Gives NaN | ONNX Runtime |
 | An infinity or a NaN in Resize, RoiAlign, DeformConv or LRN | Reaches only outputs that read it \
 | ONNX Runtime, which can also spoil others, as along an axis that keeps its size |

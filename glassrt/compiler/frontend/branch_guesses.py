@@ -71,7 +71,8 @@ class BranchGuesses:
 
     def _search(self, attempt: Callable[[], T], start: int) -> T:
         """Leaves forced the guesses that it had to turn."""
-        pending, errors = [self._forced], []
+        pending = [self._forced]
+        errors: list[ModelError] = []
         while pending and len(errors) < _MOST_ATTEMPTS:
             self._forced = pending.pop(0)
             try:

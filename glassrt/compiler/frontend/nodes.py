@@ -15,7 +15,13 @@ import glassrt.compiler.frontend.ops  # noqa: F401 (fills the registry)
 from glassrt.compiler.frontend import function_bodies, limits, loose_axes, plugin_nodes
 from glassrt.compiler.frontend.branch_guesses import BranchGuesses
 from glassrt.compiler.frontend.model_file import numpy_dtype, tensor_data
-from glassrt.compiler.frontend.order import domain_of, node_name, runnable_order, subgraphs
+from glassrt.compiler.frontend.order import (
+    domain_of,
+    names_read,
+    node_name,
+    runnable_order,
+    subgraphs,
+)
 from glassrt.compiler.frontend.registry import (
     NEWEST_KNOWN_OPSET,
     Converter,
@@ -303,6 +309,9 @@ class NodeSite:
         guess = self.importer.may_guess_ones and hint(size) == 1 and not on_device(size)
         self.importer.guessed_ones |= guess
         return guess
+
+    def values_read(self) -> list[Any]:
+        return [self.names[name] for name in names_read(self.node) if name in self.names]
 
     def call_branch(self, graph: onnx.GraphProto) -> list[Any]:
         return self.importer.branches.settle(lambda: self.call(graph, []))

@@ -44,6 +44,9 @@ class Site(Protocol):
     def guess_is_one(self, size: Dim) -> bool:
         """For a dim that decides a rank. If the model then makes no sense, the guess changes."""
 
+    def values_read(self) -> list[Any]:
+        """Its inputs, and what its subgraphs take from outside."""
+
     def call_branch(self, graph: onnx.GraphProto) -> list[Any]:
         """As `call`, for a branch that the device chooses."""
 

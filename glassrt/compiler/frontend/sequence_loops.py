@@ -76,17 +76,18 @@ class _Carrier:
 
     def trip(self, number: Value, tensors: list[Value]) -> Trip:
         result = self.body(number, self._values(tensors))
-        sequences = [is_sequence(x) for x in result.carried]
-        if sequences != list(map(is_sequence, self.initial)) or None in result.carried:
+        carried: Sequence[Any] = result.carried
+        sequences = [is_sequence(x) for x in carried]
+        if sequences != list(map(is_sequence, self.initial)) or None in carried:
             raise NeedsKnownPath("the body gives a sequence or an optional in place of a tensor")
         before = dict(self.kinds), set(self.logged)
         inner, rows, self.appended = defined_in_scope(), [], {}
         for i in self.kinds:
-            if (own := item_type(result.carried[i])) is None:
+            if (own := item_type(carried[i])) is None:
                 continue
             kind = common_type(self.kinds[i], own.without(inner))
             # A log's rows have one shape.
-            if i in self.logged and (log := stacked(result.carried[i])).has_none_of(inner):
+            if i in self.logged and (log := stacked(carried[i])).has_none_of(inner):
                 self.appended[i] = own
                 rows += log.tensors
             else:
@@ -94,7 +95,7 @@ class _Carrier:
                 self.kinds[i] = kind
         if before != (self.kinds, self.logged):
             raise _TraceAgain
-        return Trip(self._tensors(result.carried), [*rows, *result.rows], result.go_on)
+        return Trip(self._tensors(carried), [*rows, *result.rows], result.go_on)
 
     def results(self, finals: list[Value], stacks: list[Value]) -> tuple[list[Any], list[Value]]:
         values, rest = self._values(finals), iter(stacks)
@@ -115,7 +116,8 @@ class _Carrier:
         return tensors
 
     def _values(self, tensors: Sequence[Value]) -> list[Any]:
-        given, values = iter(tensors), []
+        given = iter(tensors)
+        values: list[Any] = []
         for i in range(len(self.initial)):
             kind = None if i in self.logged else self.kinds.get(i)
             values.append(

@@ -36,7 +36,8 @@ def box_of(indices: Sequence[Value], shape: Sequence[Dim]) -> Box | None:
     unused = [(at, size) for at, size in zip(position, own) if size != 1]
     box = Box([], [])
     for index, size in zip(indices, shape):
-        start, length = _formula(index, position, _DEEPEST), 1
+        start = _formula(index, position, _DEEPEST)
+        length: Dim = 1
         if start is not None and _moves(start) and unused:
             at, length = unused.pop(0)
             start -= at
@@ -81,7 +82,7 @@ def _progression(array: np.ndarray, index: Index) -> Dim | None:
     offsets = array.astype(np.int64) - first
     if not offsets.any():
         return first
-    for counts, at in zip(np.indices(array.shape, sparse=True), index):
+    for counts, at in zip(np.ix_(*map(range, array.shape)), index):
         if (offsets == counts).all():
             return first + at
     return None

@@ -129,3 +129,18 @@ def test_a_split_of_any_length(target):
         item = SequenceAt(fewer, at)  y = ConcatFromSequence<axis=0>(fewer) }"""
     )
     check(proto, *({"x": normal(2, n), "at": np.array(-2)} for n in (3, 6)), target=target)
+
+
+def test_a_short_loop_over_a_pyramid_keeps_its_shapes_known():
+    proto = model(
+        """(float[2,3] a, float[4,5] b) => (y) {
+        levels = SequenceConstruct(a, b)  trips = SequenceLength(levels)  start = SequenceEmpty()
+        all = Loop(trips, "", start) <body = f (int64 i, bool go, seq(float[]) s)
+            => (bool more, seq(float[]) t) {
+            more = Identity(go)  level = SequenceAt(levels, i)  bent = Tanh(level)
+            t = SequenceInsert(s, bent) }>
+        y = SequenceAt(all, first) }""",
+        **NUMBERS,
+    )
+    engine = check(proto, {"a": normal(2, 3), "b": normal(4, 5)}, target="cpu")
+    assert engine.outputs[0].shape == (2, 3)

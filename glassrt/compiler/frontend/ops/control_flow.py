@@ -40,6 +40,7 @@ from glassrt.support.errors import ModelError, UnsupportedError
 from glassrt.symbolic import Dim, Source
 
 _MOST_UNROLLED_TRIPS = 1024
+_FEW_TRIPS = 32
 _NO_LIMIT = (1 << 31) - 1  # exporters write a while loop's limit as INT64_MAX or INT32_MAX
 
 
@@ -84,8 +85,11 @@ def _device_if(
         tensors = branch()
     except _SequencesDiffer:
         pairs = {i: x for i, x in enumerate(zip(*seen)) if _layout(x[0]) != _layout(x[1])}
-        if not all(is_sequence(x) for pair in pairs.values() for x in pair):
+        differing = [x for pair in pairs.values() for x in pair]
+        if not all(map(is_sequence, differing)):
             raise
+        if _from_shapes(condition) and all(isinstance(x, list) for x in differing):
+            raise  # one branch keeps the lists and their shapes known
         for i, pair in pairs.items():
             symbols = sym.symbols_in(*(dim for x in tensors_of(pair) for dim in x.shape))
             counts = {s for s in symbols if s.source is Source.DEVICE}  # another trace renames them
@@ -109,11 +113,15 @@ def _layout(result: Any) -> Hashable:
 
 
 def _known_truth(condition: Value, site: Site) -> bool:
-    if condition.array is None and condition.symbolic is not None:
-        truth = condition.symbolic.item()
-        if all(symbol.source is Source.SHAPE for symbol in sym.symbols_in(truth)):
-            return site.guess_truth(truth)
+    if condition.symbolic is not None and _from_shapes(condition):
+        return site.guess_truth(condition.symbolic.item())
     return bool(static_array(condition).item())
+
+
+def _from_shapes(condition: Value) -> bool:
+    if condition.array is not None or condition.symbolic is None or condition.dtype != dtypes.BOOL:
+        return False
+    return all(s.source is Source.SHAPE for s in sym.symbols_in(*condition.symbolic.flat))
 
 
 @onnx_op("Loop")
@@ -128,6 +136,12 @@ def loop(
     initial: list[Any] = [*given, *([None] if absent else [])]
     if len(body.input) != 2 + len(initial) or len(body.output) < 1 + len(initial):
         raise ModelError(f"its body does not fit {len(initial)} carried values")
+    if _is_short_over_mixed_shapes(trip_count, site):
+        undo = current_scope().checkpoint()
+        try:
+            return _unrolled_loop(trip_count, condition, initial, body, site)
+        except SpecializationNeeded:  # the data may stop it early
+            undo()
     if None not in initial:
         try:
             return _device_loop(trip_count, condition, initial, body, site)
@@ -138,6 +152,14 @@ def loop(
             if needed.inputs - {""} or trip_count is None:
                 raise
     return _unrolled_loop(trip_count, condition, initial, body, site)
+
+
+def _is_short_over_mixed_shapes(trip_count: Value | None, site: Site) -> bool:
+    """As over the levels of a pyramid. On the device, their shapes would all become counts."""
+    if trip_count is None or trip_count.scalar is None or trip_count.scalar > _FEW_TRIPS:
+        return False
+    lists = (x for x in site.values_read() if isinstance(x, list))
+    return any(len({item.shape for item in items}) > 1 for items in lists)
 
 
 def _device_loop(

@@ -98,7 +98,8 @@ def sequence_map(
 
     def trip(number: Value, sequences: list[Any]) -> Trip:
         inputs = [x if isinstance(x, Value) else sequence_at(x, number) for x in given]
-        return Trip(list(map(sequence_insert, sequences, site.call(body, inputs))))
+        longer: list[Any] = list(map(sequence_insert, sequences, site.call(body, inputs)))
+        return Trip(longer)
 
     results: list[Any] = [[] for _ in body.output]
     if any(isinstance(x, Stacked) for x in given):
