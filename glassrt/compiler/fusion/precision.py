@@ -12,7 +12,7 @@ from functools import cached_property
 import numpy as np
 
 from glassrt.compiler.fusion.bounds import Bounds
-from glassrt.compiler.fusion.durations import size_predictors
+from glassrt.compiler.fusion.predictors import exact_predictors
 from glassrt.compiler.fusion.ranges import (
     Range,
     Ranges,
@@ -56,7 +56,7 @@ class Precision:
         self._predictors: set[Node] = set()
         if self.half is not None:
             inside = outer is not None and outer[1] in outer[0]._predictors
-            self._predictors = set(graph.nodes) if inside else size_predictors(graph)
+            self._predictors = set(graph.nodes) if inside else exact_predictors(graph)
         if outer is not None:
             types = map(outer[0].storage, subgraph_operands(outer[1]))
             self._storage.update(zip(graph.inputs, types, strict=True))

@@ -188,3 +188,15 @@ def test_a_reshape_that_fails_its_check_touches_no_memory(kernel_target, text):
     for n in (2, 40):
         with pytest.raises(glassrt.InputError, match="does not have the size"):
             engine.run({"x": abs(normal(n)), "c": np.array(True)})
+
+
+def test_a_pitch_that_adds_up_to_a_phase_stays_in_fp32():
+    proto = model(
+        """(float[500,16] x) => (y) { pitch = MatMul(x, w)  phase = CumSum(pitch, zero)
+        wave = Sin(phase)  y = MatMul(wave, v) }""",
+        w=normal(16, 16),
+        v=normal(16, 64),
+        **NUMBERS,
+    )
+    engine = check(proto, {"x": normal(500, 16)}, target="cpu", precision="fp16")
+    assert operand_types(engine) == ["tf32x3", "float16"]

@@ -1,6 +1,6 @@
-"""Finds the part of a model that predicts a size, as a speech model predicts its durations.
+"""Finds the parts of a model whose least error shifts all that follows, as in speech.
 
-Rounding turns the least error into another size, and all that follows is then shifted.
+Rounding turns an error in a duration into another size, and one in a pitch adds up to a phase.
 """
 
 from __future__ import annotations
@@ -15,7 +15,21 @@ from glassrt.ir.ops.reductions import Reduce, Scan
 from glassrt.support import dtypes
 
 
-def size_predictors(graph: Graph) -> set[Node]:
+def exact_predictors(graph: Graph) -> set[Node]:
+    return _of_sizes(graph) | _of_phases(graph)
+
+
+def _of_phases(graph: Graph) -> set[Node]:
+    """The nodes before a running sum that becomes an angle, if they are the lesser part."""
+    angles = [node.inputs[0] for node in graph.nodes if is_function(node.output, "sin", "cos")]
+    near = ancestors(angles, stop=lambda node: node.op.role in (Role.ANCHOR, Role.OPAQUE))
+    sums = [n.output for n in near if isinstance(n.op, Scan) and dtypes.is_float(n.output.dtype)]
+    nodes = set(ancestors(sums))
+    work = sum(map(_multiply_adds, nodes))
+    return nodes if work and 2 * work < sum(map(_multiply_adds, graph.nodes)) else set()
+
+
+def _of_sizes(graph: Graph) -> set[Node]:
     """The nodes before a rounding that gives a size, where the work at that size outweighs them.
 
     Otherwise they may be a whole detector, whose boxes merely give the sizes of crops.
