@@ -13,7 +13,7 @@ from glassrt.runtime.libraries import calls
 from glassrt.serving.cluster import missing_from
 from glassrt.support.errors import BuildError
 
-REQUIRED = ("numpy", "ml-dtypes", "msgspec", "onnx", "typer", "rich", "pyyaml")
+REQUIRED = ("numpy", "ml-dtypes", "msgspec", "cloudpickle", "onnx", "typer", "rich", "pyyaml")
 OLDEST_TRITON = (3, 6)
 
 

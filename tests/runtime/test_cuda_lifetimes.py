@@ -10,6 +10,7 @@ import pytest
 import glassrt
 from glassrt import trt
 from tests.support.command_line import python
+from tests.support.gpu_arrays import gpu_copy
 from tests.support.models import model, normal
 
 pytest.importorskip("cuda.bindings")
@@ -18,7 +19,6 @@ from cuda.bindings import driver as cu
 from glassrt.runtime.cuda.contexts import current
 from glassrt.runtime.cuda.driver import check
 from glassrt.runtime.target import gpu_architecture
-from glassrt.trt.cuda_device import CudaDevice
 
 RELU = model("(float[4,64] x) => (y) { y = Relu(x) }")
 X = normal(4, 64)
@@ -34,10 +34,6 @@ def load():
     return glassrt.load(engine_file(gpu_architecture(0)), "cuda")
 
 
-def on_gpu(array):
-    return CudaDevice(0).copy_of(array)
-
-
 def own_context():
     gpu_architecture(0)  # starts the driver
     return check(getattr(cu, "cuCtxCreate_v4", cu.cuCtxCreate)(None, 0, 0))
@@ -45,14 +41,14 @@ def own_context():
 
 def run_strided(engine):
     """It takes the runtime's own kernels, which each context has to load."""
-    result = engine.run({"x": on_gpu(X.T).transpose([1, 0])})["y"]
+    result = engine.run({"x": gpu_copy(X.T).transpose([1, 0])})["y"]
     np.testing.assert_array_equal(result.numpy(), Y)
     return result
 
 
 def run_through_trt():
     engine = trt.Runtime(trt.Logger()).deserialize_cuda_engine(engine_file(gpu_architecture(0)))
-    context, x, y = engine.create_execution_context(), on_gpu(X), on_gpu(0 * X)
+    context, x, y = engine.create_execution_context(), gpu_copy(X), gpu_copy(0 * X)
     assert context.execute_v2([x.address, y.address])
     np.testing.assert_array_equal(y.numpy(), Y)
     return context, x, y
@@ -60,9 +56,9 @@ def run_through_trt():
 
 @pytest.mark.parametrize("graphs", [True, False])
 def test_a_stream_may_be_destroyed_after_a_launch(any_gpu, graphs):
-    context, x = load().context(graphs), on_gpu(X)
+    context, x = load().context(graphs), gpu_copy(X)
     for _ in range(2):
-        y = on_gpu(0 * X)
+        y = gpu_copy(0 * X)
         binding = context.bind({"x": x}, {"y": y})
         with current(0):
             stream = int(check(cu.cuStreamCreate(1)))
@@ -100,8 +96,8 @@ def engines_outlive_their_contexts():
 
 def using_what_was_destroyed_is_an_error():
     own = own_context()
-    engine, y = load(), on_gpu(X)
-    binding = engine.context().bind({"x": on_gpu(X)}, {"y": y})
+    engine, y = load(), gpu_copy(X)
+    binding = engine.context().bind({"x": gpu_copy(X)}, {"y": y})
     binding.launch(0)
     binding.launch(0)
     check(cu.cuCtxDestroy(own))
@@ -136,8 +132,8 @@ def an_engine_stays_in_its_context():
     engine = load()
     with ThreadPoolExecutor(1) as pool:  # a thread with no context
         np.testing.assert_array_equal(pool.submit(engine.run, {"x": X}).result()["y"], Y)
-    context, y = engine.context(), on_gpu(0 * X)
-    binding = context.bind({"x": on_gpu(X)}, {"y": y})
+    context, y = engine.context(), gpu_copy(0 * X)
+    binding = context.bind({"x": gpu_copy(X)}, {"y": y})
     own_context()
     stream = int(check(cu.cuStreamCreate(1)))
     binding.launch(stream)

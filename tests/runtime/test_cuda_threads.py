@@ -9,6 +9,7 @@ import pytest
 
 import glassrt
 from tests.runtime.test_one_graph import if_in_loop, two_steps
+from tests.support.gpu_arrays import gpu_copy
 from tests.support.models import assert_matches, model, normal, oracle
 
 pytest.importorskip("cuda.bindings")
@@ -29,12 +30,8 @@ def build(proto):
     return glassrt.build(proto, target="cuda", opt_level=0)
 
 
-def on_gpu(array):
-    return CudaDevice(0).copy_of(np.asarray(array))
-
-
 def expands(engine, count):
-    y = engine.run({"x": on_gpu(np.float32([7])), "n": on_gpu([count])})["y"]
+    y = engine.run({"x": gpu_copy(np.float32([7])), "n": gpu_copy([count])})["y"]
     assert y.numpy().tolist() == [7] * count
 
 
@@ -78,7 +75,7 @@ def test_two_threads_with_sizes_on_the_gpu(any_gpu):
 
 
 def test_runs_leave_another_threads_capture_whole(any_gpu):
-    engine, flag, graphs = build(EXPAND), on_gpu(np.uint8([0])), []
+    engine, flag, graphs = build(EXPAND), gpu_copy(np.uint8([0])), []
 
     def work():
         expands(engine, 3)
@@ -96,7 +93,10 @@ def test_runs_leave_another_threads_capture_whole(any_gpu):
 def test_a_size_is_read_after_the_work_of_any_stream(any_gpu, request):
     nbytes = 1 << 30 if request.node.get_closest_marker("gpu") else 8
     context, ballast = build(EXPAND).context(), CudaDevice(0).allocate(nbytes)
-    inputs, y = {"x": on_gpu(np.float32([7])), "n": on_gpu([1])}, on_gpu(np.zeros(5, np.float32))
+    inputs, y = (
+        {"x": gpu_copy(np.float32([7])), "n": gpu_copy([1])},
+        gpu_copy(np.zeros(5, np.float32)),
+    )
     with current(0):
         stream = new_stream()
         for _ in range(100):  # tens of milliseconds on a GPU
@@ -110,8 +110,8 @@ def test_a_size_is_read_after_the_work_of_any_stream(any_gpu, request):
 def test_a_loop_joins_the_callers_capture_and_its_replays_are_waited_for(any_gpu):
     proto, feeds = if_in_loop()
     context, graphs = build(proto).context(), []
-    outputs = {"y": on_gpu(np.zeros((3, 4), np.float32)), "trips": on_gpu(0)}
-    binding = context.bind({name: on_gpu(x) for name, x in feeds[0].items()}, outputs)
+    outputs = {"y": gpu_copy(np.zeros((3, 4), np.float32)), "trips": gpu_copy(0)}
+    binding = context.bind({name: gpu_copy(x) for name, x in feeds[0].items()}, outputs)
     with capturing(graphs) as stream:
         binding.launch(stream)
     check(cu.cuGraphLaunch(graphs[0], stream))
@@ -120,7 +120,7 @@ def test_a_loop_joins_the_callers_capture_and_its_replays_are_waited_for(any_gpu
 
 
 def test_a_library_is_called_in_each_run_and_never_captured(any_gpu):
-    flags, streams = on_gpu(np.zeros(16, np.uint8)), []
+    flags, streams = gpu_copy(np.zeros(16, np.uint8)), []
     status, condition, mark = flags.address, flags.address + 8, flags.address + 9
 
     def library(stream):

@@ -7,18 +7,13 @@ import pytest
 import glassrt
 from glassrt.runtime.device_arrays import view_in
 from glassrt.runtime.dlpack import tensor_in
+from tests.support.gpu_arrays import gpu_copy
 from tests.support.models import model, normal
 
 RELU = model("(float[n,4] x) => (y) { y = Relu(x) }")
 # With their codes in dlpack.h.
 TYPES = {"bfloat16": 4, "float8_e4m3fn": 10, "float8_e4m3fnuz": 11, "float8_e5m2": 12}
 VALUES = np.float32([[0.5, -1, 2, 0], [3, -0.25, 1.5, 8]])
-
-
-def on_gpu(array):
-    from glassrt.trt.cuda_device import CudaDevice
-
-    return CudaDevice(0).copy_of(array)
 
 
 def widening(name, target):
@@ -67,7 +62,7 @@ def test_a_type_that_no_engine_takes_is_named():
 
 @pytest.mark.parametrize("name", TYPES)
 def test_gpu_arrays_of_types_that_numpy_lacks(any_gpu, name):
-    x = on_gpu(VALUES.astype(getattr(ml_dtypes, name)))
+    x = gpu_copy(VALUES.astype(getattr(ml_dtypes, name)))
     capsule = x.__dlpack__()
     assert tensor_in(capsule).code == TYPES[name]
     np.testing.assert_array_equal(widening(name, "cuda").run({"x": x})["y"].numpy(), VALUES)
@@ -75,14 +70,14 @@ def test_gpu_arrays_of_types_that_numpy_lacks(any_gpu, name):
 
 def test_a_type_that_dlpack_packs_is_not_given_as_bytes(any_gpu):
     with pytest.raises(BufferError, match="int4"):
-        on_gpu(np.array([-1, 2], ml_dtypes.int4)).__dlpack__()
+        gpu_copy(np.array([-1, 2], ml_dtypes.int4)).__dlpack__()
 
 
 @pytest.mark.parametrize("axes", [(0, 1), (1, 0)])
 def test_a_copy_is_made_when_it_is_asked_for(any_gpu, axes):
     from glassrt.runtime.cuda.arrays import to_host
 
-    x = on_gpu(VALUES).transpose(axes)
+    x = gpu_copy(VALUES).transpose(axes)
     for copy in (None, False, True):
         view = view_in(x.__dlpack__(copy=copy, max_version=(1, 0), dl_device=(2, 0), stream=1))
         assert (view.address != x.address) == bool(copy)
@@ -103,8 +98,8 @@ def test_an_array_that_always_wants_ordering_can_be_bound(any_gpu):
                 raise RuntimeError("CUDA_ERROR_INVALID_HANDLE")
             return self._array.__dlpack__()
 
-    context, y = glassrt.build(RELU, target="cuda", opt_level=0).context(), on_gpu(0 * VALUES)
-    context.enqueue({"x": Ordered(on_gpu(VALUES))}, {"y": y})
+    context, y = glassrt.build(RELU, target="cuda", opt_level=0).context(), gpu_copy(0 * VALUES)
+    context.enqueue({"x": Ordered(gpu_copy(VALUES))}, {"y": y})
     np.testing.assert_array_equal(y.numpy(), np.maximum(VALUES, 0))
 
 
@@ -115,7 +110,7 @@ def test_pytorch(name):
     engine, x = widening(name, "cuda"), torch.from_numpy(VALUES).to(getattr(torch, name))
     np.testing.assert_array_equal(engine.run({"x": x})["y"], VALUES)
     np.testing.assert_array_equal(engine.run({"x": x.cuda()})["y"].numpy(), VALUES)
-    ours = on_gpu(VALUES.astype(getattr(ml_dtypes, name)))
+    ours = gpu_copy(VALUES.astype(getattr(ml_dtypes, name)))
     for copy in (None, True):
         theirs = torch.from_dlpack(ours, copy=copy)
         assert theirs.dtype == x.dtype and (theirs.data_ptr() != ours.address) == bool(copy)
@@ -127,7 +122,7 @@ def test_jax(monkeypatch):
     monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     jnp = pytest.importorskip("jax.numpy")
     engine, x = glassrt.build(RELU, target="cuda", opt_level=0), normal(5, 4)
-    context, y = engine.context(), on_gpu(0 * x)
+    context, y = engine.context(), gpu_copy(0 * x)
     context.enqueue({"x": -jnp.asarray(x)}, {"y": y})
     np.testing.assert_array_equal(y.numpy(), np.maximum(-x, 0))
     result = jnp.from_dlpack(engine.run({"x": jnp.asarray(x)})["y"])

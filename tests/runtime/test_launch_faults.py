@@ -8,6 +8,7 @@ import pytest
 import glassrt
 from glassrt import trt
 from glassrt.runtime.commands import Clear
+from tests.support.gpu_arrays import gpu_copy
 from tests.support.models import TOLERANCE, assert_matches, model, normal, oracle
 from tests.trt.support import Recorder
 
@@ -30,9 +31,8 @@ def lookup(name):
 
 
 def on_gpu(**arrays):
-    from glassrt.trt.cuda_device import CudaDevice
 
-    return {name: CudaDevice(0).copy_of(array) for name, array in arrays.items()}
+    return {name: gpu_copy(array) for name, array in arrays.items()}
 
 
 @pytest.mark.parametrize("name", LOOKUPS)

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import glassrt
+from tests.support.gpu_arrays import gpu_copy
 from tests.support.marks import thorough
 from tests.support.models import assert_matches, check, model, normal, oracle
 
@@ -33,12 +34,11 @@ def test_a_loop_is_a_conditional_node(mock_gpu):
 
 
 def test_strided_gpu_arrays_go_in_and_out(mock_gpu):
-    from glassrt.trt.cuda_device import CudaDevice
 
     mock_gpu()
     x = normal(16, 5)
     engine = glassrt.build(DENSE, target="cuda", opt_level=0)
-    y = engine.run({"x": CudaDevice(0).copy_of(x).transpose([1, 0])})["y"]
+    y = engine.run({"x": gpu_copy(x).transpose([1, 0])})["y"]
     assert_matches({"y": y.transpose([1, 0]).numpy().T}, oracle(DENSE)({"x": x.T}))
 
 

@@ -8,6 +8,7 @@ import pytest
 
 import glassrt
 from glassrt.support.errors import OutOfMemoryError
+from tests.support.gpu_arrays import gpu_copy
 from tests.support.models import assert_matches, model, normal, oracle
 
 MIB = 1 << 20
@@ -40,12 +41,6 @@ def needed_and_free(error):
     numbers = re.search(r"([\d,]+) bytes.* has ([\d,]+) .*free", str(error.value))
     assert "out of memory" in str(error.value) and numbers, error.value
     return [int(number.replace(",", "")) for number in numbers.groups()]
-
-
-def on_gpu(array):
-    from glassrt.trt.cuda_device import CudaDevice
-
-    return CudaDevice(0).copy_of(array)
 
 
 def leave_free(gpu, nbytes):
@@ -87,8 +82,8 @@ def test_room_for_the_profile_is_not_taken_from_a_small_request(mock_gpu, wide_f
 def test_a_run_that_does_not_fit_gives_back_what_it_took(mock_gpu, wide_file, arrays):
     gpu = mock_gpu()
     engine = glassrt.load(wide_file)
-    x, y = normal(8000, 64), on_gpu(normal(64, 8000)).transpose([1, 0])
-    feed = {"x": x if arrays == "host" else on_gpu(x)}
+    x, y = normal(8000, 64), gpu_copy(normal(64, 8000)).transpose([1, 0])
+    feed = {"x": x if arrays == "host" else gpu_copy(x)}
     leave_free(gpu, 7 * MIB)
     context, before = engine.context(), gpu.used_bytes
     with pytest.raises(OutOfMemoryError) as error:
@@ -159,7 +154,7 @@ def test_a_request_for_more_than_is_free(any_gpu, proto, arrays, size, monkeypat
     small = {"x": np.float32([2]), "n": np.array([5])}
     assert_matches(engine.run(small), oracle(proto)(small))
     nbytes = more_than_is_free() if size == "the card" else 1 << 50
-    x = small["x"] if arrays == "host" else on_gpu(small["x"])
+    x = small["x"] if arrays == "host" else gpu_copy(small["x"])
     with pytest.raises(OutOfMemoryError) as error:
         engine.run({"x": x, "n": [nbytes // 4]})
     counts = [int(n.replace(",", "")) for n in re.findall(r"([\d,]+) bytes", str(error.value))]

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import glassrt
+from tests.support.gpu_arrays import gpu_copy
 from tests.support.models import assert_matches, normal
 from tests.support.stateful_models import (
     HEADS,
@@ -21,13 +22,12 @@ cu = pytest.importorskip("cuda.bindings.driver")
 
 from glassrt.runtime.cuda import contexts, streams  # noqa: E402
 from glassrt.runtime.cuda.driver import check  # noqa: E402
-from glassrt.trt.cuda_device import CudaDevice  # noqa: E402
 
 ROOM = 7
 
 
 def on_gpu(arrays):
-    return {name: CudaDevice(0).copy_of(array) for name, array in arrays.items()}
+    return {name: gpu_copy(array) for name, array in arrays.items()}
 
 
 @pytest.fixture
