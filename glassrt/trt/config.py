@@ -44,6 +44,7 @@ class IBuilderConfig(Flagged, PointsToRelease8, Scoped):
     default_device_type: Any = enums.DeviceType.GPU
     DLA_core: int = -1
     engine_capability: Any = enums.EngineCapability.STANDARD
+    _device_types: dict[Any, Any] = field(default_factory=dict)  # by layer
     # These have no effect.
     algorithm_selector: Any = None
     avg_timing_iterations: int = 1
@@ -134,6 +135,18 @@ class IBuilderConfig(Flagged, PointsToRelease8, Scoped):
 
     def get_quantization_flag(self, flag: Any) -> bool:
         return bool(self.quantization_flags >> int(flag) & 1)
+
+    def set_device_type(self, layer: Any, device_type: Any) -> None:
+        self._device_types[layer] = device_type
+
+    def get_device_type(self, layer: Any) -> Any:
+        return self._device_types.get(layer, self.default_device_type)
+
+    def is_device_type_set(self, layer: Any) -> bool:
+        return layer in self._device_types
+
+    def reset_device_type(self, layer: Any) -> None:
+        self._device_types.pop(layer, None)
 
     def can_run_on_DLA(self, layer: Any) -> bool:
         return False

@@ -46,6 +46,7 @@ class INetworkDefinition(AddsLayers, Recording, PointsToRelease8, Scoped):
         self._debug_tensors: dict[ITensor, None] = {}
         self._layers: list[ILayer] = []
         self._tensors: list[ITensor] = []
+        self._failures: dict[ITensor, GlassError] = {}  # of inference, since the last change
         self._constructs: list[Construct] = []
         self._weights_names: dict[tuple[int, int], str] = {}  # by address and count
         self._marked_refittable: set[str] = set()
@@ -217,7 +218,11 @@ class INetworkDefinition(AddsLayers, Recording, PointsToRelease8, Scoped):
         parsed.adopt(self, model)
 
     def _inferred(self, tensor: ITensor) -> Value:
-        return self._inference.value_of(tensor)
+        try:
+            return self._inference.value_of(tensor)
+        except GlassError as error:
+            self._failures[tensor] = error
+            raise
 
     @functools.cached_property
     def _inference(self) -> Inference:

@@ -49,7 +49,8 @@ FLOATS = (DataType.FLOAT, DataType.HALF, DataType.BF16, DataType.DOUBLE)
 def check_config(config: IBuilderConfig, logger: ILogger) -> None:
     """Refuses what cannot be done, and reports what has no effect."""
     capability = config.engine_capability.name
-    if config.default_device_type == enums.DeviceType.DLA or capability == "DLA_STANDALONE":
+    devices = (config.default_device_type, *config._device_types.values())
+    if enums.DeviceType.DLA in devices or capability == "DLA_STANDALONE":
         raise BuildError(NO_DLA)
     if config.get_flag(BuilderFlag.SAFETY_SCOPE) or capability == "SAFETY":
         raise BuildError(NO_SAFETY)

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import onnx
 import pytest
 
@@ -39,14 +40,14 @@ def polygraphy(request, where):
         folders = [request.getfixturevalue("mock_folder")]
     libraries = os.pathsep.join(filter(None, [*map(str, folders), os.getenv("LD_LIBRARY_PATH")]))
 
-    def run(*arguments):
+    def run(*arguments, compares=True):
         done = python(
             "-m", "glassrt", "as-tensorrt", "-c", MAIN, *arguments, LD_LIBRARY_PATH=libraries
         )
         log = done.out + done.err
         assert done.status == 0, log
         assert "[E]" not in log, log
-        assert arguments[0] != "run" or "Pass Rate: 100" in log, log
+        assert arguments[0] != "run" or not compares or "Pass Rate: 100" in log, log
         return log
 
     return run
@@ -91,3 +92,58 @@ def test_every_tensor_as_an_output(polygraphy, tmp_path):
     marks = ("--trt-outputs", "mark", "all", "--onnx-outputs", "mark", "all")
     log = polygraphy("run", tmp_path / "model.onnx", "--trt", "--onnxrt", *STRICT, *QUICK, *marks)
     assert "Output: 'product'" in log
+
+
+NETWORK_SCRIPT = """
+import numpy as np
+import tensorrt as trt
+from polygraphy import func
+from polygraphy.backend.trt import CreateNetwork
+
+@func.extend(CreateNetwork())
+def load_network(builder, network):
+    x = network.add_input("x", trt.float32, (-1, 8, 6, 6))
+    conv = network.add_convolution_nd(x, 8, (3, 3), np.load({kernel!r}), np.load({bias!r}))
+    conv.padding_nd = (1, 1)
+    relu = network.add_activation(conv.get_output(0), trt.ActivationType.RELU)
+    pool = network.add_pooling_nd(relu.get_output(0), trt.PoolingType.AVERAGE, (6, 6))
+    flat = network.add_shuffle(pool.get_output(0))
+    flat.reshape_dims = (0, 8)
+    softmax = network.add_softmax(flat.get_output(0))
+    softmax.axes = 1 << 1
+    for layer, name in zip(network, ["summed", "features", "pooled", "flat", "y"]):
+        layer.get_output(0).name = name
+    network.mark_output(softmax.get_output(0))
+"""
+
+
+@pytest.fixture
+def network_script(model_path, tmp_path):
+    """It builds the model of `model_path` layer by layer."""
+    paths = {}
+    for tensor in onnx.load(model_path).graph.initializer:
+        paths[tensor.name] = str(tmp_path / f"{tensor.name}.npy")
+        np.save(paths[tensor.name], onnx.numpy_helper.to_array(tensor))
+    (tmp_path / "network.py").write_text(NETWORK_SCRIPT.format(**paths))
+    return tmp_path / "network.py"
+
+
+def test_every_tensor_of_a_network_built_layer_by_layer(polygraphy, model_path, network_script):
+    inputs, outputs = (model_path.with_name(name) for name in ("in.json", "out.json"))
+    saving = ("--save-inputs", inputs, "--save-outputs", outputs, *RANGE[-2:])
+    polygraphy(
+        "run", model_path, "--onnxrt", "--onnx-outputs", "mark", "all", *saving, compares=False
+    )
+    loading = ("--load-inputs", inputs, "--load-outputs", outputs, *RANGE, *STRICT, *QUICK)
+    log = polygraphy("run", network_script, "--trt", "--trt-outputs", "mark", "all", *loading)
+    assert all(f"Output: '{name}'" in log for name in ("summed", "features", "pooled", "flat", "y"))
+
+
+@pytest.mark.thorough
+def test_the_layers_attributes_are_listed(polygraphy, model_path, network_script):
+    shown = ("--show", "layers", "attrs", "weights")
+    log = polygraphy("inspect", "model", network_script, *shown)
+    assert "padding_nd = (1, 1)" in log and "PoolingType.AVERAGE" in log
+    assert "LayerType.CONVOLUTION" in polygraphy(
+        "inspect", "model", model_path, "--display-as=trt", *shown
+    )

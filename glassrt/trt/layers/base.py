@@ -70,6 +70,7 @@ class ILayer:
     def name(self, name: str) -> None:
         try:
             self._name = text(name)
+            self._network._failures.clear()  # they have the old one
         except (TypeError, ValueError) as error:
             self._fail(error)
 
@@ -197,14 +198,14 @@ class ILayer:
         """
         if type(self).type is ILayer.type:
             return self
-        self._own_class = type(self)
+        self._own_class, self._kind = type(self), self._kind
         twin = object.__new__(ILayer)
         twin.__dict__ = vars(self)
         return twin
 
     @property
     def type(self) -> Any:
-        return vars(self).get("_own_class", self)._kind
+        return self._kind
 
 
 def item_at(items: Sequence[Any], index: int) -> Any:

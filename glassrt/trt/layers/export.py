@@ -60,7 +60,7 @@ class Export:
         stored = model._source.weights if model else {}
         self.names = Names([*onnx_model.names_in(proto.graph), *stored])
         self.roles: list[tuple[str, str, str]] = []
-        self._node_names = Names()
+        self._node_names = Names(x.name for x in network._layers if isinstance(x, ParsedLayer))
         self._parts = ModelParts(proto, self.names)
         self._bodies = Bodies(network._constructs)
         self._weights: dict[tuple[ILayer, str], str] = {}

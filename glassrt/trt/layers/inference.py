@@ -73,7 +73,6 @@ class Inference:
                 values = self._parsed(layer) if isinstance(layer, ParsedLayer) else self._run(layer)
             for output, value in zip(layer._outputs, values):
                 if output is not None:
-                    output._outdate()  # its siblings, if it alone was changed
                     output._value = value
         if not isinstance(wanted._value, Value):
             raise ModelError(f'"{wanted.name}" is not a tensor')
@@ -92,6 +91,8 @@ class Inference:
                 if getattr(error, "located", False):
                     raise
                 raise type(error)(f"{label}: {error}") from None
+            except (LookupError, ValueError, ArithmeticError, TypeError) as error:
+                raise ModelError(f"{label}: its inputs do not fit ({error})") from error
 
     def _run(self, layer: ILayer) -> Sequence[Value]:
         has_plugins = isinstance(layer, PluginLayer)
@@ -155,6 +156,8 @@ class Inference:
 
 
 def _operands_of(tensor: ITensor) -> Sequence[ITensor | None]:
+    if failure := tensor._network._failures.get(tensor):
+        raise failure.with_traceback(None)
     return tensor._layer._operands if tensor._layer else ()
 
 

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 from glassrt.trt.enums import DataType, LayerType
 from glassrt.trt.layers.attributes import Attribute, flat_weights, integer, member, real
 from glassrt.trt.layers.base import ILayer, require
 from glassrt.trt.layers.enums import ActivationType, ElementWiseOperation, ScaleMode, UnaryOperation
+from glassrt.trt.layers.shaping import third_from_last
 
 if TYPE_CHECKING:
+    from glassrt.trt.layers.tensors import ITensor
     from glassrt.trt.layers.writer import Operand, Writer
 
 # The operators whose names are not just the members', capitalized.
@@ -114,11 +117,18 @@ class IScaleLayer(ILayer):
     shift = Attribute(flat_weights)
     scale = Attribute(flat_weights)
     power = Attribute(flat_weights)
-    channel_axis = Attribute(integer(0), lambda layer: max(len(layer._inputs[0].shape) - 3, 0))
+    channel_axis = Attribute(integer(0), third_from_last)
+
+    def _set_up(self, inputs: Sequence[ITensor], attributes: dict[str, Any]) -> None:
+        self._check_input(0, inputs[0])
+        if "channel_axis" not in attributes:
+            x = self._network._inferred(inputs[0])
+            require(
+                x.rank >= 4, f"its input has {x.rank} axes, and only add_scale_nd takes under 4"
+            )
+        super()._set_up(inputs, attributes)
 
     def _write(self, w: Writer, x: Operand) -> Operand:
-        if "channel_axis" not in self._attributes:
-            require(x.rank >= 4, f"{x} needs four axes; add_scale_nd takes fewer")
         shape: list[int] = []
         if self.mode != ScaleMode.UNIFORM:
             shape = x.shape[w.axis(self.channel_axis, x.rank) :]

@@ -69,7 +69,7 @@ class IQuantizeLayer(_Scaling):
 
     def _write(self, w: Writer, x: Operand, scale: Operand, zero: Operand | None = None) -> Operand:
         dtype = NUMPY_TYPES[self.to_type]
-        table, layout = self._fitted(w, x, scale.cast(x.dtype))
+        table, layout = self._fitted(w, x, scale)
         zero = self._fitted(w, x, zero and zero.cast(dtype))[0]
         return w.op("QuantizeLinear", x, table, zero, output_dtype=dtype, **layout)
 

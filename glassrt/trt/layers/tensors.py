@@ -153,7 +153,8 @@ class ITensor:
 
     def _outdate(self) -> None:
         """Forgets what was inferred for it, and from it."""
-        pending = [self]
+        self._network._failures.clear()
+        pending = list(filter(None, self._layer._outputs)) if self._layer else [self]
         while pending:
             tensor = pending.pop()
             if tensor._value is not None:

@@ -7,6 +7,7 @@ from glassrt import trt
 from tests.support.models import normal
 from tests.trt.layers.support import check, constant, out
 
+pytestmark = pytest.mark.usefixtures("each_target")
 torch = pytest.importorskip("torch")
 F, T, Op = torch.nn.functional, torch.from_numpy, trt.ElementWiseOperation
 IMAGES = normal(2, 4, 3, 5), normal(3, 4, 3, 5, seed=1)

@@ -8,6 +8,7 @@ from glassrt import trt
 from tests.support.models import normal
 from tests.trt.layers.support import check, constant, out, run, with_inputs
 
+pytestmark = pytest.mark.usefixtures("each_target")
 Op, Limit, Kind = trt.ElementWiseOperation, trt.TripLimit, trt.LoopOutput
 
 

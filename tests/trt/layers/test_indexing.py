@@ -7,6 +7,7 @@ from glassrt import trt
 from tests.support.models import normal
 from tests.trt.layers.support import check, constant, out, run, with_inputs
 
+pytestmark = pytest.mark.usefixtures("each_target")
 Op = trt.ElementWiseOperation
 BLOCKS = normal(2, 3, 4), normal(5, 3, 4, seed=1)
 NUMPY_MODES = {"WRAP": "wrap", "CLAMP": "edge", "FILL": "constant", "REFLECT": "reflect"}

@@ -373,3 +373,32 @@ def test_release_8_leaves_out_an_implicit_batch(memory):
             assert not memory.get(buffer)[batch:].any()
     assert not context.execute(4, list(map(memory.address, buffers)))
     assert "batch size 4" in script.logger.take()
+
+
+def test_the_cache_is_updated_in_place(script, memory):
+    n, cache = script.network, normal(2, 2, 6, 4)
+    given = (
+        n.add_input("cache", trt.float32, cache.shape),
+        n.add_input("new", trt.float32, (2, 2, -1, 4)),
+    )
+    update = n.add_kv_cache_update(
+        *given, n.add_input("at", trt.int32, (2,)), trt.KVCacheMode.LINEAR
+    )
+    context = script.build(out(update)).create_execution_context()
+    stored = memory.put(cache)
+    for count, starts in ((2, [0, 3]), (1, [2, 5])):
+        new = normal(2, 2, count, 4, seed=count)
+        buffers = {
+            "cache": stored,
+            "y0": stored,
+            "new": memory.put(new),
+            "at": memory.put(np.array(starts, np.int32)),
+        }
+        assert context.set_input_shape("new", new.shape)
+        assert all(
+            context.set_tensor_address(name, memory.address(x)) for name, x in buffers.items()
+        )
+        assert context.execute_async_v3(memory.stream)
+        for row, start in enumerate(starts):
+            cache[row, :, start : start + count] = new[row]
+        np.testing.assert_array_equal(memory.get(stored), cache)

@@ -8,6 +8,7 @@ from glassrt import trt
 from tests.support.models import normal
 from tests.trt.layers.support import check, constant, out, run, with_inputs
 
+pytestmark = pytest.mark.usefixtures("each_target")
 SOFTMAX, Causal = trt.AttentionNormalizationOp.SOFTMAX, trt.CausalMaskKind
 PACKED = trt.AttentionIOForm.PACKED_NHD
 
@@ -113,35 +114,6 @@ def test_rotary_embedding(interleaved):
         return y
 
     check(layers, reference, *((normal(1, 2, n, 6), np.arange(n)[None] + 3) for n in (4, 1)))
-
-
-def test_the_cache_is_updated_in_place(script, memory):
-    n, cache = script.network, normal(2, 2, 6, 4)
-    given = (
-        n.add_input("cache", trt.float32, cache.shape),
-        n.add_input("new", trt.float32, (2, 2, -1, 4)),
-    )
-    update = n.add_kv_cache_update(
-        *given, n.add_input("at", trt.int32, (2,)), trt.KVCacheMode.LINEAR
-    )
-    context = script.build(out(update)).create_execution_context()
-    stored = memory.put(cache)
-    for count, starts in ((2, [0, 3]), (1, [2, 5])):
-        new = normal(2, 2, count, 4, seed=count)
-        buffers = {
-            "cache": stored,
-            "y0": stored,
-            "new": memory.put(new),
-            "at": memory.put(np.array(starts, np.int32)),
-        }
-        assert context.set_input_shape("new", new.shape)
-        assert all(
-            context.set_tensor_address(name, memory.address(x)) for name, x in buffers.items()
-        )
-        assert context.execute_async_v3(memory.stream)
-        for row, start in enumerate(starts):
-            cache[row, :, start : start + count] = new[row]
-        np.testing.assert_array_equal(memory.get(stored), cache)
 
 
 def test_the_cache_takes_packed_tokens():

@@ -9,6 +9,7 @@ from glassrt import trt, trt8
 from tests.support.models import normal
 from tests.trt.layers.support import check, constant, out, with_inputs
 
+pytestmark = pytest.mark.usefixtures("each_target")
 torch = pytest.importorskip("torch")
 F, T, Mode = torch.nn.functional, torch.from_numpy, trt.PaddingMode
 IMAGES = normal(2, 4, 7, 8), normal(1, 4, 10, 5)
