@@ -16,6 +16,7 @@ from glassrt.plan.source import SourceModel
 from glassrt.support import dtypes
 from glassrt.support.errors import BuildError
 from glassrt.support.text_files import as_text
+from glassrt.trt.basics import Dims
 from glassrt.trt.config import IBuilderConfig
 from glassrt.trt.devices import read_anywhere
 from glassrt.trt.enums import NUMPY_TYPES
@@ -137,7 +138,7 @@ class Calibration:
         if -1 in shape:
             raise BuildError(f'calibrating needs a profile for the dynamic input "{tensor.name}"')
         if self._network.has_implicit_batch_dimension:
-            shape = (self._calibrator.get_batch_size(), *shape)
+            shape = Dims([self._calibrator.get_batch_size(), *shape])
         dtype = NUMPY_TYPES[tensor.dtype]
         return read_anywhere(address, dtypes.FLOAT32 if dtypes.is_float(dtype) else dtype, shape)
 

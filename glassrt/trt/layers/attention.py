@@ -111,7 +111,8 @@ class IAttention(ILayer):
             lower = self.causal_kind == CausalMaskKind.LOWER_RIGHT
             last = rows.place + keys.length - rows.length if lower else rows.place
             visible.append(keys.place <= last)
-        y = self._attend(w, *map(_as_one_sequence, (q, k, v)), None, visible, scale)  # type: ignore[call-arg]
+        k, v = _as_one_sequence(k), _as_one_sequence(v)
+        y = self._attend(w, _as_one_sequence(q), k, v, None, visible, scale)
         if q.rank == 3:
             return y.squeeze(0).move(0, 1)
         return y.reshape([q.size(1), q.size(0), q.size(2), v.size(-1)]).move(0, 1)

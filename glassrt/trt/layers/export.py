@@ -18,7 +18,7 @@ from glassrt.trt import onnx_model
 from glassrt.trt.layers import subgraphs
 from glassrt.trt.layers.base import ILayer, require
 from glassrt.trt.layers.bodies import Bodies
-from glassrt.trt.layers.control import Construct, Exit, IAssertionLayer, ILoop, ILoopBoundaryLayer
+from glassrt.trt.layers.control import Construct, Exit, IAssertionLayer, ILoopBoundaryLayer
 from glassrt.trt.layers.inference import in_order
 from glassrt.trt.layers.model_parts import ModelParts, Names
 from glassrt.trt.layers.parsed import ParsedLayer, ParsedTensor
@@ -100,8 +100,7 @@ class Export:
             layer = tensor._layer
             assert layer is not None
             if isinstance(layer, Exit) and layer not in scope.boundaries:
-                write = subgraphs.loop if isinstance(layer._construct, ILoop) else subgraphs.branch
-                write(self, layer._construct, scope)  # type: ignore[operator]
+                subgraphs.write(self, layer._construct, scope)
             if isinstance(layer, ParsedLayer):
                 self._add_parsed(layer, scope)
             else:

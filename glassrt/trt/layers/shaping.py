@@ -140,7 +140,7 @@ class IFillLayer(ILayer):
         alpha: Operand | None = None,
         beta: Operand | None = None,
     ) -> Operand:
-        sizes = shape.elements() if shape else Dims(self.shape)
+        sizes = shape.as_sizes() if shape else Dims(self.shape)
         dtype, is_line = NUMPY_TYPES[self.to_type], self.operation == FillOperation.LINSPACE
         wide = dtypes.compute_type(dtype) if dtypes.is_float(dtype) else dtypes.INT64
         start = alpha.cast(wide).reshape([]) if alpha else w.constant(self.alpha, wide)

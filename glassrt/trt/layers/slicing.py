@@ -28,7 +28,7 @@ class ISliceLayer(ILayer):
     def _write(self, w: Writer, x: Operand, *given: Operand | None) -> Operand:
         start, shape, stride, fill, axes = (*given, *[None] * 5)[:5]
         starts = start.elements() if start else self.start
-        sizes = shape.elements() if shape else self.shape
+        sizes = shape.as_sizes() if shape else self.shape
         steps = stride.elements() if stride else self.stride
         chosen = axes.constant_elements("axes") if axes else self.axes or range(x.rank - w.batch)
         chosen = [w.axis(axis, x.rank) for axis in chosen]

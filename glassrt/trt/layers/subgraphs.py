@@ -12,8 +12,8 @@ from glassrt.support import dtypes
 from glassrt.support.errors import ModelError
 from glassrt.trt.layers.base import ILayer, require
 from glassrt.trt.layers.control import (
+    Construct,
     IConditionLayer,
-    IIfConditional,
     IIfConditionalOutputLayer,
     IIteratorLayer,
     ILoop,
@@ -30,7 +30,15 @@ if TYPE_CHECKING:
 _INT64, _BOOL = onnx.TensorProto.INT64, onnx.TensorProto.BOOL
 
 
-def branch(export: Export, conditional: IIfConditional, scope: Scope) -> None:
+def write(export: Export, construct: Construct, scope: Scope) -> None:
+    """Adds its node, and names what that hands to each of the layers that leave it."""
+    if isinstance(construct, ILoop):
+        _loop(export, construct, scope)
+    else:
+        _branch(export, construct, scope)
+
+
+def _branch(export: Export, conditional: Construct, scope: Scope) -> None:
     conditions = conditional._all(IConditionLayer)
     require(conditions, f'conditional "{conditional.name}": it has no condition')
     (condition,) = export.compute([_scalar(conditions[0], is_bool=True)], scope)
@@ -43,7 +51,7 @@ def branch(export: Export, conditional: IIfConditional, scope: Scope) -> None:
     scope.boundaries.update(zip(exits, names))
 
 
-def loop(export: Export, loop: ILoop, scope: Scope) -> None:
+def _loop(export: Export, loop: ILoop, scope: Scope) -> None:
     count, condition = (loop._limit(kind) for kind in (TripLimit.COUNT, TripLimit.WHILE))
     require(count or condition, f'loop "{loop.name}": it has no trip limit')
     recurrences, exits = loop._all(IRecurrenceLayer), loop._all(ILoopOutputLayer)

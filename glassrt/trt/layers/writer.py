@@ -86,6 +86,13 @@ class Operand:
             for i, item in enumerate(known)
         ]
 
+    def as_sizes(self) -> list[Size]:
+        """The elements, as one tensor's sizes. If data decides several, they share their room."""
+        elements = self.elements()
+        if self.value.symbolic is not None:
+            return elements
+        return self.writer.op("ConstantOfShape", elements).sizes()
+
     def constant_elements(self, what: str) -> list[int]:
         elements = self.elements()
         require(all(isinstance(item, int) for item in elements), f"its {what} must be constant")
@@ -141,7 +148,7 @@ class Writer:
         for index, tensor in enumerate(self._layer._operands):
             if tensor is not None:
                 written.inputs[f"input{index}"] = tensor
-            inputs.append(tensor and self._named(f"input{index}", tensor._value))
+            inputs.append(self._named(f"input{index}", tensor._value) if tensor else None)
         results = self._layer._write(self, *inputs)
         for result in [results] if isinstance(results, Operand) else results:
             is_given = result.name in (*written.inputs, BOUNDARY)
