@@ -45,6 +45,11 @@ class Runtime(Recording, Scoped):
                 engine = glassrt.load(
                     data, plugins=self._plugins(), **placement() | self._placement
                 )
+                if engine.state:
+                    raise GlassError(
+                        "the engine was built with state, which TensorRT's interface has no calls "
+                        "for; use glassrt.load, or build it without"
+                    )
                 return self._engine_class(engine, self.logger)
         except GlassError as error:
             fail(self.logger, error)

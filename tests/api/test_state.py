@@ -66,6 +66,14 @@ def test_the_projection_writes_the_new_rows_in_half_precision(target):
     follow(engine.context(), decoder_reference(proto, engine, 2), conversation(2, 4, 1), "fp16")
 
 
+def test_io_dtypes_choose_the_type_of_a_pair(target):
+    proto = decoder()
+    engine = build(proto, target, io_dtypes={"past_key": "fp16", "present_value": "fp16"})
+    assert [entry["dtype"] for entry in engine.describe()["state"]] == ["float16"] * 2
+    assert all(in_place(engine))
+    follow(engine.context(), decoder_reference(proto, engine, 2), conversation(2, 4, 1), "fp16")
+
+
 @pytest.mark.parametrize("name", ["past + tokens", "past + 1", "?"])
 def test_the_mask_follows_the_state_whatever_its_size_is_called(name):
     proto = decoder(mask_length=name)
@@ -173,6 +181,8 @@ def test_the_commands_take_state(tmp_path):
     assert timed["shapes"] == {"ids": [1, 2], "mask": [1, 6]}
     (logits,) = glassrt_command("run", path, "--random", "--json", *flags).json["outputs"]
     assert logits["shape"] == [1, 2, 11]
+    refused = glassrt_command("exec", f"--loadEngine={tmp_path / 'decoder.engine'}")
+    assert refused.status == 1 and "built with state" in refused.err
 
 
 @pytest.mark.parametrize("host", ["cpu", "emulator"])

@@ -79,9 +79,10 @@ def import_model(
         if name not in known:
             raise BuildError(f'io_dtypes names "{name}", but the inputs and outputs are {known}')
 
-    specs = (
-        [plan.specs[x.name] for x in inputs] if plan else symbolic_inputs(inputs, options.shapes)
-    )
+    if plan:
+        specs = [dataclasses.replace(plan.specs[x.name], dtype=x.dtype) for x in inputs]
+    else:
+        specs = symbolic_inputs(inputs, options.shapes)
     while True:
         try:
             imported = _import_graph(importer, model.graph, specs, options, fixed or {}, plan)
