@@ -246,22 +246,23 @@ def test_a_replica_that_dies_costs_the_requests_that_it_held(server, gate):
         eventually(gate.exists)
         replica_of_lookup(server).kill()
         assert slow.result() == (503, "the replica died before it answered, and is being replaced")
-    gate.unlink()
+    eventually(lambda: server.call("/v2/models/lookup/ready")[0] == 503)
+    assert [server.call(f"/v2/health/{what}")[0] for what in ("live", "ready")] == [200, 503]
+    gate.unlink()  # it held the next replica back
     assert server.look_up([[1]]) == (200, None)
 
 
 def test_a_replica_with_a_cuda_fault_is_replaced(server, gate):
     faulty = replica_of_lookup(server)
-    gate.touch()  # holds the next replica back
-    try:
-        status, message = server.look_up([[harness.FAULT]])
-        assert status == 500
-        assert "illegal address" in message
-        eventually(lambda: server.call("/v2/models/lookup/ready")[0] == 503)
-        assert [server.call(f"/v2/health/{what}")[0] for what in ("live", "ready")] == [200, 503]
-    finally:
-        gate.unlink()
-    assert server.look_up([[1, 2]]) == (200, None)  # it waits for the new replica
+    with ThreadPoolExecutor(3) as pool:
+        with server.busy(gate, pool):
+            queued = []
+            for ids in ([[harness.FAULT]], [[1, 2]]):  # they cannot share a run
+                queued.append(pool.submit(server.look_up, ids))
+                eventually(lambda: in_flight(server) == 1 + len(queued))
+        status, message = queued[0].result()
+        assert status == 500 and "illegal address" in message
+        assert queued[1].result() == (200, None)  # it waits for the new replica
     assert not harness.alive([faulty])
     eventually(lambda: server.call("/v2/health/ready")[0] == 200)
 

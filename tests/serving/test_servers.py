@@ -65,3 +65,8 @@ def test_two_nodes(tmp_path):
 
 def test_commands_that_end_by_themselves(tmp_path):
     run_live("short_runs", tmp_path)
+
+
+@pytest.mark.thorough
+def test_state_on_ray(tmp_path):
+    run_live("state_on_ray", tmp_path)

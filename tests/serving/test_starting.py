@@ -4,6 +4,7 @@ import pickle
 import re
 import signal
 import socket
+import time
 
 import onnx
 import pytest
@@ -88,3 +89,18 @@ def test_a_signal_while_it_starts(path):
     with harness.Server(path, "--target", "cpu") as server:
         harness.eventually(lambda: server.children("engine_process"))
         server.stop(signal.SIGINT, whole_group=True)
+
+
+@pytest.mark.thorough
+def test_a_stuck_replica_is_replaced_and_an_idle_one_is_not(path, tmp_path):
+    variables = {"GATE_FILE": tmp_path / "gate", "STUCK_SECONDS": "4"}
+    options = ["--target", "cpu", "--timeout", 2]
+    with harness.Server(path, *options, path=[harness.FAULTS], **variables) as server:
+        server.wait_until_ready()
+        time.sleep(7)
+        assert not server.errors
+        assert server.look_up([[harness.SLOW]]) == (504, "no replica answered within 2 s")
+        harness.eventually(lambda: "was in one run for 4 s" in server.errors)
+        harness.eventually(lambda: server.metric("replicas") == 0)
+        variables["GATE_FILE"].unlink()
+        harness.eventually(lambda: server.look_up([[1]]) == (200, None))

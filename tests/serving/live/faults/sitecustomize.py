@@ -10,6 +10,11 @@ from pathlib import Path
 
 is_replica = any(word.endswith(("default_worker.py", "engine_process")) for word in sys.orig_argv)
 
+if seconds := os.environ.get("STUCK_SECONDS"):
+    from glassrt.serving.settings import Settings
+
+    Settings.stuck_seconds = float(seconds)
+
 if os.environ.get("MOCK_GPU") and "tests.mock_driver.worker" not in " ".join(sys.orig_argv):
     from tests.mock_driver import MockDriver
 
