@@ -24,9 +24,10 @@ from glassrt.compiler.frontend.plugin_call import plugin_nodes
 from glassrt.compiler.frontend.state import import_with_state
 from glassrt.compiler.fusion import Schedule, schedule_graph
 from glassrt.compiler.lowering.arena import plan_arena
+from glassrt.compiler.lowering.choice import Choose, preferring_choices_of
 from glassrt.compiler.lowering.shared_outputs import share_output_buffers
 from glassrt.compiler.lowering.steps import PlanBuilder
-from glassrt.compiler.lowering.variants import Choose, choose_variants, preferring_choices_of
+from glassrt.compiler.lowering.variants import choose_variants
 from glassrt.compiler.lowering.verify import verify_plan
 from glassrt.compiler.passes import optimize
 from glassrt.compiler.target import Target

@@ -15,7 +15,7 @@ from glassrt.compiler.autotune.workload import Workload
 from glassrt.compiler.codegen.candidate import Candidate
 from glassrt.compiler.codegen.hardware import Hardware
 from glassrt.compiler.fusion import Kind
-from glassrt.compiler.lowering.variants import Choice
+from glassrt.compiler.lowering.choice import Choice
 from glassrt.compiler.target import Target
 from glassrt.compiler.templates.libraries.source import LibraryTactic
 from glassrt.plan.plan import Trial

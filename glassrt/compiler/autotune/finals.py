@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 
-from glassrt.compiler.lowering.variants import Choice
+from glassrt.compiler.lowering.choice import Choice
 from glassrt.plan.plan import Trial
 from glassrt.runner.race import race_seconds
 

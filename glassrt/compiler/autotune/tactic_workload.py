@@ -16,7 +16,7 @@ from glassrt.compiler.autotune.first_slab import first_slab
 from glassrt.compiler.autotune.workload import Workload
 from glassrt.compiler.codegen.candidate import Candidate
 from glassrt.compiler.codegen.writer import FaultStatus, Scratch
-from glassrt.compiler.lowering.variants import Choice
+from glassrt.compiler.lowering.choice import Choice
 from glassrt.ir import Value
 from glassrt.ir.ops.linear import SUM_TYPES, Contraction
 from glassrt.ir.ops.moments import PartialMoments

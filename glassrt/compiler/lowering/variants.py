@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
 from typing import TypeAlias
 
 from glassrt import symbolic as sym
@@ -13,20 +13,19 @@ from glassrt.compiler.codegen.candidate import WIDE_LABEL, Candidate
 from glassrt.compiler.codegen.generate import generate
 from glassrt.compiler.codegen.template import Tactic, size_at
 from glassrt.compiler.codegen.writer import FaultStatus
+from glassrt.compiler.lowering.choice import Choice, Choose
 from glassrt.compiler.lowering.skipped_norms import SkippableNorm, best_time, skippable_norms
 from glassrt.compiler.lowering.steps import OpenStep, PlanBuilder
-from glassrt.compiler.templates.attention import AttentionTemplate
+from glassrt.compiler.lowering.tuning_points import are_valid, points_for, tuning_points
 from glassrt.compiler.templates.libraries.source import LibraryTactic
-from glassrt.compiler.templates.normed_operand import NORMED_LABEL, NormedOperandTemplate
+from glassrt.compiler.templates.normed_operand import NormedOperandTemplate
 from glassrt.compiler.templates.sources import libraries_for, with_tactics_of
 from glassrt.ir import Value
 from glassrt.plan.options import BuildOptions
-from glassrt.plan.plan import KernelLaunch, KernelStep, Plan, Trial, walk
-from glassrt.plan.signature import Signature, Sizes
+from glassrt.plan.plan import KernelLaunch, KernelStep, Plan, walk
+from glassrt.plan.signature import Sizes
 from glassrt.runtime.libraries.calls import is_installed
 
-# A point nearer than this to the typical one, in work, gets no variant of its own.
-_DISTINCT_WORK = 1.5
 # Without a memory limit, steps whose tensors cannot have this many elements are never streamed.
 _LARGE_TENSOR = 1 << 26
 # With fewer multiply-adds, a step is too short for a library on any card.
@@ -34,63 +33,12 @@ _LEAST_FOR_LIBRARIES = 1 << 28
 _NORMED_POINT = "few rows"
 
 
-@dataclass(eq=False)
-class Choice:
-    """The choice of a candidate for one step at one set of sizes. Equal steps share it."""
-
-    step: OpenStep
-    plan: Plan
-    point: str
-    sizes: Sizes
-    tactics: list[Tactic]
-    make: Callable[[Tactic], Candidate | None]  # None if the tactic cannot serve here
-    timed: bool = True
-    uses: int = 0  # how many steps share it
-    winner: Candidate | None = None
-    trials: list[Trial] = field(default_factory=list)
-    # Calls of libraries. One that wins goes before `winner`, which runs where it cannot.
-    calls: Callable[[], list[Candidate]] = list
-    call: Candidate | None = None
-
-    def candidates(self, count: int, skip: int = 0) -> list[Candidate]:
-        return list(
-            itertools.islice(filter(None, map(self.make, self.tactics)), skip, skip + count)
-        )
-
-
-# Sets the winner of each.
-Choose: TypeAlias = Callable[[Sequence[Choice]], None]
 Entries: TypeAlias = dict[OpenStep, list[Choice]]  # each step's choices, by rising work
-
-
-def preferring_choices_of(previous: Plan, choose: Choose) -> Choose:
-    """Puts the tactic that the same step had before first, and keeps the trials behind it."""
-    steps = {step.name: step for step in walk(previous.steps) if isinstance(step, KernelStep)}
-    steps = {name: step for name, step in steps.items() if not step.plugin}
-
-    def prefer(choices: Sequence[Choice]) -> None:
-        for choice in choices:
-            if old := steps.get(choice.step.step.name):
-                if (best := old.variant_for(choice.sizes)).calls_host:
-                    choice.call = next((x for x in choice.calls() if x.label == best.tactic), None)
-                normed = isinstance(choice.step.template, NormedOperandTemplate)
-                kept = [x for x in old.variants if x.launches and not x.calls_host]
-                kept = [x for x in kept if normed or NORMED_LABEL not in x.tactic]
-                own = replace(old, variants=kept)
-                label = own.variant_for(choice.sizes).tactic.removesuffix(WIDE_LABEL)
-                choice.tactics.sort(key=lambda tactic: str(tactic) != label)
-                choice.trials = [trial for trial in old.trials if trial.point == choice.point]
-        choose(choices)
-
-    return prefer
 
 
 def choose_variants(builder: PlanBuilder, choose: Choose, options: BuildOptions) -> None:
     variants = _Variants(builder, options)
-    points = _tuning_points(builder.plan.signature)
-    for step in builder.open_steps:
-        if isinstance(step.template, AttentionTemplate):  # a decoder, whatever its profile says
-            points["low"] |= {x.key: 1 for x in step.template.tokens if x.high is None}
+    points = tuning_points(builder)
     entries = {step: variants.choices_for(step, points) for step in builder.open_steps}
     # Only writing the kernels shows whether any can report a fault.
     changed = builder.let_steps_reset_status()
@@ -108,13 +56,13 @@ def choose_variants(builder: PlanBuilder, choose: Choose, options: BuildOptions)
         if last is None or (defers_wide and last.only_size_guarded):
             continue
         if last.guard or not last.tactic.portable:
-            fallbacks[step] = variants.fallback_for(step, choices[-1])
+            fallbacks[step] = variants.fallbacks_for(step, choices[-1])
     norms = {norm: variants.choices_with(norm, entries) for norm in skippable_norms(builder)}
     choose(variants.take_new_choices())
 
     for step, choices in entries.items():
         step.step.trials = [trial for choice in choices for trial in choice.trials]
-        variants.add_variants(step, choices, fallbacks.get(step))
+        variants.add_variants(step, choices, fallbacks.get(step, []))
     for norm, normed in norms.items():
         variants.skip_if_faster(norm, normed, entries)
     if defers_wide:
@@ -139,26 +87,12 @@ def _turn_guards_into_limits(plan: Plan, steps: Sequence[KernelStep]) -> None:
         step.variants[-1].guard = []
 
 
-def _tuning_points(signature: Signature) -> dict[str, Sizes]:
-    typical = signature.typical_sizes()
-    low, high = dict(typical), dict(typical)
-    for symbol in signature.shape_symbols:
-        if isinstance(symbol.high, int):
-            low[symbol.key], high[symbol.key] = (
-                max(symbol.low or 0, min(1, symbol.hint)),
-                symbol.high,
-            )
-    for symbol in sym.symbols_in(*(length.after for length in signature.state.lengths)):
-        if symbol in signature.shape_symbols and symbol.high is None:  # one token at a time
-            low[symbol.key] = 1
-    return {"low": low, "opt": typical, "high": high}
-
-
 class _Variants:
     def __init__(self, builder: PlanBuilder, options: BuildOptions) -> None:
         self.builder = builder
         self.options = options
         self._choices: dict[Hashable, Choice] = {}
+        self._fallbacks: dict[Choice, list[Choice]] = {}
         self._new: list[Choice] = []
 
     def take_new_choices(self) -> list[Choice]:
@@ -170,17 +104,7 @@ class _Variants:
         self._new = [choice for choice in self._new if choice.step not in steps]
 
     def choices_for(self, step: OpenStep, points: dict[str, Sizes]) -> list[Choice]:
-        points = {name: dict(x) for name, x in step.template.tuning_points(points).items()}
-        work = {name: size_at(step.template.work(), sizes) for name, sizes in points.items()}
-        wanted = {
-            "low": work["low"] * _DISTINCT_WORK < work["opt"],
-            "opt": True,
-            "high": work["opt"] * _DISTINCT_WORK < work["high"],
-        }
-        names = [name for name in wanted if wanted[name]]
-        if "long" in points and all(_differ(work["long"], work[name]) for name in names):
-            names = sorted([*names, "long"], key=work.__getitem__)
-        return [self._choice(step, name, points[name]) for name in names]
+        return [self._choice(step, *point) for point in points_for(step.template, points).items()]
 
     def choices_with(self, norm: SkippableNorm, entries: Entries) -> dict[OpenStep, Choice]:
         """For its readers with the norm inlined, at their least sizes; or none, if one has none."""
@@ -217,13 +141,16 @@ class _Variants:
             guard += candidate.guard
         norm.skip_under(guard)
 
-    def fallback_for(self, step: OpenStep, last: Choice) -> Choice:
-        """A Triton kernel, for streaming and for whatever the tuned variants' guards leave over."""
+    def fallbacks_for(self, step: OpenStep, last: Choice) -> list[Choice]:
+        """Triton kernels, for streaming and for whatever the tuned variants' guards leave over."""
         assert last.winner is not None
-
         guarded: set[Hashable] = set()
 
-        def make(tactic: Tactic) -> Candidate | None:
+        def narrow(tactic: Tactic) -> Candidate | None:
+            candidate = self._generate(step, tactic, wide=False)
+            return candidate if candidate.only_size_guarded else None
+
+        def unguarded(tactic: Tactic) -> Candidate | None:
             if tactic.family in guarded:
                 return None
             options = (self._generate(step, tactic, wide) for wide in (False, True))
@@ -231,17 +158,24 @@ class _Variants:
                 guarded.add(tactic.family)
             return candidate
 
-        key = ("fallback", last)
-        if key not in self._choices:
+        if last not in self._fallbacks:
             times = {t.tactic.removesuffix(WIDE_LABEL): t.microseconds for t in last.trials}
             timed = sorted(last.tactics, key=lambda tactic: times.get(str(tactic)) or math.inf)
             tactics = [tactic for tactic in (last.winner.tactic, *timed) if tactic.portable]
-            self._add(
-                key, Choice(step, last.plan, last.point, last.sizes, tactics, make, timed=False)
-            )
-        return self._choices[key]
+            makers = [unguarded]
+            # Ordinary sizes fail a guard on a remainder, and should not pay for 64-bit indices.
+            if any(_has_remainder(dim) for dim in last.winner.guard):
+                first = next(filter(None, map(narrow, tactics)), None)
+                makers = [narrow, unguarded] if first and first.guard else makers
+            self._fallbacks[last] = [
+                Choice(step, last.plan, last.point, last.sizes, tactics, make, timed=False)
+                for make in makers
+            ]
+            for choice in self._fallbacks[last]:
+                self._add(choice, choice)
+        return self._fallbacks[last]
 
-    def add_variants(self, step: OpenStep, choices: list[Choice], fallback: Choice | None) -> None:
+    def add_variants(self, step: OpenStep, choices: list[Choice], fallbacks: list[Choice]) -> None:
         work = step.template.work()
         for call in (choice.call for choice in choices if choice.call):
             candidate = self._own_copy(step, call)
@@ -255,8 +189,8 @@ class _Variants:
                 middle = math.isqrt(size_at(work, choice.sizes) * size_at(work, following.sizes))
                 guard.append(middle - work)
             self.builder.add_variant(step, candidate, guard)
-        if fallback is not None:
-            self.builder.add_variant(step, self._own_winner(step, fallback), [])
+        for candidate in (self._own_winner(step, fallback) for fallback in fallbacks):
+            self.builder.add_variant(step, candidate, candidate.guard)
 
     def _own_winner(self, step: OpenStep, choice: Choice) -> Candidate:
         assert choice.winner is not None
@@ -302,7 +236,7 @@ class _Variants:
             calls = self._library_tactics(step, sizes) if point == "opt" else []
         key = (point, *_extents(sample, step), *tactics, *calls)
         if key not in self._choices:
-            valid = _are_valid(self.builder.plan, sizes)
+            valid = are_valid(self.builder.plan, sizes)
             self._add(
                 key, Choice(step, self.builder.plan, point, sizes, tactics, make, timed=valid)
             )
@@ -320,7 +254,7 @@ class _Variants:
         plan, work = self.builder.plan, step.step.work
         if not (sources and work and work.multiply_adds >= _LEAST_FOR_LIBRARIES):
             return []
-        if not any(step.step is outer for outer in plan.steps) or not _are_valid(plan, sizes):
+        if not any(step.step is outer for outer in plan.steps) or not are_valid(plan, sizes):
             return []
         return [tactic for source in sources for tactic in source.tactics(sizes)]
 
@@ -329,19 +263,8 @@ class _Variants:
         self._new.append(choice)
 
 
-def _differ(a: int, b: int) -> bool:
-    return min(a, b) * _DISTINCT_WORK < max(a, b)
-
-
-def _are_valid(plan: Plan, sizes: Sizes) -> bool:
-    """Sizes that were guessed need not fit each other."""
-    state = plan.signature.state  # is timed when it is full
-    lengths = {str(x.symbol): sym.evaluate(sym.upper_bound(x.symbol), sizes) for x in state.lengths}
-    return (
-        all(sym.evaluate(r.left - r.right, sizes) == 0 for r in plan.signature.requirements)
-        and all(sym.evaluate(x.holds, sizes | lengths) for x in state.conditions)
-        and min(lengths.values(), default=0) >= 0
-    )
+def _has_remainder(dim: sym.Dim) -> bool:
+    return isinstance(dim, sym.Expr) and any(atom.kind == "mod" for atom in dim.atoms)
 
 
 def _extents(candidate: Candidate, step: OpenStep) -> list[Hashable]:

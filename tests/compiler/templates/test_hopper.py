@@ -249,3 +249,11 @@ def test_they_read_a_cache_only_up_to_its_length(hopper, preferring, schedule):
     for count, total in ((67, 67), (1, 68), (150, 218), (82, 300)):
         feed = tokens(2, count, total)
         assert_matches(context.run(feed), reference.run(feed), TOLERANCE["fp16"])
+
+
+def test_an_image_that_tiles_do_not_divide_keeps_32_bit_indices(preferring):
+    preferring("three")
+    proto, _ = PRODUCTS["conv-moments"]()
+    options = {"io_dtypes": {"x": "fp16"}, "io_layouts": {"x": "channels_last"}, "opt_level": 0}
+    (step,) = hopper_steps(glassrt.build(proto, "fp16", target="sm_90", **options))
+    assert ["64-bit" in x["tactic"] for x in step["variants"]] == [False, False, True]
