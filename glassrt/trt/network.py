@@ -28,7 +28,6 @@ if TYPE_CHECKING:
 
 _NOT_OFFERED = {
     "add_dist_collective": "an engine runs on one GPU",
-    "add_moe": "build the experts from gathers and matrix multiplications",
     "add_rnn_v2": "build the cell in a loop, or parse ONNX's RNN, GRU or LSTM",
 }
 

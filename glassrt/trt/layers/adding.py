@@ -13,6 +13,7 @@ from glassrt.trt.enums import DataType, NetworkDefinitionCreationFlag
 from glassrt.trt.layers import (
     attention,
     control,
+    experts,
     indexing,
     plugins,
     pointwise,
@@ -170,6 +171,15 @@ class AddsLayers:
 
     def add_matrix_multiply(self, input0: ITensor, op0: Any, input1: ITensor, op1: Any) -> Any:
         return self._add(products.IMatrixMultiplyLayer, [input0, input1], op0=op0, op1=op1)
+
+    def add_moe(
+        self,
+        hidden_states: ITensor,
+        selected_experts_for_tokens: ITensor,
+        scores_for_selected_experts: ITensor,
+    ) -> Any:
+        inputs = [hidden_states, selected_experts_for_tokens, scores_for_selected_experts]
+        return self._add(experts.IMoELayer, inputs)
 
     def add_nms(
         self,

@@ -21,6 +21,7 @@ InterpolationMode = _numbered("InterpolationMode", "NEAREST LINEAR CUBIC")
 KVCacheMode = _numbered("KVCacheMode", "LINEAR")
 LoopOutput = _numbered("LoopOutput", "LAST_VALUE CONCATENATE REVERSE")
 MatrixOperation = _numbered("MatrixOperation", "NONE TRANSPOSE VECTOR")
+MoEActType = _numbered("MoEActType", "NONE SILU")
 PaddingMode = _numbered(
     "PaddingMode", "EXPLICIT_ROUND_DOWN EXPLICIT_ROUND_UP SAME_UPPER SAME_LOWER"
 )

@@ -32,6 +32,7 @@ from glassrt.trt.layers.enums import (
     KVCacheMode,
     LoopOutput,
     MatrixOperation,
+    MoEActType,
     PaddingMode,
     PoolingType,
     ReduceOperation,
@@ -45,6 +46,7 @@ from glassrt.trt.layers.enums import (
     TripLimit,
     UnaryOperation,
 )
+from glassrt.trt.layers.experts import IMoELayer
 from glassrt.trt.layers.indexing import (
     IGatherLayer,
     INMSLayer,

@@ -160,6 +160,7 @@ def test_a_network_lists_its_layers(script):
         (lambda n, x: n.add_topk(x, trt.TopKOperation.MAX, 3841, 1), "3841 is above 3840"),
         (lambda n, x: n.add_topk(x, trt.TopKOperation.MAX, 1, 3), "must name one axis"),
         (lambda n, x: n.add_constant((2, 3), X), "has 200 values"),
+        (lambda n, x: n.add_scale_nd(x, trt.ScaleMode.UNIFORM), "channel_axis is not valid"),
         (lambda n, x: n.add_concatenation([]), "it needs an input"),
         (lambda n, x: n.add_plugin_v2([x], object()), "neither from"),
         (lambda n, x: Script().network.add_softmax(x), None),
@@ -203,6 +204,18 @@ def test_a_wrong_attribute_is_not_taken(script):
     assert pool.stride_nd == (1, 1)
     assert pool.set_input(1, x) is False
     assert 'layer "pool": it has no input 1' in script.logger.take()
+
+
+def test_a_layer_may_be_placed_on_the_gpu_only(script):
+    x = script.network.add_input("x", trt.float32, (2, 3))
+    assert script.network.add_scale(x, trt.ScaleMode.UNIFORM) is None
+    assert "add_scale_nd" in script.logger.take()
+    layer = script.network.add_softmax(x)
+    script.config.set_device_type(layer, trt.DeviceType.GPU)
+    assert script.build(out(layer))
+    script.config.set_device_type(script.network[0], trt.DeviceType.DLA)
+    assert script.config.get_device_type(layer) == trt.DeviceType.DLA
+    assert script.build() is None and "DLA" in script.logger.take()
 
 
 def test_a_strongly_typed_network_widens_nothing():

@@ -135,6 +135,34 @@ def test_the_cache_takes_packed_tokens():
     check(layers, reference, *feeds)
 
 
+@pytest.mark.parametrize(("limit", "alpha", "beta"), [(np.inf, 1, 0), (1, 1.7, 1)])
+def test_a_mixture_of_experts(limit, alpha, beta):
+    matrices = normal(3, 4, 6), normal(3, 4, 6, seed=1), normal(3, 6, 4, scale=0.2)
+    biases = [normal(3, matrix.shape[2], seed=seed) for seed, matrix in enumerate(matrices)]
+
+    def layers(n, *inputs):
+        layer = n.add_moe(*inputs)
+        layer.set_gated_weights(*(constant(n, x) for x in matrices), trt.MoEActType.SILU)
+        layer.set_gated_biases(*(constant(n, x) for x in biases))
+        layer.set_swiglu_params(limit, alpha, beta)
+        return out(layer)
+
+    def reference(x, selected, scores):
+        y = np.zeros_like(x)
+        for place, expert in np.ndenumerate(selected):
+            gate, up = (x[place[:2]] @ matrices[i][expert] + biases[i][expert] for i in (0, 1))
+            gate, up = gate.clip(max=limit), up.clip(-limit, limit)
+            hidden = gate / (1 + np.exp(-alpha * gate)) * (up + beta)
+            y[place[:2]] += scores[place] * (hidden @ matrices[2][expert] + biases[2][expert])
+        return y
+
+    def feed(tokens):
+        selected = np.arange(4 * tokens, dtype=np.int32).reshape(2, tokens, 2) % 3
+        return normal(2, tokens, 4), selected, normal(2, tokens, 2)
+
+    check(layers, reference, feed(3), feed(1))
+
+
 def rounded(x, dtype):
     if dtype in (trt.int8, trt.int4):
         limits = ml_dtypes.iinfo(trt.nptype(dtype))
