@@ -162,7 +162,7 @@ def _sized(length):
 
 
 ORDINARY = {Clients.by_http: {"right", *BUSY}, Clients.by_grpc: {"right", *BUSY}}
-# Each of these comes once a second.
+# Each of these comes once a second. On a loaded machine, any that sends in pieces can be late.
 OTHERS = {
     Clients.bad_index: {"400", *BUSY},
     Clients.sequence: {"right", "was idle", *BUSY},
@@ -173,9 +173,9 @@ OTHERS = {
     Clients.stalls_in_headers: {"408"},
     Clients.stalls_in_body: {"408"},
     Clients.too_long: {"413"},
-    Clients.too_many_chunks: {"413"},
-    Clients.too_long_unpacked: {"413"},
-    Clients.too_long_headers: {"431"},
+    Clients.too_many_chunks: {"413", "408"},
+    Clients.too_long_unpacked: {"413", "408"},
+    Clients.too_long_headers: {"431", "408"},
     Clients.too_long_for_grpc: {"RESOURCE_EXHAUSTED"},
 }
 

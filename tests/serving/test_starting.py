@@ -104,3 +104,14 @@ def test_a_stuck_replica_is_replaced_and_an_idle_one_is_not(path, tmp_path):
         harness.eventually(lambda: server.metric("replicas") == 0)
         variables["GATE_FILE"].unlink()
         harness.eventually(lambda: server.look_up([[1]]) == (200, None))
+
+
+@pytest.mark.thorough
+def test_a_client_that_reads_only_after_sending_slowly_still_gets_its_status(path):
+    with (
+        harness.Server(path, "--target", "cpu", "--timeout", 0.2) as server,
+        server.wait_until_ready().connect() as connection,
+    ):
+        body = (time.sleep(0.2) or b" " for _ in range(10))
+        connection.request("POST", "/v2/models/lookup/infer", body, {"Content-Length": 10})
+        assert connection.getresponse().status == 408

@@ -116,9 +116,11 @@ class Connection(asyncio.BufferedProtocol):
 
     def buffer_updated(self, count: int) -> None:
         upload = self._upload
-        if self._discarding or (upload and upload.refusal):
+        if self._discarding:
+            self.deadline = time.monotonic() + IDLE_SECONDS
+        elif upload and upload.refusal:
             return
-        if upload and upload.room:
+        elif upload and upload.room:
             upload.filled(count)
         elif upload and not upload.complete:
             upload.feed(self._scratch[:count])
@@ -230,6 +232,8 @@ class Connection(asyncio.BufferedProtocol):
     def _discard_the_rest(self) -> None:
         """Closing now would reset a client that is still sending, before it has read the answer."""
         self._discarding, self._unread = True, bytearray()
+        if not self._writing:
+            self.deadline = time.monotonic() + IDLE_SECONDS
         if not self._transport.is_closing():
             self._transport.resume_reading()
             self._transport.write_eof()
