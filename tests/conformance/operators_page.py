@@ -121,7 +121,8 @@ ONNX Runtime does | The standard, which ignores it |
 ONNX Runtime |
 | Resize to the same size, with a scale or a `roi` | Resamples, as the standard does | \
 ONNX Runtime, which copies |
-| An imaginary part of exactly 0 from STFT | Becomes the least positive number, so that an \
+| An imaginary part of exactly 0 from an STFT whose length is no power of two | \
+Becomes the least positive number, so that an \
 exported `atan2` gives PyTorch's phase | The standard, which gives 0, and ONNX Runtime, \
 which gives a rounding error |
 | A NaN in ReduceMax, ReduceMin or a scatter's `max` | Gives NaN | ONNX Runtime |

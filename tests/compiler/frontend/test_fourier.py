@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import glassrt
-from tests.support.models import model, normal, relative_error
+from tests.support.models import model, normal, oracle, relative_error
 from tests.support.single_node import at_run_time, node_model
 
 SIZES = [{"b": 2, "n": 37}, {"b": 1, "n": 20}]
@@ -82,3 +82,10 @@ def test_an_exported_phase_of_a_real_bin_is_that_of_atan2(target):
     y = glassrt.build(proto, target=target, opt_level=0).run({"x": x})["y"][:, 0]
     np.testing.assert_allclose(y[:2], np.angle(np.fft.rfft(x[:2, :, 0]) + 0), atol=1e-5)
     assert np.isfinite(y[2]).all()
+
+
+def test_at_a_power_of_two_the_first_bin_is_exactly_real_as_in_onnx_runtime(target):
+    proto = model("(float[3,16,1] x) => (y) { y = STFT(x, length, , length) }", length=16)
+    feed = {"x": normal(3, 16, 1)}
+    y = glassrt.build(proto, target=target, opt_level=0).run(feed)["y"]
+    np.testing.assert_array_equal(y[:, :, 0, 1], oracle(proto)(feed)["y"][:, :, 0, 1])

@@ -80,7 +80,11 @@ def stft(
     if window is not None:
         frames *= ops.reshape(widened(window), (length, 1))
     count = sym.floordiv(length, 2) + 1 if onesided else length
-    return ops.cast(_off_the_real_axis(_transform(frames, length, count, sign=-1)), signal.dtype)
+    bins = _transform(frames, length, count, sign=-1)
+    # At a power of two, ONNX Runtime gives the standard's exact 0. Elsewhere it gives noise.
+    if isinstance(length, int) and length.bit_count() > 1:
+        bins = _off_the_real_axis(bins)
+    return ops.cast(bins, signal.dtype)
 
 
 def _off_the_real_axis(bins: Value) -> Value:
