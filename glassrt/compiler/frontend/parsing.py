@@ -55,7 +55,8 @@ def copy_of(model: onnx.ModelProto, inline: InlineData) -> onnx.ModelProto:
     _copy_fields(model.graph, proto.graph, "initializer")
     for tensor in model.graph.initializer:
         copy = proto.graph.initializer.add()
-        is_large = math.prod(tensor.dims) >= _SMALLEST_NOT_COPIED
+        # As floats, since the shape is not checked yet, and may multiply out to millions of digits.
+        is_large = math.prod(map(float, tensor.dims)) >= _SMALLEST_NOT_COPIED
         if is_large and tensor.data_location != tensor.EXTERNAL and (data := inline.of(tensor)):
             copy.name, copy.data_type = _text(tensor.name), tensor.data_type
             copy.dims.extend(tensor.dims)
