@@ -165,9 +165,9 @@ def report(pool, engine, examples, times, arguments, options):
     with Server(engine, "--target", arguments.target, "--grpc-port", 0, *options) as server:
         server.wait_until_ready()
         print(
-            f"\n{name} {' '.join(options)}: ready in {time.monotonic() - began:.1f} s. The engine "
-            f"takes {1000 * times[1]:.3f} ms for one row, and gives {rows / times[rows]:.0f} rows "
-            f"a second at batch {rows}.\n\n"
+            f"\n{' '.join([name, *options])}: ready in {time.monotonic() - began:.1f} s. The "
+            f"engine takes {1000 * times[1]:.3f} ms for one row, and gives "
+            f"{rows / times[rows]:.0f} rows a second at batch {rows}.\n\n"
             "| Protocol | Clients | Requests a second | Of the engine's | Median | Above the "
             "engine's | 99th percentile | Requests a run | CPU us a request: engine, front ends, "
             "clients |\n" + "|---" * 9 + "|"
