@@ -3,8 +3,11 @@
 import importlib
 from typing import Any
 
+from glassrt.api.building import build
+from glassrt.api.comparing import compare
 from glassrt.api.context import Binding, Context
-from glassrt.api.engine import Engine, build, compare, load
+from glassrt.api.engine import Engine
+from glassrt.api.loading import load
 from glassrt.container.timing_cache import TimingCache
 from glassrt.plugins import Plugin, PluginError
 from glassrt.runner.findings import DebugError

@@ -17,7 +17,8 @@ import numpy as np
 import onnx
 from onnx.backend.base import Backend, BackendRep, namedtupledict
 
-from glassrt.api.engine import Engine, build
+from glassrt.api.building import build
+from glassrt.api.engine import Engine
 from glassrt.runtime.host_arrays import in_native_order
 from glassrt.support.errors import BuildError, GlassError, InputError
 from glassrt.targets import resolve_target

@@ -8,7 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
-from glassrt.api.engine import Engine, build, load
+from glassrt.api.building import build
+from glassrt.api.engine import Engine
+from glassrt.api.loading import load
 from glassrt.cli.array_arguments import name_inputs, read_inputs
 from glassrt.cli.build_flags import BuildFlags
 from glassrt.cli.random_inputs import complete_shapes, random_array

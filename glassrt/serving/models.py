@@ -12,7 +12,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from glassrt.api.engine import Engine, build, load
+from glassrt.api.building import build
+from glassrt.api.engine import Engine
+from glassrt.api.loading import load
 from glassrt.container.timing_cache import TimingCache
 from glassrt.plan.signature import TensorSpec
 from glassrt.plan.source import SourceModel

@@ -12,7 +12,7 @@ from typing import Any
 import ray
 from ray import serve
 
-from glassrt.api.engine import load
+from glassrt.api.loading import load
 from glassrt.serving.batching import Arrays
 from glassrt.serving.isolation import keep_replica_on_loopback
 from glassrt.serving.models import Model

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import glassrt
-from tests.runtime.test_dlpack import RELU, VALUES, on_gpu
+from tests.runtime.test_dlpack import RELU, VALUES
+from tests.support.gpu_arrays import gpu_copy
 
 cu = pytest.importorskip("cuda.bindings.driver")
 
@@ -26,7 +27,7 @@ class Strict:
 
 def test_they_are_accepted_and_the_other_gpu_stays_current(mock_gpu, monkeypatch):
     card = mock_gpu()
-    engine, x = glassrt.build(RELU, target="cuda", opt_level=0), Strict(on_gpu(VALUES))
+    engine, x = glassrt.build(RELU, target="cuda", opt_level=0), Strict(gpu_copy(VALUES))
     other = int(card.cuCtxCreate(None, 0, 0))
     monkeypatch.setattr(card, "cuCtxGetDevice", lambda: int(card._contexts[-1] == other))
     np.testing.assert_array_equal(engine.run({"x": x})["y"].numpy(), np.maximum(VALUES, 0))

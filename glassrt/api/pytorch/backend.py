@@ -12,7 +12,8 @@ from typing import Any
 
 import torch
 
-from glassrt.api.engine import Engine, build
+from glassrt.api.building import build
+from glassrt.api.engine import Engine
 from glassrt.api.pytorch.dynamo_graph import DynamoGraph, Kind
 from glassrt.api.pytorch.exported_graph import ExportedGraph
 from glassrt.api.pytorch.instances import Instances, picker

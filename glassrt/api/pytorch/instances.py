@@ -16,7 +16,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from glassrt.api.engine import Engine, build
+from glassrt.api.building import build
+from glassrt.api.engine import Engine
 from glassrt.api.pytorch.exported_graph import ExportedGraph
 from glassrt.api.pytorch.runner import TensorRunner
 from glassrt.api.pytorch.watching import Watch, can_watch

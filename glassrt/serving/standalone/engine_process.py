@@ -20,7 +20,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from glassrt.api.engine import Engine, load
+from glassrt.api.engine import Engine
+from glassrt.api.loading import load
 from glassrt.serving.metrics import CLIENT_LEFT
 from glassrt.serving.runner import Answer, Failure, Runner, gpu_failed
 from glassrt.serving.shared_memory import PINNED_BYTES

@@ -9,6 +9,7 @@ import pytest
 
 import glassrt
 from glassrt.ir.philox import random_bits
+from tests.support.gpu_arrays import gpu_copy
 from tests.support.marks import thorough
 from tests.support.models import model, normal, step_titles
 
@@ -215,13 +216,13 @@ def test_a_debug_run_draws_the_same_numbers(target):
 
 
 def test_graphs_draw_anew_at_each_replay(any_gpu):
-    from tests.runtime.test_cuda_threads import capturing, check, cu, on_gpu
+    from tests.runtime.test_cuda_threads import capturing, check, cu
 
     engine = glassrt.build(model(NOISE), target="cuda", opt_level=0)
     context = glassrt.load(engine.serialize(), rebuild=False).context()
     context.seed(5)
-    plain, graphs, y = seeded(model(NOISE)), [], on_gpu(X["x"])
-    binding = context.bind({"x": on_gpu(X["x"])}, {"y": y})
+    plain, graphs, y = seeded(model(NOISE)), [], gpu_copy(X["x"])
+    binding = context.bind({"x": gpu_copy(X["x"])}, {"y": y})
     with capturing(graphs) as stream:
         binding.launch(stream)
     launches = [lambda: binding.launch(stream), lambda: check(cu.cuGraphLaunch(graphs[0], stream))]

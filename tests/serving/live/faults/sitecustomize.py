@@ -33,7 +33,7 @@ if os.environ.get("MOCK_GPU") and "tests.mock_driver.worker" not in " ".join(sys
 elif is_replica:
     import glassrt
 
-    run, load, gate = glassrt.Context.run, glassrt.api.engine.load, Path(os.environ["GATE_FILE"])
+    run, load, gate = glassrt.Context.run, glassrt.api.loading.load, Path(os.environ["GATE_FILE"])
 
     def wait_at_the_gate():
         while gate.exists():
@@ -52,4 +52,4 @@ elif is_replica:
             wait_at_the_gate()
         return run(context, inputs)
 
-    glassrt.Context.run, glassrt.api.engine.load = faulty, slow_load
+    glassrt.Context.run, glassrt.api.loading.load = faulty, slow_load
