@@ -15,6 +15,7 @@ from glassrt.support.errors import notices_to
 from tests.engines import ALPHA, CONV, DENSE, FOLDER, IMAGES, STEPS, TALL, ramp
 from tests.plugins.support import EXAMPLES, needs_nvrtc
 from tests.support.models import TOLERANCE, assert_matches, oracle
+from tests.support.stateful_models import decoder, decoder_reference, tokens
 
 pytestmark = pytest.mark.filterwarnings("error::glassrt.GlassWarning")
 
@@ -58,7 +59,18 @@ def check_tall(engine):
     assert any("in slabs" in text for text in notices) == (engine.target != "cpu")
 
 
-CHECKS = {"steps": check_steps, "triton": check_plugin, "cuda": check_corner_pool}
+def check_state(engine):
+    context, reference = engine.context(), decoder_reference(decoder(), engine, 1)
+    for feed in (tokens(1, 3, 3), tokens(1, 1, 4)):
+        assert_matches(context.run(feed), reference.run(feed), INT8_TOLERANCE)
+
+
+CHECKS = {
+    "steps": check_steps,
+    "state": check_state,
+    "triton": check_plugin,
+    "cuda": check_corner_pool,
+}
 # Their plans are read. Those of format 1 are made again from the graph, if they have no plugin.
 WITH_PLANS = {"format-1-plan-2.engine": check_tall} | {
     path.name: CHECKS[path.stem.split("-")[2]] for path in sorted(FOLDER.glob("plan-*.engine"))

@@ -13,12 +13,16 @@ from pathlib import Path
 import glassrt
 from tests.engines import ALPHA, FOLDER, STEPS
 from tests.plugins.support import EXAMPLES, model
+from tests.support.stateful_models import decoder
 
 
 def engines(plugins):
     steps = glassrt.build(STEPS, "fp16", {"ids": "1:4096:4096"}, "sm_90")
     steps.metadata = {"labels": ["café", 2]}
     yield "steps", steps
+    options = {"state": "auto", "weight_precision": "int8"}
+    shapes = {"ids": "1x1:1x1:1x4", "past_*": "1x2x0x16:1x2x4x16:1x2x8x16"}
+    yield "state", glassrt.build(decoder(), "fp16", shapes, "sm_90", **options)
     snake = model("(float[n,3,5] x) => (y) { y = my.Snake(x, alpha) }", alpha=ALPHA)
     yield "triton", glassrt.build(snake, target="sm_90", plugins=[plugins / "snake.py"])
     pool = model("(float[n,2,4,5] x) => (y) { y = my.CornerPool<mode=1>(x) }")
