@@ -75,7 +75,12 @@ def _fields() -> _Fields | None:
 
 
 def can_watch(tensor: torch.Tensor) -> bool:
-    """Memory that is shared with NumPy, a file or another process can change unseen."""
+    """Memory that is shared with NumPy, a file or another process can change unseen.
+
+    So can a weight with a gradient, whose optimizer may step in a CUDA graph.
+    """
+    if tensor.is_leaf and tensor.grad is not None:
+        return False
     storage = tensor.untyped_storage()
     if _fields() is None or not storage.resizable() or not tensor.numel():
         return False

@@ -1,6 +1,7 @@
 """torch.compile(backend="glassrt") against eager PyTorch."""
 
 import copy
+import ctypes
 import gc
 
 import pytest
@@ -97,6 +98,16 @@ def test_weights_that_numpy_can_change_are_inputs():
     array, fast = model.layers[0].weight.detach().numpy(), compiled(model)
     fast(x)
     array *= 2
+    same(fast(x), model(x))
+
+
+def test_weights_that_an_optimizer_may_change_unseen_are_inputs():
+    model, x = Block().eval(), torch.randn(2, 8)
+    weight = model.layers[0].weight
+    weight.grad = torch.ones_like(weight)
+    address, fast = weight.data_ptr(), compiled(model)
+    fast(x)
+    ctypes.memset(address, 0, weight.nbytes)  # as the replay of a captured step writes
     same(fast(x), model(x))
 
 
