@@ -22,6 +22,7 @@ from glassrt.api.pytorch.exported_graph import ExportedGraph
 from glassrt.api.pytorch.runner import TensorRunner
 from glassrt.api.pytorch.watching import Watch, can_watch
 from glassrt.compiler.frontend.pytorch.tensors import to_array
+from glassrt.support import scratch
 from glassrt.support.errors import InputError
 
 # A weight becomes an input when its value has, this often, lasted for fewer than that many calls.
@@ -49,7 +50,7 @@ class Instance:
         self.passed = [at for at in exported.inputs if at not in frozen]
         self._pick = picker(self.passed) if exported.is_plain(args, self.passed) else None
         self.watch = Watch([args[at] for at in frozen])
-        self._arrays = {at: to_array(exported.stored(args, at)) for at in frozen}
+        self._arrays = {at: scratch.kept(to_array(exported.stored(args, at))) for at in frozen}
         named = {exported.name_of(at): array for at, array in self._arrays.items()}
         named |= {name: to_array(x) for name, x in exported.translation.weights.items()}
         self.engine: Engine = build(exported.translation.with_weights(named), **keywords)

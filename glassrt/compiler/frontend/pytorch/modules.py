@@ -19,6 +19,7 @@ from glassrt.compiler.frontend.pytorch.tensors import to_array
 from glassrt.plan.options import Profile
 from glassrt.plan.source import SourceModel
 from glassrt.plan.wildcards import expand_wildcards
+from glassrt.support import scratch
 from glassrt.support.errors import BuildError, UnsupportedError, notice
 
 _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -63,7 +64,7 @@ def read_pytorch(model: Any, example_inputs: Any, shapes: Mapping[str, Profile])
         if x.is_meta:
             raise BuildError(f'the weight "{name}" is on the meta device, and has no values')
         key = x.untyped_storage()._cdata, x.storage_offset(), x.shape, x.stride(), x.dtype
-        arrays[name] = copies[key] = copies[key] if key in copies else to_array(x)
+        arrays[name] = copies[key] = copies[key] if key in copies else scratch.kept(to_array(x))
     for name in profiles.keys() & interface.complex:
         profiles[name] = Profile(*((*shape, 2) for shape in profiles[name]))
     return ExportedModel(translation.with_weights(arrays), profiles, interface)
