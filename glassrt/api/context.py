@@ -184,11 +184,16 @@ class Context:
     ) -> tuple[Program, Callable[[int], None]]:
         arrays = self._accept(inputs, in_place=True)
         program, sizes = self._resolve_arrays(arrays)
+        return program, self._bind_arrays(program, arrays, outputs, sizes)
+
+    def _bind_arrays(
+        self, program: Program, arrays: dict[str, Any], outputs: Mapping[str, Any], sizes: Sizes
+    ) -> Callable[[int], None]:
         results = [
             self._output(spec, outputs[spec.name], sizes) for spec in program.signature.outputs
         ]
         self._bound.add(program)
-        return program, self._executor(program).bind(
+        return self._executor(program).bind(
             _all_stored(program.signature.inputs, arrays.values()),
             _all_stored(program.signature.outputs, results),
             sizes,

@@ -13,7 +13,7 @@ from glassrt.api.context import Binding, Context
 from glassrt.api.kept_state import KeptState
 from glassrt.plan.signature import Sizes, TensorSpec, check_names
 from glassrt.plan.state import DOES_NOT_FIT, State
-from glassrt.runtime.device_arrays import DeviceView
+from glassrt.runtime.device_arrays import DeviceView, address_of
 from glassrt.runtime.executor import PlanExecutor
 from glassrt.runtime.host_arrays import as_host_array
 from glassrt.runtime.program import Executor, OutOfRoom, Program, RunSettings, Shapes
@@ -25,7 +25,6 @@ if TYPE_CHECKING:
     from glassrt.api.engine import Engine
 
 T = TypeVar("T")
-_ALIGNMENT = 16
 
 
 class StatefulContext(Context):
@@ -152,7 +151,7 @@ class StatefulContext(Context):
             if tensor.input in own
         }
         with kept.memory.borrowing(borrowed):
-            _, queue = super()._launcher(given, results)
+            queue = self._bind_arrays(program, arrays, results, sizes)
         # The device checks all but the size of an input that is shorter than the state's room.
         short = any(
             spec.follows_state and any(np.less(view.shape, spec.largest_shape_at(sizes)))
@@ -207,7 +206,7 @@ class StatefulContext(Context):
         if _place_of(array) != _place_of(other):
             raise InputError(f'"{spec.name}" and "{paired}" are state, so they must be one array')
         if isinstance(array, DeviceView):
-            usable = array.contiguous and array.address % _ALIGNMENT == 0
+            usable = array.suits_kernels
         else:
             usable = array.flags.c_contiguous and array.flags.writeable
         if array.shape != spec.shape or not usable:
@@ -223,5 +222,4 @@ class StatefulContext(Context):
 
 
 def _place_of(array: np.ndarray | DeviceView) -> tuple[Any, ...]:
-    address = array.address if isinstance(array, DeviceView) else array.ctypes.data
-    return address, array.shape, array.strides
+    return address_of(array), array.shape, array.strides

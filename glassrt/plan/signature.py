@@ -139,12 +139,12 @@ class Signature:
             sizes |= {str(dim): size for dim, size in zip(spec.shape, shapes.get(spec.name, ()))}
         arrays = {}
         for tensor, slot in zip(self.state.tensors, self.state.slots(sizes)):
-            shape = list(slot.shape)
-            if tensor.axis is not None and tensor.length is not None:
+            rows = 0
+            if typical and tensor.length is not None:
                 length = self.state.lengths[tensor.length].symbol
                 most = sym.evaluate(sym.upper_bound(length), sizes)
-                shape[tensor.axis] = max(0, min(sym.hint(length), most)) if typical else 0
-            arrays[tensor.input] = np.zeros(shape, slot.dtype)
+                rows = max(0, min(sym.hint(length), most))
+            arrays[tensor.input] = np.zeros(tensor.with_length(slot.shape, rows), slot.dtype)
         return arrays
 
     def solve(
@@ -156,9 +156,10 @@ class Signature:
         for spec in self.inputs:
             _check_profile(spec, tuple(shapes[spec.name]))
             for axis, (dim, size) in enumerate(zip(spec.shape, shapes[spec.name])):
-                if isinstance(dim, Expr) and dim.atom in self.shape_symbols:
-                    sizes.setdefault(str(dim), int(size))
-                    first_use.setdefault(str(dim), f'axis {axis} of "{spec.name}"')
+                atom = dim.atom if isinstance(dim, Expr) else None
+                if isinstance(atom, Symbol) and atom.source is sym.Source.SHAPE:
+                    sizes.setdefault(atom.key, int(size))
+                    first_use.setdefault(atom.key, f'axis {axis} of "{spec.name}"')
         for spec in self.inputs:
             for axis, (dim, size) in enumerate(zip(spec.shape, shapes[spec.name])):
                 if dim == spec.largest_shape[axis] and sym.evaluate(dim, sizes) != size:

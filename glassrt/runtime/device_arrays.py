@@ -15,6 +15,8 @@ from glassrt.runtime.dlpack import ON_GPU, dtype_of, tensor_in
 from glassrt.support.dtypes import DType
 from glassrt.support.errors import InputError
 
+_KERNEL_ALIGNMENT = 16  # what kernels are compiled to assume
+
 
 @dataclass(frozen=True)
 class DeviceView:
@@ -37,6 +39,10 @@ class DeviceView:
             a == b or n == 1 for a, b, n in zip(self.strides, dense, self.shape)
         )
 
+    @property
+    def suits_kernels(self) -> bool:
+        return self.contiguous and self.address % _KERNEL_ALIGNMENT == 0
+
     def transpose(self, axes: Sequence[int]) -> DeviceView:
         shape, strides = (tuple(part[a] for a in axes) for part in (self.shape, self.strides))
         return replace(self, shape=shape, strides=strides)
@@ -49,6 +55,10 @@ class DeviceView:
         reaches = [(n - 1) * stride for n, stride in zip(self.shape, self.strides)]
         low, high = sum(r for r in reaches if r < 0), sum(r for r in reaches if r > 0)
         return self.address + low, self.address + (high + self.dtype.itemsize) * (self.size > 0)
+
+
+def address_of(array: np.ndarray | DeviceView) -> int:
+    return array.address if isinstance(array, DeviceView) else array.ctypes.data
 
 
 def dense_strides(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:

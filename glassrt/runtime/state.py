@@ -16,7 +16,7 @@ from glassrt.plan.plan import aligned
 from glassrt.plan.state import Slot, State
 from glassrt.runtime.commands import Region
 from glassrt.runtime.device import Arena, Device
-from glassrt.runtime.device_arrays import DeviceView
+from glassrt.runtime.device_arrays import DeviceView, address_of
 
 
 class StateMemory(ABC):
@@ -74,7 +74,10 @@ class HostState(StateMemory):
         self._arrays: dict[tuple[int, Slot], np.ndarray] = {}
 
     def arrays(self, slots: Sequence[Slot]) -> list[np.ndarray]:
-        return [self.borrowed.get(n, self._array(n, slot)) for n, slot in enumerate(slots)]
+        return [
+            self.borrowed[n] if n in self.borrowed else self._array(n, slot)
+            for n, slot in enumerate(slots)
+        ]
 
     def clear(self) -> None:
         self._arrays.clear()
@@ -103,7 +106,7 @@ class DeviceState(StateMemory):
     @property
     def key(self) -> Hashable:
         """All that commands depend on, besides the sizes."""
-        return self.commits, *((n, _address_of(x)) for n, x in self.borrowed.items())
+        return self.commits, *((n, address_of(x)) for n, x in self.borrowed.items())
 
     def addresses(self, slots: Sequence[Slot]) -> list[int]:
         # From the last slot up, so that the lengths never move, and borrowed tensors need no room.
@@ -111,7 +114,7 @@ class DeviceState(StateMemory):
         ends = list(itertools.accumulate(reversed(nbytes)))[::-1]
         self._reserve(max((end for n, end in enumerate(ends) if n not in self.borrowed), default=0))
         return [
-            _address_of(self.borrowed[n]) if n in self.borrowed else self._used.address + end - size
+            address_of(self.borrowed[n]) if n in self.borrowed else self._used.address + end - size
             for n, (end, size) in enumerate(zip(ends, nbytes))
         ]
 
@@ -153,7 +156,3 @@ def resized(array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     result, part = np.zeros(shape, array.dtype), corner(array, shape)
     corner(result, part.shape)[...] = part
     return result
-
-
-def _address_of(array: Any) -> int:
-    return array.address if isinstance(array, DeviceView) else array.ctypes.data

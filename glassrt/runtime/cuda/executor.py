@@ -34,7 +34,6 @@ from glassrt.support import dtypes
 from glassrt.support.errors import DeviceError, InputError, OutOfMemoryError
 
 MOST_GRAPHS = 64
-_KERNEL_ALIGNMENT = 16  # what kernels are compiled to assume
 _LARGEST_EAGER_ARENA = 1 << 30
 _LARGEST_SPARE_ARENA = 128 << 20
 _LARGEST_SPARE_STAGING = 16 << 20
@@ -162,9 +161,12 @@ class CudaExecutor(PlanExecutor):
                 self._pinned = self._pin(needed)
         pinned, stream = self._pinned, self.device.stream
         for spec, address, array in zip(self.plan.signature.inputs, addresses, inputs):
-            room = spec.largest_shape_at(sizes) if spec.follows_state else array.shape
-            part = corner(array, room)
-            corner(pinned.array(address - base, array.dtype, room), part.shape)[...] = part
+            if spec.follows_state:
+                room = spec.largest_shape_at(sizes)
+                part = corner(array, room)
+                corner(pinned.array(address - base, array.dtype, room), part.shape)[...] = part
+            else:
+                pinned.array(address - base, array.dtype, array.shape)[...] = array
 
         def fetch(*parts: tuple[int, int, int]) -> None:
             for offset, address, nbytes in (part for part in parts if part[2]):
@@ -253,8 +255,7 @@ class CudaExecutor(PlanExecutor):
         addresses = []
         for position, (spec, view) in enumerate(zip(specs, [*inputs, *outputs])):
             is_output = position >= len(inputs)
-            usable = view.contiguous and view.address % _KERNEL_ALIGNMENT == 0
-            if usable and not (is_output and any(map(view.overlaps, inputs))):
+            if view.suits_kernels and not (is_output and any(map(view.overlaps, inputs))):
                 addresses.append(view.address)
                 continue
             support_functions(self.device.current)
