@@ -23,6 +23,8 @@ def check_plan(plan: Plan, weights: Mapping[str, np.ndarray]) -> None:
         raise ValueError("its plan is missing")
     for step in walk(plan.steps):
         _check_step(plan, step)
+    for block in (plan.steps, *(block for step in walk(plan.steps) for block in step.blocks)):
+        _check_waits(block)
     _check_buffers(plan)
     _check_weights(plan, weights)
     _check_dims(plan)
@@ -66,12 +68,19 @@ def _check_step(plan: Plan, step: Step) -> None:
     _check_numbers("buffer", buffers, plan.buffers)
 
 
+def _check_waits(steps: list[Step]) -> None:
+    for position, step in enumerate(steps):
+        if not all(0 <= other < position for other in step.waits or ()):
+            raise ValueError(f'step "{step.name}" waits for a step that is not before it')
+
+
 def _check_buffers(plan: Plan) -> None:
     _check_numbers("buffer", plan.arena_order, plan.buffers)
     lists: dict[Place, Sized] = {
         Place.INPUT: plan.signature.inputs,
         Place.OUTPUT: plan.signature.outputs,
         Place.WEIGHT: plan.weights,
+        Place.COUNTERS: plan.buffers,  # each set has a buffer
         Place.KEPT: plan.signature.state.slots(plan.signature.typical_sizes()),
     }
     for place, among in lists.items():

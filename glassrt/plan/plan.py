@@ -16,7 +16,8 @@ from glassrt.support.dtypes import DType
 from glassrt.symbolic import Dim, Expr, Shape
 
 ALIGNMENT = 256
-# Split-K kernels count arrivals in these int32 slots, and leave them at zero.
+# Kernels count arrivals in these int32 slots, and leave them at zero. Steps that may run side by
+# side have different sets of them.
 COUNTER_SLOTS = 4096
 # The state's first word is 0, or FIRST_FAULT minus the number of the earliest fault.
 FIRST_FAULT = 1 << 30
@@ -41,7 +42,7 @@ class Buffer:
     place: Place
     dtype: DType
     count: Dim  # elements, at the upper bound of any device dims
-    position: int = 0  # among the inputs, outputs, weights or state words
+    position: int = 0  # among the inputs, outputs, weights, state words or sets of counters
     # Arena buffers that are alive at the same time and lie lower.
     above: list[int] = field(default_factory=list)
     shape: Shape | None = None  # in the order of memory; None for scratch space
@@ -92,6 +93,9 @@ class Kernel:
     multiples_of_16: list[int] = field(default_factory=list)  # positions of integer parameters
     # For a plugin's kernel: from each line of `source` on, the file and line that it came from.
     origins: list[tuple[int, str, int]] = field(default_factory=list)
+    # Its blocks wait for each other, so the driver must start all of them at once. It overlaps
+    # with neither the kernel before it nor the one after it.
+    cooperative: bool = False
 
     @property
     def from_plugin(self) -> bool:
@@ -267,6 +271,9 @@ class BaseStep:
     writes: list[int] = field(default_factory=list)
     frees: list[int] = field(default_factory=list)  # arena buffers that are dead after it
     work: Work | None = None
+    # The positions, in its own list, of the earlier steps that must end before it starts, and so
+    # must all that those wait for. None stands for all earlier steps.
+    waits: list[int] | None = None
 
     @property
     def blocks(self) -> list[list[Step]]:
@@ -351,6 +358,11 @@ class Plan:
     @property
     def state_words(self) -> int:
         return 1 + len(self.device_dims) + self.resets_status
+
+    @property
+    def counter_slots(self) -> int:
+        sets = (b.position for b in self.buffers if b.place is Place.COUNTERS)
+        return COUNTER_SLOTS * (1 + max(sets, default=0))
 
     @property
     def stops_at_fault(self) -> bool:

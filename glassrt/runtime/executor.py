@@ -78,7 +78,7 @@ class PlanExecutor:
         self.device = device
         self.last_sizes: Sizes | None = None
         self.words = plan.state_words
-        nbytes = aligned(8 * self.words) + 4 * COUNTER_SLOTS
+        nbytes = aligned(8 * self.words) + 4 * plan.counter_slots
         try:
             self.alarm = Alarm(plan, device.pin(4) if settings.alarm and plan.faults else None)
             settings.slot.arena = settings.slot.arena or device.new_arena()
@@ -222,7 +222,7 @@ class PlanExecutor:
                 case Place.KEPT:
                     address = kept[buffer.position]
                 case Place.COUNTERS:
-                    address = self._counters
+                    address = self._counters + 4 * COUNTER_SLOTS * buffer.position
                 case Place.GENERATOR:
                     address = self._generator.address_on(self.device)
                 case Place.ALARM:

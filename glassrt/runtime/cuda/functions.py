@@ -46,6 +46,7 @@ class KernelCall:
     shared_bytes: int
     arguments: Arguments
     doing: str  # for an error
+    cooperative: bool = False
 
     def sized(self, launch: Any) -> Any:
         """Fills in the fields that a launch's configuration and a node's parameters share."""
@@ -77,7 +78,8 @@ class Function:
         except DeviceError:
             cu.cuModuleUnload(module)
             raise
-        threads, waits = 32 * kernel.launch_warps, kernel.dependent_launch
+        threads = 32 * kernel.launch_warps
+        waits = kernel.dependent_launch and not kernel.cooperative
         return cls(module, handle, threads, kernel.shared_bytes, waits, kernel, static_bytes)
 
     def call(self, grid: int, words: Sequence[int], name: str) -> KernelCall:
@@ -115,6 +117,7 @@ def step_call(launch: Launch) -> KernelCall:
         launch.shared_bytes or function.shared_bytes,
         Arguments(array("Q", words), tensor_maps),
         f'launching "{launch.name}" with the grid {launch.grid} and the block {block}',
+        kernel.cooperative,
     )
 
 

@@ -37,6 +37,11 @@ class GraphSink(Sink):
         ended = [] if early else self._last
         added = cu.cuGraphAddKernelNode(self._graph, ended, len(ended), parameters)
         node = check(added, call.doing)
+        if call.cooperative:
+            value = cu.CUkernelNodeAttrValue()
+            value.cooperative = 1
+            attribute = cu.CUkernelNodeAttrID.CU_LAUNCH_ATTRIBUTE_COOPERATIVE
+            check(cu.cuGraphKernelNodeSetAttribute(node, attribute, value), call.doing)
         if early:
             (kernel,) = self._last
             join = with_edge_data("cuGraphAddDependencies")
