@@ -51,15 +51,17 @@ def boxes_of_rows(matrix: Matrix, itemsize: int, rows: int) -> Mapped:
     return Mapped(matrix.value, offset, sizes, strides, _tile(itemsize, 1, rows))
 
 
-def boxes_of_interleaved_rows(matrix: Matrix, itemsize: int, rows: int) -> Mapped:
-    """Coordinates are a column, three zeros and a block of 32 rows, which have to be whole.
+def boxes_of_interleaved_rows(matrix: Matrix, itemsize: int, rows: int, width: int = 8) -> Mapped:
+    """Coordinates are a column, three zeros and a block of 4 * `width` rows, which must be whole.
 
-    Row 8 * q + 2 * j + e of a block lands at 8 * j + 2 * q + e. As the right operand of wgmma,
-    that leaves each thread 8 consecutive columns of the product, to store as one vector.
+    Row width * q + 2 * j + e of a block lands at 8 * j + 2 * q + e. As the right operand of wgmma,
+    that leaves each thread `width` consecutive columns of the product, to store as one vector.
     """
-    sizes = sym.floordiv(matrix.rows, 32), 4, 4, 2, matrix.columns
-    strides = *(step * matrix.stride for step in (32, 2, 8, 1)), 1
-    return Mapped(matrix.value, matrix.offset, sizes, strides, _tile(itemsize, rows // 32, 4, 4, 2))
+    block, inner = 4 * width, (width // 2, 4, 2)
+    sizes = sym.floordiv(matrix.rows, block), *inner, matrix.columns
+    strides = *(step * matrix.stride for step in (block, 2, width, 1)), 1
+    tile = _tile(itemsize, rows // block, *inner)
+    return Mapped(matrix.value, matrix.offset, sizes, strides, tile)
 
 
 def boxes_of_pixels(

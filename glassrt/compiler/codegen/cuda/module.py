@@ -96,7 +96,8 @@ def _pointer(writer: CudaWriter, target: Value | Scratch) -> str:
         return f"{writer.renderer.type_name(target.dtype)}* {writer.pointer(target)}"
     kind = writer.renderer.type_name(writer.precision.storage(target))
     qualifier = "" if target in writer.group.stores else "const "
-    return f"{qualifier}{kind}* __restrict__ {writer.pointer(target)}"
+    restrict = " __restrict__" if writer.restricts_pointers else ""
+    return f"{qualifier}{kind}*{restrict} {writer.pointer(target)}"
 
 
 def _duty(writer: CudaWriter) -> list[str]:

@@ -24,7 +24,7 @@ from glassrt.symbolic.expr import terms_of
 from glassrt.symbolic.indexing import Index, Within, ravel
 
 _WIDEST_VECTOR = 16  # elements
-_OVERHANG = 1024  # more than any tile reaches past its tensor
+OVERHANG = 1024  # more than any tile reaches past its tensor
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,7 @@ class _Window:
 
 class CudaWriter(KernelWriter):
     renderer = CudaRenderer()
+    restricts_pointers = True
 
     def __init__(self, group: Group, precision: Precision, state: State) -> None:
         super().__init__(group, precision, state, wide=False)
@@ -60,7 +61,7 @@ class CudaWriter(KernelWriter):
 
     def variable(self, name: str, extent: Dim) -> Dim:
         """One that the hand-written code has in scope at this hole."""
-        self.extents.add(extent + _OVERHANG)
+        self.extents.add(extent + OVERHANG)
         return self.declare(name, Code(name, 0, self.depth), extent)
 
     @contextmanager
@@ -70,7 +71,7 @@ class CudaWriter(KernelWriter):
 
     def inside(self, name: str, position: Dim, extent: Dim) -> Dim:
         """Names a position that may lie before 0 or past its extent."""
-        self.extents.add(extent + _OVERHANG)
+        self.extents.add(extent + OVERHANG)
         code = self.format(position)._replace(depth=self.depth)
         sure = sym.provably_le(0, position) and sym.provably_le(position + 1, extent)
         test = Code(f"u32({name}) < u32({self.format(extent).text})", 0, self.depth)
@@ -114,11 +115,11 @@ class CudaWriter(KernelWriter):
         with self._watching(value, self._narrowings.stores, element, mask):
             if window is None:
                 data = self.call("convert", dtype, element).code
-                self.line(f"store({self._address(value, offset)}, {data}, {_holds(mask)});")
+                self.line(f"store({self._address(value, offset)}, {data}, {holds_code(mask)});")
                 return
             # Halves wait as floats, so that two are rounded in one instruction.
             held = dtypes.FLOAT32 if dtype in dtypes.HALVES else dtype
-            key = value, window, _holds(mask)
+            key = value, window, holds_code(mask)
             if key not in self._stores:
                 self._stores[key] = self.fresh("stored"), set()
                 declaration = f"{self._stores[key][0]}[{window.size}]"
@@ -132,7 +133,7 @@ class CudaWriter(KernelWriter):
         mask = self.all_of([Code(failed.code, 0, self.depth), *self._active_tests(*index)])
         flag = self.fresh("failed")
         self.line(f"bool {flag} = false;", self._hole_depth)
-        self.line(f"{flag} |= {_holds(mask)};")
+        self.line(f"{flag} |= {holds_code(mask)};")
         self._report_after_hole(flag, self.state.fault_number(node, message))
 
     def device_dim(self, symbol: Symbol) -> Code:
@@ -152,12 +153,12 @@ class CudaWriter(KernelWriter):
         mask = self.all_of(self._active_tests(offset))
         if window := self._vector_access(value, offset, mask):
             address = self._address(value, window.first)
-            load = f"load_vector<{window.size}>({address}, {_holds(mask)})"
+            load = f"load_vector<{window.size}>({address}, {holds_code(mask)})"
             vector = self.assign("vector", Code(load, 0, self.depth - 1)).text
             code = Code(f"{vector}[{self.format(window.slot).text}]", 0, self.depth)
         else:
             depth = max(self._hole_depth, self.format(offset).depth, mask.depth if mask else 0)
-            code = Code(f"load({self._address(value, offset)}, {_holds(mask)})", 0, depth)
+            code = Code(f"load({self._address(value, offset)}, {holds_code(mask)})", 0, depth)
         return Element(self.assign("v", code).text, dtype, zero_outside=True)
 
     def _address(self, value: Value, offset: Dim) -> str:
@@ -193,7 +194,7 @@ class CudaWriter(KernelWriter):
         if value in among and element.dtype == dtypes.FLOAT32:
             largest = self.fresh("largest")
             self.line(f"float {largest} = 0;", self._hole_depth)
-            self.line(f"if ({_holds(mask)}) keep_largest_finite({largest}, {element.code});")
+            self.line(f"if ({holds_code(mask)}) keep_largest_finite({largest}, {element.code});")
             number = self.state.overflow_number(value, among[value])
             self._report_after_hole(f"{largest} >= FP16_OVERFLOW", number)
         yield
@@ -205,5 +206,5 @@ class CudaWriter(KernelWriter):
         self._after_hole.append(f"if ({condition}) {report};")
 
 
-def _holds(mask: Code | None) -> str:
+def holds_code(mask: Code | None) -> str:
     return "true" if mask is None else mask.text

@@ -1,0 +1,115 @@
+// A matmul that takes a few microseconds, with one tile for each block. Its weights are on their way into
+// shared memory before the kernel in front of it has ended.
+// The SPLITS blocks of a cluster share a tile's steps. Each finishes some of the tile's fragments, and gets
+// the others' sums for those in its own shared memory. A fragment is a warp's 8 rows of 16 columns.
+
+constexpr int WARPS = 4 * GROUPS, FRAGMENTS = WARPS * TILE_N / 8, FRAGMENT_BYTES = 8 * 16 * 4;
+constexpr int LEFT_BYTES = 64 * GROUPS * 128, RIGHT_BYTES = TILE_N * 128;
+constexpr bool REFILLS = STEPS > STAGES * SPLITS;
+using Operands = Ring<STAGES, LEFT_BYTES + RIGHT_BYTES>;
+
+// Holds in one lane of the warp, and the compiler knows that.
+DEVICE bool is_elected() {
+  u32 elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
+  return elected;
+}
+DEVICE u32 in_block(u32 address, u32 rank) {
+  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
+  return address;
+}
+DEVICE void send(u32 to, u32 barrier, Sum a, Sum b, Sum c, Sum d) {
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%2, %3, %4, %5}, [%1];"
+               :: "r"(to), "r"(barrier), "r"(bit_cast<u32>(a)), "r"(bit_cast<u32>(b)), "r"(bit_cast<u32>(c)), "r"(bit_cast<u32>(d)) : "memory");
+}
+// Asks L2 for this block's share of the weights.
+DEVICE void prefetch_share(const void* weights, u32 bytes) {
+  const u32 share = ((bytes / 16 - 1) / gridDim.x + 1) * 16, first = blockIdx.x * share;
+  if (first < bytes) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" :: "l"((const char*)weights + first), "r"(min(share, bytes - first)) : "memory");
+}
+
+extern "C" __global__ void __launch_bounds__(32 * WARPS + 32, 2) CLUSTER_DIMS
+$signature
+{
+  extern __shared__ __align__(1024) char shared[];
+  launch_dependents();
+  Operands ring = {(u32)__cvta_generic_to_shared(shared)};
+  const Barrier received = {ring.base + Operands::BYTES};
+  const int any_warp = __shfl_sync(~0u, threadIdx.x / 32, 0), warp = any_warp % WARPS, lane = threadIdx.x % 32;
+  const int tile = blockIdx.x / SPLITS, rank = blockIdx.x % SPLITS, lane_row = lane / 4, quad = lane % 4;
+  const int first_step = rank * STEPS / SPLITS;
+  const int steps = STEPS % SPLITS ? (rank + 1) * STEPS / SPLITS - first_step : STEPS / SPLITS;
+  if (threadIdx.x == 0) {
+    ring.init(WARPS), received.init(1);
+    if (SPLITS > 1) received.arrive_expecting((FRAGMENTS - rank + SPLITS - 1) / SPLITS * SPLITS * FRAGMENT_BYTES);
+    publish_barriers();
+  }
+  if (threadIdx.x == 32) prefetch(right), prefetch(left0);
+  $sizes
+  __syncthreads();
+  // Only the barriers need to be seen, and a release would wait for all of memory.
+  if (SPLITS > 1) asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+
+  if (any_warp == WARPS) {
+    if (!is_elected()) return;
+    auto load_weights = [&](const Operands& stage, int step) {
+      $weights
+    };
+    auto load_rows = [&](const Operands& stage, int step) {
+      $rows
+    };
+    Operands ahead = ring;
+    UNROLL for (int i = 0; i < STAGES; i++, ahead.advance()) {
+      if (i < steps) ahead.full().arrive_expecting(LEFT_BYTES + RIGHT_BYTES), load_weights(ahead, first_step + i);
+    }
+    $prefetch
+    wait_for_earlier_kernels();
+    UNROLL for (int i = 0; i < STAGES; i++, ring.advance()) if (i < steps) load_rows(ring, first_step + i);
+    if (REFILLS) for (int i = STAGES; i < steps; i++, ring.advance()) {
+      ring.begin_filling(), load_rows(ring, first_step + i), load_weights(ring, first_step + i);
+    }
+    return;
+  }
+
+  $constants
+  wait_for_earlier_kernels();
+  $operands
+  $after_wait
+  Sum total[TILE_N / 2];
+  Barrier previous = ring.empty();
+  for (int step = 0; step < steps; step++, ring.advance()) {
+    const u64 a = matrix_at(ring.data()), b = matrix_at(ring.data() + LEFT_BYTES);
+    ring.wait_until_full(), mma_fence();
+    UNROLL for (int i = 0; i < 4; i++) mma(total, a + warp / 4 * 512 + 2 * i, b + 2 * i, step > 0 || i);
+    mma_commit();
+    if (REFILLS) {
+      mma_wait<1>();
+      if (step > 0 && lane == 0) previous.arrive();
+      previous = ring.empty();
+    }
+  }
+  mma_wait<0>(), pin(total);
+
+  // Fragment `warp + WARPS * i` is row half i % 2 of the tile's 16 columns number i / 2.
+  auto own = [&](int i, int e) { return total[i / 2 * 8 + e / 2 * 4 + i % 2 * 2 + e % 2]; };
+  Sum sums[PASSES][4];
+  if constexpr (SPLITS == 1) {
+    UNROLL for (int i = 0; i < 4 * PASSES; i++) sums[i / 4][i % 4] = own(i / 4, i % 4);
+  } else {
+    constexpr int INBOX = Operands::BYTES + 16;
+    UNROLL for (int i = 0; i < TILE_N / 8; i++) {
+      const u32 fragment = warp + WARPS * i, owner = fragment % SPLITS;
+      const u32 slot = ring.base + INBOX + (fragment - owner + rank) * FRAGMENT_BYTES + 16 * lane;
+      send(in_block(slot, owner), in_block(received.address, owner), own(i, 0), own(i, 1), own(i, 2), own(i, 3));
+    }
+    received.wait(0);
+    UNROLL for (int pass = 0; pass < PASSES; pass++) {
+      const int first = min(warp + WARPS * pass, (FRAGMENTS - 1) / SPLITS) * SPLITS;
+      UNROLL for (int source = 0; source < SPLITS; source++) {
+        const auto part = ((const Vector<Sum, 4>*)(shared + INBOX + (first + source) * FRAGMENT_BYTES))[lane];
+        UNROLL for (int e = 0; e < 4; e++) sums[pass][e] = source ? sums[pass][e] + part[e] : part[e];
+      }
+    }
+  }
+  $epilogue
+}
