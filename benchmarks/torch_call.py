@@ -66,11 +66,12 @@ def instant_driver():
 
 
 @torch.no_grad()
-def measure(weights, dynamic, device, timing):
+def measure(weights, dynamic, freeze, device, timing):
     seen = {}
 
     def noting(graph, examples):
-        run = backend.compile_graph(graph, examples, options={"target": "cuda", "opt_level": 0})
+        options = {"target": "cuda", "opt_level": 0, "freeze": freeze}
+        run = backend.compile_graph(graph, examples, options=options)
         return lambda *args: seen.update(run=run, args=args) or run(*args)
 
     torch.compiler.reset()
@@ -83,20 +84,25 @@ def measure(weights, dynamic, device, timing):
     others = torch.randn(2000, 4, 16, device=device)
     moving = itertools.cycle([[y if x is inputs[0] else x for x in args] for y in others])
     wait = torch.cuda.synchronize if device == "cuda" else lambda: None
+    engine = backend.engines()[-1]
+    named = dict(zip(["x", "scale", "shift"], inputs)) | model.state_dict()
     with timing():
         calls = {
-            "bound_launch_us": bound_launch(backend.engines()[-1], inputs, outputs),
+            "bound_launch_us": bound_launch(
+                engine, [named[x.name] for x in engine.inputs], outputs
+            ),
             "same_addresses_us": lambda: run(*args),
             "new_addresses_us": lambda: run(*next(moving)),
         }
         times = {name: microseconds(call, wait) for name, call in calls.items()}
-    return {"weights": weights, "dynamic": dynamic} | times
+    return {"weights": weights, "dynamic": dynamic, "freeze": freeze} | times
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--mock", action="store_true")
     parser.add_argument("--weights", type=int, nargs="+", default=[2, 200])
+    parser.add_argument("--freeze", action="store_true")
     given = parser.parse_args()
     device, timing = ("cpu", instant_driver) if given.mock else ("cuda", contextlib.nullcontext)
     with contextlib.ExitStack() as stack:
@@ -108,7 +114,7 @@ def main():
             on_host = {"gpu_device": lambda n: torch.device("cpu"), "current_stream": lambda n: 0}
             stack.enter_context(mock.patch.multiple(runner, **on_host))
         for weights, dynamic in itertools.product(given.weights, (False, True)):
-            print(json.dumps(measure(weights, dynamic, device, timing)), flush=True)
+            print(json.dumps(measure(weights, dynamic, given.freeze, device, timing)), flush=True)
 
 
 if __name__ == "__main__":

@@ -41,8 +41,10 @@ def compile_graph(
 ) -> Any:
     """`options` are keywords of `glassrt.build`, and `freeze`."""
     keywords = dict(options or {})
-    freeze = keywords.pop("freeze", True)
+    freeze = keywords.pop("freeze", False)
     require(SWITCH, BuildError, freeze=freeze)
+    if keywords.get("weight_precision") and not freeze:
+        raise BuildError("weight_precision packs a copy of the weights, so it needs freeze=True")
     known = inspect.signature(build).parameters.keys() - _ONLY_FOR_BUILD
     for name in keywords.keys() - known:
         if name in _ONLY_FOR_BUILD:

@@ -18,9 +18,9 @@ class ExportedGraph:
     def __init__(self, graph: DynamoGraph, args: Sequence[Any], fixed: Mapping[int, Any]) -> None:
         """`fixed` has the numbers that become constants, by their position among the arguments."""
         self.graph, self.fixed = graph, fixed
-        self.inputs = {  # by position too
+        self.inputs = {  # by position too, with the weights first
             at: _storing(args[at])
-            for at, argument in enumerate(graph.arguments)
+            for at, argument in sorted(enumerate(graph.arguments), key=lambda x: not x[1].is_weight)
             if argument.kind not in (Kind.AXIS, Kind.UNUSED) and at not in fixed
         }
         self.outputs = graph.output_storings(graph.symbol_values(args))
@@ -34,19 +34,14 @@ class ExportedGraph:
     def name_of(self, position: int) -> str:
         return self.graph.arguments[position].name
 
-    def stored(self, args: Sequence[Any], position: int) -> torch.Tensor:
+    def stored(self, given: Any, position: int) -> torch.Tensor:
         """An argument as the engine takes it."""
-        given = args[position]
         if isinstance(given, int):
             return torch.empty(given, 0, device="cpu")
         return self.inputs[position].stored(given.resolve_conj().resolve_neg())
 
-    def is_plain(self, args: Sequence[Any], positions: Collection[int]) -> bool:
-        """Whether the engine takes these arguments as they are."""
-        return not any(self.stored(args, at) is not args[at] for at in positions)
-
     def serves(self, args: Sequence[Any], fixed: Mapping[int, Any]) -> bool:
-        shapes = (self.stored(args, at).shape for at in self.inputs)
+        shapes = (self.stored(args[at], at).shape for at in self.inputs)
         return repr(fixed) == repr(self.fixed) and self.translation.conditions.hold_for(shapes)
 
     def require_separate(self, args: Sequence[Any], others: Collection[int]) -> None:
@@ -70,7 +65,7 @@ class ExportedGraph:
         module = self.graph.exportable(self.inputs, self.fixed, self.outputs, self.mutated)
         # Only shapes matter, and the export would take note of tensors that share memory.
         examples = [
-            _stand_in(self.stored(args, at), self.graph.arguments[at].is_weight)
+            _stand_in(self.stored(args[at], at), self.graph.arguments[at].is_weight)
             for at in self.inputs
         ]
         dynamic = [

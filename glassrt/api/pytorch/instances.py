@@ -1,7 +1,8 @@
-"""The engines of one exported graph: one for each module whose weights it is called with.
+"""The engines of one exported graph.
 
-Dynamo passes weights as arguments, and uses one graph for all instances of a class. An engine packs
-its weights, so it is refitted when they change. Those that keep changing become inputs.
+Dynamo passes weights as arguments, and uses one graph for all instances of a class. One engine
+serves them all if the weights are its inputs. A frozen engine packs one module's weights, so it is
+refitted when they change. Those that keep changing become inputs.
 """
 
 from __future__ import annotations
@@ -48,25 +49,27 @@ class Instance:
     ) -> None:
         self._exported, self.frozen = exported, frozen
         self.passed = [at for at in exported.inputs if at not in frozen]
-        self._pick = picker(self.passed) if exported.is_plain(args, self.passed) else None
+        self._pick = picker(self.passed)
         self.watch = Watch([args[at] for at in frozen])
-        self._arrays = {at: scratch.kept(to_array(exported.stored(args, at))) for at in frozen}
+        self._arrays = {at: scratch.kept(to_array(exported.stored(args[at], at))) for at in frozen}
         named = {exported.name_of(at): array for at, array in self._arrays.items()}
         named |= {name: to_array(x) for name, x in exported.translation.weights.items()}
         self.engine: Engine = build(exported.translation.with_weights(named), **keywords)
-        self._runner = TensorRunner(self.engine)
+        weights = sum(exported.graph.arguments[at].is_weight for at in self.passed)
+        self._runner = TensorRunner(self.engine, weights)
         self.calls = 0  # since its weights were new
         self.references: list[weakref.ref[torch.Tensor]] = []
 
     def run(self, args: Sequence[Any], case: Hashable) -> list[torch.Tensor]:
         self.calls += 1
-        if self._pick is not None:
-            return self._runner.run(self._pick(args), case)
-        return self._runner.run([self._exported.stored(args, at) for at in self.passed], case)
+        return self._runner.run(self._pick(args), case, self._stored)
+
+    def _stored(self, passed: Sequence[Any]) -> list[torch.Tensor]:
+        return list(map(self._exported.stored, passed, self.passed))
 
     def changes(self, args: Sequence[Any], touched: Sequence[int]) -> dict[int, np.ndarray]:
         """Some of PyTorch's code asks for the right to write, and then only reads."""
-        arrays = {at: to_array(self._exported.stored(args, at)) for at in touched}
+        arrays = {at: to_array(self._exported.stored(args[at], at)) for at in touched}
         return {at: x for at, x in arrays.items() if x.tobytes() != self._arrays[at].tobytes()}
 
     def refit(self, args: Sequence[Any], changes: Mapping[int, np.ndarray]) -> None:
@@ -90,6 +93,8 @@ class Instances:
 
     def current(self, args: Sequence[Any]) -> Instance:
         """The one for these arguments' weights, as they are now."""
+        if not self._weights and self.by_identity:
+            return self.by_identity[b""]
         instance = self.by_identity.get(self._identity(args))
         if instance is not None and not instance.watch.touched():
             return instance

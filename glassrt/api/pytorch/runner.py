@@ -64,7 +64,9 @@ class _Launch:
 class TensorRunner:
     """Threads and streams take turns, since they share one arena."""
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, weights: int = 0) -> None:
+        """The first `weights` inputs tend to stay where they are."""
+        self._weights = weights
         self._programs, self._number = engine._programs, engine.device
         self._on_gpu = engine.target not in ("cpu", "emulator")
         self.device = gpu_device(engine.device) if self._on_gpu else torch.device("cpu")
@@ -78,10 +80,16 @@ class TensorRunner:
         self._is_random = self._programs.signature.is_random
         self._lock = threading.Lock()
 
-    def run(self, inputs: Sequence[torch.Tensor], key: Hashable = None) -> list[torch.Tensor]:
+    def run(
+        self,
+        inputs: Sequence[Any],
+        key: Hashable = None,
+        stored: Callable[[Sequence[Any]], Sequence[torch.Tensor]] = tuple,
+    ) -> list[torch.Tensor]:
         """The outputs are new tensors, on the engine's device.
 
-        Calls with the same `key` promise the same shapes, strides, types and devices.
+        Calls with the same `key` promise the same shapes, strides, types and devices. `stored`
+        makes the engine's inputs from these, and is skipped where it only makes views.
         """
         with self._lock:
             if self._last is not None:
@@ -89,14 +97,14 @@ class TensorRunner:
             if self._is_random:
                 self._seed()
             if self._generation != self._programs.generation or self._context._closed:
-                return self._run_and_wait(inputs)
+                return self._run_and_wait(stored(inputs))
             if key is None:
                 key = tuple([(x.shape, x.stride(), x.dtype, x.device) for x in inputs])
-            launch = self._launches.get(key) or self._prepare(key, inputs)
+            launch = self._launches.get(key) or self._prepare(key, inputs, stored(inputs))
             if launch is None:
-                return self._run_and_wait(inputs)
+                return self._run_and_wait(stored(inputs))
             if launch.converts:
-                inputs = list(map(self._dense, launch.program.signature.inputs, inputs))
+                inputs = list(map(self._dense, launch.program.signature.inputs, stored(inputs)))
             stream = current_stream(self._number)
             outputs = list(starmap(allocator(self.device), launch.outputs))
             if stream != self._stream and self._last is not None:
@@ -153,7 +161,9 @@ class TensorRunner:
             if numpy_type(x.dtype) != spec.dtype:
                 raise InputError(f'"{spec.name}" is {x.dtype}, but the engine has {spec.dtype}')
 
-    def _prepare(self, key: Hashable, inputs: Sequence[torch.Tensor]) -> _Launch | None:
+    def _prepare(
+        self, key: Hashable, given: Sequence[Any], inputs: Sequence[torch.Tensor]
+    ) -> _Launch | None:
         """None if the host has to wait for the run, to learn a size or to try again."""
         programs = self._programs
         if not self._on_gpu or programs.shape_inputs:
@@ -176,9 +186,11 @@ class TensorRunner:
             for s in signature.outputs
         ]
         converts = any(self._dense(s, x) is not x for s, x in zip(signature.inputs, inputs))
+        converts = converts or not all(map(_starts_at, inputs, given))
         if len(self._launches) >= _MOST_SHAPES:
             del self._launches[next(iter(self._launches))]
-        self._launches[key] = _Launch(program, AddressLauncher(executor, sizes), outputs, converts)
+        launcher = AddressLauncher(executor, sizes, self._weights)
+        self._launches[key] = _Launch(program, launcher, outputs, converts)
         return self._launches[key]
 
     def _dense(self, spec: TensorSpec, x: torch.Tensor) -> torch.Tensor:
@@ -186,6 +198,10 @@ class TensorRunner:
         if x.device == self.device and stored.is_contiguous():
             return x
         return stored.detach().to(self.device).contiguous()
+
+
+def _starts_at(x: torch.Tensor, given: Any) -> bool:
+    return isinstance(given, torch.Tensor) and _address(x) == _address(given)
 
 
 def _data_decides(signature: Signature) -> bool:

@@ -2,6 +2,7 @@
 
 import copy
 import ctypes
+import functools
 import gc
 
 import pytest
@@ -16,6 +17,10 @@ thorough = pytest.mark.thorough
 
 def compiled(model, **keywords):
     return torch.compile(model, backend=compile_graph, **keywords)
+
+
+def frozen(model, **keywords):
+    return compiled(model, options={"freeze": True}, **keywords)
 
 
 def same(got, wanted, **keywords):
@@ -38,17 +43,37 @@ def test_one_engine_takes_every_later_batch_size_and_names_its_modules(device):
     results = list(map(fast, inputs))  # each has its own memory
     same(results, list(map(model, inputs)))
     fixed, dynamic = engines()
-    assert fixed.inputs[0].shape == (2, 8)
+    assert fixed.inputs[-1].shape == (2, 8)
     description = dynamic.describe()
-    assert description["inputs"][0]["opt"] == [5, 8]
-    assert "layers.0/linear" in description["steps"][0]["nodes"]
-    assert "layers.0.weight" in dynamic.weights
+    assert description["inputs"][-1]["opt"] == [5, 8]
+    assert any("layers.0/linear" in step["nodes"] for step in description["steps"])
+    assert "layers.0.weight" in [spec.name for spec in dynamic.inputs]
 
 
-def test_new_weights_are_used_however_they_arrive(device):
+def test_a_write_through_a_kept_address_takes_effect(device):
+    model, x = Block().eval(), torch.randn(2, 8)
+    weight, fast = model.layers[0].weight, compiled(model, options={"opt_level": 0})
+    if device == "cuda":
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            weight.zero_()
+        write = graph.replay
+    else:
+        write = functools.partial(ctypes.memset, weight.data_ptr(), 0, weight.nbytes)
+    before = [fast(x) for _ in range(6)][-1]
+    write()
+    same(fast(x), model(x))
+    assert not torch.equal(before, model(x))
+
+
+def test_packed_weights_have_to_be_frozen():
+    with pytest.raises(Exception, match=r"weight_precision .* needs freeze=True"):
+        compiled(Block().eval(), options={"weight_precision": "int8"})(torch.randn(2, 8))
+
+
+def test_a_frozen_engine_uses_new_weights_however_they_arrive(device):
     model, other, x = Block().eval(), Block().eval(), torch.randn(3, 8)
     linear, norm = model.layers[:2]
-    fast, first = compiled(model), linear.weight.data
+    fast, first = frozen(model), linear.weight.data
     changes = [
         lambda: model.load_state_dict(Block().state_dict()),
         lambda: linear.weight.mul_(2),
@@ -68,7 +93,7 @@ def test_new_weights_are_used_however_they_arrive(device):
     (engine,) = engines()
     assert [spec.name for spec in engine.inputs] == ["x"]
 
-    same(compiled(other)(x), other(x))  # Dynamo gives it the same graph
+    same(frozen(other)(x), other(x))  # Dynamo gives it the same graph
     same(fast(x), model(x))
     assert len(engines()) == 2
     del other
@@ -85,7 +110,7 @@ def test_new_weights_are_used_however_they_arrive(device):
 def test_every_graph_sees_a_write_to_a_weight_that_they_share(device):
     with torch.inference_mode():  # such tensors have no version counter
         model = Block().eval()
-        fast = compiled(model, dynamic=False)
+        fast = frozen(model, dynamic=False)
         for _ in range(2):
             for x in torch.randn(2, 8), torch.randn(3, 8):
                 same(fast(x), model(x))
@@ -95,7 +120,7 @@ def test_every_graph_sees_a_write_to_a_weight_that_they_share(device):
 @thorough
 def test_weights_that_numpy_can_change_are_inputs():
     model, x = Block().eval(), torch.randn(2, 8)
-    array, fast = model.layers[0].weight.detach().numpy(), compiled(model)
+    array, fast = model.layers[0].weight.detach().numpy(), frozen(model)
     fast(x)
     array *= 2
     same(fast(x), model(x))
@@ -105,7 +130,7 @@ def test_weights_that_an_optimizer_may_change_unseen_are_inputs():
     model, x = Block().eval(), torch.randn(2, 8)
     weight = model.layers[0].weight
     weight.grad = torch.ones_like(weight)
-    address, fast = weight.data_ptr(), compiled(model)
+    address, fast = weight.data_ptr(), frozen(model)
     fast(x)
     ctypes.memset(address, 0, weight.nbytes)  # as the replay of a captured step writes
     same(fast(x), model(x))
@@ -113,11 +138,11 @@ def test_weights_that_an_optimizer_may_change_unseen_are_inputs():
 
 @thorough
 def test_parameters_as_arguments_and_unfrozen_weights_need_one_engine(device):
-    fast, x = compiled(lambda x, w: x @ w), torch.randn(2, 8)
+    fast, x = frozen(lambda x, w: x @ w), torch.randn(2, 8)
     weights = [nn.Parameter(torch.randn(8, 3)) for _ in range(3)]
     same([fast(x, w) for w in weights], [x @ w for w in weights])
     for model in Block().eval(), Block().eval():
-        same(compiled(model, options={"freeze": False})(x), model(x))
+        same(compiled(model)(x), model(x))
     assert [len(engine.inputs) for engine in engines()] == [2, 7]
 
 
@@ -218,7 +243,7 @@ def test_every_type_goes_in_and_out(device):
 @thorough
 def test_numbers_that_keep_changing_need_no_more_engines(device):
     def scaled(x, n, factor):
-        return x[:2] * factor + torch.arange(4) * n
+        return x[:2] * factor + torch.arange(4, device=x.device) * n
 
     fast, x = compiled(scaled), torch.randn(3, 4)
     for n in range(2, 12):

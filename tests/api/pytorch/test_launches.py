@@ -85,10 +85,23 @@ def test_a_fault_is_raised_by_the_first_call_or_else_by_the_next(card):
     same(results, [table[good]] * 2)
 
 
+def test_the_weights_of_each_instance_are_read_where_they_lie(card):
+    modules, inputs = [Block().eval() for _ in range(2)], torch.randn(8, 3, 8)
+    fast = [compiled(x, options={"target": "cuda", "opt_level": 0}) for x in modules]
+    for x in inputs:  # at a new address each time
+        card.calls.clear()
+        results = [call(x) for call in fast]
+        cu.cuCtxSynchronize()
+        same(results, [module(x) for module in modules])
+        modules[0].layers[0].weight.mul_(2)
+    assert card.calls["cuMemcpyDtoDAsync"] == 2 * 2  # the input and the output
+    assert not card.calls["cuGraphInstantiate"]
+
+
 @pytest.mark.thorough
-def test_a_compiled_module_follows_its_weights_on_the_card(card):
+def test_a_frozen_module_follows_its_weights_on_the_card(card):
     module, x = Block().eval(), torch.randn(3, 8)
-    fast = compiled(module, options={"target": "cuda", "opt_level": 0})
+    fast = compiled(module, options={"target": "cuda", "opt_level": 0, "freeze": True})
     for _ in range(2):
         results = [fast(x) for _ in range(3)]
         cu.cuCtxSynchronize()
