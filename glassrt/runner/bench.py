@@ -150,10 +150,12 @@ class Bench:
 
     def time(self) -> float:
         """Of one run in a short chain of them."""
-        with watched(runs=4):
+        with watched(runs=5):
             (rough,) = self.device.time(self.chain(1), runs=1, cold=False)
             if rough > _SLOW_MICROSECONDS:
                 return round(rough, 2)
+            if rough > _CHAIN_MICROSECONDS / 2:  # perhaps only because the host was held up
+                rough = min(rough, *self.device.time(self.chain(1), runs=1, cold=False))
             repeats = int(min(_MOST_REPEATS, max(2, _CHAIN_MICROSECONDS // max(1, rough - 4))))
             took = statistics.median(self.device.time(self.chain(repeats), runs=5, cold=True))
             empty = min(self.device.time([], runs=3, cold=True))

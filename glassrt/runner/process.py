@@ -80,12 +80,30 @@ class Worker:
         dump: Callable[[Any, IO[bytes]], None] = pickle.dump,
     ) -> Any:
         """`on_note` takes what the worker `tell`s on the way, and gives the next deadline."""
+        self.send(request, dump)
+        return self.answer(deadline, on_note, cancel)
+
+    def send(self, request: Any, dump: Callable[[Any, IO[bytes]], None] = pickle.dump) -> None:
+        """Its `answer` has to be taken before the next."""
         try:
             process = self._process or self._start()
             assert process.stdin is not None
             with contextlib.suppress(OSError):  # a dead worker shows as an empty reply
                 dump(request, process.stdin)
                 process.stdin.flush()
+        except BaseException:
+            self.stop()
+            raise
+
+    def answer(
+        self,
+        deadline: float,
+        on_note: Callable[[Any], float] | None = None,
+        cancel: threading.Event | None = None,
+    ) -> Any:
+        process = self._process
+        assert process is not None
+        try:
             while "note" in (reply := self._next_reply(process, deadline, cancel)):
                 deadline = on_note(reply["note"]) if on_note else deadline
         except BaseException:  # also Ctrl-C: a late reply would pass for the next request's

@@ -44,10 +44,18 @@ class Runner:
         """The emulator runs host functions, and with no GPU it interprets kernels too."""
         self.gpu, self._emulator = gpu, emulator
         self._worker = Worker(WORKER, {"TRITON_INTERPRET": "0"})
+        self._starting = False
 
     def close(self) -> None:
         """Ends the worker. The next run starts another."""
+        self._starting = False
         self._worker.stop()
+
+    def prepare(self) -> None:
+        """Lets the worker start, which takes a second, while the caller does something else."""
+        if not self._worker.running:
+            self._worker.send(("start", self.gpu, self._emulator))
+            self._starting = True
 
     def run(self, case: Case, request: Request) -> Outcome:
         step = case.step
@@ -109,9 +117,11 @@ class Runner:
         return finding
 
     def _start(self) -> None:
-        if not self._worker.running:
+        self.prepare()
+        if self._starting:
+            self._starting = False
             try:
-                self._worker.ask(("start", self.gpu, self._emulator), _PATIENCE)
+                self._worker.answer(_PATIENCE)
             except WorkerFailure as failure:
                 self.close()
                 raise DeviceError(

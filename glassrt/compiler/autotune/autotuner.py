@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Sequence
+from concurrent import futures
 from dataclasses import dataclass
 
 from glassrt.compiler.autotune import nvrtc
 from glassrt.compiler.autotune.cache import Cache, default_folder, key_of
-from glassrt.compiler.autotune.compiler import KernelCompiler
+from glassrt.compiler.autotune.compiler import KernelCompiler, usable_cores
 from glassrt.compiler.autotune.finals import finalists, is_clear_win, ranking
+from glassrt.compiler.autotune.search import EFFORTS, Search, weights_of
 from glassrt.compiler.autotune.tactic_workload import TacticWorkload
 from glassrt.compiler.autotune.workload import Workload
 from glassrt.compiler.codegen.candidate import Candidate
 from glassrt.compiler.codegen.hardware import Hardware
-from glassrt.compiler.fusion import Kind
 from glassrt.compiler.lowering.choice import Choice
 from glassrt.compiler.target import Target
 from glassrt.compiler.templates.libraries.source import LibraryTactic
@@ -23,11 +24,9 @@ from glassrt.runner.runner import NotRun, Runner
 from glassrt.support.errors import BuildError, notice
 from glassrt.support.progress import Progress
 
-# How many candidates are timed for a tensor-core step, by optimization level. Others get half.
-CANDIDATES = (1, 4, 8, 14, 28, 64)
 # With few multiprocessors the cost model picks large tiles, which the interpreter runs fastest.
 EMULATED_HARDWARE = Hardware(90, multiprocessors=1, shared_bytes=227 << 10)
-_SLAB_BYTES = 512 << 20  # well beyond any L2
+_QUEUED_FOR_EACH_CORE = 6  # kernels, which keep the cores busy while a round is timed
 _MOST_ATTEMPTS = 12
 # A shorter step would not hide the time that the host needs to call a library.
 _LEAST_FOR_LIBRARIES = 90  # microseconds in a burst
@@ -78,6 +77,7 @@ class Autotuner:
         self._trials: dict[str, list[Trial]] = {}
 
     def close(self) -> None:
+        self.compiler.cancel()
         self.runner.close()
         self._progress.close()
 
@@ -93,41 +93,21 @@ class Autotuner:
     ) -> list[list[Trial]]:
         """For each, a trial of each candidate; or none, with a notice, if its data had no room."""
         keys = list(map(self._key, workloads))
-        for key, workload in zip(keys, workloads):
-            if key not in self._trials and (
-                entry := self._callers_cache.get(key) or self._cache.get(key)
-            ):
-                self._trials[key] = [workload.from_cache(Trial(**fields)) for fields in entry]
-                self._callers_cache[key] = entry
-        new = {key: workload for key, workload in zip(keys, workloads) if key not in self._trials}
-        helpers = Candidate("", kernels=[k for workload in new.values() for k in workload.helpers])
-        candidates = [helpers, *(x for workload in new.values() for x in workload.candidates)]
-        failures = dict(zip(candidates, self.compile(candidates)))
-        if failures[helpers]:
-            raise BuildError(f"the kernel that checks outputs failed: {failures[helpers]}")
+        new = {key: x for key, x in zip(keys, workloads) if not self._recall(key, x)}
+        self.compile([x for workload in new.values() for x in _with_helpers(workload)])
         for done, (key, workload) in enumerate(new.items(), 1):
-            trials = self._trials[key] = self._run(workload, failures)
-            if trials and workload.worth_keeping(trials):
-                self._callers_cache[key] = list(map(dataclasses.asdict, trials))
-                self._cache.put(key, self._callers_cache[key])
+            self._time(key, workload)
             if advance:
                 advance(done, len(new))
-        return [
-            [dataclasses.replace(trial, point=workload.point) for trial in self._trials[key]]
-            for key, workload in zip(keys, workloads)
-        ]
+        return [self._trials_of(key, workload) for key, workload in zip(keys, workloads)]
 
     def choose(self, choices: Sequence[Choice]) -> None:
         """Sets the winners: by timing where there is a GPU, else by the cost model's order."""
-        workloads = list(filter(None, map(self._workload, choices)))
-        for workload, trials in zip(
-            workloads, self.measure(workloads, self._progress.stage("Timing"))
-        ):
-            choice, candidates = workload.choice, workload.candidates
-            choice.trials = trials
-            compiled = any(k.cubin for x in candidates for k in x.kernels)
-            if trials and not ranking(trials) and compiled:
-                raise _no_kernel(choice)
+        workloads = self._search(choices)
+        for workload in workloads:
+            compiled = any(k.cubin for x in workload.candidates for k in x.kernels)
+            if compiled and not ranking(workload.choice.trials):
+                raise _no_kernel(workload.choice)
         by_choice = {workload.choice: workload for workload in workloads}
         by_choice |= self._with_libraries(workloads)
         # Last, because a card that has been under load would be slow in the bursts after it.
@@ -142,6 +122,47 @@ class Autotuner:
             if failure:
                 choice.trials.append(Trial(choice.point, called[choice].label, None, failure))
                 choice.call = None
+
+    def _search(self, choices: Sequence[Choice]) -> list[TacticWorkload]:
+        """Times a step's round as soon as it has compiled, while those of others compile."""
+        timed = [choice for choice in choices if choice.timed and len(choice.tactics) > 1]
+        if not (self.card and self.level and timed):
+            return []
+        weights, advance = weights_of(choices, self.hardware), self._progress.stage("Timing")
+        # The steps that matter most have the most rounds, so they start first.
+        waiting = sorted(timed, key=lambda choice: weights[choice].share)
+        searches: dict[Choice, Search] = {}
+        compiling: dict[Search, tuple[str, list[futures.Future[None]]]] = {}
+
+        def go_on(search: Search) -> None:
+            while search.round and self._recall(key := self._key(search.round), search.round):
+                search.record(self._trials_of(key, search.round))
+            if search.round:
+                self.runner.prepare()
+                kernels = [k for x in _with_helpers(search.round) for k in x.kernels]
+                compiling[search] = key, [] if self._interprets else self.compiler.start(kernels)
+            else:
+                advance(len(searches) - len(compiling), len(timed))
+
+        while waiting or compiling:
+            left = {
+                x: [job for job in jobs if not job.done()] for x, (_, jobs) in compiling.items()
+            }
+            queued = [job for jobs in left.values() for job in jobs]
+            if waiting and max(len(queued), len(left)) < _QUEUED_FOR_EACH_CORE * usable_cores():
+                choice = waiting.pop()
+                effort, room = EFFORTS[self.level], self.card.room
+                searches[choice] = Search(choice, effort, weights[choice], room)
+                go_on(searches[choice])
+            elif search := next((x for x in left if not left[x]), None):
+                key, _ = compiling.pop(search)
+                assert search.round is not None
+                if key not in self._trials:
+                    self._time(key, search.round)
+                go_on(search)
+            else:
+                futures.wait(queued, return_when=futures.FIRST_COMPLETED)
+        return [workload for choice in timed if (workload := searches[choice].outcome())]
 
     def _with_libraries(self, workloads: list[TacticWorkload]) -> dict[Choice, TacticWorkload]:
         """Times the calls for long steps, and gives those steps' workloads with the calls added.
@@ -190,6 +211,27 @@ class Autotuner:
             self.card.identity if self.card else "emulator", kernels, *workload.identity()
         )
 
+    def _recall(self, key: str, workload: Workload) -> bool:
+        """Whether its trials are known, if only from a cache."""
+        if key not in self._trials and (
+            entry := self._callers_cache.get(key) or self._cache.get(key)
+        ):
+            self._trials[key] = [workload.from_cache(Trial(**fields)) for fields in entry]
+            self._callers_cache[key] = entry
+        return key in self._trials
+
+    def _trials_of(self, key: str, workload: Workload) -> list[Trial]:
+        return [dataclasses.replace(trial, point=workload.point) for trial in self._trials[key]]
+
+    def _time(self, key: str, workload: Workload) -> None:
+        helpers, *failures = self.compile(_with_helpers(workload))
+        if helpers:
+            raise BuildError(f"the kernel that checks outputs failed: {helpers}")
+        trials = self._trials[key] = self._run(workload, dict(zip(workload.candidates, failures)))
+        if trials and workload.worth_keeping(trials):
+            self._callers_cache[key] = list(map(dataclasses.asdict, trials))
+            self._cache.put(key, self._callers_cache[key])
+
     def _run(self, workload: Workload, failures: dict[Candidate, str | None]) -> list[Trial]:
         try:
             runnable = [candidate for candidate in workload.candidates if not failures[candidate]]
@@ -201,19 +243,6 @@ class Autotuner:
             Trial(workload.point, x.label, None, failures[x]) if failures[x] else next(ran)
             for x in workload.candidates
         ]
-
-    def _workload(self, choice: Choice) -> TacticWorkload | None:
-        if not (self.card and self.level and choice.timed) or len(choice.tactics) == 1:
-            return None
-        heavy = choice.step.template.group.kind is Kind.ANCHOR
-        count = CANDIDATES[self.level] // (1 if heavy else 2)
-        if choice.tactics[0].portable:  # outsiders come on top of the template's own
-            count += sum(not tactic.portable for tactic in choice.tactics[:count])
-        candidates = choice.candidates(count)
-        workload, slab = TacticWorkload(choice, candidates), min(_SLAB_BYTES, self.card.room // 2)
-        if workload.nbytes > 2 * slab and all(candidate.tiles for candidate in candidates):
-            workload = TacticWorkload(choice, candidates, slab / workload.nbytes)
-        return None if workload.nbytes > self.card.room or workload.is_empty else workload
 
     def _take_first_that_compiles(
         self, choices: list[Choice], ranked: dict[Choice, list[Candidate]]
@@ -236,6 +265,10 @@ class Autotuner:
             if not choices:
                 return
         raise _no_kernel(choices[0])
+
+
+def _with_helpers(workload: Workload) -> list[Candidate]:
+    return [Candidate("", kernels=list(workload.helpers)), *workload.candidates]
 
 
 def _settled(workload: TacticWorkload) -> list[Candidate]:

@@ -36,6 +36,8 @@ def _compile_triton(
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource, CompilationError
 
+    # Triton would hash its whole library, for the keys of a cache that is thrown away.
+    triton.runtime.cache.triton_key = str
     function = getattr(_module_from(kernel.source), kernel.name)
     constants = {name: constant_from(value) for name, value in kernel.constants.items()}
     passed = [name for name in function.arg_names if name not in constants]
@@ -116,4 +118,5 @@ def _explained(error: Any, source: str) -> str:
 
 if __name__ == "__main__":
     sys.modules["torch"] = None  # type: ignore[assignment]  # Triton would import it if it could
+    os.nice(5)  # the process that times kernels meanwhile must not wait for a core
     serve(compile_kernel)

@@ -10,7 +10,7 @@ import shutil
 import tempfile
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -101,6 +101,9 @@ class KernelCompiler:
         self._cache = Cache(cache_folder, "cubins")
         self._tools = functools.cache(functools.partial(_tools_for, hardware.driver))
         self._known: dict[str, dict[str, Any]] = {}  # failures too, which the cache never keeps
+        self._jobs: dict[str, Future[None]] = {}
+        self._pool: ThreadPoolExecutor | None = None
+        self._cancelled = threading.Event()
 
     def remember(self, kernels: Sequence[Kernel]) -> None:
         """These need no compiling."""
@@ -124,44 +127,61 @@ class KernelCompiler:
         request |= {name: getattr(kernel, name) for name in fields}
         return key_of(self._tools(kernel.language).versions, request, *nvrtc.own_headers(kernel))
 
+    def start(self, kernels: Sequence[Kernel]) -> list[Future[None]]:
+        """Compiles in the background. Gives the jobs of those that are not ready yet."""
+        jobs = []
+        for key, kernel in {self.key(kernel): kernel for kernel in kernels}.items():
+            if key in self._known:
+                continue
+            if key not in self._jobs:
+                if result := self._cache.get(key):
+                    self._known[key] = result
+                    continue
+                self._pool = self._pool or ThreadPoolExecutor(usable_cores())
+                self._jobs[key] = self._pool.submit(self._compile_one, key, kernel)
+            jobs.append(self._jobs[key])
+        return jobs
+
+    def cancel(self) -> None:
+        """Ends the threads. If any job is unfinished, no worker goes on either."""
+        pool, self._pool = self._pool, None
+        interrupted = any(key not in self._known for key in self._jobs)
+        if pool:
+            self._cancelled.set()
+            pool.shutdown(cancel_futures=True)
+            self._cancelled.clear()
+        self._jobs.clear()
+        if interrupted:
+            _workers.retire_idle()
+
     def compile(
         self, groups: Sequence[Sequence[Kernel]], progress: Callable[[int, int], None]
     ) -> list[str | None]:
         """Fills in each kernel's cubin. Returns, for each group, why one failed or None."""
         keyed = [[(self.key(kernel), kernel) for kernel in group] for group in groups]
-        missing = {}
-        for key, kernel in dict(entry for group in keyed for entry in group).items():
-            if result := self._known.get(key) or self._cache.get(key):
-                self._known[key] = result
-            else:
-                missing[key] = kernel
-        pool, cancel = ThreadPoolExecutor(usable_cores()), threading.Event()
         try:
-            futures = {pool.submit(self._compile_one, *x, cancel): x[0] for x in missing.items()}
-            for done, future in enumerate(as_completed(futures), 1):
-                self._known[futures[future]] = future.result()
-                progress(done, len(missing))
-        except BaseException:  # such as Ctrl-C, after which no worker may go on
-            cancel.set()
-            pool.shutdown(cancel_futures=True)
-            _workers.retire_idle()
+            jobs = self.start([kernel for group in groups for kernel in group])
+            for done, job in enumerate(as_completed(jobs), 1):
+                job.result()
+                progress(done, len(jobs))
+        except BaseException:  # such as Ctrl-C
+            self.cancel()
             raise
-        pool.shutdown(wait=False)
         failures = ([self._fill_in(kernel, self._known[key]) for key, kernel in g] for g in keyed)
         return [next(filter(None, own), None) for own in failures]
 
-    def _compile_one(self, key: str, kernel: Kernel, cancel: threading.Event) -> dict[str, Any]:
+    def _compile_one(self, key: str, kernel: Kernel) -> None:
         request = kernel, self.hardware.architecture, self._tools(kernel.language).assembler
         try:
-            result = _workers.ask(request, cancel)
+            result = _workers.ask(request, self._cancelled)
         except WorkerFailure as failure:
             # ptxas does not say that a full disk is why it failed.
             if (free := shutil.disk_usage(tempfile.gettempdir()).free) < _ROOM_TO_COMPILE:
                 raise no_room(f"a kernel did not compile, with {free >> 10} KiB free") from None
-            return {"failure": str(failure)}
+            result = {"failure": str(failure)}
         if "failure" not in result:
             self._cache.put(key, result)
-        return result
+        self._known[key] = result
 
     def _fill_in(self, kernel: Kernel, result: dict[str, Any]) -> str | None:
         if "failure" in result:

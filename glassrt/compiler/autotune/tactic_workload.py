@@ -44,6 +44,7 @@ from glassrt.runner.findings import StepTensor
 from glassrt.runner.runner import DEADLINE, Runner
 from glassrt.support import dtypes
 
+DISAGREES = "its output differs from the other candidates'"
 _ROLES = dict.fromkeys(["input", "weight", "given"], "input")
 _ROLES |= {"output": "output", "workspace": "workspace"}
 
@@ -112,7 +113,7 @@ class TacticWorkload(Workload):
             if outcome.finding:
                 failure = str(outcome.finding)
             elif not next(agree):
-                failure = "its output differs from the other candidates'"
+                failure = DISAGREES
             elif outcome.microseconds is not None:
                 time = self._cost(candidate, outcome.microseconds)
             trials.append(Trial(self.point, candidate.label, time, failure))

@@ -29,7 +29,7 @@ FINISHED, UNFINISHED = ", algorithm 0", ", algorithm 0, then the epilogue"
 def small_steps_too(monkeypatch):
     monkeypatch.setattr(variants, "_LEAST_FOR_LIBRARIES", 1)
     monkeypatch.setattr(autotuner, "_LEAST_FOR_LIBRARIES", 0)
-    monkeypatch.setattr(autotuner, "CANDIDATES", (1, 1))
+    monkeypatch.setattr(autotuner, "EFFORTS", autotuner.EFFORTS[:1] * 2)
 
 
 @pytest.fixture

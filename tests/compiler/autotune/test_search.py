@@ -1,0 +1,97 @@
+"""Which tactics are timed. Times come from a formula, so that the best tactic is known."""
+
+import contextlib
+import math
+
+import pytest
+
+from glassrt.compiler import pipeline
+from glassrt.compiler.autotune.autotuner import Autotuner, Card
+from glassrt.compiler.autotune.search import EFFORTS
+from glassrt.compiler.autotune.tactic_workload import DISAGREES, TacticWorkload
+from glassrt.compiler.frontend.importer import import_model
+from glassrt.compiler.frontend.model_file import read_model
+from glassrt.plan.options import BuildOptions
+from glassrt.plan.plan import Trial
+from glassrt.runner.runner import Runner
+from glassrt.targets import resolve_target
+from tests.support.models import model
+
+LARGE = "float16[4096,4096] a, float16[4096,512] b"
+ONE = model(f"({LARGE}) => (y) {{ y = MatMul(a, b) }}")
+TWO = model(
+    f"({LARGE}, float16[64,64] c) => (y, z) {{ y = MatMul(a, b) z = MatMul(c, c) }}",
+)
+
+
+def microseconds(tactic):
+    """Least for a tile of 64x64x128, which the cost model does not expect."""
+    sides = zip((tactic.m, tactic.n, tactic.k), (64, 64, 128))
+    return math.prod(1.1 ** abs(math.log2(own / best)) for own, best in sides)
+
+
+@pytest.fixture
+def rounds(monkeypatch):
+    """The labels of each round that is run. Those in `rounds.wrong` give other results."""
+
+    class Rounds(list):
+        wrong = frozenset()
+
+    def run(self, runner, candidates):
+        found.append([x.label for x in candidates])
+        wrong = [x.label in found.wrong for x in candidates]
+        winners = max(wrong, key=wrong.count)
+        scale = 1 + self.choice.step.step.work.multiply_adds / 1e6
+        return [
+            Trial("opt", x.label, scale * microseconds(x.tactic))
+            if side == winners
+            else Trial("opt", x.label, None, DISAGREES)
+            for x, side in zip(candidates, wrong)
+        ]
+
+    found = Rounds()
+    monkeypatch.setattr(TacticWorkload, "run", run)
+    monkeypatch.setattr(Runner, "prepare", lambda self: None)
+    monkeypatch.setattr("glassrt.compiler.autotune.autotuner.finalists", lambda *arguments: {})
+    return found
+
+
+def tuned(proto, folder, level=3):
+    options = BuildOptions.parse("fp16")
+    with contextlib.closing(Autotuner(resolve_target("emulator", cache_dir=folder), 1)) as tuner:
+        tuner.card, tuner.level = Card(0, "a card", 1 << 30), level
+        builder = pipeline.start_plan(
+            import_model(read_model(proto), options), options, tuner.hardware
+        )
+        return pipeline.finish_plan(builder, options, tuner.choose).steps
+
+
+def test_later_rounds_find_what_the_cost_model_ranks_low(rounds, tmp_path):
+    (step,) = tuned(ONE, tmp_path)
+    (thorough,) = tuned(ONE, tmp_path, level=5)
+    times = [trial.microseconds for trial in thorough.trials]
+    assert len(step.trials) <= EFFORTS[3].most
+    assert min(trial.microseconds for trial in step.trials) <= min(times)
+    assert min(times) < min(times[: len(step.trials)])
+    assert step.variants[0].tactic == min(step.trials, key=lambda t: t.microseconds).tactic
+
+
+def test_a_step_that_hardly_matters_gets_one_round(rounds, tmp_path):
+    small, large = sorted(tuned(TWO, tmp_path), key=lambda step: step.work.multiply_adds)
+    assert len(small.trials) == EFFORTS[3].first < len(large.trials)
+
+
+def test_rounds_are_cached_and_shared_between_models(rounds, tmp_path):
+    first = tuned(ONE, tmp_path)
+    rounds.clear()
+    assert tuned(ONE, tmp_path)[0].trials == first[0].trials and not rounds
+    tuned(TWO, tmp_path)
+    assert len(rounds) == 1
+
+
+@pytest.mark.parametrize("number", [0, 1])
+def test_wrong_candidates_that_outnumber_their_round_are_outvoted(number, rounds, tmp_path):
+    tuned(ONE, tmp_path / "first")
+    rounds.wrong = set(rounds[number][-3:])
+    (step,) = tuned(ONE, tmp_path / "second")
+    assert {trial.tactic for trial in step.trials if trial.failure} == rounds.wrong
