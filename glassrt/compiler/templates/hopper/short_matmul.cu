@@ -51,22 +51,30 @@ $signature
   if (SPLITS > 1) asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
 
   if (any_warp == WARPS) {
-    if (!is_elected()) return;
     auto load_weights = [&](const Operands& stage, int step) {
       $weights
     };
-    auto load_rows = [&](const Operands& stage, int step) {
+    struct Box { const TensorMap* map; int at[COORDINATES]; };
+    auto rows_of = [&](int step) -> Box {
       $rows
+      __builtin_unreachable();
     };
-    Operands ahead = ring;
-    UNROLL for (int i = 0; i < STAGES; i++, ahead.advance()) {
-      if (i < steps) ahead.full().arrive_expecting(LEFT_BYTES + RIGHT_BYTES), load_weights(ahead, first_step + i);
-    }
+    auto load_rows = [&](const Operands& stage, const Box& box) {
+      $load_rows
+    };
+    // Each lane fills one stage. The shuffle keeps the compiler from leaving its arithmetic until after the wait.
+    const Operands stage = {ring.base, u32(lane)};
+    const bool fills = lane < min(STAGES, steps);
+    Box box = rows_of(first_step + (fills ? lane : 0));
+    UNROLL for (int i = 0; i < COORDINATES; i++) box.at[i] = __shfl_sync(~0u, box.at[i], lane);
+    if (fills) stage.full().arrive_expecting(LEFT_BYTES + RIGHT_BYTES), load_weights(stage, first_step + lane);
     $prefetch
-    wait_for_earlier_kernels();
-    UNROLL for (int i = 0; i < STAGES; i++, ring.advance()) if (i < steps) load_rows(ring, first_step + i);
-    if (REFILLS) for (int i = STAGES; i < steps; i++, ring.advance()) {
-      ring.begin_filling(), load_rows(ring, first_step + i), load_weights(ring, first_step + i);
+    __syncwarp(), wait_for_earlier_kernels();
+    if (fills) load_rows(stage, box);
+    __syncwarp(), ring.skip(STAGES);
+    if (REFILLS && is_elected()) for (int i = STAGES; i < steps; i++, ring.advance()) {
+      box = rows_of(first_step + i);
+      ring.begin_filling(), load_rows(ring, box), load_weights(ring, first_step + i);
     }
     return;
   }

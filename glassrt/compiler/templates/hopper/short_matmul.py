@@ -115,7 +115,8 @@ class ShortMatmul(HopperMatmul):
                 kernel.line(f"load_right(stage.data() + LEFT_BYTES, right, stage.full(), {at});")
         if self._total_steps > tactic.stages * tactic.splits:
             nbytes = min(sym.hint(right.value.size) * self.itemsize, _LARGEST_PREFETCH) // 16 * 16
-            kernel.holes["prefetch"] = [f"prefetch_share({kernel.pointer(right.value)}, {nbytes});"]
+            prefetch = f"prefetch_share({kernel.pointer(right.value)}, {nbytes})"
+            kernel.holes["prefetch"] = [f"if (lane == 0) {prefetch};"]
 
     def _write_rows(
         self, kernel: EarlyWriter, module: CudaModule, tactic: ShortTactic, first_row: Dim
@@ -130,8 +131,11 @@ class ShortMatmul(HopperMatmul):
                     if im2col
                     else tensor_maps.boxes_of_rows(matrix, self.itemsize, tactic.m)
                 )
-                at = _listed(kernel, channel, *self._left_coordinates(matrix, first_row, tap))
-                kernel.line(f"load_left(stage.data(), {name}, stage.full(), {at});")
+                at = [channel, *self._left_coordinates(matrix, first_row, tap)]
+                kernel.line(f"return {{&{name}, {{{_listed(kernel, *at)}}}}};")
+        module.constants["COORDINATES"] = len(at)
+        box = ", ".join(f"box.at[{i}]" for i in range(len(at)))
+        kernel.holes["load_rows"] = [f"load_left(stage.data(), *box.map, stage.full(), {box});"]
         rank = len(module.maps["left0"].sizes)
         module.definitions.append(instructions.tma_load("load_left", rank, im2col=bool(im2col)))
 
