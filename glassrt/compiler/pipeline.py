@@ -24,6 +24,7 @@ from glassrt.compiler.frontend.plugin_call import plugin_nodes
 from glassrt.compiler.frontend.state import import_with_state
 from glassrt.compiler.fusion import Schedule, schedule_graph
 from glassrt.compiler.lowering.arena import plan_arena
+from glassrt.compiler.lowering.branches import plan_branches, separate_counters
 from glassrt.compiler.lowering.choice import Choose, preferring_choices_of
 from glassrt.compiler.lowering.shared_outputs import share_output_buffers
 from glassrt.compiler.lowering.steps import PlanBuilder
@@ -113,6 +114,9 @@ def plan_schedule(graph: Graph, options: BuildOptions) -> Schedule:
 def finish_plan(builder: PlanBuilder, options: BuildOptions, choose: Choose) -> Plan:
     choose_variants(builder, choose, options)
     sizes = builder.plan.signature.typical_sizes()
-    plan_arena(builder.plan, sizes)
+    # Streaming packs its own arena, in list order.
+    lanes = [] if options.memory_limit else plan_branches(builder)
+    if plan_arena(builder.plan, sizes):
+        separate_counters(builder.plan, lanes)
     verify_plan(builder.plan, sizes)
     return builder.plan

@@ -41,10 +41,21 @@ def alive_together(lives: Iterable[Sequence[int]]) -> np.ndarray:
     return (first[:, None] <= last) & (first <= last[:, None])
 
 
-def pack(nbytes: Mapping[int, int], lives: Mapping[int, Sequence[int]]) -> dict[int, int]:
-    """The largest goes first, and each takes the lowest gap that it fits."""
+def pack(
+    nbytes: Mapping[int, int],
+    lives: Mapping[int, Sequence[int]],
+    together: np.ndarray | None = None,
+) -> dict[int, int]:
+    """The largest goes first, and each takes the lowest gap that it fits.
+
+    `together` is in the order of `nbytes`. By default it is what the lives say.
+    """
+    if together is None:
+        together = alive_together(lives[number] for number in nbytes)
     order = sorted(nbytes, key=lambda number: (-nbytes[number], number))
-    together = alive_together(lives[number] for number in order)
+    rows = {number: row for row, number in enumerate(nbytes)}
+    by_size = np.array([rows[number] for number in order], int)
+    together = together[np.ix_(by_size, by_size)]
     offsets: list[int] = []
     for rank, number in enumerate(order):
         offset = 0

@@ -62,6 +62,9 @@ class BaseCommand:
     name: str
     # Arena space that is dead afterwards, for the emulator to poison.
     frees: list[Region] = field(default_factory=list, kw_only=True)
+    # The earlier commands that it waits for. One with None runs alone: after all earlier commands,
+    # and before all later ones. List order is always right too.
+    waits: list[Command] | None = field(default=None, kw_only=True, repr=False, compare=False)
 
 
 @dataclass
@@ -163,10 +166,19 @@ def commands_for(
 
     def convert(steps: list[Step]) -> list[Command]:
         commands: list[Command] = []
+        ends: list[list[Command]] = []  # what a wait for each step is a wait for
+        alone = False
         for step in steps:
-            if own := launches_of(step) if isinstance(step, KernelStep) else [command_for(step)]:
+            own = launches_of(step) if isinstance(step, KernelStep) else [command_for(step)]
+            alone |= step.waits is None  # a step with no commands leaves that to the next
+            waits = [x for position in step.waits or () for x in ends[position]]
+            for command in own:
+                command.waits, waits = None if alone else waits, [command]
+            ends.append(list({id(x): x for x in waits}.values()))
+            if own:
                 own[-1].frees = list(map(region_of, step.frees))
                 commands += own
+                alone = False
         return commands
 
     def command_for(step: Step) -> Command:
@@ -215,6 +227,12 @@ def commands_for(
         return tuple([sym.evaluate(dim, sizes) for dim in dims])
 
     return convert(plan.steps)
+
+
+def in_list_order(commands: list[Command]) -> list[Command]:
+    for command in commands:
+        command.waits = None
+    return commands
 
 
 def _check_ranges(step: KernelStep, kinds: list[str], arguments: list[Any]) -> None:

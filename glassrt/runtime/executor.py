@@ -23,7 +23,7 @@ from glassrt.plan.plan import (
 )
 from glassrt.plan.signature import Sizes, TensorSpec
 from glassrt.runtime.alarm import Alarm, error_for
-from glassrt.runtime.commands import Clear, Command, Region, commands_for
+from glassrt.runtime.commands import Clear, Command, Region, commands_for, in_list_order
 from glassrt.runtime.device import Arena, Device
 from glassrt.runtime.generator import Generator
 from glassrt.runtime.program import LoadedPlan, OutOfRoom, RunSettings
@@ -147,7 +147,7 @@ class PlanExecutor:
 
     def time_steps(self, inputs: Sequence[Any], sizes: Sizes, runs: int) -> dict[str, float]:
         """What each step adds to those before it. Timers in between would undo their overlap."""
-        commands = self._staged_commands(inputs, sizes)
+        commands = in_list_order(self._staged_commands(inputs, sizes))
         totals = [
             statistics.median(self.device.time(commands[:count], runs, cold=False))
             for count in range(len(commands) + 1)
@@ -246,7 +246,7 @@ class PlanExecutor:
             self.loaded.host_code,
             layout.placement.streamed if layout else (),
         )
-        commands = layout.in_slabs(commands) if layout else commands
+        commands = layout.in_slabs(in_list_order(commands)) if layout else commands
         if not self._kept.commits:
             last = {x.name for x in self.plan.steps if isinstance(x, KernelStep) and x.commits}
             commands = [command for command in commands if command.name not in last]

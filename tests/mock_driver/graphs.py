@@ -17,6 +17,7 @@ class Graphs(Streams):
         self._nodes = {}
         self.early_edges = 0  # programmatic ones, between kernels
         self._conditions = {}
+        self.shuffler = None  # a random.Random, which then orders the nodes that no edge orders
 
     def cuThreadExchangeStreamCaptureMode(self, mode):
         before, self._thread.mode = getattr(self._thread, "mode", GLOBAL), mode
@@ -125,5 +126,5 @@ class Graphs(Streams):
         self._queue(stream, functools.partial(self._replay, self._get("executable graph", graph)))
 
     def _replay(self, graph):
-        for work in self._in_order(graph.nodes):
+        for work in self._in_order(graph.nodes, self.shuffler):
             work.action()

@@ -60,8 +60,10 @@ class Streams(Card):
         stream.last = [Work(next(self._numbers), stream.last, action, is_kernel)]
         (stream.capture.nodes if stream.capture else self._pending).extend(stream.last)
 
-    def _in_order(self, works):
+    def _in_order(self, works, shuffler=None):
         left = sorted(works, key=lambda work: work.serial, reverse=self.latest_first)
+        if shuffler:
+            shuffler.shuffle(left)
         waiting = set(left)
         while left:
             work = next(work for work in left if waiting.isdisjoint(work.after))

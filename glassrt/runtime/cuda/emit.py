@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, NamedTuple
 
 from cuda.bindings import driver as cu
 
@@ -37,6 +37,8 @@ class Sink(ABC):
     """Takes work that is to run in order. Its context must be current."""
 
     context: CudaContext
+    branches = False  # whether it has `last`. Otherwise it takes commands in list order
+    last: list[Any]  # the nodes that its next work waits for
 
     @abstractmethod
     def launch(self, call: KernelCall, early: bool = False) -> None:
@@ -81,10 +83,14 @@ class Sink(ABC):
 
 
 def emit(commands: Sequence[Command], sink: Sink) -> None:
-    after_our_kernel = False
+    """Leaves the sink where its next work waits for all of the commands."""
+    order = _Branches(sink) if sink.branches else None
+    previous: Command | None = None
     for command in commands:
+        previous = order.go_to(command) if order else previous
         if isinstance(command, Launch):
-            sink.launch(step_call(command), early=after_our_kernel and command.function.waits)
+            early = isinstance(previous, Launch) and previous.function.waits
+            sink.launch(step_call(command), early and command.function.waits)
         elif isinstance(command, Streamed):
             _emit_slabs(command, sink)
         elif isinstance(command, CallHost):
@@ -99,7 +105,56 @@ def emit(commands: Sequence[Command], sink: Sink) -> None:
                 sink.launch(strided_copy_call(sink.context, command))
         else:
             sink.decide(command)
-        after_our_kernel = isinstance(command, Launch) and command.function.waits
+        previous = command
+        if order:
+            order.passed(command)
+    if order:
+        order.join()
+
+
+class _End(NamedTuple):
+    command: Command | None
+    nodes: list[Any]
+
+
+class _Branches:
+    """Moves a sink between the branches of a graph."""
+
+    def __init__(self, sink: Sink) -> None:
+        self._sink = sink
+        self._fork = _End(None, sink.last)  # the latest command that runs alone
+        self._ends: dict[int, _End] = {}  # of those after it, by id
+        self._awaited: set[int] = set()
+
+    def go_to(self, command: Command) -> Command | None:
+        """Gives the command that it may overlap with, by dependent launch.
+
+        That is only the one before it on its own branch. Forks and joins wait for a kernel's end.
+        """
+        if command.waits is None:
+            ends = self._open_ends()
+        else:
+            ends = [self._ends[id(x)] for x in command.waits if id(x) in self._ends] or [self._fork]
+        self._move_after(ends)
+        follows = len(ends) == 1 and id(ends[0].command) not in self._awaited
+        self._awaited.update(id(end.command) for end in ends)
+        return ends[0].command if follows else None
+
+    def passed(self, command: Command) -> None:
+        end = _End(command, self._sink.last)
+        if command.waits is None:
+            self._fork, self._ends = end, {}
+        else:
+            self._ends[id(command)] = end
+
+    def join(self) -> None:
+        self._move_after(self._open_ends())
+
+    def _open_ends(self) -> list[_End]:
+        return [end for key, end in self._ends.items() if key not in self._awaited] or [self._fork]
+
+    def _move_after(self, ends: list[_End]) -> None:
+        self._sink.last = list({int(node): node for end in ends for node in end.nodes}.values())
 
 
 def _emit_copies(copies: Sequence[Copy], sink: Sink) -> None:

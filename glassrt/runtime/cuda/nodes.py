@@ -23,18 +23,20 @@ _WIDEST_ROW = 1 << 30  # a node copies rows, whose pitch has 31 bits
 
 
 class GraphSink(Sink):
+    branches = True
+
     def __init__(
         self, context: CudaContext, graph: Any, recorded: dict[int, list[Any]] | None = None
     ) -> None:
         self.context, self._graph = context, graph
-        self._last: list[Any] = []  # the nodes that the next one depends on
-        self._recorded = {} if recorded is None else recorded  # such nodes, by event
+        self.last = []
+        self._recorded = {} if recorded is None else recorded  # `last`, by event
 
     def launch(self, call: KernelCall, early: bool = False) -> None:
         parameters = call.sized(cu.CUDA_KERNEL_NODE_PARAMS())
         parameters.func, parameters.kernelParams = call.handle, call.arguments.address
         early = early and has_programmatic_edges()
-        ended = [] if early else self._last
+        ended = [] if early else self.last
         added = cu.cuGraphAddKernelNode(self._graph, ended, len(ended), parameters)
         node = check(added, call.doing)
         if call.cooperative:
@@ -43,10 +45,10 @@ class GraphSink(Sink):
             attribute = cu.CUkernelNodeAttrID.CU_LAUNCH_ATTRIBUTE_COOPERATIVE
             check(cu.cuGraphKernelNodeSetAttribute(node, attribute, value), call.doing)
         if early:
-            (kernel,) = self._last
+            (kernel,) = self.last
             join = with_edge_data("cuGraphAddDependencies")
             check(join(self._graph, [kernel], [node], [_early_edge()], 1), call.doing)
-        self._last = [node]
+        self.last = [node]
 
     def copy(self, target: int, source: Region) -> None:
         for offset in range(0, source.nbytes, _WIDEST_ROW):
@@ -63,18 +65,18 @@ class GraphSink(Sink):
         self._add(cu.cuGraphAddMemsetNode, row, "clearing memory")
 
     def _add(self, add: Any, row: Any, doing: str) -> None:
-        added = add(self._graph, self._last, len(self._last), row, self.context.handle)
-        self._last = [check(added, doing)]
+        added = add(self._graph, self.last, len(self.last), row, self.context.handle)
+        self.last = [check(added, doing)]
 
     def beside(self, stream: int) -> GraphSink:
         return GraphSink(self.context, self._graph, self._recorded)
 
     def record(self, event: int) -> None:
-        self._recorded[event] = self._last
+        self._recorded[event] = self.last
 
     def wait(self, event: int) -> None:
-        distinct = {int(node): node for node in self._last + self._recorded[event]}
-        self._last = list(distinct.values())
+        distinct = {int(node): node for node in self.last + self._recorded[event]}
+        self.last = list(distinct.values())
 
     def call_library(self, command: CallHost) -> None:
         raise AssertionError(f'"{command.name}" needs a stream, so it belongs between graphs')
@@ -84,8 +86,8 @@ class GraphSink(Sink):
 
     def add_node(self, parameters: Any, doing: str) -> None:
         add = with_edge_data("cuGraphAddNode")
-        added = add(self._graph, self._last, None, len(self._last), parameters)
-        self._last = [check(added, doing)]
+        added = add(self._graph, self.last, None, len(self.last), parameters)
+        self.last = [check(added, doing)]
 
     def inside(self, body: Any, doing: str) -> AbstractContextManager[GraphSink]:
         return contextlib.nullcontext(GraphSink(self.context, body))

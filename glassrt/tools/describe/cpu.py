@@ -22,7 +22,7 @@ from glassrt.tools.describe.tensors import Entry, linked
 
 
 def describe_cpu(program: PreparedSchedule) -> dict[str, Any]:
-    steps = [
+    steps: list[dict[str, Any]] = [
         {
             "name": name,
             "kind": "numpy",
@@ -36,6 +36,9 @@ def describe_cpu(program: PreparedSchedule) -> dict[str, Any]:
         | _plugin_entry(group.root, program.schedule.precision.mode)
         for group, name in program.names.items()
     ]
+    latest: dict[str | None, list[str]] = {}
+    for step in steps:
+        step["waits"], latest[step["inside"]] = latest.get(step["inside"], []), [step["name"]]
     weight_bytes = sum(array.nbytes for array in program.constants.values())
     description = {
         "arena_bytes": _peak_bytes(program),

@@ -7,6 +7,7 @@ import math
 from typing import Any
 
 from glassrt import symbolic as sym
+from glassrt.plan.order import direct_waits
 from glassrt.plan.plan import (
     CopyStep,
     IfStep,
@@ -52,7 +53,13 @@ def describe_plan(program: PlanProgram) -> dict[str, Any]:
         for child in block
     }
     steps = [_step(plan, step, sizes, parents.get(id(step))) for step in walk(plan.steps)]
+    waits = {
+        step.name: [block[position].name for position in own]
+        for block in (plan.steps, *(block for step in walk(plan.steps) for block in step.blocks))
+        for step, own in zip(block, direct_waits(block))
+    }
     for step in steps:
+        step["waits"] = waits[step["name"]]
         if placement and (windows := placement.streamed.get(step["name"])):
             step["slabs"] = len(windows.slabs)
     return _launches(plan, program.has_conditional_nodes()) | {

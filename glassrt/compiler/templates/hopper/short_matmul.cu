@@ -5,7 +5,8 @@
 
 constexpr int WARPS = 4 * GROUPS, FRAGMENTS = WARPS * TILE_N / 8, FRAGMENT_BYTES = 8 * 16 * 4;
 constexpr int LEFT_BYTES = 64 * GROUPS * 128, RIGHT_BYTES = TILE_N * 128;
-constexpr bool REFILLS = STEPS > STAGES * SPLITS;
+constexpr int MOST_STEPS = (STEPS - 1) / SPLITS + 1;  // of a block
+constexpr bool REFILLS = MOST_STEPS > STAGES;
 using Operands = Ring<STAGES, LEFT_BYTES + RIGHT_BYTES>;
 
 // Holds in one lane of the warp, and the compiler knows that.
@@ -33,7 +34,7 @@ $signature
 {
   extern __shared__ __align__(1024) char shared[];
   launch_dependents();
-  Operands ring = {(u32)__cvta_generic_to_shared(shared)};
+  Operands ring = {__shfl_sync(~0u, (u32)__cvta_generic_to_shared(shared), 0)};
   const Barrier received = {ring.base + Operands::BYTES};
   const int any_warp = __shfl_sync(~0u, threadIdx.x / 32, 0), warp = any_warp % WARPS, lane = threadIdx.x % 32;
   const int tile = blockIdx.x / SPLITS, rank = blockIdx.x % SPLITS, lane_row = lane / 4, quad = lane % 4;
@@ -85,7 +86,8 @@ $signature
   $after_wait
   Sum total[TILE_N / 2];
   Barrier previous = ring.empty();
-  for (int step = 0; step < steps; step++, ring.advance()) {
+  _Pragma("unroll 24") for (int step = 0; step < MOST_STEPS; step++, ring.advance()) {
+    if (step == MOST_STEPS - 1 && steps < MOST_STEPS) break;
     const u64 a = matrix_at(ring.data()), b = matrix_at(ring.data() + LEFT_BYTES);
     ring.wait_until_full(), mma_fence();
     UNROLL for (int i = 0; i < 4; i++) mma(total, a + warp / 4 * 512 + 2 * i, b + 2 * i, step > 0 || i);
