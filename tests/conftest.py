@@ -57,6 +57,12 @@ def any_gpu(request):
 
 
 @pytest.fixture
+def hopper():
+    if gpu_architecture(0) != 90:
+        pytest.skip("these kernels are for sm_90")
+
+
+@pytest.fixture
 def untimed(monkeypatch):
     """For a rebuild at the level that a file has. Timing takes minutes on a mock card."""
     monkeypatch.setattr(autotuner, "_possible_level", lambda level: 0)

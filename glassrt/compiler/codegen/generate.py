@@ -11,6 +11,7 @@ from glassrt.compiler.codegen.triton.overflow import overflow_helpers
 from glassrt.compiler.codegen.triton.writer import TritonWriter
 from glassrt.compiler.codegen.writer import STATE, Duty, State
 from glassrt.compiler.fusion.demand import relies_on_check
+from glassrt.ir.graph import Length
 from glassrt.ir.ops.effects import DefineDim
 from glassrt.ir.ops.loops import WriteRow
 from glassrt.ir.ops.state import Commit
@@ -34,13 +35,7 @@ def generate(
     dependent_launch = template.hardware.dependent_launch
     if dependent_launch:
         early = ["gdc_launch_dependents()", *early, "gdc_wait()"]
-    counts = writer.has_device_dims or any(map(relies_on_check, template.group.nodes))
-    if counts or isinstance(template.group.root.op, DefineDim | WriteRow | Commit):
-        # After a fault, device dims may be too large for their buffers.
-        status = f"tl.load({writer.pointer(STATE)})"
-        if writer.faults:  # other programs may set it meanwhile, and all warps must see the same
-            status = f'tl.atomic_add({writer.pointer(STATE)}, 0, sem="relaxed")'
-        early = [*early, f"if {status} != 0:", "    return"]
+    early = [*early, *_way_out(writer)]
     if any("note_overflow(" in line for line in body):
         early = ["declare_overflow_flag()", *early]
     names = [*writer.pointers.values(), *writer.host_dims.values(), *writer.faults.values()]
@@ -79,6 +74,24 @@ def generate(
     candidate.guard = writer.guard_dims()
     candidate.only_size_guarded = all(sym.provably_le(0, sym.lower_bound(x)) for x in writer.guard)
     return candidate
+
+
+def _way_out(writer: TritonWriter) -> list[str]:
+    """After a fault, device dims may be too large for their buffers."""
+    group, lengths = writer.group, [x for x in writer.device_dims if isinstance(x, Length)]
+    needs_status = isinstance(group.root.op, DefineDim | WriteRow | Commit)
+    needs_status |= any(map(relies_on_check, group.nodes))
+    if not (needs_status or writer.device_dims):
+        return []
+    state = writer.pointer(STATE)
+    if needs_status or writer.duty or len(lengths) < len(writer.device_dims):
+        # If other programs may set the status meanwhile, all warps must still see the same.
+        status = (
+            f'tl.atomic_add({state}, 0, sem="relaxed")' if writer.faults else f"tl.load({state})"
+        )
+        return [f"if {status} != 0:", "    return"]
+    # The state's gate never changes, so it needs no atomic, for which all programs would queue.
+    return [f"if tl.load({state} + {writer.state.word_of(lengths[0].gate)}) == 0:", "    return"]
 
 
 def _write_duty(writer: TritonWriter) -> None:

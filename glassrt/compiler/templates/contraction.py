@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from glassrt import symbolic as sym
 from glassrt.compiler.codegen.descriptors import Matrix, can_describe, matrix_at, operand_matrix
 from glassrt.compiler.codegen.hardware import Hardware
-from glassrt.compiler.codegen.source import BEFORE_WAIT, Code
+from glassrt.compiler.codegen.source import Code
 from glassrt.compiler.codegen.template import Sizes, Template, power_of_two_above, size_at
 from glassrt.compiler.codegen.triton.types import register_type
 from glassrt.compiler.codegen.triton.writer import TritonWriter
@@ -33,6 +33,7 @@ from glassrt.compiler.templates.matrix_vector import (
     write_matrix_vector,
 )
 from glassrt.compiler.templates.partial_results import PartialResults
+from glassrt.compiler.templates.prefetching import prefetch
 from glassrt.compiler.templates.product_tiles import Accumulator, split_pairs, sum_over_runs
 from glassrt.compiler.templates.tensor_cores import (
     SHORT_SUM,
@@ -47,7 +48,6 @@ from glassrt.support import dtypes
 from glassrt.symbolic import Dim
 from glassrt.symbolic.indexing import Index, Within
 
-_LARGEST_PREFETCH = 24 << 20  # about half of L2
 # With at most this many results, a thread has registers to load the epilogue's operands first.
 _EARLY_LOADS_PER_THREAD = 16
 _COPIED_RESULTS = (*dtypes.HALVES, *SUM_TYPES)
@@ -173,6 +173,7 @@ class ContractionTemplate(Template):
     def write(self, kernel: TritonWriter, tactic: ContractionTactic | VectorTactic) -> None:
         if isinstance(tactic, VectorTactic):
             write_matrix_vector(kernel, self.group, tactic, self.dtype)
+            prefetch(kernel, self.b, self.hardware)
             return
         p = self.sizes
         counts = p.batch, sym.ceildiv(p.m, tactic.m), sym.ceildiv(p.n, tactic.n), tactic.splits
@@ -268,7 +269,7 @@ class ContractionTemplate(Template):
         split: Dim,
     ) -> None:
         """The loops along k."""
-        self.prefetch(kernel, self.b)
+        prefetch(kernel, self.b, self.hardware)
         kernel.load_early = False
         for segment in self.segments:
             steps = self._for_segment(tactic, segment)
@@ -417,18 +418,3 @@ class ContractionTemplate(Template):
         if not tactic.holds_pairs_apart(distance):
             return True
         return distance % (tactic.n // 2) == 0 or self.sizes.n == 2 * distance
-
-    def prefetch(self, kernel: TritonWriter, weights: Value) -> None:
-        """Start the weights on their way from memory while the previous kernel still runs."""
-        if weights.array is None or weights.size == 1 or not self.hardware.dependent_launch:
-            return
-        itemsize = self.precision.storage(weights).itemsize
-        total = min(sym.hint(weights.size) * itemsize, _LARGEST_PREFETCH) // 16 * 16
-        first_wave = sym.minimum(kernel.grid, self.hardware.multiprocessors)
-        share = kernel.as_tensor(sym.ceildiv(total // 16, first_wave) * 16).text
-        start = f"tl.minimum(program, {self.hardware.multiprocessors}) * {share}"
-        kernel.line(f"first_byte = ({start}).to(tl.int32)", BEFORE_WAIT)
-        nbytes = f"tl.minimum({share}, {total} - first_byte).to(tl.int32)"
-        kernel.line(
-            f"prefetch({kernel.pointer(weights)} + first_byte // {itemsize}, {nbytes})", BEFORE_WAIT
-        )

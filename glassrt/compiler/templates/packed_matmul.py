@@ -25,6 +25,7 @@ from glassrt.compiler.templates.contraction_tactics import ContractionTactic, Pr
 from glassrt.compiler.templates.matrix_vector import MOST_VECTORS, VectorTactic
 from glassrt.compiler.templates.packed_tiles import PackedColumns, times_gains
 from glassrt.compiler.templates.packed_vector import packed_vector_tactics, write_packed_vector
+from glassrt.compiler.templates.prefetching import prefetch
 from glassrt.compiler.templates.product_tiles import Accumulator
 from glassrt.compiler.templates.tensor_cores import operand_tile
 from glassrt.ir import Value
@@ -75,6 +76,7 @@ class PackedMatmulTemplate(ContractionTemplate):
     def write(self, kernel: TritonWriter, tactic: ContractionTactic | VectorTactic) -> None:
         if isinstance(tactic, VectorTactic):
             write_packed_vector(kernel, self.group, tactic, self.dtype)
+            prefetch(kernel, self.packed.words, self.hardware)
         else:
             super().write(kernel, tactic)
 
@@ -103,7 +105,7 @@ class PackedMatmulTemplate(ContractionTemplate):
         n = kernel.tile("weight_row", column_block, height, extent, axis=0)
         columns = [self.group.column_at(n, side) for side in range(2)] if apart else [n]
         rows = [(*unravel(batch, self.b.shape[:-2]), column) for column in columns]
-        self.prefetch(kernel, self.packed.words)
+        prefetch(kernel, self.packed.words, self.hardware)
 
         kernel.load_early = False
         width = tactic.k // self.unpack.fields

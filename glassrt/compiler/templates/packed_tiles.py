@@ -12,6 +12,7 @@ from glassrt import symbolic as sym
 from glassrt.compiler.codegen.source import BEFORE_WAIT, Code
 from glassrt.compiler.codegen.triton.types import register_type
 from glassrt.compiler.codegen.triton.writer import TritonWriter
+from glassrt.compiler.fusion.precision import Precision
 from glassrt.ir import Value
 from glassrt.ir.codes import WORD_BITS, is_whole
 from glassrt.ir.ops.packed import Packed, Unpack
@@ -21,7 +22,7 @@ from glassrt.support.dtypes import DType
 from glassrt.symbolic import Dim
 from glassrt.symbolic.indexing import Index, Within, project
 
-_SIGN = 0x8000
+SIGN = 0x8000
 _MANTISSA_BITS, _EXPONENT_BIAS = 10, 15
 
 
@@ -54,16 +55,16 @@ class PackedColumns:
     def steps(self, row: Index, height: int, dtype: DType) -> list[str]:
         """For each field, the codes' numbers less their zeros."""
         loaded = self.kernel.read(self.packed.words, (*row, self.word), self._inside)
-        words, zero = self.kernel.filled(loaded, height, self.width), self.packed.zeros.scalar
-        in_step = is_whole(self.op.kind) and zero in range(1 << self.op.bits - 1 | 1)
+        words = self.kernel.filled(loaded, height, self.width)
+        zero = folded_zero(self.op, self.packed)
         tiles = []
         for field in range(self.op.fields):
             if is_whole(self.op.kind):
-                code = self._integers(words, field, int(zero) if in_step else 0)
+                code = self._integers(words, field, zero or 0)
             else:
                 code = self._floats(words, field)
             code += "" if dtype == dtypes.FLOAT16 else f".to({register_type(dtype)})"
-            if not in_step and zero != 0:
+            if zero is None:
                 code += f" - {self._by_block(self.packed.zeros, row, height, dtype)}"
             tiles.append(self._tile("steps", code))
         return tiles
@@ -75,30 +76,20 @@ class PackedColumns:
 
     def weights(self, row: Index, height: int, dtype: DType) -> list[str]:
         """For each field, in that type, without their gains."""
-        work = self.work_type(dtype, self.packed.zeros, self.packed.scales)
+        work = work_type(self.kernel.precision, dtype, self.packed.zeros, self.packed.scales)
         tiles = [self.scaled(x, row, height, work) for x in self.steps(row, height, work)]
         if work == dtype:
             return tiles
         return [self._tile("v", f"{tile}.to({register_type(dtype)})") for tile in tiles]
 
-    def work_type(self, operand: DType, *tables: Value) -> DType:
-        """Arithmetic in FP16 takes half the instructions, where the operand is FP16 anyway."""
-        stored = (self.kernel.precision.storage(x) for x in tables if x.scalar is None)
-        return dtypes.FLOAT16 if {operand, *stored} == {dtypes.FLOAT16} else dtypes.FLOAT32
-
     def _integers(self, words: str, field: int, zero: int) -> str:
-        """A field of the low byte stays where it is, and gets a smaller exponent instead."""
-        bits = self.op.bits
-        byte, place = divmod(field * bits, 8)
-        exponent = _MANTISSA_BITS - place
-        bias = 0 if self.op.kind.startswith("u") else 1 << bits - 1  # flips two's complement
-        base = (exponent + _EXPONENT_BIAS) << _MANTISSA_BITS | bias << place
-        moved = self._moved(words, 8 * byte, ((1 << bits) - 1) << place, self._word(base))
-        return f"({moved}.to(tl.float16, bitcast=True) - {self._half(2**exponent + bias + zero)})"
+        right, mask, base, offset = integer_field(self.op, field)
+        moved = self._moved(words, right, mask, self._word(base))
+        return f"({moved}.to(tl.float16, bitcast=True) - {self._half(offset + zero)})"
 
     def _floats(self, words: str, field: int) -> str:
         bits, (shift, factor) = self.op.bits, self.op.as_float16()
-        sign = self._moved(words, (field + 1) * bits - WORD_BITS, _SIGN, self._word(0))
+        sign = self._moved(words, (field + 1) * bits - WORD_BITS, SIGN, self._word(0))
         moved = self._moved(words, field * bits - shift, ((1 << bits - 1) - 1) << shift, sign)
         return f"({moved}.to(tl.float16, bitcast=True) * {self._half(factor)})"
 
@@ -127,6 +118,30 @@ class PackedColumns:
 
     def _tile(self, stem: str, code: str) -> str:
         return self.kernel.assign(stem, Code(code, 0b11, self.kernel.depth)).text
+
+
+def integer_field(op: Unpack, field: int) -> tuple[int, int, int, int]:
+    """The shift, the mask and the bits to flip that make it a float16, and that number's offset.
+
+    A field of the low byte stays where it is, and gets a smaller exponent instead.
+    """
+    byte, place = divmod(field * op.bits, 8)
+    exponent = _MANTISSA_BITS - place
+    bias = 0 if op.kind.startswith("u") else 1 << op.bits - 1  # flips two's complement
+    base = (exponent + _EXPONENT_BIAS) << _MANTISSA_BITS | bias << place
+    return 8 * byte, ((1 << op.bits) - 1) << place, base, 2**exponent + bias
+
+
+def folded_zero(op: Unpack, packed: Packed) -> int | None:
+    """The zero point, if it needs no subtraction of its own."""
+    zero, count = packed.zeros.scalar, (1 << op.bits - 1 | 1) if is_whole(op.kind) else 1
+    return int(zero) if zero in range(count) else None
+
+
+def work_type(precision: Precision, operand: DType, *tables: Value) -> DType:
+    """Arithmetic in FP16 takes half the instructions, where the operand is FP16 anyway."""
+    stored = (precision.storage(x) for x in tables if x.scalar is None)
+    return dtypes.FLOAT16 if {operand, *stored} == {dtypes.FLOAT16} else dtypes.FLOAT32
 
 
 def times_gains(

@@ -11,7 +11,7 @@ from glassrt.compiler.codegen.template import power_of_two_above
 from glassrt.compiler.codegen.triton.writer import TritonWriter
 from glassrt.compiler.fusion import Group
 from glassrt.compiler.templates.matrix_vector import VectorTactic, place_program
-from glassrt.compiler.templates.packed_tiles import PackedColumns, times_gains
+from glassrt.compiler.templates.packed_tiles import PackedColumns, times_gains, work_type
 from glassrt.ir.ops.linear import Contraction, NormedMatMul
 from glassrt.ir.ops.packed import LONGEST_RUN, Packed, Unpack
 from glassrt.ir.reader import Element
@@ -65,7 +65,9 @@ def write_packed_vector(
             vectors[field] = times_gains(kernel, vectors[field], packed.column_gains, at, *inside)
         sums = []
         for row in rows:
-            steps = columns.steps(row, height, columns.work_type(operand_type, packed.zeros))
+            steps = columns.steps(
+                row, height, work_type(kernel.precision, operand_type, packed.zeros)
+            )
             terms = " + ".join(
                 f"{tile}.to(tl.float32) * {x.code}" for tile, x in zip(steps, vectors)
             )

@@ -11,7 +11,9 @@ from glassrt.compiler.templates.attention import AttentionTemplate
 from glassrt.compiler.templates.contraction import ContractionTemplate
 from glassrt.compiler.templates.expansion import ExpandedMatmul
 from glassrt.compiler.templates.hopper.attention import HopperAttention
+from glassrt.compiler.templates.hopper.decoding import HopperDecoding
 from glassrt.compiler.templates.hopper.matmul import HopperMatmul
+from glassrt.compiler.templates.hopper.packed import HopperPackedMatmul
 from glassrt.compiler.templates.libraries.attention import CudnnAttention
 from glassrt.compiler.templates.libraries.products import CublasMatmul, CudnnConvolution
 from glassrt.compiler.templates.libraries.source import LibrarySource
@@ -23,12 +25,15 @@ _OUTSIDERS, _OUTSIDER_SPACING = 3, 4
 
 def sources_for(template: Template) -> list[CandidateSource]:
     if isinstance(template, PackedMatmulTemplate):
-        return [ExpandedMatmul(template)]
+        few_rows = [HopperPackedMatmul(template)] if template.hardware.hopper_kernels else []
+        return [ExpandedMatmul(template), *few_rows]
     if not template.hardware.hopper_kernels:
         return []
     if isinstance(template, ContractionTemplate):
         return [HopperMatmul(template)]
-    return [HopperAttention(template)] if isinstance(template, AttentionTemplate) else []
+    if isinstance(template, AttentionTemplate):
+        return [HopperAttention(template), HopperDecoding(template)]
+    return []
 
 
 def libraries_for(template: Template) -> list[LibrarySource]:

@@ -12,8 +12,8 @@ from glassrt.compiler.codegen.cuda.renderer import CudaRenderer
 from glassrt.compiler.codegen.triton.renderer import TritonRenderer
 from glassrt.compiler.lowering import variants
 from glassrt.compiler.templates.hopper import attention, matmul
+from glassrt.compiler.templates.hopper.decoding import HopperDecoding
 from glassrt.ir.functions import FUNCTIONS
-from glassrt.runtime.target import gpu_architecture
 from glassrt.support import dtypes
 from tests.compiler.calibration.test_eight_bit import LOSS, long_fp8_sum, residual_net
 from tests.support.hopper_models import ATTENTIONS, PRODUCTS, linear, rounded
@@ -31,12 +31,6 @@ SCHEDULES = {
 
 
 @pytest.fixture
-def hopper():
-    if gpu_architecture(0) != 90:
-        pytest.skip("these kernels are for sm_90")
-
-
-@pytest.fixture
 def preferring(monkeypatch):
     """Makes a Hopper tactic the first, at any size, in each step that has one."""
     monkeypatch.setattr(matmul, "_LEAST_WORK", 0)
@@ -45,6 +39,7 @@ def preferring(monkeypatch):
     def install(schedule):
         def tactics_of(sources, tactics, sizes):
             own = [source for source in sources if getattr(source, "applies", False)]
+            own = [source for source in own if not isinstance(source, HopperDecoding)]
             if own and isinstance(own[0], attention.HopperAttention):
                 found = list(own[0].possible_tactics())
                 choices = (

@@ -30,7 +30,8 @@ def source_file(package: str, name: str) -> str:
 class CudaModule:
     """`text` is the kernel. Each line of it that holds only `$name` is a hole.
 
-    $signature, $sizes and $after_wait are filled here, and the others by the writer.
+    $signature, $sizes and $after_wait are filled here, and the others by the writer. $sizes may
+    wait, so a kernel with holes ahead of it also has $before_wait, for what those share.
     """
 
     name: str
@@ -46,11 +47,9 @@ class CudaModule:
         sizes = [f"const int {name} = {writer.format(n).text};" for name, n in self.sizes.items()]
         writer.extents.update(self.sizes.values())
         holes = writer.holes | {"after_wait": _duty(writer)}
-        holes["sizes"] = [
-            *writer.blocks[BEFORE_WAIT].lines,
-            *writer.blocks[AFTER_WAIT].lines,
-            *sizes,
-        ]
+        holes["sizes"] = [*writer.blocks[AFTER_WAIT].lines, *sizes]
+        first = "before_wait" if "$before_wait" in self.text else "sizes"
+        holes[first] = [*writer.blocks[BEFORE_WAIT].lines, *holes.get(first, [])]
 
         candidate = Candidate(tactic, writer.guard_dims())
         # Each parameter's declaration, its kind in the plan, and its argument.

@@ -25,11 +25,19 @@ struct bfloat16 {
   static DEVICE u32 pack(float low, float high) { u32 r; asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(r) : "f"(low), "f"(high)); return r; }
 };
 
+// Unlike a shift, the assembler can cancel this against the packing of the same two halves.
+DEVICE u16 half_of(u32 word, int which) {
+  u16 low, high;
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(low), "=h"(high) : "r"(word));
+  return which ? high : low;
+}
+
 // Consecutive elements, which move in one instruction for each 16 bytes.
 template <class T, int n> struct alignas(n * sizeof(T) < 16 ? n * sizeof(T) : 16) Vector {
   u32 words[n * sizeof(T) / 4];
   DEVICE T operator[](int i) const {
     if constexpr (sizeof(T) == 8) return bit_cast<T>(u64(words[2 * i + 1]) << 32 | words[2 * i]);
+    else if constexpr (sizeof(T) == 2) return bit_cast<T>(half_of(words[i / 2], i % 2));
     else return bit_cast<T>(words[i * sizeof(T) / 4] >> i * sizeof(T) % 4 * 8);
   }
 };

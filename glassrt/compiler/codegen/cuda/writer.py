@@ -144,7 +144,9 @@ class CudaWriter(KernelWriter):
         state, words = self.pointer(STATE), self.state.word_of
         if not self.blocks[AFTER_WAIT].lines:
             self.line("wait_for_earlier_kernels();", AFTER_WAIT)
-            self.line(f"if (!{state}[{words(symbol.gate)}]) return;", AFTER_WAIT)
+            # No length is negative. Asking keeps its load beside the gate's, and not behind it.
+            closed = f"!{state}[{words(symbol.gate)}] | (i32({state}[{words(symbol)}]) < 0)"
+            self.line(f"if ({closed}) return;", AFTER_WAIT)
         self.extents.add(symbol.expr)
         return self.assign("count", Code(f"i32({state}[{words(symbol)}])", 0, AFTER_WAIT))
 

@@ -32,7 +32,7 @@ class TritonWriter(KernelWriter):
         self.descriptors: dict[Descriptor, str] = {}
         self.tiles = TileAccesses() if sliced else None
         self.helpers: dict[str, None] = {}  # source of device functions
-        self.has_device_dims = False
+        self.device_dims: set[Symbol] = set()
         self.counts: dict[Symbol, Code] = {}  # the device dims that this kernel itself finds
         # Whether loads that do not depend on a loop go ahead of it, which hides their latency but
         # holds registers: any loads, or only those of vectors of constants.
@@ -151,7 +151,7 @@ class TritonWriter(KernelWriter):
     def device_dim(self, symbol: Symbol) -> Code:
         if symbol in self.counts:
             return self.counts[symbol]
-        self.has_device_dims = True
+        self.device_dims.add(symbol)
         self.extents.add(symbol.expr)
         # An argument, so that equal steps over different counts share a kernel.
         word = self.host_dim(self.state.word_of(symbol), wide=False).text

@@ -27,12 +27,13 @@ from glassrt.compiler.templates.hopper.epilogue import (
     can_write,
     most_sums,
 )
-from glassrt.ir import Value
+from glassrt.ir import Node, Value
 from glassrt.ir.graph import on_device
+from glassrt.ir.ops.attention import Attention
 from glassrt.ir.reader import Element
 from glassrt.support import dtypes
 from glassrt.symbolic import Dim, Source
-from glassrt.symbolic.indexing import unravel
+from glassrt.symbolic.indexing import Index, unravel
 
 # Registers for scores, weights and sums, by the number of warpgroups.
 _MOST_REGISTERS = {2: 196, 3: 128}
@@ -56,6 +57,16 @@ class HopperAttentionTactic(Tactic):
     def __str__(self) -> str:
         tile = f"Hopper tile {64 * self.groups}x{self.keys}, {self.stages} stages"
         return f"{tile}, persistent" if self.persistent else tile
+
+
+def write_span(kernel: CudaWriter, node: Node, query: Index, may_be_plain: bool = True) -> None:
+    """Sets the kernel's `span` to the keys that a query sees."""
+    assert isinstance(node.op, Attention)
+    first, end, plain = "0", "keys", "false" if node.op.has_masks else "true"
+    if spans := node.op.masks(node.inputs).spans:
+        first, end, plain = (kernel.read(x, (*query, 0)).code for x in spans.operands())
+        first, end = f"max({first}, 0)", f"min({end}, keys)"
+    kernel.line(f"span = {{{first}, {end}, {plain if may_be_plain else 'false'}}};")
 
 
 class HopperAttention:
@@ -161,7 +172,8 @@ class HopperAttention:
                 kernel.extents.add(matrix.value.size)
         with kernel.hole("span"):
             at_head()
-            self._write_span(kernel)
+            query = *self._batch, kernel.variable("query", self.queries)
+            write_span(kernel, self.node, query, may_be_plain=self._scales_late)
         if self.op.has_masks or not self._scales_late:
             with kernel.hole("masks"):
                 at_head()
@@ -193,14 +205,6 @@ class HopperAttention:
     def _scales_late(self) -> bool:
         """Whether a plain row's peak can be found before its scores are scaled."""
         return self.op.scale > 0 and not self.op.softcap
-
-    def _write_span(self, kernel: CudaWriter) -> None:
-        first, end, plain = "0", "keys", "false" if self.op.has_masks else "true"
-        if spans := self.op.masks(self.node.inputs).spans:
-            index = (*self._batch, kernel.variable("query", self.queries), 0)
-            first, end, plain = (kernel.read(x, index).code for x in spans.operands())
-            first, end = f"max({first}, 0)", f"min({end}, keys)"
-        kernel.line(f"span = {{{first}, {end}, {plain if self._scales_late else 'false'}}};")
 
     def _write_masks(
         self, kernel: CudaWriter, tactic: HopperAttentionTactic, first_row: Dim

@@ -49,9 +49,15 @@ class Accumulator:
     position: Callable[[Dim, Dim], Index]  # of a row and a column
 
 
+def has_known_sizes(group: Group) -> bool:
+    """Whether the host knows its shape, and it needs no count from the device but the state's."""
+    symbols = (s.expr for node in group.nodes for s in node.symbols)
+    return not (on_device(*group.shape) or counted(*symbols))
+
+
 def can_write(group: Group) -> bool:
     """Whether a thread holds both sides of each pair, and no slice cuts through its vectors."""
-    if on_device(*group.shape) or counted(*(s.expr for n in group.nodes for s in n.symbols)):
+    if not has_known_sizes(group):
         return False
     if group.pair_distance % CHUNK and VECTOR % (2 * group.pair_distance):
         return False
