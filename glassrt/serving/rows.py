@@ -21,6 +21,7 @@ from glassrt.ir.ops.elementwise import Copy, Pointwise
 from glassrt.ir.ops.indexing import Gather
 from glassrt.ir.ops.linear import Conv, MatMul
 from glassrt.ir.ops.loops import WriteRow
+from glassrt.ir.ops.recurrence import Recurrence
 from glassrt.ir.ops.reductions import RowOp
 from glassrt.ir.ops.sampling import Sample
 from glassrt.ir.ops.scatter import Scatter
@@ -225,6 +226,8 @@ def _leaves_alone(op: Op, x: Value, operand: int, axis: int) -> bool:
         return operand == axis == 0
     if isinstance(op, Sample):  # with no `spaces`, the last operands describe the levels
         return axis == 0 and (bool(op.spaces) or operand < 3)
+    if isinstance(op, Recurrence):
+        return axis == 1
     if isinstance(op, views.Windows | MergeRuns):
         return axis == 0
     if isinstance(op, views.Slice):

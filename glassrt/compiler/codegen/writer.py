@@ -202,6 +202,10 @@ class KernelWriter(SourceWriter, ABC):
             return element
         return self.call("where", element.dtype, here, element, self.literal(fill, element.dtype))
 
+    def watch_operand(self, value: Value, element: Element, *lanes: Dim) -> None:
+        """For an element that is multiplied in the value's place."""
+        self._watch(value, self._narrowings.operands, element, lanes)
+
     def pointer_type(self, target: Value | Scratch) -> str:
         """As a plan spells a kernel's parameters."""
         dtype = target.dtype if isinstance(target, Scratch) else self.precision.storage(target)

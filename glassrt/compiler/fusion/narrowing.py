@@ -10,6 +10,7 @@ from glassrt.compiler.fusion.precision import Precision
 from glassrt.compiler.fusion.ranges import matrix_operands, name_of
 from glassrt.ir import Role, Value
 from glassrt.ir.ops.assemble import Pad
+from glassrt.ir.ops.recurrence import Recurrence
 from glassrt.plan.precisions import FP16_MAX, Narrowing
 from glassrt.support import dtypes
 
@@ -44,6 +45,9 @@ def narrowings_of(group: Group, precision: Precision) -> Narrowings:
     if root.op.role is Role.ANCHOR and precision.chooses_half_operands(root):
         narrowing = Narrowing(name_of(root), operands=True)
         found.operands = {x: narrowing for x in matrix_operands(root) if not fits(x)}
+    if isinstance(root.op, Recurrence) and precision.chooses_half_operands(root):
+        state = root.op.operands(root.inputs).initial[0]  # it stands for the later ones too
+        found.operands = {state: Narrowing(name_of(root), operands=True)}
     for value in group.stores:
         if precision.chooses_half_storage(value) and not fits(value):
             found.stores[value] = Narrowing(name_of(value.node), operands=False)

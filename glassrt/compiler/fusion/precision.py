@@ -29,6 +29,7 @@ from glassrt.ir.ops.elementwise import COMPARISONS, Cast, Copy, is_function
 from glassrt.ir.ops.external import ExternalCall
 from glassrt.ir.ops.linear import MatMul
 from glassrt.ir.ops.quantized import Quantize
+from glassrt.ir.ops.recurrence import Recurrence
 from glassrt.ir.ops.reductions import Reduce, Softmax
 from glassrt.ir.ops.sampling import Sample
 from glassrt.ir.ops.sorting import MergeRuns
@@ -195,7 +196,7 @@ class Precision:
         """Those whose buffers are shared with the caller, a subgraph, a plugin or another value."""
         fixed = set(self._graph.outputs + self._graph.inputs)
         for node in self._graph.nodes:
-            if node.op.role is Role.OPAQUE:
+            if node.op.role is Role.OPAQUE and not isinstance(node.op, Recurrence):
                 owned = len(node.outputs) if isinstance(node.op, While) else node.op.in_place
                 fixed.update(node.outputs + node.inputs[:owned])
             if isinstance(node.op, ExternalCall | Commit):

@@ -11,6 +11,7 @@ from glassrt.compiler.templates.generator import NextRunTemplate
 from glassrt.compiler.templates.moments import MomentsTemplate
 from glassrt.compiler.templates.packed_matmul import PackedMatmulTemplate
 from glassrt.compiler.templates.pointwise import PointwiseTemplate
+from glassrt.compiler.templates.recurrence import RecurrenceTemplate
 from glassrt.compiler.templates.rows import RowTemplate
 from glassrt.compiler.templates.sampling import SampleTemplate
 from glassrt.compiler.templates.scatter import (
@@ -31,6 +32,7 @@ from glassrt.ir.ops.loops import WriteRow
 from glassrt.ir.ops.moments import PartialMoments
 from glassrt.ir.ops.packed import packed_behind
 from glassrt.ir.ops.random import NextRun
+from glassrt.ir.ops.recurrence import Recurrence
 from glassrt.ir.ops.sampling import Sample
 from glassrt.ir.ops.scatter import Scatter, ScatterFold
 from glassrt.ir.ops.sorting import MergeRuns
@@ -48,6 +50,7 @@ TEMPLATES: dict[type, type[Template]] = {
     Compact: CompactTemplate,
     MergeRuns: SortTemplate,
     Suppress: SuppressTemplate,
+    Recurrence: RecurrenceTemplate,
     NextRun: NextRunTemplate,
     WriteRow: WriteRowTemplate,
     OpenState: OpenStateTemplate,

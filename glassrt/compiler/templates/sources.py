@@ -14,10 +14,12 @@ from glassrt.compiler.templates.hopper.attention import HopperAttention
 from glassrt.compiler.templates.hopper.decoding import HopperDecoding
 from glassrt.compiler.templates.hopper.matmul import HopperMatmul
 from glassrt.compiler.templates.hopper.packed import HopperPackedMatmul
+from glassrt.compiler.templates.hopper.recurrence import HopperRecurrence
 from glassrt.compiler.templates.libraries.attention import CudnnAttention
 from glassrt.compiler.templates.libraries.products import CublasMatmul, CudnnConvolution
 from glassrt.compiler.templates.libraries.source import LibrarySource
 from glassrt.compiler.templates.packed_matmul import PackedMatmulTemplate
+from glassrt.compiler.templates.recurrence import RecurrenceTemplate
 
 # Where a source is not expected to win, this many of its tactics are tried, this far apart.
 _OUTSIDERS, _OUTSIDER_SPACING = 3, 4
@@ -29,6 +31,8 @@ def sources_for(template: Template) -> list[CandidateSource]:
         return [ExpandedMatmul(template), *few_rows]
     if not template.hardware.hopper_kernels:
         return []
+    if isinstance(template, RecurrenceTemplate):
+        return [HopperRecurrence(template)]
     if isinstance(template, ContractionTemplate):
         return [HopperMatmul(template)]
     if isinstance(template, AttentionTemplate):

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import glassrt
+from glassrt.compiler.frontend.ops import recurrent
 from tests.support.marks import thorough
 from tests.support.models import assert_matches, check, model, normal, oracle, step_titles
 
@@ -21,6 +22,12 @@ def layer(kind, attributes, steps="t", lengths="lengths"):
         }}""",
         **{name: normal(*shape, scale=0.5) for name, shape in weights.items()},
     )
+
+
+@pytest.fixture
+def in_a_loop(monkeypatch):
+    """As wide layers and large batches are."""
+    monkeypatch.setattr(recurrent, "_LARGEST_IN_ONE_KERNEL", 0)
 
 
 def feed(steps, lengths, directions=1):
@@ -46,7 +53,10 @@ def feed(steps, lengths, directions=1):
         ),
     ],
 )
-def test_layer_with_sequence_lengths(target, kind, attributes):
+@pytest.mark.parametrize("looped", [False, thorough(True)])
+def test_layer_with_sequence_lengths(target, kind, attributes, looped, request):
+    if looped:
+        request.getfixturevalue("in_a_loop")
     count = 1 + ("bidirectional" in attributes)
     feeds = feed(4, [4, 2, 0], count), feed(1, [1], count)
     check(layer(kind, attributes), *feeds, target=target)
@@ -74,21 +84,24 @@ def test_batch_first_layout(target):
 
 @pytest.mark.parametrize("steps", ["t", 5, thorough(16), thorough(19)])
 @pytest.mark.parametrize("lengths", ["lengths", '""'])
-def test_sequences_that_take_several_trips(target, steps, lengths):
+def test_sequences_that_take_several_trips(in_a_loop, target, steps, lengths):
     proto = layer("LSTM", 'direction = "bidirectional"', steps, lengths)
     counts = (8, 9) if steps == "t" else (steps,)
     check(proto, *(feed(n, [n, n - 2], 2) for n in counts), target=target)
 
 
-def test_a_step_takes_two_kernels_for_both_directions():
+def test_a_step_takes_two_kernels_for_both_directions(in_a_loop):
     proto = layer("LSTM", 'direction = "bidirectional"')
     titles = step_titles(glassrt.build(proto, target="emulator"))
     first = titles.index("matmul+add", titles.index("while"))
     assert titles[first:][:16:2] == ["matmul+add"] * 8
 
 
-def test_the_cell_keeps_small_changes_in_half_precision(target):
+@pytest.mark.parametrize("looped", [False, True])
+def test_the_cell_keeps_small_changes_in_half_precision(target, looped, request):
     """The cell starts at 1, and each step adds less than half of FP16's spacing there."""
+    if looped:
+        request.getfixturevalue("in_a_loop")
     gates = np.repeat(np.float32([30, 30, 30, 4e-4, 0, 0, 0, 0]), 4)[None]
     proto = model(
         """(float[t,1,4] x) => (c) {

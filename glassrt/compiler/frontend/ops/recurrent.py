@@ -1,4 +1,4 @@
-"""RNN, GRU and LSTM: one loop over time for both directions. Inputs are projected before it."""
+"""RNN, GRU and LSTM: one kernel or one loop for both directions, after the inputs' projection."""
 
 from __future__ import annotations
 
@@ -8,40 +8,25 @@ from functools import partial
 from typing import Any
 
 from glassrt import symbolic as sym
-from glassrt.compiler.frontend.ops.activations import (
-    elu,
-    hard_sigmoid,
-    leaky_relu,
-    relu,
-    softplus,
-    softsign,
-    thresholded_relu,
-)
 from glassrt.compiler.frontend.ops.interpolation import column
+from glassrt.compiler.frontend.ops.recurrent_cells import Cell, chosen_activations, gates_of
 from glassrt.compiler.frontend.registry import onnx_op, require_known
 from glassrt.ir import Value, ops
+from glassrt.ir.apply import apply_many
+from glassrt.ir.graph import ancestors, on_device
 from glassrt.ir.ops.loops import Trip
+from glassrt.ir.ops.recurrence import Recurrence, UnitFormula, UnitInputs
 from glassrt.support import dtypes
-from glassrt.support.errors import ModelError, UnsupportedError
 from glassrt.symbolic import Dim
 
 # A trip of a loop costs as much as several kernels, so each takes this many steps.
 _STEPS_PER_TRIP = 8
+_MOST_UNROLLED = 2  # steps, which are quicker as kernels of their own
+_LARGEST_IN_ONE_KERNEL = 1024
+# The one kernel loads the weights again for each so many rows, and a matmul's tiles are larger.
+_ROWS_FOR_ONE_PASS = 32
+_MOST_WEIGHTS_LOADED = 6 << 20
 
-# Each function, and the defaults of the alpha and the beta that it takes.
-_ACTIVATIONS: dict[str, tuple[Callable[..., Value], tuple[float, ...]]] = {
-    "relu": (relu, ()),
-    "tanh": (partial(ops.pointwise, "tanh"), ()),
-    "sigmoid": (partial(ops.pointwise, "sigmoid"), ()),
-    "affine": (lambda a, b, x: x * a + b, (1.0, 0.0)),
-    "leakyrelu": (lambda a, x: leaky_relu(x, alpha=a), (0.01,)),
-    "thresholdedrelu": (lambda a, x: thresholded_relu(x, alpha=a), (1.0,)),
-    "scaledtanh": (lambda a, b, x: ops.pointwise("tanh", x * b) * a, (1.0, 1.0)),
-    "hardsigmoid": (lambda a, b, x: hard_sigmoid(x, alpha=a, beta=b), (0.2, 0.5)),
-    "elu": (lambda a, x: elu(x, alpha=a), (1.0,)),
-    "softsign": (softsign, ()),
-    "softplus": (softplus, ()),
-}
 _BACKWARDS = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
 
 # Multiplies activations by weights. A layer has one for its input, and one for its state.
@@ -49,45 +34,22 @@ Product = Callable[[Value, Value], Value]
 _IN_FLOATS = (ops.matmul, ops.matmul)
 
 
-@dataclass(frozen=True)
-class Activation:
-    function: Callable[..., Value]
-    settings: tuple[float, ...]
-
-    def __call__(self, x: Value) -> Value:
-        return self.function(*self.settings, x)
+# From a cell, its projected input and its states, to the next states. The first is the output.
+Step = Callable[..., list[Value]]
 
 
 @dataclass
-class Cell:
-    """A layer's recurrence. Its tensors, and those that it takes, begin with the direction."""
-
-    size: Dim
+class _Layer:
+    step: Step
+    cell: Callable[..., Cell]
+    gates: int
+    backwards: list[bool]
+    projected: Value  # [times, batch, directions, gates * size]
     weights: Value  # [directions, gates * size, size]
     bias: Value  # [directions, 1, gates * size]
-    functions: list[list[Activation]]  # for each direction
-    clip: float | None
-    multiply: Product
-
-    def gate(self, x: Value, number: int, count: int = 1) -> Value:
-        return ops.slice_axis(x, -1, number * self.size, count * self.size)
-
-    def recur(self, h: Value, gate: int, count: int = 1) -> Value:
-        """The recurrence of `count` gates, with its bias."""
-        weights = self.gate(ops.transpose(self.weights, [0, 2, 1]), gate, count)
-        return self.multiply(h, weights) + self.gate(self.bias, gate, count)
-
-    def activate(self, function: int, x: Value, clipped: bool = True) -> Value:
-        if clipped and self.clip is not None:
-            x = ops.minimum(ops.maximum(x, -self.clip), self.clip)
-        first, last = self.functions[0][function], self.functions[-1][function]
-        if first == last:
-            return first(x)
-        return ops.where(ops.iota(2, 0, x.rank) < 1, first(x), last(x))
-
-
-# From a cell, its projected input and its states, to the next states. The first is the output.
-Step = Callable[..., list[Value]]
+    peepholes: Value | None  # [directions, 1, 3 * size]
+    lengths: Value | None  # [batch, 1]
+    starts: list[Value]  # each [directions, batch, size]
 
 
 def run_layer(
@@ -97,6 +59,7 @@ def run_layer(
     tensors: Sequence[Any],
     initial: Sequence[Value | None],
     products: tuple[Product, Product] = _IN_FLOATS,
+    one_product: bool = True,  # whether a step multiplies only once
     *,
     direction: str = "forward",
     layout: int = 0,
@@ -106,7 +69,7 @@ def run_layer(
     activation_alpha: Sequence[float] = (),
     activation_beta: Sequence[float] = (),
 ) -> tuple[Value, ...]:
-    x, w, r, bias, lengths = tensors
+    x, w, r, bias, lengths, peepholes = tensors
     require_known("direction", direction, _BACKWARDS)
     backwards, problem = _BACKWARDS[direction], "the operands do not fit together"
     count, size = len(backwards), r.shape[-1] if hidden_size is None else hidden_size
@@ -128,13 +91,77 @@ def run_layer(
         for state in initial
     ]
 
-    chosen = _activations(functions * count, activations, activation_alpha, activation_beta)
+    chosen = chosen_activations(functions * count, activations, activation_alpha, activation_beta)
     each = len(functions)
-    project, recur = products
-    cell = Cell(size, r, own_bias, [chosen[d * each :][:each] for d in range(count)], clip, recur)
+    cell = partial(Cell, functions=[chosen[d * each :][:each] for d in range(count)], clip=clip)
+    project, multiply = products
     projected = project(x, ops.transpose(ops.reshape(w, (count * gates * size, width)), [1, 0]))
     projected += ops.reshape(input_bias, (count * gates * size,))
-    projected = ops.move_axis(ops.reshape(projected, (steps, batch, count, gates * size)), 2, 1)
+    projected = ops.reshape(projected, (steps, batch, count, gates * size))
+    if peepholes is not None:
+        peepholes = ops.reshape(peepholes, (count, 1, 3 * size))
+    layer = _Layer(step, cell, gates, backwards, projected, r, own_bias, peepholes, lengths, starts)
+    if one_product and products is _IN_FLOATS and _suits_one_kernel(layer):
+        y, *finals = _in_one_kernel(layer)
+    else:
+        y, *finals = _in_a_loop(layer, multiply)
+    if lengths is not None:  # as in ONNX Runtime, an empty sequence ends with states of zero
+        finals = [ops.where(lengths > 0, state, 0) for state in finals]
+    last = [ops.move_axis(state, 0, layout) for state in finals]
+    return (ops.move_axis(y, 2, 0) if layout else y, *last)
+
+
+def _suits_one_kernel(layer: _Layer) -> bool:
+    steps, batch, _, _ = layer.projected.shape
+    size = layer.weights.shape[2]
+    if not isinstance(size, int) or not 0 < size <= _LARGEST_IN_ONE_KERNEL:
+        return False
+    if on_device(steps, batch) or batch == 0 or layer.projected.dtype == dtypes.FLOAT64:
+        return False
+    passes = sym.hint(sym.ceildiv(batch, _ROWS_FOR_ONE_PASS))
+    affordable = passes <= 1 or passes * sym.hint(layer.weights.size) <= _MOST_WEIGHTS_LOADED
+    return affordable and not (isinstance(steps, int) and steps <= _MOST_UNROLLED)
+
+
+def _in_one_kernel(layer: _Layer) -> list[Value]:
+    count, _, size = layer.weights.shape
+    tables = [layer.bias] if layer.peepholes is None else [layer.bias, layer.peepholes]
+    constants = ops.reshape(ops.concat(tables, 2), (count, layer.gates + 3 * len(tables[1:]), size))
+
+    def unit(inputs: UnitInputs[Value]) -> list[Value]:
+        own = [product + bias for product, bias in zip(inputs.products, inputs.constants)]
+        cell = layer.cell(lambda *_: own, inputs.constants[layer.gates :], inputs.backwards)
+        return layer.step(cell, inputs.given, *inputs.states)
+
+    formula = UnitFormula(unit, layer.gates, sym.hint(constants.shape[1]), len(layer.starts))
+    lengths = [] if layer.lengths is None else [ops.transpose(layer.lengths, [1, 0])]
+    weights = ops.copy(layer.weights) if layer.weights.inputs else layer.weights
+    others = weights, *map(_stored, [*layer.starts, constants, *lengths])
+    y, *finals = apply_many(Recurrence(formula, tuple(layer.backwards)), layer.projected, *others)
+    return [ops.move_axis(y, 2, 1), *finals]
+
+
+def _stored(x: Value) -> Value:
+    """The kernel must not compute an operand from anything whose size the device counts."""
+    counts = any(on_device(*(s.expr for s in node.symbols)) for node in ancestors([x]))
+    return ops.copy(x) if counts else x
+
+
+def _in_a_loop(layer: _Layer, multiply: Product) -> list[Value]:
+    backwards, lengths, starts = layer.backwards, layer.lengths, layer.starts
+    projected = ops.move_axis(layer.projected, 2, 1)
+    steps, count, batch, _ = projected.shape
+    size = layer.weights.shape[2]
+
+    def recur(h: Value, first: int, gates: int) -> list[Value]:
+        weights, bias = (
+            ops.slice_axis(x, -1, first * size, gates * size)
+            for x in (ops.transpose(layer.weights, [0, 2, 1]), layer.bias)
+        )
+        return gates_of(multiply(h, weights) + bias, gates, size)
+
+    peepholes = [] if layer.peepholes is None else gates_of(layer.peepholes, 3, size)
+    cell = layer.cell(recur, peepholes, ops.iota(2, 0, 3) > 0)
     few = isinstance(steps, int) and 0 < steps <= _STEPS_PER_TRIP  # which need no loop
     together = sym.hint(steps) if few else _STEPS_PER_TRIP
     sign = ops.constant([-1 if b else 1 for b in backwards])
@@ -153,7 +180,7 @@ def run_layer(
         live = live if live is None else ops.copy(live)
         rows = []
         for offset in range(together):
-            new = step(cell, column(given, offset, 0), *states)
+            new = layer.step(cell, gates_of(column(given, offset, 0), layer.gates, size), *states)
             if live is not None:
                 new = [ops.where(column(live, offset, 0), a, b) for a, b in zip(new, states)]
             states = new
@@ -167,32 +194,14 @@ def run_layer(
         finals, (log,) = ops.loop(trip, starts, trips)
     log = ops.reshape(log, (trips * together, count, batch, size))
     y = ops.concat([_in_time_order(log, d, steps, b) for d, b in enumerate(backwards)], 1)
-    if lengths is not None:  # as in ONNX Runtime, an empty sequence ends with states of zero
+    if lengths is not None:
         y = ops.where(ops.iota(steps, 0, y.rank) < lengths, y, 0)
-        finals = [ops.where(lengths > 0, state, 0) for state in finals]
-    last = [ops.move_axis(state, 0, layout) for state in finals]
-    return (ops.move_axis(y, 2, 0) if layout else y, *last)
+    return [y, *finals]
 
 
 def _in_time_order(log: Value, direction: int, steps: Dim, backwards: bool) -> Value:
     rows = ops.slice_axis(log, 1, direction, 1)
     return ops.slice_axis(rows, 0, steps - 1 if backwards else 0, steps, -1 if backwards else 1)
-
-
-def _activations(
-    defaults: list[str], names: list[str] | None, alphas: Sequence[float], betas: Sequence[float]
-) -> list[Activation]:
-    """Alphas and betas go, in order, to the functions that take them."""
-    if names and len(names) < len(defaults):
-        raise ModelError(f"it needs {len(defaults)} activations, not {len(names)}")
-    given = iter(alphas), iter(betas)
-    found: list[Activation] = []
-    for name in names or defaults:
-        if name.lower() not in _ACTIVATIONS:
-            raise UnsupportedError(f"unknown activation {name!r}")
-        function, settings = _ACTIVATIONS[name.lower()]
-        found.append(Activation(function, tuple(next(it, d) for it, d in zip(given, settings))))
-    return found
 
 
 @onnx_op("RNN", since=7, attributes_of=run_layer)
@@ -205,10 +214,10 @@ def rnn(
     initial_h: Value | None = None,
     **options: Any,
 ) -> tuple[Value, ...]:
-    def step(cell: Cell, given: Value, h: Value) -> list[Value]:
-        return [cell.activate(0, cell.recur(h, 0) + given)]
+    def step(cell: Cell, given: Sequence[Value], h: Value) -> list[Value]:
+        return [cell.activate(0, cell.recur(h, 0, 1)[0] + given[0])]
 
-    return run_layer(step, 1, ["tanh"], (x, w, r, bias, lengths), [initial_h], **options)
+    return run_layer(step, 1, ["tanh"], (x, w, r, bias, lengths, None), [initial_h], **options)
 
 
 @onnx_op("GRU", since=7, attributes_of=run_layer)
@@ -223,14 +232,15 @@ def gru(
     linear_before_reset: int = 0,
     **options: Any,
 ) -> tuple[Value, ...]:
-    def step(cell: Cell, given: Value, h: Value) -> list[Value]:
+    def step(cell: Cell, given: Sequence[Value], h: Value) -> list[Value]:
         own = cell.recur(h, 0, 3 if linear_before_reset else 2)
-        update, reset = (cell.activate(0, cell.gate(own, i) + cell.gate(given, i)) for i in (0, 1))
-        memory = reset * cell.gate(own, 2) if linear_before_reset else cell.recur(reset * h, 2)
-        return [(1 - update) * cell.activate(1, memory + cell.gate(given, 2)) + update * h]
+        update, reset = (cell.activate(0, own[i] + given[i]) for i in (0, 1))
+        memory = reset * own[2] if linear_before_reset else cell.recur(reset * h, 2, 1)[0]
+        return [(1 - update) * cell.activate(1, memory + given[2]) + update * h]
 
-    tensors = x, w, r, bias, lengths
-    return run_layer(step, 3, ["sigmoid", "tanh"], tensors, [initial_h], **options)
+    tensors, functions = (x, w, r, bias, lengths, None), ["sigmoid", "tanh"]
+    one_product = bool(linear_before_reset)
+    return run_layer(step, 3, functions, tensors, [initial_h], _IN_FLOATS, one_product, **options)
 
 
 @onnx_op("LSTM", since=7, attributes_of=run_layer)
@@ -259,24 +269,20 @@ def run_lstm(
     products: tuple[Product, Product],
     **options: Any,
 ) -> tuple[Value, ...]:
-    def step(cell: Cell, given: Value, h: Value, c: Value) -> list[Value]:
-        own = cell.recur(h, 0, 4)  # input, output, forget, cell
-
-        def total(number: int) -> Value:
-            return cell.gate(own, number) + cell.gate(given, number)
+    def step(cell: Cell, given: Sequence[Value], h: Value, c: Value) -> list[Value]:
+        # The gates are input, output, forget and cell.
+        totals = [own + part for own, part in zip(cell.recur(h, 0, 4), given)]
 
         def gate(number: int, seen: Value) -> Value:
-            part = total(number)
-            if peepholes is not None:
-                part += cell.gate(peepholes, number) * seen
+            part = totals[number]
+            if cell.peepholes:
+                part += cell.peepholes[number] * seen
             return cell.activate(0, part)
 
         admit = gate(0, c)
         keep = 1 - admit if input_forget else gate(2, c)
-        c = keep * c + admit * cell.activate(1, total(3))
+        c = keep * c + admit * cell.activate(1, totals[3])
         return [gate(1, c) * cell.activate(2, c, clipped=False), c]
 
-    if peepholes is not None:
-        directions, _, size = tensors[2].shape
-        peepholes = ops.reshape(peepholes, (directions, 1, 3 * size))
+    tensors = (*tensors, peepholes)
     return run_layer(step, 4, ["sigmoid", "tanh", "tanh"], tensors, initial, products, **options)
