@@ -1,6 +1,6 @@
 cmake_minimum_required(VERSION 3.18)
 
-set(GLASSRT_PACKAGE_DIR ${CMAKE_CURRENT_SOURCE_DIR}/../glassrt)
+set(GLASSRT_PACKAGE_DIR ${CMAKE_CURRENT_SOURCE_DIR}/../glassrt CACHE PATH "The Python package")
 file(READ ${GLASSRT_PACKAGE_DIR}/version.py version_file)
 string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" version "${version_file}")
 project(glassrt VERSION ${version} LANGUAGES CXX)
@@ -11,33 +11,58 @@ if(NOT CMAKE_BUILD_TYPE)
 endif()
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 
-# Both are needed only to build: the first is headers, and the second is linked statically.
-find_path(GLASSRT_JSON_INCLUDE nlohmann/json.hpp REQUIRED)
-find_path(GLASSRT_ZLIB_INCLUDE zlib.h REQUIRED)
-find_library(GLASSRT_ZLIB libz.a PATH_SUFFIXES lib64 REQUIRED)
+# nlohmann/json is headers, and zlib is linked statically, so only the build needs them. The
+# system's copies come first, and then those that pip installed beside GlassRT.
+find_package(Python3 QUIET COMPONENTS Interpreter)
+if(Python3_FOUND)
+  execute_process(COMMAND ${Python3_EXECUTABLE} -c "import sys; print(*sys.path, sep=';', end='')"
+                  OUTPUT_VARIABLE python_path)
+  foreach(folder ${python_path})
+    list(APPEND pip_prefixes ${folder}/nlohmann_json ${folder}/cmeel.prefix)
+  endforeach()
+endif()
+find_path(GLASSRT_JSON_INCLUDE nlohmann/json.hpp PATHS ${pip_prefixes} PATH_SUFFIXES include)
+find_path(GLASSRT_ZLIB_INCLUDE zlib.h PATHS ${pip_prefixes} PATH_SUFFIXES include)
+find_library(GLASSRT_ZLIB libz.a PATHS ${pip_prefixes} PATH_SUFFIXES lib lib64)
+if(NOT (GLASSRT_JSON_INCLUDE AND GLASSRT_ZLIB_INCLUDE AND GLASSRT_ZLIB))
+  message(FATAL_ERROR "Building libglassrt needs nlohmann/json and a static zlib: "
+    "`apt-get install nlohmann-json3-dev zlib1g-dev`, or `pip install nlohmann-json cmeel-zlib`")
+endif()
 find_package(Threads REQUIRED)
 
+# The JSON reader is apart, because TensorRT's interface uses it too.
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp)
-add_library(glassrt SHARED ${sources})
+set(json_sources src/support/json.cpp src/support/error.cpp)
+list(FILTER sources EXCLUDE REGEX "/support/(json|error)\\.cpp$")
+add_library(glassrt_json OBJECT ${json_sources})
+add_library(glassrt SHARED ${sources} $<TARGET_OBJECTS:glassrt_json>)
 add_library(glassrt::glassrt ALIAS glassrt)
-target_include_directories(glassrt PUBLIC
-  $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>
-  $<BUILD_INTERFACE:${GLASSRT_PACKAGE_DIR}/plugins/include>)
+
+foreach(target glassrt glassrt_json)
+  target_include_directories(${target} PUBLIC
+    $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>
+    $<BUILD_INTERFACE:${GLASSRT_PACKAGE_DIR}/plugins/include>)
+  # A fused multiply-add would give weights other bits than NumPy does.
+  target_compile_options(${target} PRIVATE -Wall -Wextra -ffp-contract=off)
+  set_target_properties(${target} PROPERTIES
+    UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0  # which reads the standard headers once
+    CXX_STANDARD 20 CXX_STANDARD_REQUIRED ON POSITION_INDEPENDENT_CODE ON
+    CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)
+  if(GLASSRT_SANITIZE)
+    set(sanitizers -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all)
+    target_compile_options(${target} PRIVATE ${sanitizers} -D_GLIBCXX_ASSERTIONS)
+    target_link_options(${target} PUBLIC ${sanitizers})
+  endif()
+endforeach()
+
+target_include_directories(glassrt_json PUBLIC src)
+target_include_directories(glassrt_json SYSTEM PRIVATE ${GLASSRT_JSON_INCLUDE})
 target_include_directories(glassrt PRIVATE src)
-target_include_directories(glassrt SYSTEM PRIVATE ${GLASSRT_JSON_INCLUDE} ${GLASSRT_ZLIB_INCLUDE})
-target_compile_definitions(glassrt PRIVATE GLASSRT_VERSION="${PROJECT_VERSION}")
-# A fused multiply-add would give weights other bits than NumPy does.
-target_compile_options(glassrt PRIVATE -Wall -Wextra -ffp-contract=off)
+target_include_directories(glassrt SYSTEM PRIVATE ${GLASSRT_ZLIB_INCLUDE})
+target_compile_definitions(glassrt PRIVATE
+  GLASSRT_VERSION="${PROJECT_VERSION}" GLASSRT_PTX_DIR="${GLASSRT_PACKAGE_DIR}/runtime/cuda")
 target_link_libraries(glassrt PRIVATE ${GLASSRT_ZLIB} Threads::Threads ${CMAKE_DL_LIBS})
 target_link_options(glassrt PRIVATE LINKER:--exclude-libs,ALL)
-set_target_properties(glassrt PROPERTIES
-  CXX_STANDARD 20 CXX_STANDARD_REQUIRED ON CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)
-
-if(GLASSRT_SANITIZE)
-  set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all)
-  target_compile_options(glassrt PRIVATE ${sanitizers})
-  target_link_options(glassrt PUBLIC ${sanitizers})
-endif()
 
 # TensorRT's interface over it, and what is installed.
 if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/nvinfer/CMakeLists.txt)

@@ -115,7 +115,8 @@ typedef struct {
   int32_t data_decides_shape;      /* an output whose shape is known only after a run */
 } GlassRTTensorInfo;
 
-GLASSRT_EXPORT GlassRTStatus glassrt_engine_load(const char* path, const GlassRTLoadOptions* options,
+GLASSRT_EXPORT GlassRTStatus glassrt_engine_load(const char* path,
+                                                 const GlassRTLoadOptions* options,
                                                  GlassRTEngine** engine);
 /* The data is not needed afterwards. */
 GLASSRT_EXPORT GlassRTStatus glassrt_engine_from_memory(const void* data, size_t bytes,
@@ -135,6 +136,8 @@ GLASSRT_EXPORT int32_t glassrt_engine_find_tensor(const GlassRTEngine* engine, c
 GLASSRT_EXPORT const char* glassrt_engine_manifest(const GlassRTEngine* engine);
 /* What a context needs on the GPU at the top of the profile, besides inputs and outputs. */
 GLASSRT_EXPORT int64_t glassrt_engine_context_bytes(const GlassRTEngine* engine);
+/* Whether a run can end in GLASSRT_ERROR_ROOM, so that its caller has to wait for it. */
+GLASSRT_EXPORT int32_t glassrt_engine_can_run_out_of_room(const GlassRTEngine* engine);
 
 /* ---- Contexts ---- */
 
@@ -185,7 +188,8 @@ GLASSRT_EXPORT GlassRTStatus glassrt_context_result_shape(GlassRTContext* contex
 
 /* Runs on host memory and waits, with more room and again if the data needs it. `inputs` has a
    pointer for each input. The addresses and values that were set are neither used nor changed. */
-GLASSRT_EXPORT GlassRTStatus glassrt_context_run(GlassRTContext* context, const void* const* inputs);
+GLASSRT_EXPORT GlassRTStatus glassrt_context_run(GlassRTContext* context,
+                                                 const void* const* inputs);
 /* Copies an output of glassrt_context_run. `bytes` is at least what its result shape takes. */
 GLASSRT_EXPORT GlassRTStatus glassrt_context_read(GlassRTContext* context, int32_t tensor,
                                                   void* target, int64_t bytes);
@@ -196,8 +200,8 @@ GLASSRT_EXPORT GlassRTStatus glassrt_context_seed(GlassRTContext* context, uint6
 /* ---- State: the tensors that a context keeps from one run to the next ---- */
 
 typedef struct {
-  const char* name; /* of the model's input */
-  int32_t dtype;    /* as it is stored */
+  const char* name;   /* of the model's input */
+  int32_t dtype;      /* as it is stored */
   GlassRTShape shape; /* at its present length */
   GlassRTShape room;  /* the dense array at `address`, of which `shape` is a corner */
   void* address;      /* on the GPU, or NULL before the first run */
