@@ -102,6 +102,12 @@ class Group:
                 section.setdefault(value, []).append(placement)
         return found
 
+    def computing(self, earlier: Group) -> Group:
+        """The same group, but it computes the results of the other where it read them."""
+        reads = [x for x in self.reads if x not in earlier.stores] + earlier.reads
+        nodes = sorted({*earlier.nodes, *self.nodes}, key=lambda node: node.serial)
+        return replace(self, reads=list(dict.fromkeys(reads)), nodes=nodes)
+
     def holds_whole(self, value: Value) -> bool:
         """Whether it is a member whose index is the kernel's position."""
         indices = [placement.index for placement in self.members.get(value, ())]

@@ -11,6 +11,7 @@ from glassrt.compiler.codegen.candidate import WIDE_LABEL, Candidate
 from glassrt.compiler.codegen.template import Tactic
 from glassrt.compiler.lowering.steps import OpenStep
 from glassrt.compiler.templates.normed_operand import NORMED_LABEL, NormedOperandTemplate
+from glassrt.compiler.templates.windowed_operand import WINDOWS_LABEL, WindowedOperandTemplate
 from glassrt.plan.plan import KernelStep, Plan, Trial, walk
 from glassrt.plan.signature import Sizes
 
@@ -54,10 +55,12 @@ def preferring_choices_of(previous: Plan, choose: Choose) -> Choose:
                 if (best := old.variant_for(choice.sizes)).calls_host:
                     choice.call = next((x for x in choice.calls() if x.label == best.tactic), None)
                 normed = isinstance(choice.step.template, NormedOperandTemplate)
+                windowed = isinstance(choice.step.template, WindowedOperandTemplate)
                 kept = [x for x in old.variants if x.launches and not x.calls_host]
                 kept = [x for x in kept if normed or NORMED_LABEL not in x.tactic]
-                own = replace(old, variants=kept)
-                label = own.variant_for(choice.sizes).tactic.removesuffix(WIDE_LABEL)
+                kept = [x for x in kept if windowed or WINDOWS_LABEL not in x.tactic]
+                label = replace(old, variants=kept).variant_for(choice.sizes).tactic
+                label = label.removesuffix(WINDOWS_LABEL).removesuffix(WIDE_LABEL)
                 choice.tactics.sort(key=lambda tactic: str(tactic) != label)
                 choice.trials = [trial for trial in old.trials if trial.point == choice.point]
         choose(choices)

@@ -14,12 +14,13 @@ from glassrt.compiler.codegen.generate import generate
 from glassrt.compiler.codegen.template import Tactic, size_at
 from glassrt.compiler.codegen.writer import FaultStatus
 from glassrt.compiler.lowering.choice import Choice, Choose
-from glassrt.compiler.lowering.skipped_norms import SkippableNorm, best_time, skippable_norms
+from glassrt.compiler.lowering.skipped_steps import SkippableStep, best_time, skippable_steps
 from glassrt.compiler.lowering.steps import OpenStep, PlanBuilder
 from glassrt.compiler.lowering.tuning_points import are_valid, points_for, tuning_points
 from glassrt.compiler.templates.libraries.source import LibraryTactic
 from glassrt.compiler.templates.normed_operand import NormedOperandTemplate
 from glassrt.compiler.templates.sources import libraries_for, with_tactics_of
+from glassrt.compiler.templates.windowed_operand import WINDOWS_LABEL
 from glassrt.ir import Value
 from glassrt.plan.options import BuildOptions
 from glassrt.plan.plan import KernelLaunch, KernelStep, Plan, walk
@@ -30,7 +31,7 @@ from glassrt.runtime.libraries.calls import is_installed
 _LARGE_TENSOR = 1 << 26
 # With fewer multiply-adds, a step is too short for a library on any card.
 _LEAST_FOR_LIBRARIES = 1 << 28
-_NORMED_POINT = "few rows"
+_NORMED_POINT, _WINDOWS_POINT = "few rows", "with the windows"
 
 
 Entries: TypeAlias = dict[OpenStep, list[Choice]]  # each step's choices, by rising work
@@ -57,14 +58,14 @@ def choose_variants(builder: PlanBuilder, choose: Choose, options: BuildOptions)
             continue
         if last.guard or not last.tactic.portable:
             fallbacks[step] = variants.fallbacks_for(step, choices[-1])
-    norms = {norm: variants.choices_with(norm, entries) for norm in skippable_norms(builder)}
+    skippable = {step: variants.choices_with(step, entries) for step in skippable_steps(builder)}
     choose(variants.take_new_choices())
 
     for step, choices in entries.items():
         step.step.trials = [trial for choice in choices for trial in choice.trials]
         variants.add_variants(step, choices, fallbacks.get(step, []))
-    for norm, normed in norms.items():
-        variants.skip_if_faster(norm, normed, entries)
+    for first, inlined in skippable.items():
+        variants.skip_if_faster(first, inlined, entries)
     if defers_wide:
         _turn_guards_into_limits(builder.plan, [step.step for step in entries])
 
@@ -106,40 +107,40 @@ class _Variants:
     def choices_for(self, step: OpenStep, points: dict[str, Sizes]) -> list[Choice]:
         return [self._choice(step, *point) for point in points_for(step.template, points).items()]
 
-    def choices_with(self, norm: SkippableNorm, entries: Entries) -> dict[OpenStep, Choice]:
-        """For its readers with the norm inlined, at their least sizes; or none, if one has none."""
-        for reader, normed in norm.readers.items():
-            plain, template = entries[reader][0], normed.template
-            assert plain.winner and isinstance(template, NormedOperandTemplate)
-            if not template.tactics(plain.sizes):
-                return {}
-            if not (best_time(plain.trials) or template.takes(plain.winner.tactic, plain.sizes)):
-                return {}
-        return {
-            reader: self._choice(normed, _NORMED_POINT, entries[reader][0].sizes)
-            for reader, normed in norm.readers.items()
-        }
+    def choices_with(self, skippable: SkippableStep, entries: Entries) -> dict[OpenStep, Choice]:
+        """For its readers with it inlined, at their least sizes; or none, if one has none."""
+        readers, point = skippable.readers, _NORMED_POINT if skippable.is_norm else _WINDOWS_POINT
+        if not all(_is_worth_trying(readers[x], entries[x][0]) for x in readers):
+            return {}
+        return {x: self._choice(readers[x], point, entries[x][0].sizes) for x in readers}
 
     def skip_if_faster(
-        self, norm: SkippableNorm, normed: dict[OpenStep, Choice], entries: Entries
+        self, skippable: SkippableStep, inlined: dict[OpenStep, Choice], entries: Entries
     ) -> None:
-        """Every program repeats the norm's work, which a very large matrix may not repay."""
-        for reader, choice in normed.items():
+        """Several programs repeat the step's work, which a large product may not repay."""
+        for reader, choice in inlined.items():
             reader.step.trials += choice.trials
-        apart = [best_time(entries[step][0].trials) or 0 for step in (norm.norm, *normed)]
-        together = [best_time(choice.trials) or 0 for choice in normed.values()]
-        if not normed or (all(apart) and sum(together) > sum(apart)):
+        apart = [best_time(entries[step][0].trials) or 0 for step in (skippable.first, *inlined)]
+        together = [best_time(choice.trials) or 0 for choice in inlined.values()]
+        if not inlined or (all(apart) and sum(together) > sum(apart)):
             return
-        winners = {norm.readers[x]: self._own_winner(norm.readers[x], c) for x, c in normed.items()}
+        if not (skippable.is_norm or all(apart + together)):
+            return
+        readers = skippable.readers
+        winners = {x: self._own_winner(readers[x], choice) for x, choice in inlined.items()}
         # A streamed step takes a variant that can run in slabs, which must not be a plain one.
         if any(step.step.variants[-1].slicing and not x.tiles for step, x in winners.items()):
             return
-        guard = []
-        for step, candidate in winners.items():
-            self.builder.add_variant(step, candidate, candidate.guard)
-            step.step.variants.insert(0, step.step.variants.pop())
-            guard += candidate.guard
-        norm.skip_under(guard)
+        guards = {reader: list(candidate.guard) for reader, candidate in winners.items()}
+        for reader, candidate in winners.items():
+            self.builder.add_variant(readers[reader], candidate, guards[reader])
+            variant = reader.step.variants.pop()
+            reader.step.variants.insert(0, variant)
+            if not skippable.is_norm:  # the timings say nothing about much larger images
+                work = reader.template.work()
+                variant.tactic += WINDOWS_LABEL
+                variant.guard.append(2 * size_at(work, inlined[reader].sizes) - work)
+        skippable.skip_under([dim for guard in guards.values() for dim in guard])
 
     def fallbacks_for(self, step: OpenStep, last: Choice) -> list[Choice]:
         """Triton kernels, for streaming and for whatever the tuned variants' guards leave over."""
@@ -261,6 +262,16 @@ class _Variants:
     def _add(self, key: Hashable, choice: Choice) -> None:
         self._choices[key] = choice
         self._new.append(choice)
+
+
+def _is_worth_trying(inlined: OpenStep, plain: Choice) -> bool:
+    template, timed = inlined.template, best_time(plain.trials) is not None
+    assert plain.winner is not None
+    if isinstance(template, NormedOperandTemplate):
+        takes = timed or template.takes(plain.winner.tactic, plain.sizes)
+        return takes and bool(template.tactics(plain.sizes))
+    # Only Hopper's short matmul shares the windows' work among enough blocks.
+    return timed and any(source.tactics(plain.sizes) for source in inlined.sources)
 
 
 def _has_remainder(dim: sym.Dim) -> bool:

@@ -6,7 +6,6 @@ through the norm's index forms, so this serves plain and packed weights alike.
 
 from __future__ import annotations
 
-import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
@@ -75,9 +74,7 @@ class NormedOperandTemplate(Template):
             or type(matmul.op) is not MatMul
         ):
             return None
-        reads = [x for x in own.reads if x not in norm_group.stores] + norm_group.reads
-        nodes = sorted({*norm_group.nodes, *own.nodes}, key=lambda node: node.serial)
-        group = dataclasses.replace(own, reads=list(dict.fromkeys(reads)), nodes=nodes)
+        group = own.computing(norm_group)
         path = _path_to(norm, group)
         if path is None or matmul.sizes.batch != 1 or matmul.sizes.k != norm.shape[-1]:
             return None

@@ -23,7 +23,10 @@ class EarlyWriter(CudaWriter):
 
     def inside(self, name: str, position: Dim, extent: Dim) -> Dim:
         self.extents.add(extent + OVERHANG)
-        return self.bounded(self.fresh(name), position, extent)
+        known = self.blocks[self.format(position).depth].known
+        if (position, extent) not in known:  # under one name, its loads are shared
+            known[position, extent] = self.bounded(self.fresh(name), position, extent)
+        return known[position, extent]
 
     def _load(self, value: Value, index: Index) -> Element:
         offset = ravel(index, value.shape)

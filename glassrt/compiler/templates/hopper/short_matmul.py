@@ -1,6 +1,6 @@
 """Hopper's matmul and convolution for steps so short that their start and end take most time.
 
-The kernel is short_matmul.cu. It takes the same operands as matmul.cu.
+The kernel is short_matmul.cu. It takes the operands that matmul.cu does, and computes other rows.
 """
 
 from __future__ import annotations
@@ -19,23 +19,28 @@ from glassrt.compiler.codegen.template import Sizes, Tactic, ceil_div, size_at
 from glassrt.compiler.codegen.writer import State
 from glassrt.compiler.templates.contraction import Segment
 from glassrt.compiler.templates.hopper import instructions
+from glassrt.compiler.templates.hopper.epilogue import can_write
 from glassrt.compiler.templates.hopper.matmul import HopperMatmul
 from glassrt.compiler.templates.hopper.short_tactics import (
     FRAGMENT_COLUMNS,
     FRAGMENT_ROWS,
+    THREADS,
+    VECTORS_IN_STEP,
+    ShortProblem,
     ShortTactic,
     ranked_tactics,
 )
 from glassrt.ir.graph import on_device
+from glassrt.ir.ops.linear import Conv, MatMul
 from glassrt.ir.reader import Element
 from glassrt.support import dtypes
 from glassrt.symbolic import Dim
-from glassrt.symbolic.indexing import unravel
+from glassrt.symbolic.indexing import Within, unravel
 
 _MOST_WORK = 1 << 30  # multiply-adds
 _LEAST_ROWS = 5
 _LARGEST_PREFETCH = 24 << 20  # about half of L2
-_VECTOR = 4  # a thread's consecutive columns
+_HALVES_IN_VECTOR = 8
 
 
 class ShortMatmul(HopperMatmul):
@@ -45,29 +50,40 @@ class ShortMatmul(HopperMatmul):
         few = size_at(self.sizes.m, sizes) < _LEAST_ROWS
         if few or self._work(sizes) > _MOST_WORK or not self.serves:
             return []
-        return ranked_tactics(self.problem(sizes), self.template.hardware)
+        whole = self.problem(sizes)
+        vectors = self._vectors if self.computes_rows else 0
+        problem = ShortProblem(
+            whole.m, whole.n, self._step_count, vectors, whole.heavy_epilogue, whole.most_sums
+        )
+        return ranked_tactics(problem, self.template.hardware)
 
     def leads(self, sizes: Sizes) -> bool:
         return True
 
     @cached_property
     def serves(self) -> bool:
-        """Only plain epilogues, and weights in whole fragments."""
+        """Only constant weights, and plain epilogues."""
         group, p = self.group, self.sizes
         if group.takes_slices or group.pair_distance or group.head_width or self.moments:
             return False
         if on_device(*(symbol.expr for node in group.nodes for symbol in node.symbols)):
             return False
-        if self.template.dtype == dtypes.FLOAT8 or p.batch != 1 or not self.applies:
+        if self.template.dtype == dtypes.FLOAT8 or p.batch != 1 or sym.symbols_in(p.n, p.k):
             return False
-        assert self._right is not None
-        whole = isinstance(p.n, int) and p.n % FRAGMENT_COLUMNS == 0
-        return whole and self._right.value.array is not None
+        if not (self.applies or self.computes_rows):
+            return False
+        return self._right is not None and self._right.value.array is not None
+
+    @cached_property
+    def computes_rows(self) -> bool:
+        """Where TMA cannot load them."""
+        plain = type(self.op) is MatMul or (isinstance(self.op, Conv) and not self.op.has_filler)
+        whole = self.template.dtype in dtypes.HALVES and self.sizes.k % _HALVES_IN_VECTOR == 0
+        return plain and whole and can_write(self.group) and not self.applies
 
     def candidate(self, tactic: Any, state: State) -> Candidate:
         template, p = self.template, self.sizes
         kernel = EarlyWriter(self.group, template.precision, state)
-        passes = ceil_div(tactic.fragments, 4 * tactic.groups * tactic.splits)
         cluster = f"__cluster_dims__({tactic.splits}, 1, 1)" if tactic.splits > 1 else ""
         module = CudaModule(template.name, source_file(__package__, "short_matmul.cu"))
         module.definitions = [
@@ -77,52 +93,79 @@ class ShortMatmul(HopperMatmul):
             f"using Sum = {kernel.renderer.type_name(template.sum_type)};",
         ]
         module.constants = {
-            "GROUPS": tactic.groups,
+            "TILE_M": tactic.m,
             "TILE_N": tactic.n,
             "SPLITS": tactic.splits,
             "STAGES": tactic.stages,
-            "STEPS": self._total_steps,
-            "PASSES": passes,
+            "STEPS": self._step_count,
+            "PASSES": tactic.passes,
+            "COMPUTES": self.computes_rows,
+            "COORDINATES": 1,
         }
         counts = sym.ceildiv(p.m, tactic.m), sym.ceildiv(p.n, tactic.n)
         blocks = sym.product(counts) * tactic.splits
         row_tile, column_tile = unravel(kernel.outermost("tile", sym.product(counts)), counts)
-        corner = row_tile * tactic.m, column_tile * tactic.n
-        self._write_weights(kernel, module, tactic, corner[1])
-        self._write_rows(kernel, module, tactic, corner[0])
+        self._write_weights(kernel, module, tactic, column_tile * tactic.n)
+        if self.computes_rows:
+            self._write_computed_rows(kernel, tactic, row_tile)
+        else:
+            self._write_loaded_rows(kernel, module, tactic, row_tile * tactic.m)
+        maps = ", ".join(f"prefetch({name})" for name in module.maps)
+        kernel.holes["prefetch_maps"] = [f"if (threadIdx.x == 32) {maps};"]
         with kernel.hole("epilogue"):
-            self._write_epilogue(kernel, tactic, passes, *corner)
+            self._write_epilogue(kernel, tactic, row_tile * tactic.m, column_tile * tactic.n)
 
         kernel.extents.add(blocks)
-        for matrix in filter(None, [*self._lefts, self._right]):
+        for matrix in filter(None, [self._right, *([] if self.computes_rows else self._lefts)]):
             kernel.guard += matrix.limits
             kernel.extents.add(matrix.value.size)
         return module.candidate(kernel, tactic, blocks, tactic.shared_bytes)
+
+    @property
+    def _vectors(self) -> int:
+        """In a row that is computed."""
+        return sym.hint(self.sizes.k) // _HALVES_IN_VECTOR
+
+    @property
+    def _segments(self) -> list[Segment]:
+        k = self.sizes.k
+        return [Segment(k, k, 0, k)] if self.computes_rows else self.template.segments
+
+    @property
+    def _step_count(self) -> int:
+        return sum(map(self._steps, self._segments))
+
+    @property
+    def _width(self) -> int:
+        """A thread's consecutive columns. TMA interleaves the weights of whole fragments."""
+        return 2 if sym.hint(self.sizes.n) % FRAGMENT_COLUMNS else 4
 
     def _write_weights(
         self, kernel: EarlyWriter, module: CudaModule, tactic: ShortTactic, first_column: Dim
     ) -> None:
         right = self._right
         assert right is not None
-        module.maps["right"] = tensor_maps.boxes_of_interleaved_rows(
-            right, self.itemsize, tactic.n, _VECTOR
-        )
-        module.definitions.append(instructions.tma_load("load_right", 5))
+        module.maps["right"] = tensor_maps.boxes_of_rows(right, self.itemsize, tactic.n)
+        place = [first_column, 0]
+        if self._width == 4:
+            boxes = tensor_maps.boxes_of_interleaved_rows(right, self.itemsize, tactic.n, 4)
+            module.maps["right"] = boxes
+            place = [0, 0, 0, sym.floordiv(first_column, FRAGMENT_COLUMNS)]
+        module.definitions.append(instructions.tma_load("load_right", 1 + len(place)))
         with kernel.hole("weights"):
             for _, segment, tap, channel in self._each_segment(kernel):
-                k = tap * segment.period + segment.first + channel
-                at = _listed(kernel, k, 0, 0, 0, sym.floordiv(first_column, FRAGMENT_COLUMNS))
+                at = _listed(kernel, tap * segment.period + segment.first + channel, *place)
                 kernel.line(f"load_right(stage.data() + LEFT_BYTES, right, stage.full(), {at});")
-        if self._total_steps > tactic.stages * tactic.splits:
+        if self._step_count > tactic.stages * tactic.splits:
             nbytes = min(sym.hint(right.value.size) * self.itemsize, _LARGEST_PREFETCH) // 16 * 16
             prefetch = f"prefetch_share({kernel.pointer(right.value)}, {nbytes})"
-            kernel.holes["prefetch"] = [f"if (lane == 0) {prefetch};"]
+            kernel.holes["prefetch_weights"] = [f"if (lane == 0) {prefetch};"]
 
-    def _write_rows(
+    def _write_loaded_rows(
         self, kernel: EarlyWriter, module: CudaModule, tactic: ShortTactic, first_row: Dim
     ) -> None:
         pixels, im2col = self.a.shape[:-1], self._im2col
-        with kernel.hole("rows"):
+        with kernel.hole("box_of_rows"):
             for number, _, tap, channel in self._each_segment(kernel):
                 matrix, name = self._lefts[number], f"left{number}"
                 assert matrix is not None
@@ -139,9 +182,35 @@ class ShortMatmul(HopperMatmul):
         rank = len(module.maps["left0"].sizes)
         module.definitions.append(instructions.tma_load("load_left", rank, im2col=bool(im2col)))
 
+    def _write_computed_rows(self, kernel: EarlyWriter, tactic: ShortTactic, row_tile: Dim) -> None:
+        """A thread has the same vector of consecutive rows, which share weights and neighbours."""
+        p, strips = self.sizes, tactic.m // tactic.strip
+        across = min(VECTORS_IN_STEP * tactic.stages, self._vectors)
+        strip, vector = sym.divide(kernel.outermost("thread", THREADS), across)
+        first = kernel.outermost("first_step", self._step_count) if tactic.splits > 1 else 0
+        number = row_tile * strips + strip
+        if (count := sym.exact_quotient(p.m, tactic.strip)) is not None:
+            number = kernel.inside("strip", number, count)
+        half = kernel.renderer.type_name(self.template.dtype)
+        busy = f"if (thread < {strips * across})"
+        with kernel.hole("compute_rows"), kernel.block(busy):
+            kernel.line(f"float values[{_HALVES_IN_VECTOR}];")
+            for position in range(tactic.strip):
+                row = number * tactic.strip + position
+                row = kernel.inside("row", row, p.m) if count is None else row
+                place = VECTORS_IN_STEP * first + vector
+                with kernel.vector("k", place, _HALVES_IN_VECTOR, p.k) as k:
+                    element = self.op.left(kernel, self.a, self.b, (0, row, k))
+                    value = kernel.call("convert", dtypes.FLOAT32, element).code
+                    if inside := kernel.all_of(kernel.bounds_of(k)):
+                        value = f"{inside.text} ? {value} : 0"
+                    kernel.line(f"values[e] = {value};")
+                at = _listed(kernel, strip * tactic.strip + position, vector)
+                kernel.line(f"store_vector(place_in_tile<{half}>(shared, {at}), values, true);")
+
     def _each_segment(self, kernel: EarlyWriter) -> Iterator[tuple[int, Segment, Dim, Dim]]:
         """In a branch that holds for its steps, with the step's tap and first channel."""
-        first, segments = 0, self.template.segments
+        first, segments = 0, self._segments
         for number, segment in enumerate(segments):
             count = self._steps(segment)
             branch = kernel.block(f"if (step >= {first} && step < {first + count})")
@@ -153,28 +222,31 @@ class ShortMatmul(HopperMatmul):
             first += count
 
     def _write_epilogue(
-        self, kernel: EarlyWriter, tactic: ShortTactic, passes: int, top: Dim, left: Dim
+        self, kernel: EarlyWriter, tactic: ShortTactic, top: Dim, left: Dim
     ) -> None:
-        warps, p = 4 * tactic.groups, self.sizes
+        warps, width, p = tactic.multiplying_warps, self._width, self.sizes
         warp, rank = kernel.outermost("warp", warps), kernel.outermost("rank", tactic.splits)
         lane_row, quad = kernel.outermost("lane_row", FRAGMENT_ROWS), kernel.outermost("quad", 4)
-        for number in range(passes):
-            fragment = warp + warps * number
+        for number in range(tactic.passes):
+            source_warp, rest, exists = warp, number, []
             if tactic.splits > 1:
-                fragment = fragment * tactic.splits + rank
-            rest, source_warp = sym.divide(fragment, warps)
+                fragment = (warp + warps * number) * tactic.splits + rank
+                rest, source_warp = sym.divide(fragment, tactic.live_warps)
+                exists.append(Within(fragment, 0, tactic.fragments))
             strip, half = sym.divide(rest, 2)
-            row = kernel.inside(
-                "row", top + (2 * source_warp + half) * FRAGMENT_ROWS + lane_row, p.m
-            )
-            vector = sym.floordiv(left + strip * FRAGMENT_COLUMNS, _VECTOR) + quad
-            with (
-                kernel.block(f"if ({kernel.format(fragment).text} < FRAGMENTS)"),
-                kernel.vector("column", vector, _VECTOR, p.n) as column,
-            ):
-                kernel.move_to(self.op.result_index(self.a, self.b, (0, row, column)))
-                kernel.provide(Element(f"sums[{number}][e]", self.template.sum_type))
-                kernel.store_members(self.group.stores, row, column)
+            own_row = (2 * source_warp + half) * FRAGMENT_ROWS + lane_row
+            row = kernel.inside("row", top + own_row, p.m)
+            holds = kernel.holds(*exists, Within(own_row, 0, tactic.m))
+            for part in range(4 // width):
+                vector = sym.floordiv(left + strip * FRAGMENT_COLUMNS, width) + 4 * part + quad
+                with (
+                    kernel.block(f"if ({holds.code if holds else 'true'})"),
+                    kernel.vector("column", vector, width, p.n) as column,
+                ):
+                    kernel.move_to(self.op.result_index(self.a, self.b, (0, row, column)))
+                    code = f"sums[{number}][{part * width} + e]"
+                    kernel.provide(Element(code, self.template.sum_type))
+                    kernel.store_members(self.group.stores, row, column)
 
 
 def _listed(kernel: EarlyWriter, *coordinates: Dim) -> str:

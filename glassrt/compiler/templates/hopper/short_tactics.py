@@ -11,90 +11,138 @@ from dataclasses import dataclass, replace
 from glassrt.compiler.codegen.hardware import Hardware
 from glassrt.compiler.codegen.template import Tactic, ceil_div
 from glassrt.compiler.codegen.tensor_maps import ROW_BYTES
-from glassrt.compiler.templates.hopper.matmul_tactics import HopperProblem
 
 FRAGMENT_ROWS, FRAGMENT_COLUMNS = 8, 16
+VECTORS_IN_STEP = 8  # of 16 bytes
+THREADS = 128  # that compute rows
 _FRAGMENT_BYTES = 4 * FRAGMENT_ROWS * FRAGMENT_COLUMNS
 _BARRIER_BYTES = 16
 _RESERVED_BYTES = 1024  # that the driver adds to each block's shared memory
 _LARGEST_CLUSTER = 8
-_LEAST_STAGES = 3
+_LEAST_STAGES, _MOST_STAGES = 3, 32
 _MOST_BLOCKS = 3  # for each multiprocessor
 
 
 @dataclass(frozen=True)
 class ShortTactic(Tactic):
     portable = False
-    groups: int  # warpgroups, with 64 rows each
+    m: int
     n: int
     splits: int = 1  # blocks of a cluster, which share a tile's steps
+    strip: int = 0  # if TMA does not load the rows: of how many a thread computes one vector
 
     @property
-    def m(self) -> int:
-        return 64 * self.groups
+    def multiplying_warps(self) -> int:
+        return self.warps // 4 * 4
+
+    @property
+    def live_warps(self) -> int:
+        """Those that hold rows of the tile."""
+        return ceil_div(self.m, 2 * FRAGMENT_ROWS)
 
     @property
     def fragments(self) -> int:
-        return self.m // FRAGMENT_ROWS * self.n // FRAGMENT_COLUMNS
+        return 2 * self.live_warps * self.n // FRAGMENT_COLUMNS
+
+    @property
+    def passes(self) -> int:
+        """The most fragments that a warp finishes."""
+        finishers = self.multiplying_warps * self.splits if self.splits > 1 else self.live_warps
+        return ceil_div(self.fragments, finishers)
 
     @property
     def stage_bytes(self) -> int:
-        return (self.m + self.n) * ROW_BYTES + _BARRIER_BYTES
+        return (ceil_div(self.m, 8) * 8 + self.n) * ROW_BYTES + _BARRIER_BYTES
 
     @property
     def shared_bytes(self) -> int:
         slots = ceil_div(self.fragments, self.splits) * self.splits if self.splits > 1 else 0
-        return self.stages * self.stage_bytes + _BARRIER_BYTES + slots * _FRAGMENT_BYTES
+        overhang = (-self.m % 64 - self.n) * ROW_BYTES  # of the last stage's 64 rows
+        rest = max(_BARRIER_BYTES + slots * _FRAGMENT_BYTES, overhang)
+        return self.stages * self.stage_bytes + rest
 
     def __str__(self) -> str:
-        split = f", split {self.splits} in a cluster" if self.splits > 1 else ""
-        return f"short tile {self.m}x{self.n}{split}, {self.stages} stages"
+        parts = [f"short tile {self.m}x{self.n}"]
+        if self.splits > 1:
+            parts.append(f"split {self.splits}")
+        if self.strip:
+            parts.append(f"strips of {self.strip}")
+        return ", ".join([*parts, f"{self.stages} stages"])
+
+
+@dataclass(frozen=True)
+class ShortProblem:
+    m: int
+    n: int
+    steps: int  # of 128 bytes along k
+    computed_vectors: int  # in a row, if TMA cannot load the rows
+    heavy_epilogue: bool
+    most_sums: int  # for each thread
 
 
 @functools.lru_cache(maxsize=1024)
-def ranked_tactics(problem: HopperProblem, hardware: Hardware) -> list[ShortTactic]:
+def ranked_tactics(problem: ShortProblem, hardware: Hardware) -> list[ShortTactic]:
     """The cost model is rough, so tactics that resemble a better one are pushed back."""
     seen: Counter[Hashable] = Counter()
     spread = []
-    tactics = _tactics(problem, hardware)
+    tactics = set(_tactics(problem, hardware))
     for cost, label, tactic in sorted((_cycles(t, problem, hardware), str(t), t) for t in tactics):
-        traits = (tactic.m, tactic.n), tactic.splits
-        spread.append((cost * 1.03 ** sum(seen[trait] for trait in traits), label, tactic))
+        traits = ("m", tactic.m), ("n", tactic.n), ("splits", tactic.splits)
+        spread.append((cost * 1.025 ** sum(seen[trait] for trait in traits), label, tactic))
         seen.update(traits)
     return [tactic for _, _, tactic in sorted(spread)]
 
 
-def _blocks(tactic: ShortTactic, problem: HopperProblem, hardware: Hardware) -> int:
-    """On the busiest multiprocessor."""
-    tiles = ceil_div(problem.m, tactic.m) * ceil_div(problem.n, tactic.n)
-    return ceil_div(tiles * tactic.splits, hardware.multiprocessors)
+def _blocks(tactic: ShortTactic, problem: ShortProblem) -> int:
+    return ceil_div(problem.m, tactic.m) * ceil_div(problem.n, tactic.n) * tactic.splits
 
 
-def _tactics(problem: HopperProblem, hardware: Hardware) -> Iterator[ShortTactic]:
-    widths = range(FRAGMENT_COLUMNS, min(128, problem.n, 2 * problem.most_sums) + 1, 16)
-    all_splits = range(1, min(_LARGEST_CLUSTER, problem.steps) + 1)
-    for groups, n, splits in itertools.product((1, 2), widths, all_splits):
-        bare = ShortTactic(groups, n, splits, warps=4 * groups + 1, stages=0)
-        blocks, steps = _blocks(bare, problem, hardware), ceil_div(problem.steps, splits)
-        if blocks > (1 if splits > 1 else _MOST_BLOCKS):
+def _even_tiles(extent: int, unit: int, most: int) -> set[int]:
+    """For each count of tiles, the smallest that cover the extent."""
+    counts = {ceil_div(extent, size) for size in range(unit, most + 1, unit)}
+    return {ceil_div(extent, count * unit) * unit for count in counts}
+
+
+def _heights(problem: ShortProblem, steps: int) -> Iterator[tuple[int, int]]:
+    """Rows of a tile, each with its strip."""
+    if not problem.computed_vectors:
+        yield from ((m, 0) for m in _even_tiles(problem.m, 8, 128) if m >= min(16, problem.m))
+        return
+    most = THREADS // min(VECTORS_IN_STEP * steps, problem.computed_vectors)
+    for strip in (x for x in (1, 2, 4) if most and x <= problem.m):
+        yield min(most, 64 // strip, ceil_div(problem.m, strip)) * strip, strip
+
+
+def _tactics(problem: ShortProblem, hardware: Hardware) -> Iterator[ShortTactic]:
+    widths = _even_tiles(problem.n, FRAGMENT_COLUMNS, min(128, 2 * problem.most_sums))
+    for n, splits in itertools.product(widths, range(1, min(_LARGEST_CLUSTER, problem.steps) + 1)):
+        steps = ceil_div(problem.steps, splits)
+        if splits > 1 and steps == ceil_div(problem.steps, splits - 1):
             continue
-        # With half of a multiprocessor, it leaves room for a kernel like itself to start early.
-        rooms = ((hardware.shared_bytes + _RESERVED_BYTES) // (blocks * n) for n in (1, 2))
-        fitting = ((x - _RESERVED_BYTES - bare.shared_bytes) // bare.stage_bytes for x in rooms)
-        for stages in {min(steps, count) for count in fitting}:
-            if stages >= min(steps, _LEAST_STAGES):
-                yield replace(bare, stages=stages)
+        for m, strip in _heights(problem, steps):
+            warps = 4 * ceil_div(m, 64) + (not strip)
+            bare = ShortTactic(m, n, splits, strip, warps=warps, stages=0)
+            blocks = ceil_div(_blocks(bare, problem), hardware.multiprocessors)
+            if blocks > (1 if splits > 1 and not strip else _MOST_BLOCKS):
+                continue
+            # With half of a multiprocessor, it leaves room for a kernel like itself to start early.
+            for sharing in (blocks, 2 * blocks):
+                room = (hardware.shared_bytes + _RESERVED_BYTES) // sharing - _RESERVED_BYTES
+                stages = min(steps, _MOST_STAGES, (room - bare.shared_bytes) // bare.stage_bytes)
+                if stages >= (steps if strip else min(steps, _LEAST_STAGES)):
+                    yield replace(bare, stages=stages)
 
 
-def _cycles(tactic: ShortTactic, problem: HopperProblem, hardware: Hardware) -> float:
+def _cycles(tactic: ShortTactic, problem: ShortProblem, hardware: Hardware) -> float:
     """From the end of the kernel before it."""
-    m, n, blocks = tactic.m, tactic.n, _blocks(tactic, problem, hardware)
-    steps = ceil_div(problem.steps, tactic.splits)
+    m, n, steps = tactic.m, tactic.n, ceil_div(problem.steps, tactic.splits)
+    blocks = ceil_div(_blocks(tactic, problem), hardware.multiprocessors)
     # Early weights still take their turn on the way from L2.
     loading = (steps * (m + n) - 0.75 * tactic.stages * n) * ROW_BYTES / 60
     loading = max(loading, 1000 * (steps / tactic.stages - 1))
-    multiplying = steps * tactic.groups * max(2 * n, 64 + n)
-    epilogue = m * n / tactic.splits / (6 if problem.heavy_epilogue else 12)
-    exchange = 350 + m * n * 4 / 32 if tactic.splits > 1 else 0
+    multiplying = steps * ceil_div(m, 64) * max(2 * n, 64 + n)
+    busy = 200 + 200 * tactic.strip + multiplying if tactic.strip else max(loading, multiplying)
+    epilogue = tactic.passes * (90 if problem.heavy_epilogue else 40)
+    exchange = 400 + tactic.fragments * _FRAGMENT_BYTES / 24 if tactic.splits > 1 else 0
     crowds = 2 * blocks * tactic.shared_bytes > hardware.shared_bytes
-    return 2400 + blocks * (max(loading, multiplying) + epilogue) + exchange + 600 * crowds
+    return 2400 + blocks * (busy + epilogue) + exchange + 600 * crowds

@@ -1,7 +1,8 @@
-"""Lets the matmuls after a norm do its work when they have few rows, so that it needs no launch.
+"""Lets the products after a short step do its work, so that it needs no launch.
 
-Each of them gets a first variant that reads the norm's own operands. The norm's step gets one with
-no launches, whose guard is all of theirs together.
+That step is a norm of few rows, or a depthwise convolution or a pooling of a small image. Each
+product gets a first variant that reads the step's own operands. The step gets one with no launches,
+whose guard is all of theirs together.
 """
 
 from __future__ import annotations
@@ -12,6 +13,7 @@ from dataclasses import dataclass
 
 from glassrt.compiler.lowering.steps import OpenStep, PlanBuilder
 from glassrt.compiler.templates.normed_operand import NormedOperandTemplate, lone_norm
+from glassrt.compiler.templates.windowed_operand import WindowedOperandTemplate, has_small_windows
 from glassrt.plan.plan import Place, Step, Trial, Variant, walk
 from glassrt.symbolic import Dim
 
@@ -19,18 +21,22 @@ SKIPPED_LABEL = "done by the matmuls that read it"
 
 
 @dataclass(eq=False)
-class SkippableNorm:
-    norm: OpenStep
-    readers: dict[OpenStep, OpenStep]  # each matmul, and the same step with the norm inlined
+class SkippableStep:
+    first: OpenStep
+    readers: dict[OpenStep, OpenStep]  # each product, and the same step with the first inlined
+
+    @property
+    def is_norm(self) -> bool:
+        return not has_small_windows(self.first.template)
 
     def skip_under(self, guard: Sequence[Dim]) -> None:
-        norm = self.norm.step
-        norm.variants.insert(0, Variant(list(dict.fromkeys(guard)), SKIPPED_LABEL, []))
+        first = self.first.step
+        first.variants.insert(0, Variant(list(dict.fromkeys(guard)), SKIPPED_LABEL, []))
         for reader in self.readers:  # so that the arena keeps them
-            reader.step.reads += [n for n in norm.reads if n not in reader.step.reads]
+            reader.step.reads += [n for n in first.reads if n not in reader.step.reads]
 
 
-def skippable_norms(builder: PlanBuilder) -> Iterator[SkippableNorm]:
+def skippable_steps(builder: PlanBuilder) -> Iterator[SkippableStep]:
     plan = builder.plan
     # The steps that reset the status have to run as they are.
     free = {id(x.step): x for x in builder.open_steps if not builder.duty_of(x.template.group)}
@@ -41,15 +47,17 @@ def skippable_norms(builder: PlanBuilder) -> Iterator[SkippableNorm]:
 
     for block in (plan.steps, *(block for step in walk(plan.steps) for block in step.blocks)):
         for position, step in enumerate(block):
-            norm = free.get(id(step))
-            if norm is None or lone_norm(norm.template.group) is None:
+            first = free.get(id(step))
+            if first is None:
+                continue
+            if lone_norm(first.template.group) is None and not has_small_windows(first.template):
                 continue
             result = step.writes[0]
             readers = readers_of[result]
             if plan.buffers[result].place is Place.ARENA and _lasts_for(readers, block[position:]):
-                inlined = _with_norm(norm, readers, free)
+                inlined = _inlined(first, readers, free)
                 if inlined:
-                    yield SkippableNorm(norm, inlined)
+                    yield SkippableStep(first, inlined)
 
 
 def best_time(trials: Sequence[Trial]) -> float | None:
@@ -58,10 +66,10 @@ def best_time(trials: Sequence[Trial]) -> float | None:
 
 def _lasts_for(readers: Sequence[Step], steps: Sequence[Step]) -> bool:
     """Whether what the first step reads is unchanged until those readers have all run."""
-    norm, *later = steps
+    first, *later = steps
     waiting = set(map(id, readers))
     for step in later:
-        if any(not set(inner.writes).isdisjoint(norm.reads) for inner in walk([step])):
+        if any(not set(inner.writes).isdisjoint(first.reads) for inner in walk([step])):
             return False
         waiting.discard(id(step))
         if not waiting:
@@ -69,13 +77,14 @@ def _lasts_for(readers: Sequence[Step], steps: Sequence[Step]) -> bool:
     return False
 
 
-def _with_norm(
-    norm: OpenStep, readers: Sequence[Step], free: Mapping[int, OpenStep]
+def _inlined(
+    first: OpenStep, readers: Sequence[Step], free: Mapping[int, OpenStep]
 ) -> dict[OpenStep, OpenStep]:
     """Empty unless every reader can."""
     found = {}
+    kind = WindowedOperandTemplate if has_small_windows(first.template) else NormedOperandTemplate
     for reader in (free.get(id(step)) for step in readers):
-        template = reader and NormedOperandTemplate.of(reader.template, norm.template.group)
+        template = reader and kind.of(reader.template, first.template.group)
         if not (reader and template):
             return {}
         found[reader] = OpenStep(reader.step, template)
