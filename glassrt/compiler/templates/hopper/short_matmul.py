@@ -78,7 +78,10 @@ class ShortMatmul(HopperMatmul):
     def computes_rows(self) -> bool:
         """Where TMA cannot load them."""
         plain = type(self.op) is MatMul or (isinstance(self.op, Conv) and not self.op.has_filler)
-        whole = self.template.dtype in dtypes.HALVES and self.sizes.k % _HALVES_IN_VECTOR == 0
+        whole = (
+            self.template.dtype in dtypes.HALVES
+            and sym.modulo(self.sizes.k, _HALVES_IN_VECTOR) == 0
+        )
         return plain and whole and can_write(self.group) and not self.applies
 
     def candidate(self, tactic: Any, state: State) -> Candidate:
@@ -228,7 +231,8 @@ class ShortMatmul(HopperMatmul):
         warp, rank = kernel.outermost("warp", warps), kernel.outermost("rank", tactic.splits)
         lane_row, quad = kernel.outermost("lane_row", FRAGMENT_ROWS), kernel.outermost("quad", 4)
         for number in range(tactic.passes):
-            source_warp, rest, exists = warp, number, []
+            rest: Dim = number
+            source_warp, exists = warp, []
             if tactic.splits > 1:
                 fragment = (warp + warps * number) * tactic.splits + rank
                 rest, source_warp = sym.divide(fragment, tactic.live_warps)
