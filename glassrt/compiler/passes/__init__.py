@@ -19,6 +19,8 @@ from glassrt.compiler.passes.sampling import interleave_sampled_channels, merge_
 from glassrt.compiler.passes.siblings import merge_sibling_matmuls
 from glassrt.compiler.passes.single_taps import multiply_single_taps
 from glassrt.compiler.passes.state import update_state_in_place
+from glassrt.compiler.passes.unused_rows import skip_unused_rows
+from glassrt.compiler.passes.upsampling import convolve_before_upsampling
 from glassrt.compiler.passes.verify import verify
 from glassrt.ir import Graph
 from glassrt.ir.allowance import new_allowance
@@ -42,7 +44,9 @@ def simplify(graph: Graph, precisions: Precisions) -> Graph:
         merge_weighted_samples,
         sink_transposes,
         fold_into_weights,
+        convolve_before_upsampling,
         multiply_single_taps,
+        skip_unused_rows,
         partial(merge_sibling_matmuls, precisions=precisions),
         interleave_sampled_channels,
     )
