@@ -8,7 +8,7 @@ from glassrt.ir import Value, ops
 from glassrt.ir.apply import apply
 from glassrt.ir.ops.compaction import Compact, unraveled
 from glassrt.ir.ops.loops import Trip
-from glassrt.ir.ops.suppression import Suppress
+from glassrt.ir.ops.suppression import Suppress, suppress
 from glassrt.ir.scope import current_scope
 from glassrt.support import dtypes
 from glassrt.support.errors import notice
@@ -119,7 +119,7 @@ def non_max_suppression(
     ends = [a - b / 2, a + b / 2] if center_point_box else [ops.minimum(a, b), ops.maximum(a, b)]
     image = ops.iota(rows, 0, 2) / classes
     corners = ops.transpose(ops.gather(ops.concat(ends, 2), image, order, strict=False), [0, 2, 1])
-    kept = apply(Suppress(limit), ops.copy(corners), candidates, ops.reshape(threshold, ()))
+    kept = suppress(Suppress(limit), corners, candidates, ops.reshape(threshold, ()))
 
     kept = ops.reshape(kept, [kept.size])
     places = true_positions(kept >= 0)

@@ -12,8 +12,7 @@ from glassrt.compiler.frontend.ops.interpolation import clamp
 from glassrt.compiler.frontend.ops.tensorrt.declaring import built_in, require_floats
 from glassrt.compiler.frontend.registry import Site
 from glassrt.ir import Value, ops
-from glassrt.ir.apply import apply
-from glassrt.ir.ops.suppression import Suppress
+from glassrt.ir.ops.suppression import Suppress, suppress
 from glassrt.support import dtypes
 from glassrt.support.errors import ModelError, ShapeError
 
@@ -223,8 +222,8 @@ def _best(keys: Value, most: int) -> tuple[Value, Value]:
 
 def _suppress(op: Suppress, sides: Value, ranked: Value, overlap: float | np.floating) -> Value:
     candidates = ops.reduce("sum", ops.cast(ranked > -math.inf, dtypes.INT64), [1], keep=False)
-    rows = ops.copy(ops.transpose(sides, (0, 2, 1)))
-    return apply(op, rows, candidates, ops.constant(overlap, dtypes.FLOAT32))
+    rows = ops.transpose(sides, (0, 2, 1))
+    return suppress(op, rows, candidates, ops.constant(overlap, dtypes.FLOAT32))
 
 
 def _take(rows: Value, places: Value) -> Value:
