@@ -78,6 +78,22 @@ def skip_connection():
     return proto, [{"x": rounded(3, 32, 13, 10), "z": rounded(3, 80, 13, 10)}]
 
 
+def separable(channels, width, stride, *shapes, windows="Conv<group={channels}, {at}>(e, taps, b)"):
+    """The windows come third, since the first two steps of a plan may have to reset its status."""
+    at = f"kernel_shape=[3, 3], pads=[1, 1, 1, 1], strides=[{stride}, {stride}]"
+    proto = model(
+        f"""({image(16, 2)} x) => (y) {{
+            p = Conv(x, first)  q = Relu(p)  c = Conv(q, wide)  e = Relu(c)
+            d = {windows.format(channels=channels, at=at)}  r = Relu(d)  y = Conv(r, narrow) }}""",
+        first=filters(16, 16, 2, 1),
+        wide=filters(channels, 16, 2, 1),
+        taps=filters(channels, 1, 2),
+        b=normal(channels),
+        narrow=filters(width, channels, 2, 1),
+    )
+    return proto, [{"x": rounded(n, 16, *space)} for n, *space in shapes]
+
+
 def normalized_image():
     """The last feed's tiles would span two images, so a Triton variant takes it."""
     sizes = (7, 64, 96), (1, 16, 48), (2, 9, 11)
