@@ -19,7 +19,7 @@ from glassrt.compiler.fusion import Group
 from glassrt.compiler.templates.pointwise import PointwiseTactic, PointwiseTemplate
 from glassrt.ir import Value
 from glassrt.ir.graph import on_device
-from glassrt.ir.ops.reductions import COMBINERS, UnrolledReduce
+from glassrt.ir.ops.reductions import COMBINERS, UnrolledReduce, identity_of
 from glassrt.ir.ops.views import Windows
 from glassrt.ir.reader import Element
 from glassrt.support import dtypes
@@ -30,6 +30,8 @@ _THREADS = 128
 _COLUMNS = 64
 # With fewer results for a multiprocessor, it pays more to load all weights before the wait.
 _LEAST_SHARE = 4096
+# Triton's time grows faster than the square of a kernel's loads, so larger windows loop over lines.
+_MOST_TAPS_WRITTEN_OUT = 20
 
 
 @dataclass(frozen=True)
@@ -117,7 +119,7 @@ class WindowTemplate(PointwiseTemplate):
 
         kernel.load_early = kernel.load_vectors_early = False
         folds = [value for value in self.group.members if value.op == self.group.root.op]
-        totals = {value: _fold(kernel, value, pixels) for value in folds}
+        totals = {value: _fold(kernel, tactic, value, pixels) for value in folds}
         for number, pixel in enumerate(pixels):
             kernel.move_to(pixel)
             for value in folds:
@@ -125,17 +127,38 @@ class WindowTemplate(PointwiseTemplate):
             kernel.store_members(self.group.stores, row, column)
 
 
-def _fold(kernel: TritonWriter, value: Value, pixels: list[Index]) -> list[Element]:
+def _fold(
+    kernel: TritonWriter, tactic: StripTactic, value: Value, pixels: list[Index]
+) -> list[Element]:
     """The value at each pixel. Taking the windows line by line keeps few loads in registers."""
     op, (x,) = value.op, value.inputs
     assert isinstance(op, UnrolledReduce)
     axes = [axis for axis in op.axes if x.shape[axis] != 1]
-    *lines, taps = (range(sym.hint(x.shape[axis])) for axis in axes)
+    *lines, taps = (sym.hint(x.shape[axis]) for axis in axes)
     dtype = dtypes.compute_type(x.dtype)
     totals: dict[Index, Element] = {}
-    for line, pixel, tap in itertools.product(itertools.product(*lines), pixels, taps):
-        places = dict(zip(axes, (*line, tap)))
-        item = kernel.read(x, tuple(places.get(axis, at) for axis, at in enumerate(pixel)))
-        known = totals.get(pixel)
-        totals[pixel] = kernel.call(COMBINERS[op.kind], dtype, known, item) if known else item
+
+    def add(line: Index) -> None:
+        for pixel, tap in itertools.product(pixels, range(taps)):
+            places = dict(zip(axes, (*line, tap)))
+            item = kernel.read(x, tuple(places.get(axis, at) for axis, at in enumerate(pixel)))
+            known = totals.get(pixel)
+            totals[pixel] = kernel.call(COMBINERS[op.kind], dtype, known, item) if known else item
+
+    if not lines or math.prod(lines) * taps <= _MOST_TAPS_WRITTEN_OUT or not dtypes.is_float(dtype):
+        for line in itertools.product(*map(range, lines)):
+            add(line)
+    else:
+        start = kernel.filled(
+            kernel.literal(identity_of(op.kind, dtype), dtype), tactic.rows, tactic.columns
+        )
+        carried = {pixel: Element(kernel.fresh("total"), dtype, 0b11) for pixel in pixels}
+        for total in carried.values():
+            kernel.line(f"{total.code} = {start}")
+        totals.update(carried)
+        with kernel.loop(kernel.fresh("line"), math.prod(lines)) as number:
+            add(unravel(number, lines))
+            for pixel, total in carried.items():
+                kernel.line(f"{total.code} = {totals[pixel].code}")
+        totals = carried
     return [op.finished(kernel, x, totals[pixel]) for pixel in pixels]
