@@ -46,7 +46,7 @@ test-oldest-triton: install-test
 # The wheel, beside cuda-bindings 12. The tests are copied, so that they cannot import the checkout.
 test-cuda-12: install-test
 	rm -rf $(CUDA_12) && mkdir -p $(CUDA_12)/sources
-	cp -R glassrt pyproject.toml README.md LICENSE $(CUDA_12)/sources
+	cp -R glassrt native pyproject.toml setup.py README.md LICENSE $(CUDA_12)/sources
 	$(BIN)/python -m pip wheel --quiet --disable-pip-version-check --no-deps --no-build-isolation \
 		--wheel-dir $(CUDA_12)/sources $(CUDA_12)/sources
 	$(PIP_INSTALL) --no-deps --target $(CUDA_12) $(CUDA_12)/sources/*.whl 'cuda-bindings==12.*'

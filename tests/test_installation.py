@@ -52,7 +52,8 @@ def test_a_wheel_runs_on_the_cpu_with_no_triton_and_no_cuda(repository, tmp_path
     bare.pip("wheel", clone(repository, tmp_path), "--wheel-dir", tmp_path)
     (wheel,) = tmp_path.glob("*.whl")
     packed = {Path(name) for name in zipfile.ZipFile(wheel).namelist() if "dist-info" not in name}
-    assert packed == files_in(repository / "glassrt")
+    native = {"glassrt" / path for path in files_in(repository / "native")}
+    assert packed == files_in(repository / "glassrt") | native
 
     bare.pip("install", wheel)
     assert assert_the_demo_runs(bare, tmp_path)["target"] == "cpu"

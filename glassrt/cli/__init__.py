@@ -13,6 +13,7 @@ from glassrt.cli import (
     bench,
     build,
     compare,
+    config,
     demo,
     doctor,
     inspect,
@@ -44,6 +45,7 @@ for _command in (
 ):
     app.command()(with_build_flags(_command))
 app.command()(doctor.doctor)
+app.command()(config.config)
 app.add_typer(plugin.app, name="plugin")
 tensorrt.register(app)
 

@@ -14,10 +14,10 @@ import typer
 import glassrt
 from glassrt.cli import libraries, output
 from glassrt.cli.flags import Device, Json
-from glassrt.compiler.autotune.cache import default_folder
 from glassrt.demo import MODEL, held_out_digits
 from glassrt.runtime.target import gpu_architecture
 from glassrt.support.errors import DeviceError, GlassError
+from glassrt.support.files import default_folder
 from glassrt.support.units import in_units
 
 _DRIVER_RELEASE = Path("/sys/module/nvidia/version")

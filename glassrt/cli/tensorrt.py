@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 _PASSED_ON = {"allow_extra_args": True, "ignore_unknown_options": True}
+_BUILDER_SOCKET = 3  # the descriptor that libnvinfer passes
 
 
 def register(app: typer.Typer) -> None:
@@ -12,6 +13,7 @@ def register(app: typer.Typer) -> None:
     app.command("as-tensorrt", context_settings=_PASSED_ON | {"allow_interspersed_args": False})(
         as_tensorrt
     )
+    app.command("remote-builder", hidden=True)(remote_builder)
 
 
 def trtexec(context: typer.Context) -> None:
@@ -34,3 +36,11 @@ def as_tensorrt(
     from glassrt.cli.tensorrt_launcher import launch
 
     launch(command, release)
+
+
+def remote_builder() -> None:
+    """Build engines for the C++ program that started this command."""
+    from glassrt import trt, trt8
+    from glassrt.trt.remote import serve
+
+    serve(_BUILDER_SOCKET, {8: trt8, 10: trt})

@@ -13,9 +13,9 @@ from typing import NoReturn
 
 import glassrt
 from glassrt import trt, trt8
-from glassrt.compiler.autotune.cache import default_folder, key_of
+from glassrt.compiler.autotune.cache import key_of
 from glassrt.support.errors import GlassError
-from glassrt.support.files import explaining, replacing
+from glassrt.support.files import default_folder, explaining, replacing
 
 _RELEASES = {8: trt8, 10: trt}
 _MODULE = """\

@@ -13,7 +13,9 @@ from typing import Any
 from glassrt.plugins.attributes import KINDS, REQUIRED, Attribute
 from glassrt.plugins.errors import running_code_of
 from glassrt.plugins.plugin import Plugin
+from glassrt.plugins.tensorrt import creators_in
 from glassrt.runtime import library as abi
+from glassrt.runtime import nvinfer
 from glassrt.support.errors import PluginError
 from glassrt.support.files import explaining
 
@@ -34,13 +36,15 @@ def read_file(path: Path) -> bytes:
 
 
 def is_for_tensorrt(data: bytes) -> bool:
-    """From its symbols' names. Loading it would need TensorRT itself, and would run its code."""
-    ours = b"glassrt_plugin_" in data
+    """Whether it has NVIDIA's binary interface. Loading it would need TensorRT itself."""
+    ours = b"glassrt_plugin_" in data or nvinfer.MARK in data
     return data.startswith((_ELF, b"MZ")) and not ours and any(m in data for m in _TENSORRT_MARKS)
 
 
 def plugins_in_file(path: Path, data: bytes) -> list[Plugin]:
     if data.startswith(_ELF):
+        if abi.has_tensorrt_plugins(data):
+            return _created_by(abi.open_library(path))
         if abi.DESCRIBE.encode() not in data:
             raise PluginError(
                 f"the library {path} does not export {abi.DESCRIBE}. Add that function, or give "
@@ -78,6 +82,15 @@ def _run_as_module(path: Path, source: bytes) -> types.ModuleType:
     finally:
         sys.path.remove(str(path.parent))
     return module
+
+
+def _created_by(library: abi.Library) -> list[Plugin]:
+    if not (creators := creators_in(library.path)):
+        raise PluginError(
+            f"the library {library.path} registers no plugin as it loads. Use "
+            "REGISTER_TENSORRT_PLUGIN, or export getCreators"
+        )
+    return list(creators)
 
 
 def _described_by(library: abi.Library) -> list[Plugin]:

@@ -13,6 +13,7 @@ from glassrt.plugins import files
 from glassrt.plugins.errors import running_code_of
 from glassrt.plugins.plugin import Plugin
 from glassrt.plugins.python_code import PythonCode
+from glassrt.plugins.tensorrt import Creator
 from glassrt.runtime.commands import HostCode
 from glassrt.runtime.library import open_library
 from glassrt.support.arguments import PATH, is_collection, require
@@ -90,6 +91,9 @@ class PluginSet:
             return self._reference_code[repr((step.nodes[0], plugin.op_type, plugin.attributes))]
         if code == Runs.PYTHON:
             return self.python_code(plugin)
+        found = self.find(plugin.op_type)
+        if isinstance(found, Creator) and found.library is None:
+            return _in_another_process
         return open_library(self.library_of(plugin)).host_code(code)
 
     def python_code(self, used: PluginInfo) -> PythonCode:
@@ -105,15 +109,17 @@ class PluginSet:
 
     def library_of(self, used: PluginInfo) -> Path:
         self.require({used.op_type: Path(used.file).name}, "an engine file never holds a library")
-        rivals = [p for p in self.plugins if p.op_type == used.op_type and p.library]
-        fitting = [p.library for p in rivals if p.library and used.format in map(str, p.formats)]
+        rivals = [p for p in self.plugins if p.op_type == used.op_type]
+        fitting = [
+            p.library for p in rivals if p.library and p.has_format(used.format, used.attributes)
+        ]
         if not fitting:
             raise PluginError(
                 f"this engine calls a library for {used.op_type} in the format {used.format}, "
                 "which the plugin that was given does not have; build the engine again"
             )
         same = [path for path in fitting if open_library(path).digest == used.library_digest]
-        if not same:
+        if used.library_digest and not same:
             notice(f"{fitting[0]} is not the library that the engine was built and checked with")
         return (same or fitting)[0]
 
@@ -142,6 +148,10 @@ class PluginSet:
                 raise PluginError(
                     f"both {other.file} and {plugin.file} have a plugin for {plugin.op_type}"
                 )
+
+
+def _in_another_process(step: KernelStep, placed: Any, stream: int) -> None:
+    raise PluginError(f'only the program that asked for this build can run "{step.nodes[0]}"')
 
 
 def _as_list(given: Any) -> list[Any]:

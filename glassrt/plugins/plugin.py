@@ -12,6 +12,7 @@ from glassrt.plugins.attributes import Attribute
 from glassrt.plugins.errors import running_code_of
 from glassrt.plugins.formats import Format
 from glassrt.plugins.patterns import Pattern
+from glassrt.runtime.nvinfer import STATE
 from glassrt.support.dtypes import DType
 from glassrt.support.errors import PluginError
 
@@ -60,10 +61,11 @@ class Plugin:
         self.capturable, self.tolerance = bool(capturable), float(tolerance)
         self.check_sizes = dict(check_sizes or {})
         self.functions: dict[str, Callable[..., Any]] = {}
-        # These two are for what `at_node` returns.
+        # These three are for what `at_node` returns.
         self.output_types: list[DType] | None = None  # in place of those that the formats suggest
         # For an output's axis whose size is only a bound, the output that holds the true size.
         self.counted: dict[tuple[int, int], int] = {}
+        self.why_unchecked: str | None = None  # if no worker can run it
         try:
             declared = _patterns(inputs)
             self.inputs = {name.removesuffix("?"): shape for name, shape in declared.items()}
@@ -100,6 +102,10 @@ class Plugin:
     def at_node(self, inputs: Sequence[Any], attributes: Mapping[str, Any]) -> Plugin:
         """A subclass whose outputs or formats depend on the node gives a plugin for just that."""
         return self
+
+    def has_format(self, text: str, attributes: Mapping[str, Any]) -> bool:
+        """Whether it can run an engine's step that has this format and these attributes."""
+        return STATE not in attributes and text in map(str, self.formats)
 
     def call(self, role: str, arguments: Sequence[Any], attributes: Mapping[str, Any]) -> Any:
         """A function gets the attributes that it names, as keywords."""

@@ -26,6 +26,7 @@ from glassrt.runtime.alarm import Alarm, error_for
 from glassrt.runtime.commands import Clear, Command, Region, commands_for, in_list_order
 from glassrt.runtime.device import Arena, Device
 from glassrt.runtime.generator import Generator
+from glassrt.runtime.library import for_new_context
 from glassrt.runtime.program import LoadedPlan, OutOfRoom, RunSettings
 from glassrt.runtime.state import DeviceState, resized
 from glassrt.runtime.streaming.layout import Layout
@@ -76,6 +77,7 @@ class PlanExecutor:
         self.plan = plan
         self.loaded = loaded
         self.device = device
+        self._host_code = {key: for_new_context(x) for key, x in loaded.host_code.items()}
         self.last_sizes: Sizes | None = None
         self.words = plan.state_words
         nbytes = aligned(8 * self.words) + 4 * plan.counter_slots
@@ -102,6 +104,7 @@ class PlanExecutor:
 
     def close(self) -> None:
         self._release()
+        self._host_code = {}
         self.alarm = Alarm(self.plan, None)
         self._generator = Generator(0)  # lets go of its memory
         self._kept = DeviceState()
@@ -243,7 +246,7 @@ class PlanExecutor:
             region_of,
             self.loaded.functions,
             self.state,
-            self.loaded.host_code,
+            self._host_code,
             layout.placement.streamed if layout else (),
         )
         commands = layout.in_slabs(in_list_order(commands)) if layout else commands

@@ -1,18 +1,21 @@
-"""Calls a plugin's shared library, through the C ABI of glassrt_plugin.h."""
+"""Calls a plugin's shared library, through the C ABI of glassrt_plugin.h or through libnvinfer."""
 
 from __future__ import annotations
 
 import ctypes
 import functools
 import hashlib
-from collections.abc import Sequence
-from ctypes import POINTER, c_char_p, c_double, c_int32, c_int64, c_void_p
+import os
+import weakref
+from collections.abc import Callable, Sequence
+from ctypes import POINTER, c_char_p, c_double, c_int32, c_int64, c_size_t, c_void_p
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from glassrt.plan.plan import KernelStep, Runs, TensorAttribute
+from glassrt.runtime import nvinfer
 from glassrt.runtime.commands import HostCode, Placed
 from glassrt.support.errors import LibraryError, PluginError
 from glassrt.support.files import explaining
@@ -69,6 +72,27 @@ class _Call(ctypes.Structure):
     )
 
 
+class _Node(ctypes.Structure):
+    """It and the next are from native/include/glassrt/glassrt.h."""
+
+    _fields_ = (
+        *((name, c_char_p) for name in ("node", "op_type", "domain", "code", "format", "file")),
+        *((f"{name}_count", c_int32) for name in ("input", "output", "attribute")),
+        ("attributes", POINTER(_Attribute)),
+    )
+
+
+class _Host(ctypes.Structure):
+    _fields_ = (
+        ("user", c_void_p),
+        ("open", ctypes.CFUNCTYPE(c_int32, c_char_p, c_void_p, c_void_p, c_void_p, c_size_t)),
+        ("close", ctypes.CFUNCTYPE(None, c_void_p)),
+        ("attach", ctypes.CFUNCTYPE(c_int32, c_void_p, c_void_p, c_void_p, c_size_t)),
+        ("detach", ctypes.CFUNCTYPE(None, c_void_p)),
+        ("enqueue", ctypes.CFUNCTYPE(c_int32, c_void_p, c_void_p)),
+    )
+
+
 class Library:
     def __init__(self, path: Path, digest: str) -> None:
         self.path, self.digest = path, digest
@@ -93,15 +117,69 @@ class Library:
         return functools.partial(_call, getattr(self._code, FUNCTIONS[runs]))
 
 
+class _TensorRTLibrary(Library):
+    def __init__(self, path: Path, digest: str) -> None:
+        nvinfer.prepare_for(path)
+        super().__init__(path, digest)
+
+    def has(self, runs: str) -> bool:
+        return runs == Runs.LIBRARY
+
+    def host_code(self, runs: str) -> HostCode:
+        return _TensorRTPlugin(self.path) if self.has(runs) else super().host_code(runs)
+
+
+class _TensorRTPlugin:
+    """Host code for one step. It has state, so each context needs its own."""
+
+    def __init__(self, library: Path) -> None:
+        self.library = library
+        self._enqueue: Callable[[Any], int] | None = None
+
+    def __call__(self, step: KernelStep, placed: Sequence[Any], stream: int) -> None:
+        self._enqueue = self._enqueue or self._attached(step)
+        _call(self._enqueue, step, placed, stream, with_attributes=False)
+
+    def _attached(self, step: KernelStep) -> Callable[[Any], int]:
+        assert step.plugin is not None
+        host, plugin, instance = _Host(), c_void_p(), c_void_p()
+        nvinfer.library().glassrt_tensorrt_host(ctypes.byref(host))
+        given = step.plugin.attributes
+        own = [
+            _attribute(x, given[x]) for x in (nvinfer.STATE, nvinfer.CLEARS_OUTPUTS) if x in given
+        ]
+        node = _Node(attribute_count=len(own), attributes=_array(_Attribute, own))
+        message = ctypes.create_string_buffer(_ERROR_BYTES)
+        path, error = os.fsencode(self.library), (message, _ERROR_BYTES)
+        if not host.open(path, ctypes.byref(node), ctypes.byref(plugin), *error) and plugin:
+            host.attach(plugin, ctypes.byref(instance), *error)
+            host.close(plugin)
+        if not instance:
+            cause = message.value.decode(errors="replace")
+            raise LibraryError(f'{step.plugin.op_type} "{step.nodes[0]}": {cause}')
+        weakref.finalize(self, host.detach, instance).atexit = False
+        return functools.partial(host.enqueue, instance)
+
+
+def for_new_context(code: HostCode) -> HostCode:
+    return _TensorRTPlugin(code.library) if isinstance(code, _TensorRTPlugin) else code
+
+
+def has_tensorrt_plugins(data: bytes) -> bool:
+    """Whether a library was compiled with our own headers for TensorRT's interface."""
+    return nvinfer.MARK in data and DESCRIBE.encode() not in data
+
+
 _loaded: dict[Path, Library] = {}
 
 
 def open_library(path: Path) -> Library:
     path = path.resolve()
     with explaining(f"cannot read the library {path}", PluginError):
-        digest = hashlib.sha256(path.read_bytes()).hexdigest()
+        data = path.read_bytes()
+    digest = hashlib.sha256(data).hexdigest()
     if path not in _loaded:
-        _loaded[path] = Library(path, digest)
+        _loaded[path] = (_TensorRTLibrary if has_tensorrt_plugins(data) else Library)(path, digest)
     if _loaded[path].digest != digest:  # the loader would hand back the old code
         raise PluginError(
             f"the library {path} has changed since this process loaded it; start a new process"
@@ -109,14 +187,21 @@ def open_library(path: Path) -> Library:
     return _loaded[path]
 
 
-def _call(function: Any, step: KernelStep, placed: Sequence[Any], stream: int) -> None:
+def _call(
+    function: Any,
+    step: KernelStep,
+    placed: Sequence[Any],
+    stream: int,
+    with_attributes: bool = True,
+) -> None:
     plugin = step.plugin
     assert plugin is not None
     by_role: dict[str, list[Any]] = {"input": [], "output": [], "workspace": []}
     for operand, tensor in zip(plugin.operands, placed):
         by_role[operand.role].append(tensor)
     inputs, outputs = (list(map(_tensor, by_role[role])) for role in ("input", "output"))
-    attributes = [_attribute(*item) for item in plugin.attributes.items() if item[1] is not None]
+    given = plugin.attributes.items() if with_attributes else ()
+    attributes = [_attribute(*item) for item in given if item[1] is not None]
     message = ctypes.create_string_buffer(_ERROR_BYTES)
     call = _Call(
         ABI,

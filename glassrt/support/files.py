@@ -38,6 +38,13 @@ def explaining(failure: str, kind: type[GlassError] = GlassError) -> Iterator[No
         raise kind(f"{failure}: {cause_of(error)}") from None
 
 
+def default_folder() -> Path:
+    """Of the cache."""
+    if chosen := os.environ.get("GLASSRT_CACHE_DIR"):
+        return Path(os.path.expanduser(chosen))
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "glassrt"
+
+
 def cause_of(error: Exception) -> str:
     """Without the number and the path that an OSError's own text has."""
     return getattr(error, "strerror", None) or str(error)

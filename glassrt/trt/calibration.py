@@ -140,7 +140,8 @@ class Calibration:
         if self._network.has_implicit_batch_dimension:
             shape = Dims([self._calibrator.get_batch_size(), *shape])
         dtype = NUMPY_TYPES[tensor.dtype]
-        return read_anywhere(address, dtypes.FLOAT32 if dtypes.is_float(dtype) else dtype, shape)
+        read = getattr(self._calibrator, "_read_memory", read_anywhere)  # a C++ program's has one
+        return read(address, dtypes.FLOAT32 if dtypes.is_float(dtype) else dtype, shape)
 
 
 def _cache_text(algorithm: str, scales: Mapping[str, float]) -> bytes:

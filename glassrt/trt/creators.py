@@ -11,6 +11,7 @@ import numpy as np
 
 from glassrt.plugins.attributes import KINDS, REQUIRED, Attribute
 from glassrt.plugins.plugin import Plugin
+from glassrt.plugins.tensorrt import Creator
 from glassrt.support.errors import GlassError, ModelError
 from glassrt.trt.logs import fail, global_logger
 from glassrt.trt.plugin_fields import PluginField, PluginFieldCollection, field_type
@@ -67,6 +68,9 @@ class PluginCreator:
 
     @property
     def field_names(self) -> PluginFieldCollection:
+        if isinstance(self._plugin, Creator):
+            listed = self._plugin.field_types.items()
+            return PluginFieldCollection(PluginField(name, None, kind) for name, kind in listed)
         return PluginFieldCollection(
             PluginField(name, None, field_type(attribute.kind_name))
             for name, attribute in self._attributes.items()
@@ -87,6 +91,8 @@ class PluginCreator:
         fail(global_logger(), ModelError(f'{self.name} "{name}": {why}'))
 
     def _value(self, given: PluginField) -> Any:
+        if isinstance(self._plugin, Creator):  # it takes any field
+            return given._as_typed()
         if given.name not in self._attributes:
             raise ModelError(f'it has no field "{given.name}", only {list(self._attributes)}')
         attribute, value = self._attributes[given.name], given._contents()

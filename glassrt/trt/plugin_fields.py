@@ -44,6 +44,12 @@ class PluginField:
         is_text = array.dtype.kind == "S" or self.type == PluginFieldType.CHAR
         return array.tobytes() if is_text else array
 
+    def _as_typed(self) -> bytes | np.ndarray:
+        contents, dtype = self._contents(), _NUMBERS.get(self.type)
+        if isinstance(contents, bytes):
+            return contents
+        return contents.tobytes() if dtype is None else contents.astype(dtype)
+
 
 class PluginFieldCollection(list[PluginField]):
     pass

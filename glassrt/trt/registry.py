@@ -8,7 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from glassrt.plugins.loading import PluginSet
+from glassrt.plugins.tensorrt import Creator, files_with_creators
 from glassrt.runtime import library as abi
+from glassrt.runtime import nvinfer
 from glassrt.support.errors import GlassError
 from glassrt.trt.basics import OutOfScopeError
 from glassrt.trt.creators import PluginCreator, built_in_creators
@@ -26,7 +28,7 @@ class IPluginRegistry:
         self._definitions: dict[str, Any] = {}  # from tensorrt.plugin, by their ids
 
     def load_library(self, plugin_path: str | os.PathLike[str]) -> Path | None:
-        """Takes a library of GlassRT's ABI or a Python file, and gives a handle."""
+        """Takes a library or a Python file, and gives a handle."""
         path = Path(plugin_path).resolve()
         try:
             self._files[path] = opened([path])
@@ -67,13 +69,21 @@ class IPluginRegistry:
             self._looked_at.add(path)
             if _describes_plugins(path):
                 self.load_library(path)
-        from_files = [plugin for plugins in self._files.values() for plugin in plugins]
+        for path in files_with_creators():
+            if path not in abi._loaded:
+                self.load_library(path)
+        # As in TensorRT, the first creator of a name stays.
+        firsts: dict[Any, Any] = {}
+        for plugin in (plugin for plugins in self._files.values() for plugin in plugins):
+            firsts.setdefault(plugin.identity if isinstance(plugin, Creator) else plugin, plugin)
+        from_files = firsts.values()
         defined = list(self._definitions.values())
         others = [plugin for plugin in from_files if plugin not in defined]
         return [*(x.preferring_jit() if prefers_jit else x for x in defined), *others]
 
 
 _REGISTRY = IPluginRegistry()
+nvinfer.load_if_built()
 
 
 def get_plugin_registry() -> IPluginRegistry:

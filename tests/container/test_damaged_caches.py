@@ -8,10 +8,10 @@ import onnx
 import pytest
 
 import glassrt
-from glassrt.compiler.autotune.cache import Cache, default_folder
+from glassrt.compiler.autotune.cache import Cache
 from glassrt.compiler.calibration import measurements
 from glassrt.compiler.frontend.model_file import read_model
-from glassrt.support.files import sealed
+from glassrt.support.files import default_folder, sealed
 from tests.support.command_line import glassrt_command as cli
 from tests.support.models import model, normal
 

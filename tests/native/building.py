@@ -9,8 +9,8 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from glassrt.compiler.autotune.cache import default_folder
 from glassrt.plugins import INCLUDE_DIR
+from glassrt.support.files import default_folder
 from tests.support.command_line import ROOT
 
 NATIVE, HERE = ROOT / "native", Path(__file__).parent

@@ -19,6 +19,7 @@ from cuda.bindings import driver as cu
 
 _MOST_ARGUMENTS = 16
 _UNKNOWN_ERROR = 999
+_NO_DEVICE = 100  # for a child process, which inherits the shim but not the mock
 _OWN_PTX = 1  # the mock's one module for it, which stays loaded
 
 # i and q are arguments of 32 and 64 bits. I and Q point to where such results go.
@@ -236,7 +237,8 @@ def library():
     words = [f"a{i}" for i in range(_MOST_ARGUMENTS)]
     parameters, arguments = ", ".join(f"long {word}" for word in words), ", ".join(words)
     source = "int (*dispatch)(int, long*);\n" + "".join(
-        f"int {name}({parameters}) {{ return dispatch({number}, (long[]){{{arguments}}}); }}\n"
+        f"int {name}({parameters}) {{ long all[] = {{{arguments}}};\n"
+        f"return dispatch ? dispatch({number}, all) : {_NO_DEVICE}; }}\n"
         for number, name in enumerate(NAMES)
     )
     path = folder / "libmockcuda.so"

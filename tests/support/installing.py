@@ -13,7 +13,8 @@ from packaging.requirements import Requirement
 
 from tests.support.command_line import ROOT, Outcome
 
-_SOURCES = (".gitignore", "LICENSE", "Makefile", "README.md", "pyproject.toml", "glassrt")
+_SOURCES = (".gitignore", "LICENSE", "Makefile", "README.md", "pyproject.toml", "setup.py")
+_SOURCES += ("MANIFEST.in", "glassrt", "native")
 
 
 def run(*command, folder, **variables):

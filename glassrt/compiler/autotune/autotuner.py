@@ -8,7 +8,7 @@ from concurrent import futures
 from dataclasses import dataclass
 
 from glassrt.compiler.autotune import nvrtc
-from glassrt.compiler.autotune.cache import Cache, default_folder, key_of
+from glassrt.compiler.autotune.cache import Cache, key_of
 from glassrt.compiler.autotune.compiler import KernelCompiler, usable_cores
 from glassrt.compiler.autotune.finals import finalists, is_clear_win, ranking
 from glassrt.compiler.autotune.search import EFFORTS, Search, weights_of
@@ -22,6 +22,7 @@ from glassrt.compiler.templates.libraries.source import LibraryTactic
 from glassrt.plan.plan import Trial
 from glassrt.runner.runner import NotRun, Runner
 from glassrt.support.errors import BuildError, notice
+from glassrt.support.files import default_folder
 from glassrt.support.progress import Progress
 
 # With few multiprocessors the cost model picks large tiles, which the interpreter runs fastest.

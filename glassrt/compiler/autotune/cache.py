@@ -15,12 +15,6 @@ from glassrt.support.files import cause_of, remove_abandoned, replacing, sealed,
 FORMAT = 1
 
 
-def default_folder() -> Path:
-    if chosen := os.environ.get("GLASSRT_CACHE_DIR"):
-        return Path(os.path.expanduser(chosen))
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "glassrt"
-
-
 def toolchain() -> str:
     try:
         return f"triton {importlib.metadata.version('triton')}"

@@ -25,14 +25,15 @@ from glassrt.compiler.codegen.plugins.candidates import (
 )
 from glassrt.compiler.frontend.importer import ImportedModel
 from glassrt.compiler.frontend.plugin_call import PluginInstance, plugin_nodes
+from glassrt.compiler.frontend.tensorrt_plugins import NodePlugin
 from glassrt.compiler.fusion import Schedule
 from glassrt.compiler.target import Target
 from glassrt.ir import Graph
 from glassrt.plan.plan import HostCall, KernelStep, Plan, Runs, Trial, walk
 from glassrt.plan.precisions import Precisions
 from glassrt.plugins.formats import Format
-from glassrt.plugins.plugin import Plugin
 from glassrt.runner.findings import Finding, Kind
+from glassrt.runtime.nvinfer import CLEARS_OUTPUTS
 from glassrt.support.errors import PluginError, notice
 
 Winners = dict[PluginInstance, PluginCandidate]
@@ -52,7 +53,7 @@ class FormatChooser:
         self._nodes = plugin_nodes(model.graph)
         self._candidates: dict[PluginInstance, list[PluginCandidate]] = {}
         self._trials: dict[PluginCandidate, Trial] = {}  # of those that ran, or failed before
-        self._hangs: dict[tuple[Plugin, Format], Trial] = {}
+        self._hangs: dict[tuple[str, Format], Trial] = {}  # by op type
 
     def choose(self, previous: Plan | None) -> Winners:
         """A refit keeps the `previous` formats, and what was found of them."""
@@ -62,7 +63,7 @@ class FormatChooser:
         self._candidates = {x: self._candidates_for(x, before[x]) for x in self._nodes}
         everyone = [candidate for own in self._candidates.values() for candidate in own]
         for candidate, failure in zip(everyone, self._autotuner.compile(everyone)):
-            if failure:
+            if failure := failure or candidate.failure:
                 self._trials[candidate] = Trial("opt", candidate.label, None, failure)
         for instance in self._nodes:
             if not self._working(instance):
@@ -111,6 +112,8 @@ class FormatChooser:
     def _runnable(self, instance: PluginInstance) -> list[PluginCandidate]:
         on_gpu = self._autotuner.card is not None
         anywhere = (Runs.TRITON, Runs.PYTHON)
+        if instance.plugin.why_unchecked:
+            return []
         return [x for x in self._working(instance) if on_gpu or x.info.runs in anywhere]
 
     def _check(self) -> None:
@@ -120,13 +123,16 @@ class FormatChooser:
             return
         model, runner = self._model, self._autotuner.runner
         waiting: set[PluginInstance] = set()
+        reasons = {x.plugin.op_type: x.plugin.why_unchecked for x in self._nodes}
+        for op_type in filter(reasons.get, reasons):
+            notice(f"the plugin {op_type} is unchecked: {reasons[op_type]}")
 
         def visit(workload: PluginWorkload) -> list[np.ndarray] | None:
             """Checks a node when the sample first reaches it, and computes its outputs."""
             if workload.instance in waiting:
                 waiting.remove(workload.instance)
                 self._measure(workload)
-            if not waiting:
+            if not waiting or workload.instance.plugin.why_unchecked:
                 return None
             working = self._working(workload.instance)[0]
             return workload.reference(runner) or workload.results(runner, working)
@@ -148,23 +154,37 @@ class FormatChooser:
 
     def _measure(self, workload: PluginWorkload) -> None:
         """Runs each format that has not failed yet. Raises if that leaves none."""
-        instance, plugin = workload.instance, workload.instance.plugin
+        instance, op_type = workload.instance, workload.instance.plugin.op_type
         unfit = workload.round_for([x.tactic for x in self._runnable(instance)])
         for x in self._runnable(instance):
             if x.tactic in unfit:
                 self._trials[x] = Trial("opt", x.label, None, unfit[x.tactic])
-            elif (plugin, x.tactic) in self._hangs:
-                self._trials[x] = self._hangs[plugin, x.tactic]
+            elif (op_type, x.tactic) in self._hangs:
+                self._trials[x] = self._hangs[op_type, x.tactic]
         workload.candidates, workload.timed = self._runnable(instance), self._autotuner.level > 0
-        workload.has_hung = any(other is plugin for other, _ in self._hangs)
+        workload.has_hung = any(other == op_type for other, _ in self._hangs)
         (trials,) = self._autotuner.measure([workload]) if workload.candidates else [[]]
+        if isinstance(instance.plugin, NodePlugin):
+            trials = self._with_outputs_cleared(workload, trials)
         for candidate, trial in zip(workload.candidates, trials):
             if trial.failure or candidate not in self._trials:
                 self._trials[candidate] = trial
             if kind_of(trial) == Kind.HANG:
-                self._hangs[plugin, candidate.tactic] = trial
+                self._hangs[op_type, candidate.tactic] = trial
         if not self._working(instance):
             raise self._none_left(instance, self._report(workload))
+
+    def _with_outputs_cleared(self, workload: PluginWorkload, trials: list[Trial]) -> list[Trial]:
+        """TensorRT lets a plugin leave a part of an output alone, as many detectors do."""
+        found = dict(zip(workload.candidates, trials))
+        if partial := [x for x, trial in found.items() if kind_of(trial) == Kind.UNWRITTEN]:
+            detail = str(found[partial[0]].failure).partition(": ")[2]
+            notice(f"{workload.instance.label} has its outputs cleared before each run: {detail}")
+            for candidate in partial:
+                candidate.info.attributes[CLEARS_OUTPUTS] = 1
+            again = dataclasses.replace(workload, candidates=partial)
+            found |= zip(partial, self._autotuner.measure([again])[0])
+        return list(found.values())
 
     def _report(self, workload: PluginWorkload) -> list[str]:
         """Of one failure, found again. Only a build that fails anyway pays for its source line."""
@@ -237,6 +257,8 @@ class FormatChooser:
         calls = [launch for launch in winner.launches if isinstance(launch, HostCall)]
         if old and old.plugin:
             winner.trials, winner.info.checked_on = old.trials, old.plugin.checked_on
+            if CLEARS_OUTPUTS in old.plugin.attributes:
+                winner.info.attributes[CLEARS_OUTPUTS] = 1
             for call, old_call in zip(calls, old.host_calls):
                 call.capturable = old_call.capturable
         elif trial := self._trials.get(winner):

@@ -124,7 +124,7 @@ class NodeImporter:
             self.plugins.load_installed(custom, {node.op_type for node, _ in unknown})
         for node, _ in nodes if self.plugins.plugins else ():
             if plugin := plugin_nodes.plugin_for(self.plugins, node):
-                self.plugins.used[node.op_type] = Path(plugin.file).name
+                self.plugins.used[plugin.op_type] = Path(plugin.file).name
         return [entry for entry in unknown if not plugin_nodes.plugin_for(self.plugins, entry[0])]
 
     def _is_known(self, node: onnx.NodeProto, opset: int) -> bool:

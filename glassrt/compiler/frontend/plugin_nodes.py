@@ -10,6 +10,7 @@ import numpy as np
 import onnx
 
 from glassrt import symbolic as sym
+from glassrt.compiler.frontend import tensorrt_plugins
 from glassrt.compiler.frontend.order import domain_of
 from glassrt.compiler.frontend.plugin_call import PluginCall, PluginInstance, node_attributes
 from glassrt.compiler.frontend.registry import find_converter
@@ -20,6 +21,7 @@ from glassrt.plugins.formats import Format
 from glassrt.plugins.launches import Tensor
 from glassrt.plugins.loading import PluginSet
 from glassrt.plugins.plugin import Plugin
+from glassrt.plugins.tensorrt import Creator
 from glassrt.support import dtypes
 from glassrt.support.dtypes import DType
 from glassrt.support.errors import ModelError, UnsupportedError, notice
@@ -35,6 +37,11 @@ def plugin_for(plugins: PluginSet, node: onnx.NodeProto) -> Plugin | None:
     if not plugins.plugins:
         return None
     texts = {a.name: a.s.decode(errors="replace") for a in node.attribute if a.name in _MATCHING}
+    if node.op_type == tensorrt_plugins.WRAPPER:
+        held = {a.name: a.s.decode(errors="replace") for a in node.attribute if a.name != "data"}
+        found = plugins.find(held.get("name", ""), held.get("version"), held.get("namespace"))
+        if isinstance(found, Creator):
+            return found
     named = (fallback | texts for fallback in (_MATCHING, _MATCHING | {_NAMESPACE: node.domain}))
     return next(filter(None, (plugins.find(node.op_type, *x.values()) for x in named)), None)
 
@@ -53,7 +60,7 @@ def explain_tensorrt_libraries(
     files = ", ".join(map(str, plugins.tensorrt_libraries))
     start = f"{files}: built for TensorRT's C++ ABI, which GlassRT cannot load"
     if unsupported:
-        return [f"{start}. To carry its kernels over, see {PORTING_GUIDE}."]
+        return [f"{start}. Compile it with GlassRT's headers: see {PORTING_GUIDE}."]
     ours = [
         n.op_type
         for n in custom
@@ -77,13 +84,16 @@ def import_plugin_node(
 ) -> tuple[Value, ...]:
     given = {key: _plain(value) for key, value in attributes.items()}
     pinned = given.pop(FORMAT_ATTRIBUTE, None)
-    given = {key: x for key, x in given.items() if key not in _MATCHING or key in plugin.attributes}
-    raw = {key for key, attribute in plugin.attributes.items() if attribute.kind is bytes}
-    given |= {a.name: a.s for a in node.attribute if a.name in raw and a.type == a.STRING}
-    values, tensors = node_attributes(plugin, given), _tensors(plugin, node, inputs)
-    if on_device(*(dim for x in tensors if x for dim in x.dims)):
-        raise UnsupportedError(_DECIDED_BY_DATA)
-    plugin = plugin.at_node(tensors, values)
+    if isinstance(plugin, Creator):
+        count = max((i + 1 for i, x in enumerate(inputs) if x is not None), default=0)
+        tensors = _tensors(list(map(str, range(count))), set(), node, inputs)
+        values = tensorrt_plugins.attributes_for(plugin, node, given)
+        present = list(filter(None, tensors))
+        plugin = tensorrt_plugins.NodePlugin(plugin, name, present, node.output, values)
+    else:
+        values = _declared_attributes(plugin, node, given)
+        tensors = _tensors(list(plugin.inputs), plugin.optional, node, inputs)
+        plugin = plugin.at_node(tensors, values)
     instance = PluginInstance(plugin, name, values, tensors, domain=node.domain)
     if pinned is not None:
         instance.pinned = Format.parse(pinned, len(plugin.inputs) + len(plugin.outputs))
@@ -129,14 +139,24 @@ def _cut_to_size(
     return tuple(map(cut, results, shapes))
 
 
-def _tensors(plugin: Plugin, node: onnx.NodeProto, inputs: Sequence[Any]) -> list[Tensor | None]:
-    names = list(plugin.inputs)
+def _declared_attributes(
+    plugin: Plugin, node: onnx.NodeProto, given: dict[str, Any]
+) -> dict[str, Any]:
+    given = {key: x for key, x in given.items() if key not in _MATCHING or key in plugin.attributes}
+    raw = {key for key, attribute in plugin.attributes.items() if attribute.kind is bytes}
+    given |= {a.name: a.s for a in node.attribute if a.name in raw and a.type == a.STRING}
+    return node_attributes(plugin, given)
+
+
+def _tensors(
+    names: list[str], optional: set[str], node: onnx.NodeProto, inputs: Sequence[Any]
+) -> list[Tensor | None]:
     if any(x is not None for x in inputs[len(names) :]):
         raise ModelError(f"it has {len(inputs)} inputs, and the plugin takes {names}")
     tensors: list[Tensor | None] = []
     for position, name in enumerate(names):
         x = inputs[position] if position < len(inputs) else None
-        if x is None and name not in plugin.optional:
+        if x is None and name not in optional:
             raise ModelError(f'it lacks the input "{name}"; the plugin takes {names}')
         if x is not None and not isinstance(x, Value):
             raise UnsupportedError(f'its input "{name}" is not a tensor')
@@ -144,6 +164,8 @@ def _tensors(plugin: Plugin, node: onnx.NodeProto, inputs: Sequence[Any]) -> lis
             tensors.append(None)
         else:
             tensors.append(Tensor(node.input[position], x.dtype, x.shape, known=_elements(x)))
+    if on_device(*(dim for x in tensors if x for dim in x.dims)):
+        raise UnsupportedError(_DECIDED_BY_DATA)
     return tensors
 
 

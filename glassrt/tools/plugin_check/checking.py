@@ -187,7 +187,7 @@ class _Checker:
                 and instance.library_has(Runs.LIBRARY_HOST)
             )
             candidate = candidate_for(instance, format, Runs.LIBRARY_HOST if on_host else None)
-            if problem := self._autotuner.compile([candidate])[0]:
+            if problem := candidate.failure or self._autotuner.compile([candidate])[0]:
                 result.failure = f"{instance.label}, as {format}: {problem}"
             elif self._on_gpu or on_host or candidate.info.runs in (Runs.TRITON, Runs.PYTHON):
                 result.ran_on = "cuda" if self._on_gpu else "cpu" if on_host else "emulator"

@@ -12,6 +12,7 @@ from glassrt import symbolic as sym
 from glassrt.compiler.codegen.candidate import Candidate
 from glassrt.compiler.codegen.plugins.tracing import trace
 from glassrt.compiler.frontend.plugin_call import PluginInstance
+from glassrt.compiler.frontend.tensorrt_plugins import NodePlugin
 from glassrt.ir.scope import new_scope
 from glassrt.plan.plan import (
     Argument,
@@ -49,6 +50,7 @@ class PluginCandidate(Candidate):
 
     instance: PluginInstance
     info: PluginInfo
+    failure: str | None = None  # why the plugin could not be readied for this format
     watched: bool = False  # see PluginCall
     trials: list[Trial] = field(default_factory=list)  # of all the node's formats, once it has won
 
@@ -132,6 +134,11 @@ def host_way(instance: PluginInstance, precision: str) -> Runs:
         instance, instance.formats(precision)[:1]
     ):
         return Runs.TRITON
+    if isinstance(instance.plugin, NodePlugin):
+        raise PluginError(
+            f"{instance.label}: a plugin for TensorRT's C++ interface runs only on a GPU, so it "
+            "can be neither run nor calibrated on the CPU"
+        )
     needed = "glassrt_plugin_compute in its library" if instance.library else "a reference function"
     needed = "an impl" if instance.plugin.output_types else needed  # it is tensorrt.plugin's
     raise PluginError(f"{instance.label}: to run with no GPU, the plugin needs {needed}")
@@ -182,15 +189,24 @@ def _trace_launches(candidate: PluginCandidate, tensors: list[Tensor | None]) ->
 
 def _call_host(candidate: PluginCandidate, tensors: list[Tensor | None]) -> None:
     instance, info, capturable = candidate.instance, candidate.info, True
-    if info.runs not in (Runs.REFERENCE, Runs.PYTHON):
+    nbytes: sym.Dim = 0
+    if isinstance(instance.plugin, NodePlugin):
+        info.library_digest = instance.library.digest if instance.library else ""
+        try:
+            state, nbytes = instance.plugin.state_for(candidate.tactic, tensors)
+            info.attributes |= state
+        except PluginError as error:
+            candidate.failure = str(error)
+    elif info.runs not in (Runs.REFERENCE, Runs.PYTHON):
         if (library := instance.library) is None:
             raise PluginError(
                 f"{instance.label}: the plugin has neither a launch function nor a library"
             )
         library.host_code(info.runs)  # raises if it lacks the function
         info.library_digest, capturable = library.digest, instance.plugin.capturable
-        if (nbytes := instance.workspace_bytes()) != 0:
-            tensors = [*tensors, Workspace(as_size(nbytes), "uint8")]
+        nbytes = instance.workspace_bytes()
+    if nbytes != 0:
+        tensors = [*tensors, Workspace(as_size(nbytes), "uint8")]
     arguments: list[Argument] = [
         TensorMap(candidate.buffer(x), 0, x.dims, strides_of(x.dims, x.layout)) if x else None
         for x in tensors
