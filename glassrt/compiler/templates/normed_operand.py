@@ -7,7 +7,7 @@ through the norm's index forms, so this serves plain and packed weights alike.
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -65,7 +65,7 @@ class NormedOperandTemplate(Template):
         self._inlining = template_for(group, matmul.precision, matmul.hardware)
 
     @classmethod
-    def of(cls, matmul: Template, norm_group: Group) -> NormedOperandTemplate | None:
+    def of(cls, matmul: Template, norm_group: Group) -> Self | None:
         """If the matmul reads the norm's result only as the rows of its left operand."""
         norm, own = lone_norm(norm_group), matmul.group
         if (
@@ -105,7 +105,7 @@ class NormedOperandTemplate(Template):
             self._inline_norm(kernel, 0)
         self._inlining.write(kernel, tactic.product)
 
-    def _inline_norm(self, kernel: TritonWriter, row: Dim) -> None:
+    def _inline_norm(self, kernel: TritonWriter, row: Dim, rows: int = 1) -> None:
         norm, wide = self._path[-1], dtypes.FLOAT32
         op, (x,), length = norm.op, norm.inputs, sym.hint(norm.shape[-1])
         assert isinstance(op, Normalize)
@@ -114,7 +114,11 @@ class NormedOperandTemplate(Template):
         inside = Within(row, 0, self._matmul.sizes.m), Within(column, 0, length)
 
         def mean_of(element: Element) -> Element:
-            tile = kernel.filled(kernel.masked(element, 0, *inside), 1, width)
+            tile = kernel.filled(kernel.masked(element, 0, *inside), rows, width)
+            if rows > 1:
+                return kernel.compute(
+                    f"tl.sum({tile}, 1)[:, None] / {length}", wide, Element("", wide, 0b01)
+                )
             return kernel.compute(f"tl.sum({tile}) / {length}", wide)
 
         def centered(element: Element) -> Element:
