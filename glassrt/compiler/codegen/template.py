@@ -31,6 +31,11 @@ class Tactic:
     stages: int = 1
 
     @property
+    def takes_norms(self) -> bool:
+        """Whether its matmul can also do the norm of a few rows."""
+        return False
+
+    @property
     def family(self) -> Hashable:
         """If one of a family needs a guard, the others are taken to need one too."""
         return self

@@ -173,7 +173,6 @@ class ContractionTemplate(Template):
     def write(self, kernel: TritonWriter, tactic: ContractionTactic | VectorTactic) -> None:
         if isinstance(tactic, VectorTactic):
             write_matrix_vector(kernel, self.group, tactic, self.dtype)
-            prefetch(kernel, self.b, self.hardware)
             return
         p = self.sizes
         counts = p.batch, sym.ceildiv(p.m, tactic.m), sym.ceildiv(p.n, tactic.n), tactic.splits

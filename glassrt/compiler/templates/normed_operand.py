@@ -6,6 +6,7 @@ through the norm's index forms, so this serves plain and packed weights alike.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -14,6 +15,7 @@ import numpy as np
 from glassrt import symbolic as sym
 from glassrt.compiler.codegen.template import Sizes, Tactic, Template, power_of_two_above, size_at
 from glassrt.compiler.codegen.triton.writer import TritonWriter
+from glassrt.compiler.codegen.writer import KernelWriter
 from glassrt.compiler.fusion import Group, Kind
 from glassrt.compiler.fusion.group import LONGEST_RESIDENT_ROW
 from glassrt.compiler.templates import template_for
@@ -33,6 +35,8 @@ from glassrt.symbolic.indexing import Index, Within
 
 NORMED_LABEL = ", with the norm"
 _MOST_TENSORS = 3  # that the norm reads, constants apart: every program reads them again
+
+Term = Callable[[Dim], Element]  # of a column
 
 
 @dataclass(frozen=True)
@@ -81,6 +85,12 @@ class NormedOperandTemplate(Template):
         template = cls(matmul, group, path)
         return template if template._keeps_rows() else None
 
+    @property
+    def product(self) -> ContractionTemplate:
+        """The matmul's template, for the group that includes the norm."""
+        assert isinstance(self._inlining, ContractionTemplate)
+        return self._inlining
+
     def takes(self, tactic: Tactic, sizes: Sizes) -> bool:
         """A tile's rows would each need statistics, so tiles serve a single row only.
 
@@ -88,7 +98,7 @@ class NormedOperandTemplate(Template):
         """
         if isinstance(tactic, ContractionTactic) and isinstance(self._matmul, PackedMatmulTemplate):
             return size_at(self._matmul.sizes.m, sizes) == 1
-        return isinstance(tactic, VectorTactic)
+        return isinstance(tactic, VectorTactic) or tactic.takes_norms
 
     def tactics(self, sizes: Sizes) -> list[NormedTactic]:
         suitable = (x for x in self._matmul.tactics(sizes) if self.takes(x, sizes))
@@ -105,35 +115,42 @@ class NormedOperandTemplate(Template):
             self._inline_norm(kernel, 0)
         self._inlining.write(kernel, tactic.product)
 
-    def _inline_norm(self, kernel: TritonWriter, row: Dim, rows: int = 1) -> None:
-        norm, wide = self._path[-1], dtypes.FLOAT32
-        op, (x,), length = norm.op, norm.inputs, sym.hint(norm.shape[-1])
+    def inline_norm(
+        self, kernel: KernelWriter, row: Dim, mean_of: Callable[[Term], Element], rsqrt: str
+    ) -> None:
+        """`mean_of` averages a term over the columns of the row."""
+        norm, wide, mean = self._path[-1], dtypes.FLOAT32, None
+        op, (x,) = norm.op, norm.inputs
         assert isinstance(op, Normalize)
-        width = power_of_two_above(length)
-        column = kernel.tile("norm_column", 0, width, length, axis=1)
-        inside = Within(row, 0, self._matmul.sizes.m), Within(column, 0, length)
 
-        def mean_of(element: Element) -> Element:
-            tile = kernel.filled(kernel.masked(element, 0, *inside), rows, width)
-            if rows > 1:
-                return kernel.compute(
-                    f"tl.sum({tile}, 1)[:, None] / {length}", wide, Element("", wide, 0b01)
-                )
-            return kernel.compute(f"tl.sum({tile}) / {length}", wide)
-
-        def centered(element: Element) -> Element:
-            element = kernel.call("convert", wide, element)
+        def centered(index: Index, *when: Within) -> Element:
+            element = kernel.call("convert", wide, kernel.read(x, index, *when))
             return element if mean is None else kernel.call("sub", wide, element, mean)
 
-        whole = kernel.read(x, self._index_in_norm(row, column), *inside)
-        mean = mean_of(kernel.call("convert", wide, whole)) if op.center else None
-        variance = mean_of(kernel.call("mul", wide, centered(whole), centered(whole)))
-        gain = kernel.compute(
-            "tl.rsqrt({0} + {1})", wide, variance, kernel.literal(op.epsilon, wide)
-        )
-        kernel.inlined[norm] = lambda at: kernel.call(
-            "mul", wide, centered(kernel.read(x, at)), gain
-        )
+        def term(column: Dim) -> Element:
+            inside = Within(row, 0, self._matmul.sizes.m), Within(column, 0, norm.shape[-1])
+            return kernel.masked(centered(self._index_in_norm(row, column), *inside), 0, *inside)
+
+        if op.center:
+            mean = mean_of(term)
+        variance = mean_of(lambda column: kernel.call("mul", wide, term(column), term(column)))
+        epsilon = kernel.literal(op.epsilon, wide)
+        gain = kernel.compute(rsqrt + "({0} + {1})", wide, variance, epsilon)
+        kernel.inlined[norm] = lambda index: kernel.call("mul", wide, centered(index), gain)
+
+    def _inline_norm(self, kernel: TritonWriter, row: Dim, rows: int = 1) -> None:
+        wide, length = dtypes.FLOAT32, sym.hint(self._path[-1].shape[-1])
+        width = power_of_two_above(length)
+        column = kernel.tile("norm_column", 0, width, length, axis=1)
+
+        def mean_of(term: Term) -> Element:
+            tile = kernel.filled(term(column), rows, width)
+            if rows > 1:
+                code = f"tl.sum({tile}, 1)[:, None] / {length}"
+                return kernel.compute(code, wide, Element("", wide, 0b01))
+            return kernel.compute(f"tl.sum({tile}) / {length}", wide)
+
+        self.inline_norm(kernel, row, mean_of, "tl.rsqrt")
 
     def _index_in_norm(self, row: Dim, column: Dim) -> Index:
         matmul = self._matmul

@@ -50,11 +50,6 @@ class NormedTilesTemplate(NormedOperandTemplate):
         return template if template._is_plain() else None
 
     @property
-    def product(self) -> ContractionTemplate:
-        assert isinstance(self._inlining, ContractionTemplate)
-        return self._inlining
-
-    @property
     def norm(self) -> Value:
         return self._path[-1]
 

@@ -76,7 +76,6 @@ class PackedMatmulTemplate(ContractionTemplate):
     def write(self, kernel: TritonWriter, tactic: ContractionTactic | VectorTactic) -> None:
         if isinstance(tactic, VectorTactic):
             write_packed_vector(kernel, self.group, tactic, self.dtype)
-            prefetch(kernel, self.packed.words, self.hardware)
         else:
             super().write(kernel, tactic)
 

@@ -12,7 +12,10 @@ _LARGEST_PREFETCH = 24 << 20  # about half of L2
 
 
 def prefetch(kernel: TritonWriter, weights: Value, hardware: Hardware) -> None:
-    """The first programs share what is read first. A gated pair reads two halves side by side."""
+    """The first programs share what is read first. A gated pair reads two halves side by side.
+
+    A matrix-vector kernel does without: its short loads would queue behind the prefetch.
+    """
     if weights.array is None or weights.size == 1 or not hardware.dependent_launch:
         return
     itemsize = kernel.precision.storage(weights).itemsize

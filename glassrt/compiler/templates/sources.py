@@ -12,12 +12,14 @@ from glassrt.compiler.templates.contraction import ContractionTemplate
 from glassrt.compiler.templates.expansion import ExpandedMatmul
 from glassrt.compiler.templates.hopper.attention import HopperAttention
 from glassrt.compiler.templates.hopper.decoding import HopperDecoding
+from glassrt.compiler.templates.hopper.few_rows import HopperFewRows
 from glassrt.compiler.templates.hopper.matmul import HopperMatmul
-from glassrt.compiler.templates.hopper.packed import HopperPackedMatmul
+from glassrt.compiler.templates.hopper.packed import HopperPackedRows
 from glassrt.compiler.templates.hopper.recurrence import HopperRecurrence
 from glassrt.compiler.templates.libraries.attention import CudnnAttention
 from glassrt.compiler.templates.libraries.products import CublasMatmul, CudnnConvolution
 from glassrt.compiler.templates.libraries.source import LibrarySource
+from glassrt.compiler.templates.normed_operand import NormedOperandTemplate
 from glassrt.compiler.templates.packed_matmul import PackedMatmulTemplate
 from glassrt.compiler.templates.recurrence import RecurrenceTemplate
 
@@ -27,14 +29,18 @@ _OUTSIDERS, _OUTSIDER_SPACING = 3, 4
 
 def sources_for(template: Template) -> list[CandidateSource]:
     if isinstance(template, PackedMatmulTemplate):
-        few_rows = [HopperPackedMatmul(template)] if template.hardware.hopper_kernels else []
+        few_rows = [HopperPackedRows(template)] if template.hardware.hopper_kernels else []
         return [ExpandedMatmul(template), *few_rows]
     if not template.hardware.hopper_kernels:
         return []
     if isinstance(template, RecurrenceTemplate):
         return [HopperRecurrence(template)]
     if isinstance(template, ContractionTemplate):
-        return [HopperMatmul(template)]
+        return [HopperMatmul(template), HopperFewRows(template)]
+    if type(template) is NormedOperandTemplate:
+        if isinstance(product := template.product, PackedMatmulTemplate):
+            return [HopperPackedRows(product, template)]
+        return [HopperFewRows(product, template)]
     if isinstance(template, AttentionTemplate):
         return [HopperAttention(template), HopperDecoding(template)]
     return []

@@ -13,6 +13,7 @@ from glassrt.compiler.codegen.triton.renderer import TritonRenderer
 from glassrt.compiler.lowering import variants
 from glassrt.compiler.templates.hopper import attention, matmul
 from glassrt.compiler.templates.hopper.decoding import HopperDecoding
+from glassrt.compiler.templates.hopper.few_rows import HopperFewRows
 from glassrt.ir.functions import FUNCTIONS
 from glassrt.support import dtypes
 from tests.compiler.calibration.test_eight_bit import LOSS, long_fp8_sum, residual_net
@@ -39,7 +40,9 @@ def preferring(monkeypatch):
     def install(schedule):
         def tactics_of(sources, tactics, sizes):
             own = [source for source in sources if getattr(source, "applies", False)]
-            own = [source for source in own if not isinstance(source, HopperDecoding)]
+            own = [
+                source for source in own if not isinstance(source, HopperDecoding | HopperFewRows)
+            ]
             if own and isinstance(own[0], attention.HopperAttention):
                 found = list(own[0].possible_tactics())
                 choices = (
