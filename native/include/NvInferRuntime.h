@@ -17,7 +17,26 @@ enum class ProfilingVerbosity : int32_t {
 };
 enum class DeviceType : int32_t { kGPU, kDLA };
 enum class EngineCapability : int32_t { kSTANDARD, kSAFETY, kDLA_STANDALONE, kDEFAULT = kSTANDARD };
+enum class WeightsRole : int32_t { kKERNEL, kBIAS, kSHIFT, kSCALE, kCONSTANT, kANY };
+enum class TempfileControlFlag : int32_t { kALLOW_IN_MEMORY_FILES, kALLOW_TEMPORARY_FILES };
 // clang-format on
+using TempfileControlFlags = uint32_t;
+
+// How many members an enumeration has.
+template <typename Enum>
+constexpr int32_t EnumMax() noexcept;
+template <>
+constexpr int32_t EnumMax<OptProfileSelector>() noexcept {
+  return 3;
+}
+template <>
+constexpr int32_t EnumMax<DataType>() noexcept {
+  return 12;
+}
+template <>
+constexpr int32_t EnumMax<TensorFormat>() noexcept {
+  return 13;
+}
 
 class IHostMemory : public glassrt_detail::Owned {
  public:
@@ -265,6 +284,14 @@ namespace nvinfer1 {
 
 static inline IRuntime* createInferRuntime(ILogger& logger) noexcept {
   return glassrt_tensorrt_runtime(&logger, NV_TENSORRT_MAJOR);
+}
+
+// There is none. TensorRT's samples name it whether they refit or not.
+class IRefitter : public glassrt_detail::Owned {};
+
+static inline IRefitter* createInferRefitter(ICudaEngine&, ILogger& logger) noexcept {
+  logger.log(ILogger::Severity::kERROR, "refitting needs Python: `glassrt exec --refitFromOnnx`");
+  return nullptr;
 }
 
 }  // namespace nvinfer1

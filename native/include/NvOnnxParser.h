@@ -62,6 +62,14 @@ static inline IParser* createParser(nvinfer1::INetworkDefinition& network,
   return glassrt_tensorrt_parser(&network, &logger);
 }
 
+// Nothing can call it, since there is no IRefitter.
+class IParserRefitter : public nvinfer1::glassrt_detail::Owned {};
+
+static inline IParserRefitter* createParserRefitter(nvinfer1::IRefitter&,
+                                                    nvinfer1::ILogger&) noexcept {
+  return nullptr;
+}
+
 }  // namespace nvonnxparser
 
 #endif

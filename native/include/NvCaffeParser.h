@@ -1,0 +1,2 @@
+// Programs for release 8 include it out of habit. GlassRT reads only ONNX.
+#include "NvInfer.h"
