@@ -16,6 +16,7 @@ from glassrt.plugins.plugin import Plugin
 from glassrt.plugins.tensorrt import creators_in
 from glassrt.runtime import library as abi
 from glassrt.runtime import nvinfer
+from glassrt.runtime.plugin_abi import ABI
 from glassrt.support.errors import PluginError
 from glassrt.support.files import explaining
 
@@ -105,10 +106,8 @@ def _described_by(library: abi.Library) -> list[Plugin]:
 
 
 def _plugin(path: Path, op_type: str, **keywords: Any) -> Plugin:
-    if (version := keywords.pop("abi", None)) != abi.ABI:
-        raise PluginError(
-            f'the library {path} has "abi": {version}, and this GlassRT has {abi.ABI}'
-        )
+    if (version := keywords.pop("abi", None)) != ABI:
+        raise PluginError(f'the library {path} has "abi": {version}, and this GlassRT has {ABI}')
     declared = keywords.pop("attributes", {})
     attributes = {name: _attribute(entry) for name, entry in declared.items()}
     plugin = Plugin(op_type, library=path, attributes=attributes, **keywords)

@@ -26,11 +26,11 @@ from glassrt.runtime.alarm import Alarm, error_for
 from glassrt.runtime.commands import Clear, Command, Region, commands_for, in_list_order
 from glassrt.runtime.device import Arena, Device
 from glassrt.runtime.generator import Generator
-from glassrt.runtime.library import for_new_context
 from glassrt.runtime.program import LoadedPlan, OutOfRoom, RunSettings
 from glassrt.runtime.state import DeviceState, resized
 from glassrt.runtime.streaming.layout import Layout
 from glassrt.runtime.streaming.streamer import Streamer
+from glassrt.runtime.tensorrt_plugins import for_new_context
 from glassrt.support import dtypes
 from glassrt.support.errors import DeviceError, InputError
 
@@ -77,11 +77,11 @@ class PlanExecutor:
         self.plan = plan
         self.loaded = loaded
         self.device = device
-        self._host_code = {key: for_new_context(x) for key, x in loaded.host_code.items()}
         self.last_sizes: Sizes | None = None
         self.words = plan.state_words
         nbytes = aligned(8 * self.words) + 4 * plan.counter_slots
         try:
+            self._host_code = for_new_context(loaded.host_code, plan, device)
             self.alarm = Alarm(plan, device.pin(4) if settings.alarm and plan.faults else None)
             settings.slot.arena = settings.slot.arena or device.new_arena()
             self._arenas = [settings.slot.arena, device.new_arena()]  # for steps, and for staging

@@ -2,6 +2,7 @@
 
 import ctypes
 import itertools
+import shlex
 import shutil
 
 import numpy as np
@@ -220,3 +221,37 @@ def test_a_library_with_no_path_to_libnvinfer_still_loads():
 print(trt.get_plugin_registry().get_creator("KeepAbove").name)"""
     outcome = python("-c", program)
     assert outcome.out == "KeepAbove\n", outcome.err
+
+
+@thorough
+def test_a_debug_run_names_the_tensor_and_its_reproducer_fails_too(card, tmp_path):
+    onnx.save(stretch("read"), path := tmp_path / "model.onnx")
+    flags = ["--plugin", card.plugins(), "--random", "--debug", "--opt-level", "0"]
+    error = glassrt_command("run", path, *flags, "--target", "cuda").error
+    first = 'out-of-bounds read in Stretch "y", as fp32+fp32: it read "x", which has 64 elements'
+    assert error.startswith(first)
+    again = glassrt_command(*shlex.split(error.splitlines()[-1])[1:], "--opt-level", "0")
+    assert again.error.startswith(first)
+
+
+@thorough
+def test_checking_one_needs_a_model_and_runs_its_formats(card):
+    with pytest.raises(PluginError, match="checking it needs a model"):
+        glassrt.plugins.check(card.plugins(), target="cuda")
+    report = glassrt.plugins.check(card.plugins(), stretch(size="w"), target="cuda")
+    assert report.passed
+    assert [result.format for result in report.results] == ["fp32+fp32", "fp16+fp16"]
+
+
+@thorough
+def test_an_engine_with_one_is_refitted_and_rebuilt(card):
+    proto = model(
+        """(float[4,16] x) => (y) { a = Mul(x, w) y = my.Stretch<times=2, offset=1.5>(a) }""",
+        w=normal(16),
+    )
+    x, new = normal(4, 16), normal(16, seed=1)
+    with notices():
+        data = glassrt.build(proto, target="sm_80", opt_level=0, plugins=[card.plugins()])
+        engine = glassrt.load(data.serialize(), target="cuda", plugins=[card.plugins()])
+    engine.refit({"w": new})
+    assert_matches(engine.run({"x": x}), {"y": stretched(x * new)})

@@ -25,6 +25,7 @@ from glassrt.plan.plan import Runs
 from glassrt.plugins.formats import Format
 from glassrt.plugins.loading import PluginSet
 from glassrt.plugins.plugin import Plugin
+from glassrt.plugins.tensorrt import Creator
 from glassrt.support.errors import PluginError, notice
 from glassrt.targets import resolve_target
 from glassrt.tools.debugging import reproducer
@@ -103,7 +104,7 @@ def check(
     plugins = PluginSet([plugin])
     if not plugins.plugins:
         raise PluginError(
-            f"{plugin} was built for TensorRT's C++ ABI; see docs/plugins.md to port it"
+            f"{plugin} was built for TensorRT's C++ ABI; compile it as docs/plugins.md says"
         )
     samples = [samples] if isinstance(samples, Mapping) else list(samples)
     if (model is None and samples) or (model is not None and attributes):
@@ -112,6 +113,11 @@ def check(
     with contextlib.closing(checker):
         if model is None:
             for each in plugins.plugins:
+                if isinstance(each, Creator):
+                    raise PluginError(
+                        f"the plugin {each.op_type} does not say what inputs it takes, so checking "
+                        "it needs a model"
+                    )
                 checker.run_all(each, cases_from_patterns(each, sizes or {}, attributes or {}))
             return Report(list(checker.results.values()))
         imported = _imported(model, plugins)

@@ -109,6 +109,8 @@ class Instance {
                     state.tactic);
   }
 
+  ~Instance() { home_.enter(); }
+
   void enqueue(GlassRTCall const& call) {
     auto* const stream = static_cast<cudaStream_t>(call.stream);
     if (call.output_count != tensors_.outputCount()) fail("its state does not fit its node");
@@ -174,6 +176,7 @@ class Instance {
     isStale_ = hasGrown_ = false;
   }
 
+  driver::Home home_;  // it is the last to end
   State state_;
   Tensors tensors_;
   Handle cudnn_, cublas_;

@@ -52,6 +52,16 @@ bool isCapturing(cudaStream_t stream) {
   return status("cuStreamIsCapturing", stream, &state) == 0 && state != 0;
 }
 
+Home::Home() { status("cuCtxGetCurrent", &context_); }
+
+void Home::enter() noexcept {
+  isEntered_ = context_ != nullptr && status("cuCtxPushCurrent_v2", context_) == 0;
+}
+
+Home::~Home() {
+  if (isEntered_) status("cuCtxPopCurrent_v2", &context_);
+}
+
 void* allocate(size_t bytes) {
   void* address = nullptr;
   call("cuMemAlloc_v2", &address, bytes);

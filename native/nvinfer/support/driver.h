@@ -15,6 +15,21 @@ std::optional<int> currentGpu();
 bool isGpuMemory(void const* address);
 bool isCapturing(cudaStream_t stream);
 
+// Remembers this thread's context, for a destructor that may run with another or with none.
+class Home {
+ public:
+  Home();
+  // Makes it current until this ends.
+  void enter() noexcept;
+  ~Home();
+  Home(Home const&) = delete;
+  Home& operator=(Home const&) = delete;
+
+ private:
+  void* context_ = nullptr;
+  bool isEntered_ = false;
+};
+
 void* allocate(size_t bytes);
 bool release(void* address) noexcept;
 void clear(void* address, size_t bytes, cudaStream_t stream);
