@@ -16,6 +16,8 @@ TRITON_TESTS := tests/compiler/templates/test_templates.py \
 	or (no_gpu and snake) \
 	or (sm_90 and (matmul-deep or conv-strided or filled-mask or norm or scan or gather))'
 
+NATIVE_LINT := $(VENV)/native-lint
+
 CUDA_12 := $(VENV)/cuda-12
 IS_THE_WHEEL_WITH_12 := import glassrt, os; from cuda.bindings import driver; \
 	assert driver.CUDA_VERSION // 1000 == 12 and glassrt.__file__.startswith(os.getcwd())
@@ -28,8 +30,8 @@ CUDA_12_TESTS := tests/runtime/test_mock_gpu.py tests/runtime/test_cuda_threads.
 TORCH := torch==2.13.0$(if $(filter Linux,$(shell uname)),+cpu)
 PIP_INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: demo test test-oldest-triton test-cuda-12 lint format clean
-.PHONY: install install-test install-torch
+.PHONY: demo test test-oldest-triton test-cuda-12 lint lint-native format clean
+.PHONY: install install-test install-torch install-native-tools
 
 demo: install
 	$(BIN)/python -m glassrt demo
@@ -57,11 +59,17 @@ test-cuda-12: install-test
 		export PYTHONPATH="$$PWD" OPENBLAS_NUM_THREADS=1 && \
 		"$$python" -c '$(IS_THE_WHEEL_WITH_12)' && "$$python" -m pytest $(CUDA_12_TESTS)
 
-lint: install-test
+lint: install-test lint-native
 	$(BIN)/python -m ruff check .
 	$(BIN)/python -m ruff format --check .
 	$(BIN)/python -m mypy
 	$(BIN)/lint-imports --no-cache
+
+# Each library is one translation unit, which CMake writes.
+lint-native: install-test install-native-tools
+	cmake -S native -B $(NATIVE_LINT) -DPython3_EXECUTABLE=$(abspath $(BIN))/python > /dev/null
+	clang-tidy --quiet -p $(NATIVE_LINT) --config-file native/.clang-tidy \
+		$(NATIVE_LINT)/CMakeFiles/glassrt*.dir/Unity/*.cxx
 
 format: install-test
 	$(BIN)/python -m ruff check --fix-only .
@@ -95,6 +103,14 @@ install-torch: install-test
 	$(BIN)/python -m pip show --quiet torch 2>/dev/null || $(PIP_INSTALL) '$(TORCH)' 2>/dev/null || \
 		$(PIP_INSTALL) --index-url https://download.pytorch.org/whl/cpu '$(TORCH)'
 	$(PIP_INSTALL) onnxscript
+
+# With Debian's names. On another system, install them yourself.
+install-native-tools:
+	@for tool in g++ cmake clang-tidy; do \
+		command -v $$tool > /dev/null || \
+			{ apt-get update -qq && apt-get install -qq --no-install-recommends $$tool; } > /dev/null || \
+			{ echo "Checking the C++ needs $$tool, which could not be installed" >&2; exit 1; }; \
+	done
 
 clean:
 	rm -rf build dist *.egg-info .mypy_cache .pytest_cache .ruff_cache

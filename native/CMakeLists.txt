@@ -11,22 +11,17 @@ if(NOT CMAKE_BUILD_TYPE)
 endif()
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 
-# nlohmann/json is headers, and zlib is linked statically, so only the build needs them. The
-# system's copies come first, and then those that pip installed beside GlassRT.
+# nlohmann/json is only headers. The system's copy comes first, and then the one that pip installed.
 find_package(Python3 QUIET COMPONENTS Interpreter)
 if(Python3_FOUND)
   execute_process(COMMAND ${Python3_EXECUTABLE} -c "import sys; print(*sys.path, sep=';', end='')"
                   OUTPUT_VARIABLE python_path)
-  foreach(folder ${python_path})
-    list(APPEND pip_prefixes ${folder}/nlohmann_json ${folder}/cmeel.prefix)
-  endforeach()
 endif()
-find_path(GLASSRT_JSON_INCLUDE nlohmann/json.hpp PATHS ${pip_prefixes} PATH_SUFFIXES include)
-find_path(GLASSRT_ZLIB_INCLUDE zlib.h PATHS ${pip_prefixes} PATH_SUFFIXES include)
-find_library(GLASSRT_ZLIB libz.a PATHS ${pip_prefixes} PATH_SUFFIXES lib lib64)
-if(NOT (GLASSRT_JSON_INCLUDE AND GLASSRT_ZLIB_INCLUDE AND GLASSRT_ZLIB))
-  message(FATAL_ERROR "Building libglassrt needs nlohmann/json and a static zlib: "
-    "`apt-get install nlohmann-json3-dev zlib1g-dev`, or `pip install nlohmann-json cmeel-zlib`")
+find_path(GLASSRT_JSON_INCLUDE nlohmann/json.hpp
+          PATHS ${python_path} PATH_SUFFIXES nlohmann_json/include)
+if(NOT GLASSRT_JSON_INCLUDE)
+  message(FATAL_ERROR "Building libglassrt needs nlohmann/json: "
+    "`apt-get install nlohmann-json3-dev`, or `pip install nlohmann-json`")
 endif()
 find_package(Threads REQUIRED)
 
@@ -44,6 +39,7 @@ foreach(target glassrt glassrt_json)
     $<BUILD_INTERFACE:${GLASSRT_PACKAGE_DIR}/plugins/include>)
   # A fused multiply-add would give weights other bits than NumPy does.
   target_compile_options(${target} PRIVATE -Wall -Wextra -ffp-contract=off)
+  target_compile_options(${target} PRIVATE $<$<CONFIG:Release>:-O2>)  # -O3 only compiles longer
   set_target_properties(${target} PROPERTIES
     UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0  # which reads the standard headers once
     CXX_STANDARD 20 CXX_STANDARD_REQUIRED ON POSITION_INDEPENDENT_CODE ON
@@ -58,11 +54,9 @@ endforeach()
 target_include_directories(glassrt_json PUBLIC src)
 target_include_directories(glassrt_json SYSTEM PRIVATE ${GLASSRT_JSON_INCLUDE})
 target_include_directories(glassrt PRIVATE src)
-target_include_directories(glassrt SYSTEM PRIVATE ${GLASSRT_ZLIB_INCLUDE})
 target_compile_definitions(glassrt PRIVATE
   GLASSRT_VERSION="${PROJECT_VERSION}" GLASSRT_PTX_DIR="${GLASSRT_PACKAGE_DIR}/runtime/cuda")
-target_link_libraries(glassrt PRIVATE ${GLASSRT_ZLIB} Threads::Threads ${CMAKE_DL_LIBS})
-target_link_options(glassrt PRIVATE LINKER:--exclude-libs,ALL)
+target_link_libraries(glassrt PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 
 # TensorRT's interface over it, and what is installed.
 if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/nvinfer/CMakeLists.txt)

@@ -5,11 +5,12 @@ import functools
 import hashlib
 import os
 import re
-import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 from glassrt.plugins import INCLUDE_DIR
+from glassrt.support import native_build
 from glassrt.support.files import default_folder
 from tests.support.command_line import ROOT
 
@@ -28,13 +29,11 @@ def _run(*command):
     assert done.returncode == 0, done.stdout + done.stderr
 
 
-def _once(name, make):
+def _once(make):
     """Test processes share the folder."""
     sources = [*NATIVE.rglob("*"), *HERE.glob("*.cpp"), *INCLUDE_DIR.iterdir(), Path(__file__)]
     contents = b"".join(path.read_bytes() for path in sorted(sources) if path.is_file())
-    folder = (
-        default_folder() / "native-tests" / f"{name}-{hashlib.sha256(contents).hexdigest()[:16]}"
-    )
+    folder = default_folder() / "native-tests" / hashlib.sha256(contents).hexdigest()[:16]
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / "lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
@@ -44,23 +43,12 @@ def _once(name, make):
     return folder
 
 
-def _cmake(folder, *options):
-    _run("cmake", "-S", NATIVE, "-B", folder, "-DCMAKE_BUILD_TYPE=None", *options)
-    _run("cmake", "--build", folder, "--target", "glassrt")
-
-
 @functools.cache
 def library():
     """GLASSRT_TEST_LIBRARY may name one that is built already."""
     if given := os.environ.get("GLASSRT_TEST_LIBRARY"):
         return Path(given).absolute()
-    return _once("plain", _cmake) / "libglassrt.so"
-
-
-@functools.cache
-def library_for(driver):
-    """A copy, since a loaded library keeps the first driver that it opens."""
-    return Path(shutil.copy(library(), driver.parent))
+    return native_build.prefix() / "lib" / "libglassrt.so"
 
 
 @functools.cache
@@ -68,7 +56,9 @@ def sanitized_loader():
     """load_each.cpp, over the library with AddressSanitizer and UBSan. Gives it and its driver."""
 
     def make(folder):
-        _cmake(folder, "-DGLASSRT_SANITIZE=ON")
+        options = "-DCMAKE_BUILD_TYPE=None", f"-DPython3_EXECUTABLE={sys.executable}"
+        _run("cmake", "-S", NATIVE, "-B", folder, "-DGLASSRT_SANITIZE=ON", *options)
+        _run("cmake", "--build", folder, "--target", "glassrt")
         compiler = ["g++", "-std=c++20", "-fsanitize=address,undefined", *INCLUDES]
         others = (f"__attribute__((weak)) int {name}() {{ return 0; }}" for name in driver_names())
         (folder / "others.cpp").write_text(f'extern "C" {{ {" ".join(others)} }}')
@@ -77,5 +67,5 @@ def sanitized_loader():
         linked = [f"-L{folder}", "-lglassrt", f"-Wl,-rpath,{folder}"]
         _run(*compiler, HERE / "load_each.cpp", *linked, "-o", folder / "load_each")
 
-    folder = _once("sanitized", make)
+    folder = _once(make)
     return folder / "load_each", folder / "driver.so"

@@ -32,7 +32,7 @@ def native_on_mock(mock_gpu, monkeypatch):
         def start(*args, **card):
             driver = stack.enter_context(shim.serving(mock := mock_gpu(*args, **card)))
             monkeypatch.setenv("GLASSRT_CUDA_DRIVER", str(driver))
-            return Native(building.library_for(driver), stack, mock)
+            return Native(building.library(), stack, mock)
 
         yield start
 

@@ -20,12 +20,13 @@ int cuDeviceGetAttribute(int* value, int which, int) { return *value = which == 
 int cuDeviceTotalMem_v2(size_t* bytes, int) { return *bytes = kMemory, 0; }
 int cuMemGetInfo_v2(size_t* spare, size_t* all) { return *spare = *all = kMemory, 0; }
 int cuMemGetAllocationGranularity(size_t* bytes, void*, int) { return *bytes = 4096, 0; }
-int cuMemFree_v2(void* address) { return std::free(address), 0; }
+int cuMemFree_v2(void* address) { return std::free(address != &anything ? address : nullptr), 0; }
 int cuMemAddressFree(void* address, size_t bytes) { return munmap(address, bytes); }
 int cuModuleGetFunction(Handle* function, Handle, const char*) { return *function = body, 0; }
 int cuGraphInstantiateWithFlags(Handle* graph, Handle, uint64_t) { return *graph = body, 0; }
 
 int cuMemAlloc_v2(void** address, size_t bytes) {
+  if (bytes == 1) return *address = &anything, 0;  // the witness, which lasts as the context does
   return bytes > kMemory ? kOutOfMemory : (*address = std::calloc(bytes, 1), 0);
 }
 

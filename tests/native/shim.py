@@ -19,6 +19,7 @@ from cuda.bindings import driver as cu
 
 _MOST_ARGUMENTS = 16
 _UNKNOWN_ERROR = 999
+_ATTRIBUTES_OFFSET = 40  # in a CUlaunchConfig
 _NO_DEVICE = 100  # for a child process, which inherits the shim but not the mock
 _OWN_PTX = 1  # the mock's one module for it, which stays loaded
 
@@ -163,7 +164,15 @@ class Bridge:
         raise _Failed(int(cu.CUresult.CUDA_ERROR_NOT_SUPPORTED))  # as the mock has none
 
     def cuLaunchKernelEx(self, config, function, pointers, extra, *_):
-        self.call("cuLaunchKernelEx", cu.CUlaunchConfig(_ptr=config), function, pointers, extra)
+        read, whole = cu.CUlaunchConfig(_ptr=config), cu.CUlaunchConfig()
+        for name in ("gridDim", "blockDim"):
+            for axis in "XYZ":
+                setattr(whole, name + axis, getattr(read, name + axis))
+        whole.sharedMemBytes, whole.hStream = read.sharedMemBytes, read.hStream
+        if read.numAttrs:  # cuda-bindings gives only the attributes that it was given itself
+            (attribute,) = _items(config + _ATTRIBUTES_OFFSET, read.numAttrs)
+            whole.attrs, whole.numAttrs = [cu.CUlaunchAttribute(_ptr=attribute)], 1
+        self.call("cuLaunchKernelEx", whole, function, pointers, extra)
 
     def _add_node(self, name, out, graph, after, count, *rest):
         _put(out, self.call(name, graph, _items(after, count), count, *rest))

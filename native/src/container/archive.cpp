@@ -3,12 +3,13 @@
 #include <fcntl.h>
 #include <sys/stat.h>
 #include <unistd.h>
-#include <zlib.h>
 
 #include <algorithm>
 #include <cstring>
 #include <system_error>
 
+#include "container/crc32.h"
+#include "support/advice.h"
 #include "support/threads.h"
 
 namespace glassrt {
@@ -25,11 +26,6 @@ struct Bytes::File {
 
 Bytes::Bytes(const void* data, size_t size)
     : data_(static_cast<const char*>(data)), size_(narrow(size)) {}
-
-Bytes::Bytes(std::string held)
-    : held_(std::make_shared<std::string>(std::move(held))),
-      data_(held_->data()),
-      size_(std::ssize(*held_)) {}
 
 Bytes Bytes::of_file(const char* path) {
   const auto file = std::make_shared<File>(path);
@@ -90,7 +86,7 @@ namespace {
 
 constexpr int64_t kEndBytes = 22, kEnd64Bytes = 56, kLocatorBytes = 20;
 constexpr int64_t kEntryBytes = 46, kLocalHeaderBytes = 30;
-constexpr int64_t kInZip64 = 0xFFFFFFFF;
+constexpr int64_t kInZip64 = 0xFFFFFFFF, kDeflated = 8;
 // Engines are written uncompressed. This leaves room for one that a tool has zipped again.
 constexpr int64_t kMostInflation = 4, kInflationAllowance = 8 << 20;
 constexpr int64_t kChecksumChunk = 1 << 20;
@@ -158,7 +154,7 @@ std::vector<Member> read_directory(const Bytes& whole) {
 void check_sizes(const std::vector<Member>& members, int64_t file_size) {
   Int claimed = 0;
   for (const Member& member : members) {
-    expect(member.method == 0 || member.method == Z_DEFLATED, member.name,
+    expect(member.method == 0 || member.method == kDeflated, member.name,
            " is compressed, and not with deflate");
     expect(member.packed <= file_size, member.name, " claims to be larger than the whole file");
     claimed += member.size;
@@ -167,38 +163,25 @@ void check_sizes(const std::vector<Member>& members, int64_t file_size) {
          " bytes claim to unpack to ", claimed);
 }
 
-// Up to the stated size. The checksum then tells whether that was all.
-Bytes inflated(const Bytes& packed, int64_t size) {
-  std::string source = packed.copy(), result(size, '\0');
-  z_stream stream = {};
-  if (inflateInit2(&stream, -MAX_WBITS) != Z_OK) throw std::bad_alloc();
-  stream.next_in = reinterpret_cast<Bytef*>(source.data());
-  stream.next_out = reinterpret_cast<Bytef*>(result.data());
-  do {
-    stream.avail_in = std::min<uLong>(source.size() - stream.total_in, UINT32_MAX);
-    stream.avail_out = std::min<uLong>(result.size() - stream.total_out, UINT32_MAX);
-  } while (inflate(&stream, Z_NO_FLUSH) == Z_OK);
-  const bool is_whole = stream.total_out == result.size();
-  inflateEnd(&stream);
-  expect(is_whole, "a compressed member ends too early");
-  return Bytes(std::move(result));
-}
-
 Bytes contents_of(const Member& member, const Bytes& whole) {
   const int64_t named = kLocalHeaderBytes + std::ssize(member.name);
   const std::string header = whole.part(member.header, named).copy();
   expect(header.starts_with("PK\3\4") && field(header, 26, 2) == std::ssize(member.name) &&
              header.ends_with(member.name),
          "the header of ", member.name, " is damaged");
+  if (member.method == kDeflated) {
+    fail(GLASSRT_ERROR_NEEDS_PYTHON,
+         "a tool has compressed this engine, and only Python unpacks it. ", advice::kRebuild);
+  }
   const Bytes packed = whole.part(member.header + named + field(header, 28, 2), member.packed);
-  return member.method == Z_DEFLATED ? inflated(packed, member.size) : packed.part(0, member.size);
+  return packed.part(0, member.size);
 }
 
 void check_checksums(const std::vector<Member>& members) {
   struct Chunk {
     size_t member;
     Bytes bytes;
-    uLong crc;
+    uint32_t crc;
   };
   std::vector<Chunk> chunks;
   for (size_t i = 0; i < members.size(); i++) {
@@ -208,16 +191,16 @@ void check_checksums(const std::vector<Member>& members) {
     }
   }
   in_threads(std::ssize(chunks), 8, [&](int64_t first, int64_t end) {
-    std::vector<Bytef> room;
+    std::string room;
     for (int64_t i = first; i < end; i++) {
       room.resize(chunks[i].bytes.size());
       chunks[i].bytes.copy_to(room.data());
-      chunks[i].crc = crc32(0, room.data(), room.size());
+      chunks[i].crc = crc32(room);
     }
   });
-  std::vector<uLong> crcs(members.size());
+  std::vector<uint32_t> crcs(members.size());
   for (const Chunk& chunk : chunks) {
-    crcs[chunk.member] = crc32_combine(crcs[chunk.member], chunk.crc, chunk.bytes.size());
+    crcs[chunk.member] = joined_crc32(crcs[chunk.member], chunk.crc, chunk.bytes.size());
   }
   for (size_t i = 0; i < members.size(); i++) {
     expect(crcs[i] == members[i].crc, "Bad CRC-32 for file '", members[i].name, "'");

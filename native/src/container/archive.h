@@ -13,7 +13,6 @@ class Bytes {
  public:
   Bytes() = default;
   Bytes(const void* data, size_t size);  // which stays the caller's
-  explicit Bytes(std::string held);
   static Bytes of_file(const char* path);
 
   int64_t size() const { return size_; }
@@ -25,7 +24,6 @@ class Bytes {
  private:
   struct File;
   std::shared_ptr<const File> file_;
-  std::shared_ptr<const std::string> held_;
   const char* data_ = nullptr;
   int64_t offset_ = 0, size_ = 0;
 };

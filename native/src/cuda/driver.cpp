@@ -14,30 +14,34 @@ namespace {
 
 constexpr int kOutOfMemory = 2, kNoDevice = 100;
 
-void open_driver() {
-  const char* other = secure_getenv("GLASSRT_CUDA_DRIVER");
-  void* library = dlopen(other != nullptr ? other : "libcuda.so.1", RTLD_NOW);
+void open_driver(const char* path) {
+  void* library = dlopen(path, RTLD_NOW);
   if (library == nullptr) fail(GLASSRT_ERROR_DEVICE, "no NVIDIA driver was found");
+  Driver found = {};
   bool is_complete = true;
-#define GLASSRT_FIND(name, suffix, ...)                                              \
-  cu.name = reinterpret_cast<decltype(cu.name)>(dlsym(library, "cu" #name #suffix)); \
-  is_complete = is_complete && cu.name != nullptr;
+#define GLASSRT_FIND(name, suffix, ...)                                                 \
+  found.name = reinterpret_cast<decltype(cu.name)>(dlsym(library, "cu" #name #suffix)); \
+  is_complete = is_complete && found.name != nullptr;
   GLASSRT_DRIVER_FUNCTIONS(GLASSRT_FIND)
   if (!is_complete) {
     fail(GLASSRT_ERROR_DEVICE, "the NVIDIA driver is too old; install driver 525 or newer");
   }
   GLASSRT_LATER_DRIVER_FUNCTIONS(GLASSRT_FIND)
 #undef GLASSRT_FIND
+  cu = found;
 }
 
 }  // namespace
 
 void start_driver() {
   static std::mutex lock;
-  static bool is_open = false;
+  static std::string opened;
   const std::lock_guard held(lock);
-  if (!is_open) open_driver();
-  is_open = true;
+  // Tests name a mock driver here.
+  const char* other = secure_getenv("GLASSRT_CUDA_DRIVER");
+  const char* name = other != nullptr && *other != '\0' ? other : "libcuda.so.1";
+  if (opened != name) open_driver(name);
+  opened = name;
   const int status = cu.Init(0);
   if (status == kNoDevice) fail(GLASSRT_ERROR_DEVICE, "no NVIDIA GPU was found");
   check(status, "starting the NVIDIA driver");

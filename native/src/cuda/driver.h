@@ -77,7 +77,7 @@ struct DeviceAccess {
   int on_device = 1, device = 0, read_and_write = 3;
 };
 
-struct alignas(64) EncodedTensorMap {
+struct alignas(128) EncodedTensorMap {
   uint64_t opaque[16];
 };
 

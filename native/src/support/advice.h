@@ -4,7 +4,7 @@
 namespace glassrt::advice {
 
 constexpr const char* kRebuild =
-    "Rebuild it on this machine: "
+    "Save it again on this machine, which rebuilds it if need be: "
     "python -c \"import glassrt; glassrt.load('old.engine').save('new.engine')\"";
 constexpr const char* kBuildForShapes =
     "glassrt build MODEL.onnx -o ENGINE --shape NAME=SHAPE, with the exact shapes";

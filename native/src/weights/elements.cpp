@@ -57,17 +57,20 @@ class SmallFloat {
       const uint64_t bits = (uint64_t{size} << (kDoubleMantissa - mantissa_)) + rebias();
       result = load<double>(&bits);
     }
-    return (code & sign_) != 0 ? -result : result;
+    const uint64_t bits = load<uint64_t>(&result) | uint64_t{(code & sign_) != 0} << 63;
+    return load<double>(&bits);
   }
 
-  // To the nearest, with ties to even.
+  // To the nearest, with ties to even. Ordinary values meet no branch that depends on their sign.
   uint32_t code(double x) const {
-    const uint32_t sign = std::signbit(x) ? sign_ : 0;
-    if (std::isnan(x) || (sign_ == 0 && x <= 0)) return nan(sign);
+    const uint32_t sign = sign_ * static_cast<uint32_t>(load<uint64_t>(&x) >> 63);
+    if (std::isnan(x) || (sign_ == 0 && !(x > 0))) return nan(sign);
     const double size = std::fabs(x);
     uint64_t rounded = 0;
     if (size < smallest_ * (1U << mantissa_)) {
-      rounded = static_cast<uint64_t>(std::nearbyint(size / smallest_));
+      const double anchor = 0x1p52 * smallest_,
+                   sum = anchor + size;  // whose last bit is `smallest_`
+      rounded = load<uint64_t>(&sum) - load<uint64_t>(&anchor);
     } else {
       const int dropped = kDoubleMantissa - mantissa_;
       const uint64_t bits = load<uint64_t>(&size) - rebias();
