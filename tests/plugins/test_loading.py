@@ -160,7 +160,5 @@ def test_a_tensorrt_library_for_a_built_in_operator_gives_way_to_ours(tensorrt_l
 
 
 def test_a_tensorrt_library_for_another_operator_points_to_the_guide(tensorrt_library):
-    with pytest.raises(
-        glassrt.UnsupportedError, match=r'(?s)Negate: "flip".*Porting from TensorRT'
-    ):
+    with pytest.raises(glassrt.UnsupportedError, match=r'(?s)Negate: "flip".*Compile it with'):
         glassrt.build(model(NEGATE_MODEL), target="cpu", plugins=[tensorrt_library])

@@ -27,7 +27,7 @@ from glassrt.support.dtypes import DType
 from glassrt.support.errors import ModelError, UnsupportedError, notice
 
 FORMAT_ATTRIBUTE = "plugin_format"  # on a node, it names the one format to use
-PORTING_GUIDE = '"Porting from TensorRT" in docs/plugins.md'
+PORTING_GUIDE = '"TensorRT\'s C++ plugins" in docs/plugins.md'
 _NAMESPACE = "plugin_namespace"
 _MATCHING = {"plugin_version": "1", _NAMESPACE: ""}
 _DECIDED_BY_DATA = "a plugin cannot take a tensor whose size the data decides"
