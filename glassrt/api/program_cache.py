@@ -67,7 +67,7 @@ class ProgramCache(Build):
         from glassrt.tools.describe.cpu import describe_cpu
 
         assert isinstance(program, CpuProgram)
-        return fixed | describe_cpu(program)
+        return fixed | describe_cpu(program, program.history)
 
     def close(self) -> None:
         for program in filter(None, [self.general, *self._special.values()]):

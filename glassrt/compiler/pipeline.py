@@ -23,6 +23,7 @@ from glassrt.compiler.frontend.layouts import with_io_layouts
 from glassrt.compiler.frontend.plugin_call import plugin_nodes
 from glassrt.compiler.frontend.state import import_with_state
 from glassrt.compiler.fusion import Schedule, schedule_graph
+from glassrt.compiler.lowering.account import History, account_for
 from glassrt.compiler.lowering.arena import plan_arena
 from glassrt.compiler.lowering.branches import plan_branches, separate_counters
 from glassrt.compiler.lowering.choice import Choose, preferring_choices_of
@@ -33,6 +34,7 @@ from glassrt.compiler.lowering.verify import verify_plan
 from glassrt.compiler.passes import optimize
 from glassrt.compiler.target import Target
 from glassrt.ir import Graph
+from glassrt.ir.origins import noting_removals
 from glassrt.plan.options import BuildOptions
 from glassrt.plan.plan import Plan, Runs
 from glassrt.plan.source import SourceModel
@@ -76,7 +78,12 @@ def make_plan(
             chooser = FormatChooser(model, options.precisions, target, autotuner, schedule)
             formats = chooser.choose(previous)
             model = dataclasses.replace(model, graph=with_formats(model.graph, formats))
-        return finish_plan(start_plan(model, options, autotuner.hardware, formats), options, choose)
+        with noting_removals() as removals:
+            builder = start_plan(model, options, autotuner.hardware, formats)
+        plan = finish_plan(builder, options, choose)
+        history = History(model.nodes, removals)
+        plan.account = account_for(history, builder.schedule, builder.stored_values())
+        return plan
 
 
 def start_plan(

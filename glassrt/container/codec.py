@@ -18,8 +18,8 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from glassrt.plan import account, signature, state
 from glassrt.plan import plan as plans
-from glassrt.plan import signature, state
 from glassrt.plan.lazy_array import LazyArray
 from glassrt.plan.recipes import Recipe
 from glassrt.support import dtypes
@@ -28,7 +28,7 @@ from glassrt.symbolic.expr import OPERATIONS
 
 _CLASSES = {
     cls.__name__: cls
-    for module in (plans, signature, state)
+    for module in (plans, signature, state, account)
     for cls in (*vars(module).values(), Recipe)
     if isinstance(cls, type) and dataclasses.is_dataclass(cls)
 }

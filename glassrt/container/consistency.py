@@ -28,6 +28,8 @@ def check_plan(plan: Plan, weights: Mapping[str, np.ndarray]) -> None:
     _check_buffers(plan)
     _check_weights(plan, weights)
     _check_dims(plan)
+    nodes = plan.account.nodes if plan.account else []
+    _check_numbers("node", (reader for node in nodes for reader in node.readers), nodes)
 
 
 def _check_dims(plan: Plan) -> None:

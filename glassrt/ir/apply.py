@@ -159,7 +159,10 @@ def _fold(node: Node) -> tuple[Value, ...]:
     # A formula takes no memory, but it takes the time and perhaps the disk that its bytes would.
     if node.op.name not in _VIEWS:
         current_allowance().left -= sum(result.array.nbytes for result in results)
-    return tuple(_leaf(Constant(*result, _stored_behind(node))) for result in results)
+    values = tuple(_leaf(Constant(*result, _stored_behind(node))) for result in results)
+    for value in values:
+        value.node.folding.parts.update(x.node.folding for x in node.inputs)
+    return values
 
 
 def _with_symbolic_elements(node: Node) -> Value:

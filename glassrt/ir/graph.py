@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 import numpy as np
 
 from glassrt.ir.operators import Operators
+from glassrt.ir.origins import Folding
 from glassrt.support.dtypes import DType
 from glassrt.symbolic import Dim, Expr, Shape, Source, Symbol, product, symbols_in
 
@@ -130,6 +131,11 @@ class Node:
         clone = Node(op or self.op, inputs, [value.type for value in self.outputs])
         clone.origins = self.origins
         return clone
+
+    @cached_property
+    def folding(self) -> Folding:
+        """Of a constant."""
+        return Folding()
 
     @cached_property
     def symbols(self) -> frozenset[Symbol]:

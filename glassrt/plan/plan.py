@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
 from glassrt import symbolic as sym
+from glassrt.plan.account import Account
 from glassrt.plan.precisions import Narrowing
 from glassrt.plan.recipes import Recipe
 from glassrt.plan.signature import Signature
@@ -354,6 +355,7 @@ class Plan:
     # word that it clears, so it uses EARLY_STATUS, which the second step empties into the status.
     resets_status: bool = False
     outdated: bool = False  # its kernels are those of plan format 2, with that release's faults
+    account: Account | None = field(default=None, compare=False)
 
     @property
     def state_words(self) -> int:

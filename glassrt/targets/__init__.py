@@ -62,11 +62,16 @@ def compile_program(
     refuted: frozenset[str] = frozenset(),
 ) -> Program:
     """Raises SpecializationNeeded if more inputs have to be `fixed`."""
+    from glassrt.compiler.lowering.account import History
     from glassrt.compiler.pipeline import cpu_schedule, import_for, make_plan
+    from glassrt.ir.origins import noting_removals
     from glassrt.targets.cpu import CpuProgram
 
     with showing(target.progress):
         model = import_for(source, options, target, fixed, refuted)
         if target.name == "cpu":
-            return CpuProgram(cpu_schedule(model.graph, options), model.signature, target.emulator)
+            with noting_removals() as removals:
+                schedule = cpu_schedule(model.graph, options)
+            history = History(model.nodes, removals)
+            return CpuProgram(schedule, model.signature, target.emulator, history)
         return PlanProgram(make_plan(model, options, target), source, target, options.memory_limit)

@@ -8,14 +8,22 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from glassrt.compiler.evaluator import Evaluator, PreparedSchedule
-from glassrt.plan.signature import Sizes
-from glassrt.runtime.device import wall_times
+from glassrt.compiler.fusion import Schedule
+from glassrt.compiler.lowering.account import History
+from glassrt.plan.signature import Signature, Sizes
+from glassrt.runtime.device import Device, wall_times
 from glassrt.runtime.executor import copy_results
 from glassrt.runtime.program import RunSettings
 from glassrt.runtime.state import HostState
 
 
 class CpuProgram(PreparedSchedule):
+    def __init__(
+        self, schedule: Schedule, signature: Signature, emulator: type[Device], history: History
+    ) -> None:
+        super().__init__(schedule, signature, emulator)
+        self.history = history
+
     def executor(self, settings: RunSettings) -> CpuExecutor:
         return CpuExecutor(self, settings)
 

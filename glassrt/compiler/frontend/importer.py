@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections import ChainMap
-from collections.abc import Container, Mapping
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,6 +23,7 @@ from glassrt.compiler.frontend.inputs import (
 )
 from glassrt.compiler.frontend.model_file import proto_of
 from glassrt.compiler.frontend.nodes import NodeImporter, loose_axes_of, name_new_nodes
+from glassrt.compiler.frontend.outcomes import ImportedNode, imported_nodes
 from glassrt.compiler.frontend.stacked import is_sequence
 from glassrt.ir import Graph, Value, ops, small_tensors
 from glassrt.ir.allowance import new_allowance
@@ -43,6 +44,7 @@ from glassrt.symbolic import Dim, Expr, Shape, Source, Symbol
 class ImportedModel:
     graph: Graph
     signature: Signature
+    nodes: Sequence[ImportedNode] = ()
 
 
 @dataclass
@@ -95,14 +97,14 @@ def import_model(
             else:
                 raise
     same = _same_symbols(imported.signature.requirements)
-    if plan or not same:
-        return imported
-    # The graph has shown which dims are one and the same. Starting from that gives simpler shapes.
-    specs = [
-        dataclasses.replace(spec, shape=tuple(sym.substitute(dim, same) for dim in spec.shape))
-        for spec in specs
-    ]
-    return _import_graph(importer, model.graph, specs, options, fixed or {})
+    if same and not plan:
+        # The graph has shown which dims are the same. Starting from that gives simpler shapes.
+        specs = [
+            dataclasses.replace(spec, shape=tuple(sym.substitute(dim, same) for dim in spec.shape))
+            for spec in specs
+        ]
+        imported = _import_graph(importer, model.graph, specs, options, fixed or {})
+    return dataclasses.replace(imported, nodes=imported_nodes(model, importer.outcomes))
 
 
 def _import_graph(
@@ -131,6 +133,7 @@ def _import_graph(
 
         def run_graph() -> list[Any]:
             names.clear()
+            importer.outcomes.clear()
             names.update(given_names)
             return importer.run_graph(proto, ChainMap(names), importer.opsets)
 

@@ -41,6 +41,7 @@ def with_io_layouts(model: ImportedModel, layouts: Mapping[str, str]) -> Importe
     return ImportedModel(
         Graph(placeholders, results, [new[value] for value in graph.effects]),
         dataclasses.replace(signature, inputs=inputs, outputs=outputs),
+        model.nodes,
     )
 
 

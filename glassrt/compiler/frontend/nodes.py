@@ -22,6 +22,7 @@ from glassrt.compiler.frontend.order import (
     runnable_order,
     subgraphs,
 )
+from glassrt.compiler.frontend.outcomes import outcome_of
 from glassrt.compiler.frontend.registry import (
     NEWEST_KNOWN_OPSET,
     Converter,
@@ -32,10 +33,11 @@ from glassrt.compiler.frontend.registry import (
 )
 from glassrt.compiler.frontend.schemas import check_node, is_newer_than_known
 from glassrt.compiler.frontend.stacked import tensors_of
-from glassrt.ir import Value, ops
+from glassrt.ir import Node, Value, ops
 from glassrt.ir.graph import ancestors, on_device
 from glassrt.ir.scope import current_scope
 from glassrt.plan import recipes
+from glassrt.plan.account import Reason
 from glassrt.plan.source import SourceModel
 from glassrt.plugins.loading import PluginSet
 from glassrt.support.abridging import abridged
@@ -87,6 +89,7 @@ class NodeImporter:
         self.levels_imported_again = 0
         # Whether a dynamic dim that is typically 1 is guessed to be 1, and whether any was.
         self.may_guess_ones, self.guessed_ones = True, False
+        self.outcomes: dict[str, Reason] = {}  # by node
         self.branches = BranchGuesses()
         self.guesses: list[str] = []  # as the signature has them
         self.refuted: frozenset[str] = frozenset()  # those that a run found to be wrong
@@ -222,6 +225,7 @@ class NodeSite:
     def __post_init__(self) -> None:
         self.opset = self.opsets.get(domain_of(self.node), 1)
         self.label = f'{self.node.op_type} "{self.origin}"'
+        self._is_call = False
         self._imported: set[int] = set()  # the ids of its subgraphs
         self.inputs = [
             _look_up(self.names, name, self.label) if name else None for name in self.node.input
@@ -259,7 +263,11 @@ class NodeSite:
         if wanted:
             raise self._located(UnsupportedError(f"its outputs {wanted} are not supported"))
         self.names.update((name, value) for name, value in zip(self.node.output, results) if name)
-        name_new_nodes([*tensors_of(results), *scope.effects[earlier_effects:]], (self.origin,))
+        tensors = tensors_of(results)
+        made = name_new_nodes([*tensors, *scope.effects[earlier_effects:]], (self.origin,))
+        if self._is_call:  # the nodes of its body have named what it made
+            made = ancestors(tensors, stop=lambda node: node.origins != (self.origin,))
+        self.importer.outcomes[self.origin] = outcome_of(self.node, self.origin, tensors, made)
 
     def _follow_loose_axes(self, results: tuple[Any, ...], earlier_effects: int) -> tuple[Any, ...]:
         node, effects = self.node, current_scope().effects
@@ -369,6 +377,7 @@ class NodeSite:
         return converter.function(*inputs, **keywords)
 
     def _inline(self, function: onnx.FunctionProto) -> tuple[Any, ...]:
+        self._is_call = True
         given = dict.fromkeys(function.input) | dict(zip(function.input, self.inputs))
         wanted = [inner for inner, outer in zip(function.output, self.node.output) if outer]
         nodes = function_bodies.instantiate(function, self.node)
@@ -386,12 +395,14 @@ class NodeSite:
         return located
 
 
-def name_new_nodes(values: Iterable[Value], origins: tuple[str, ...]) -> None:
-    for node in ancestors(values, stop=lambda node: node.origins is not None):
+def name_new_nodes(values: Iterable[Value], origins: tuple[str, ...]) -> list[Node]:
+    new = ancestors(values, stop=lambda node: node.origins is not None)
+    for node in new:
         node.origins = origins
         for graph in node.op.subgraphs():
             for inner in graph.all_nodes():
                 inner.origins = origins if inner.origins is None else inner.origins
+    return new
 
 
 def loose_axes_of(names: Names, name: str) -> loose_axes.LooseAxes:

@@ -113,9 +113,8 @@ class _Import:
             state=state,
         )
         returned = [results[spec.name] for spec in signature.outputs]
-        return ImportedModel(
-            Graph([*inputs.values(), *kept, *self.counters], returned, effects), signature
-        )
+        graph = Graph([*inputs.values(), *kept, *self.counters], returned, effects)
+        return ImportedModel(graph, signature, model.nodes)
 
     def _length(self, number: int, new: list[Value]) -> StateLength:
         length: Length = self.shapes.lengths[number]

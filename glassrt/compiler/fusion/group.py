@@ -51,6 +51,7 @@ class Group:
     reads: list[Value] = field(default_factory=list)
     # Members, and the ops that they pull in on the way from `reads`; in order.
     nodes: list[Node] = field(default_factory=list)
+    origins: list[str] = field(default_factory=list)  # the ONNX nodes that it computes
     stopped: list[str] = field(default_factory=list)  # why readers of its results are not in it
     subschedules: list[Schedule] = field(default_factory=list)
 
@@ -130,10 +131,6 @@ class Group:
     def is_per_row(self, member: Value) -> bool:
         along = sym.symbols_in(*(self.origin[axis] for axis in self.axes))
         return bool(along) and along.isdisjoint(sym.symbols_in(*self.members[member][0].index))
-
-    @property
-    def origins(self) -> list[str]:
-        return list(dict.fromkeys(name for node in self.nodes for name in node.origins or ()))
 
     @property
     def title(self) -> str:

@@ -20,6 +20,7 @@ from glassrt.compiler.fusion.demand import (
 from glassrt.compiler.fusion.group import MOST_MEMBERS, Group, Kind, Schedule
 from glassrt.compiler.fusion.joining import ELSEWHERE, TOO_LARGE, placements_in
 from glassrt.compiler.fusion.look_ahead import Trial, norm_trial, product_trial
+from glassrt.compiler.fusion.origins import attribute_groups, reader_label
 from glassrt.compiler.fusion.placement import Placement, Placements
 from glassrt.compiler.fusion.precision import Precision
 from glassrt.ir import Graph, Node, Role, Value
@@ -44,7 +45,9 @@ _MOST_MOVED_AHEAD = 64  # nodes, for one operand of an epilogue
 
 
 def schedule_graph(graph: Graph, choices: Precisions = ALL_FP32) -> Schedule:
-    return _schedule(graph, Precision(graph, choices))
+    schedule = _schedule(graph, Precision(graph, choices))
+    attribute_groups(schedule)
+    return schedule
 
 
 def _schedule(graph: Graph, precision: Precision) -> Schedule:
@@ -115,8 +118,7 @@ class _Grouper:
                 self._add(group, node.output, outcome)
                 return
             if any(self.group_of.get(value) is group for value in node.inputs):
-                reader = next(iter(node.origins or ()), "an output")
-                group.stopped.append(f'{node.op.name} "{reader}" {outcome}')
+                group.stopped.append(f"{reader_label(node, self.graph)} {outcome}")
 
         cost = own_cost(node) + sum(self._cost_of(value) for value in inlined_operands(node))
         leads = node.op.role in (Role.ROW, Role.ANCHOR, Role.OPAQUE)

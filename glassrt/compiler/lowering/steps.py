@@ -70,6 +70,7 @@ class PlanBuilder:
         formats: Mapping[PluginInstance, PluginCandidate],
     ) -> None:
         self._formats = formats
+        self.schedule = schedule
         self.hardware = hardware
         self.plan = Plan(hardware.architecture, schedule.settled(signature))
         self.open_steps: list[OpenStep] = []
@@ -99,6 +100,10 @@ class PlanBuilder:
                 )
                 self._buffers[value] = self._new_buffer(buffer)
         self.plan.steps = self._steps(schedule)
+
+    def stored_values(self) -> list[tuple[Value, int]]:
+        """With the numbers of their buffers."""
+        return [*self._buffers.items(), *((x, n) for (x, _), n in self._weights.items())]
 
     def word_of(self, symbol: Symbol) -> int:
         if symbol.expr not in self.plan.device_dims:

@@ -78,7 +78,9 @@ def _scale(value: Value, rewriter: Rewriter) -> Value | None:
     batched = w.rank > 2 and isinstance(product.op, MatMul)
     if batched or not is_safe_scale(scale):
         return None
-    scaled = apply(product.op, x, w * ops.reshape(scale, (-1,) + (1,) * (w.rank - 1)))
+    w = w * ops.reshape(scale, (-1,) + (1,) * (w.rank - 1))
+    w.node.folding.names.update(value.node.origins or ())
+    scaled = apply(product.op, x, w)
     return scaled if bias is None else scaled + bias * scale
 
 

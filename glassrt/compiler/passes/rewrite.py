@@ -6,9 +6,10 @@ from collections import Counter
 from collections.abc import Callable, Hashable
 from typing import TypeAlias
 
+from glassrt.compiler.passes.origins import name_duplicate, name_rebuilt, name_replacement
 from glassrt.ir import Graph, Node, Role, Value
 from glassrt.ir.apply import apply_many
-from glassrt.ir.graph import ancestors, next_serial
+from glassrt.ir.graph import next_serial
 from glassrt.ir.ops.views import Input
 
 # A rule returns a replacement of the same type, or None.
@@ -32,6 +33,7 @@ class Rewriter:
         self.notes: dict[Hashable, object] = {}  # for a rule to keep what it made earlier
         self._uses: Counter[Value] = Counter()
         self._built: dict[Hashable, tuple[Value, ...]] = {}
+        self._first: dict[Hashable, Node] = {}  # the old node that each was built from
 
     def uses(self, value: Value) -> int:
         """How many readers a value of the new graph will have."""
@@ -56,19 +58,23 @@ class Rewriter:
         array = node.output.array
         if array is not None:
             key: Hashable = (array.dtype, array.shape, array.tobytes()) if array.size < 64 else node
-            return self._built.setdefault(key, node.outputs)
+            results = self._built.setdefault(key, node.outputs)
+            results[0].node.folding.parts.add(node.folding)
+            return results
 
         op, inputs = node.op, [self.new[value] for value in node.inputs]
         if op.role is Role.OPAQUE:
             op = op.map_attributes(Graph, lambda subgraph: rewrite(subgraph, *self.rules))
         key = (op, *inputs) if op.foldable else node
-        if key not in self._built:
+        if key in self._built:
+            name_duplicate(node, self._first[key], self._built[key][0])
+        else:
             start = next_serial()
             results = apply_many(op, *inputs)
-            _name(results, node.origins or ())
+            name_rebuilt(node, results)
             if results[0].node.serial > start and results[0].array is None:
                 results = self._apply_rules(results)
-            self._built[key] = results
+            self._built[key], self._first[key] = results, node
         return self._built[key]
 
     def _apply_rules(self, results: tuple[Value, ...]) -> tuple[Value, ...]:
@@ -77,24 +83,6 @@ class Rewriter:
         for rule in self.rules:
             replacement = rule(results[0], self)
             if replacement is not None:
-                _name((replacement,), _absorbed_origins(results[0], replacement))
+                name_replacement(results[0], replacement)
                 return (replacement,)
         return results
-
-
-def _unnamed(values: tuple[Value, ...]) -> list[Node]:
-    return ancestors(values, stop=lambda node: node.origins is not None)
-
-
-def _name(values: tuple[Value, ...], origins: tuple[str, ...]) -> None:
-    for node in _unnamed(values):
-        node.origins = origins
-
-
-def _absorbed_origins(value: Value, replacement: Value) -> tuple[str, ...]:
-    """The ONNX nodes behind the part of the graph that a replacement takes over."""
-    kept = {x.node for node in _unnamed((replacement,)) for x in node.inputs if x.array is None}
-    oldest = min((node.serial for node in kept), default=value.node.serial)
-    gone = ancestors([value], stop=lambda node: node in kept or node.serial < oldest)
-    named = [node for node in gone if node.op.role is not Role.VIEW] or gone
-    return tuple(dict.fromkeys(name for node in named for name in node.origins or ()))

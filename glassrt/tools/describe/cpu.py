@@ -13,32 +13,48 @@ from glassrt.compiler.frontend.plugin_call import PluginCall
 from glassrt.compiler.fusion import Group, Schedule
 from glassrt.compiler.fusion.ranges import subgraph_operands
 from glassrt.compiler.fusion.work import work_of
+from glassrt.compiler.lowering.account import History, account_for
 from glassrt.ir import Node, Value
+from glassrt.ir.apply import Constant
+from glassrt.ir.ops.control import If, While
 from glassrt.ir.ops.state import buffer_of
 from glassrt.plan.signature import Signature
 from glassrt.plan.work import Work
 from glassrt.support import dtypes
-from glassrt.tools.describe.tensors import Entry, linked
+from glassrt.tools.describe.nodes import describe_nodes
+from glassrt.tools.describe.plans import BRANCHES
+from glassrt.tools.describe.tensors import Entry, add_origins, link, sources_of
+
+_KINDS: dict[type, str] = {If: "if", While: "loop"}
 
 
-def describe_cpu(program: PreparedSchedule) -> dict[str, Any]:
+def describe_cpu(program: PreparedSchedule, history: History) -> dict[str, Any]:
+    branches = {
+        child: branch
+        for group in program.names
+        if isinstance(group.root.op, If)
+        for branch, inner in zip(BRANCHES, group.subschedules)
+        for child in inner.groups
+    }
     steps: list[dict[str, Any]] = [
         {
             "name": name,
-            "kind": "numpy",
+            "kind": _KINDS.get(type(group.root.op), "numpy"),
             "nodes": group.origins,
             "tactic": "numpy",
             "place": "host",
             "inside": program.parents[group],
+            "branch": branches.get(group),
             "writes": [str(value) for value in group.stores],
             "fusion_stopped": list(dict.fromkeys(group.stopped)),
         }
         | _plugin_entry(group.root, program.schedule.precision.mode)
         for group, name in program.names.items()
     ]
-    latest: dict[str | None, list[str]] = {}
+    latest: dict[tuple[str | None, str | None], list[str]] = {}
     for step in steps:
-        step["waits"], latest[step["inside"]] = latest.get(step["inside"], []), [step["name"]]
+        block = step["inside"], step["branch"]
+        step["waits"], latest[block] = latest.get(block, []), [step["name"]]
     weight_bytes = sum(array.nbytes for array in program.constants.values())
     description = {
         "arena_bytes": _peak_bytes(program),
@@ -46,7 +62,7 @@ def describe_cpu(program: PreparedSchedule) -> dict[str, Any]:
         "steps": steps,
         "kernels": [],
     }
-    return _with_tensors(description, program.schedule, program.signature)
+    return _with_tensors(description, program.schedule, program.signature, history)
 
 
 def _peak_bytes(program: PreparedSchedule) -> int:
@@ -71,9 +87,9 @@ def _plugin_entry(node: Node, precision: str) -> dict[str, Any]:
 
 
 def _with_tensors(
-    description: dict[str, Any], schedule: Schedule, signature: Signature
+    description: dict[str, Any], schedule: Schedule, signature: Signature, history: History
 ) -> dict[str, Any]:
-    """Adds the table of tensors, and each step's work, inputs and outputs."""
+    """Adds the tables of tensors and nodes, and each step's work, inputs and outputs."""
     graph = schedule.graph
     entries: dict[Value, Entry] = {}
     for place, values, specs in (
@@ -93,7 +109,12 @@ def _with_tensors(
             entries.setdefault(x, _entry(x, own, place, f"{stem} {len(entries)}"))
         accesses.append((reads, stores))
         step |= dataclasses.asdict(work)
-    return description | {"tensors": linked(entries, description["steps"], accesses)}
+    link(entries, description["steps"], accesses)
+    numbered = dict(enumerate(entries.values()))
+    account = account_for(history, schedule, zip(entries, numbered))
+    add_origins(numbered, account)
+    nodes = describe_nodes(account, description["steps"], numbered)
+    return description | {"tensors": list(entries.values()), "nodes": nodes}
 
 
 def _groups(
@@ -116,4 +137,5 @@ def _entry(value: Value, schedule: Schedule, place: str, name: str) -> Entry:
         "shape": list(map(sym.hint, value.shape)),
         "bytes": sym.hint(value.size) * dtypes.compute_type(value.dtype).itemsize,
         "offset": None,
+        "sources": sources_of(value.op.recipe if isinstance(value.op, Constant) else None),
     }

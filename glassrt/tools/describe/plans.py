@@ -7,12 +7,14 @@ import math
 from typing import Any
 
 from glassrt import symbolic as sym
+from glassrt.plan.library_calls import library_call
 from glassrt.plan.order import direct_waits
 from glassrt.plan.plan import (
     CopyStep,
     IfStep,
     KernelLaunch,
     KernelStep,
+    Launch,
     LoopStep,
     Plan,
     PluginInfo,
@@ -23,9 +25,11 @@ from glassrt.plan.plan import (
 from glassrt.plan.signature import Sizes, TensorSpec
 from glassrt.plan.work import Work
 from glassrt.runtime.program import PlanProgram
+from glassrt.tools.describe.nodes import describe_nodes
 from glassrt.tools.describe.tensors import describe_tensors
 
 _KINDS = {KernelStep: "kernel", CopyStep: "copy", IfStep: "if", LoopStep: "loop"}
+BRANCHES = ("then", "else")
 _NO_WORK = dict.fromkeys(Work.__dataclass_fields__)
 
 
@@ -58,17 +62,27 @@ def describe_plan(program: PlanProgram) -> dict[str, Any]:
         for block in (plan.steps, *(block for step in walk(plan.steps) for block in step.blocks))
         for step, own in zip(block, direct_waits(block))
     }
+    branches = {
+        child.name: branch
+        for step in walk(plan.steps)
+        if isinstance(step, IfStep)
+        for branch, block in zip(BRANCHES, step.blocks)
+        for child in block
+    }
     for step in steps:
-        step["waits"] = waits[step["name"]]
+        step["waits"], step["branch"] = waits[step["name"]], branches.get(step["name"])
         if placement and (windows := placement.streamed.get(step["name"])):
             step["slabs"] = len(windows.slabs)
+    tensors = describe_tensors(plan, sizes, steps)
     return _launches(plan, program.has_conditional_nodes()) | {
         "arena_bytes": placement.gpu_bytes if placement else plan.arena_layout(sizes)[1],
         "weight_bytes": plan.weight_bytes,
         "steps": steps,
-        "tensors": describe_tensors(plan, sizes, steps),
+        "tensors": list(tensors.values()),
+        "nodes": describe_nodes(plan.account, steps, tensors),
         "kernels": [
             {"name": k.name, "source": k.source, "warps": k.warps, "shared_bytes": k.shared_bytes}
+            | {"language": k.language}
             for k in plan.kernels
         ],
         "memory_limit": program.memory_limit,
@@ -130,7 +144,14 @@ def _plugin(step: KernelStep, plugin: PluginInfo) -> dict[str, Any]:
             {"tactic": f"launch {number}", "kernel": kernel, "guard": []}
             for number, kernel in enumerate(step.variants[0].kernels, 1)
         ],
+        "launches": [_launch(launch) for launch in step.variants[0].launches],
     }
+
+
+def _launch(launch: Launch) -> dict[str, Any]:
+    if isinstance(launch, KernelLaunch):
+        return {"kernel": launch.kernel}
+    return {"call": str(library_call(launch.code) or f"the plugin's {launch.code} code")}
 
 
 def _step(plan: Plan, step: Step, sizes: Sizes, parent: str | None) -> dict[str, Any]:
@@ -170,5 +191,6 @@ def _step(plan: Plan, step: Step, sizes: Sizes, parent: str | None) -> dict[str,
             for v in step.variants
             for kernel in v.kernels
         ],
+        "launches": [_launch(launch) for launch in typical.launches],
         "fusion_stopped": list(step.stopped),
     }

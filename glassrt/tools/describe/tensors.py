@@ -6,16 +6,16 @@ from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 from glassrt import symbolic as sym
+from glassrt.plan.account import Account
 from glassrt.plan.plan import Place, Plan, walk
+from glassrt.plan.recipes import Recipe
 from glassrt.plan.signature import Sizes
 
 Entry = dict[str, Any]
 Access = tuple[Sequence[Hashable], Sequence[Hashable]]  # what a step reads, and what it writes
 
 
-def linked(
-    entries: dict[Any, Entry], steps: list[Entry], accesses: Iterable[Access]
-) -> list[Entry]:
+def link(entries: dict[Any, Entry], steps: list[Entry], accesses: Iterable[Access]) -> None:
     """Tells each tensor its steps, by position, and gives each step its inputs and outputs."""
     for entry in entries.values():
         entry |= {"read_by": [], "written_by": []}
@@ -33,12 +33,33 @@ def linked(
         if entry["place"] == Place.ARENA:
             uses = entry["read_by"] + entry["written_by"]
             entry["alive"] = [min(uses, default=0), max([*uses, entry.pop("freed_after", 0)])]
-    return list(entries.values())
 
 
-def describe_tensors(plan: Plan, sizes: Sizes, described_steps: list[Entry]) -> list[Entry]:
+def add_origins(entries: dict[int, Entry], account: Account | None) -> None:
+    for entry in entries.values():
+        entry |= {"node": None, "packing": None}
+    for record in account.buffers if account else ():
+        if record.buffer in entries:
+            entries[record.buffer] |= {"node": record.node, "packing": record.packing}
+
+
+def sources_of(recipe: Recipe | None) -> list[str]:
+    """The model's weights that it is made from."""
+    names: dict[str, None] = {}
+    seen, pending = set(), [recipe] if recipe else []
+    while pending:
+        if (part := pending.pop()) not in seen:
+            seen.add(part)
+            pending += part.operands[::-1]
+            if part.action == "weight":
+                names[part.settings["name"]] = None
+    return list(names)
+
+
+def describe_tensors(plan: Plan, sizes: Sizes, described_steps: list[Entry]) -> dict[int, Entry]:
+    """By buffer."""
     steps, offsets = list(walk(plan.steps)), plan.arena_layout(sizes)[0]
-    entries = {}
+    entries: dict[int, Entry] = {}
     hidden = Place.ARENA, Place.COUNTERS, Place.ALARM, Place.GENERATOR
     for number, buffer in enumerate(plan.buffers):
         if number in offsets or buffer.place not in hidden:
@@ -50,9 +71,14 @@ def describe_tensors(plan: Plan, sizes: Sizes, described_steps: list[Entry]) -> 
                 "shape": [sym.evaluate(sym.upper_bound(dim), sizes) for dim in shape],
                 "bytes": buffer.nbytes(sizes),
                 "offset": offsets.get(number),
+                "sources": sources_of(
+                    plan.weights[buffer.position] if buffer.place is Place.WEIGHT else None
+                ),
             }
     for position, step in enumerate(steps):
         # An If or a Loop frees after all the steps inside it.
         for number in entries.keys() & step.frees:
             entries[number]["freed_after"] = position + len(list(walk([step]))) - 1
-    return linked(entries, described_steps, ((step.reads, step.writes) for step in steps))
+    link(entries, described_steps, ((step.reads, step.writes) for step in steps))
+    add_origins(entries, plan.account)
+    return entries
