@@ -78,6 +78,12 @@ class Kernels(Memory, Graphs):
         words = self._tensor_maps.setdefault(address, (ctypes.c_uint64 * 1)(address))
         return types.SimpleNamespace(getPtr=lambda: ctypes.addressof(words))
 
+    def cuTensorMapEncodeIm2col(self, kind, rank, address, sizes, strides, *walk):
+        lower, upper, channels, pixels, steps, *layout = walk
+        require(3 <= rank == len(steps) == len(lower) + 2 == len(upper) + 2 and pixels <= 1024)
+        box = [1] * (rank - 1) + [channels]
+        return self.cuTensorMapEncodeTiled(kind, rank, address, sizes, strides, box, steps, *layout)
+
     def cuLaunchKernelEx(self, config, function, pointers, extra):
         for attribute in config.attrs[: config.numAttrs]:
             if attribute.id == cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_COOPERATIVE:

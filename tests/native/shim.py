@@ -153,15 +153,21 @@ class Bridge:
     def cuModuleGetFunction(self, out, module, name, *_):
         _put(out, self.call("cuModuleGetFunction", module, ctypes.string_at(name)))
 
-    def cuTensorMapEncodeTiled(self, out, kind, rank, address, sizes, strides, box, *_):
-        rank = _low(rank)
-        layout = _items(sizes, rank), _items(strides, max(1, rank - 1)), _items(box, rank, c_uint32)
-        self.call("cuTensorMapEncodeTiled", kind, rank, address, *layout)
+    def _encode(self, name, out, kind, rank, address, sizes, strides, box, steps, *layout):
         assert out % 64 == 0
+        lists = _items(sizes, rank), _items(strides, max(1, rank - 1))
+        rest = _items(steps, rank, c_uint32), *map(_low, layout[:4])
+        self.call(name, _low(kind), rank, address, *lists, *box, *rest)
         _put(out, address)
 
-    def cuTensorMapEncodeIm2col(self, *_):
-        raise _Failed(int(cu.CUresult.CUDA_ERROR_NOT_SUPPORTED))  # as the mock has none
+    def cuTensorMapEncodeTiled(self, out, kind, rank, address, sizes, strides, box, *rest):
+        view = out, kind, _low(rank), address, sizes, strides
+        self._encode("cuTensorMapEncodeTiled", *view, [_items(box, _low(rank), c_uint32)], *rest)
+
+    def cuTensorMapEncodeIm2col(self, out, kind, rank, address, sizes, strides, *rest):
+        view = out, kind, _low(rank), address, sizes, strides
+        box = [*(_items(x, _low(rank) - 2, c_int32) for x in rest[:2]), *map(_low, rest[2:4])]
+        self._encode("cuTensorMapEncodeIm2col", *view, box, *rest[4:])
 
     def cuLaunchKernelEx(self, config, function, pointers, extra, *_):
         read, whole = cu.CUlaunchConfig(_ptr=config), cu.CUlaunchConfig()

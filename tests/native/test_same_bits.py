@@ -66,9 +66,44 @@ def test_tensor_maps(native, tactic_order):
     tactic_order(lambda _: [ContractionTactic(64, 64, 32, stages=3, tma=2)])
     proto = gram_matrix("float16[160,96] x", start=[8], end=[72], axis=[1], step=[1])
     assert_same_bits(native, build(proto, "fp16"), {"x": normal(160, 96, dtype=np.float16)})
-    if native.mock:
-        layouts = [layout for _, *layout in native.mock.encoded]
-        assert layouts and layouts[: len(layouts) // 2] == layouts[len(layouts) // 2 :]
+
+
+def launches_of(gpu, context, feed, monkeypatch):
+    """All that the driver is told of each kernel and tensor map. No kernel runs."""
+    told, prepare = [], gpu._kernel
+
+    def plain(x):
+        """An address becomes its offset in its block."""
+        if isinstance(x, list | tuple):
+            return list(map(plain, x))
+        blocks = gpu._held["allocation"] | gpu._held["reservation"]
+        return int(x) - next((a for a in blocks if 0 <= int(x) - a < len(blocks[a])), 0)
+
+    def kernel(config, function, pointers):
+        _, grid, _, *words = prepare(config, function, pointers).args
+        told.append(plain([grid, config.blockDimX, config.sharedMemBytes, words]))
+        return lambda: None
+
+    def noting(encode):
+        return lambda *arguments: told.append(plain(arguments)) or encode(*arguments)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(gpu, "_kernel", kernel)
+        patch.setattr(gpu, "_interpret", lambda *_: None)
+        for name in ("cuTensorMapEncodeTiled", "cuTensorMapEncodeIm2col"):
+            patch.setattr(gpu, name, noting(getattr(gpu, name)))
+        context.run(feed)
+    return {repr(x) for x in told}  # Python encodes equal tensor maps once
+
+
+@pytest.mark.parametrize("name", [thorough(x, unless=x == "conv-strided") for x in SOME_OF_HOPPERS])
+def test_hoppers_kernels_get_the_same_arguments(native_on_mock, name, preferring, monkeypatch):  # noqa: F811
+    native, (proto, feeds) = native_on_mock(), HOPPER[name]()
+    preferring("cooperative")
+    engine = test_hopper.build(proto, feeds, "cuda")
+    contexts = native.load(engine).context(), engine.context()
+    ours, theirs = (launches_of(native.mock, x, feeds[0], monkeypatch) for x in contexts)
+    assert ours == theirs and len(ours) > 2
 
 
 def test_branches_get_the_same_edges_and_may_run_in_any_order(native_on_mock):

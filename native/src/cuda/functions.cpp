@@ -65,8 +65,8 @@ std::vector<void*> KernelCall::pointers() const {
 EncodedTensorMap encode_tensor_map(const Placed& view, const TmaTile& tile) {
   const unsigned rank = view.shape.size();
   expect(rank > 0 && (!tile.is_im2col || tile.box.size() == 2), "a tensor map is invalid");
-  // Only the size of an element matters to a copy, and the first types are the unsigned ones.
-  const int kind = __builtin_ctz(tile.item_bytes | 8);
+  // Only the size of an element matters to a copy. These are UINT8, UINT16, UINT32 and UINT64.
+  const int kind = tile.item_bytes / 2;
   const auto sizes = innermost_first<uint64_t>(view.shape);
   const Shape outer(view.strides.begin(), view.strides.end() - 1);
   const auto strides = innermost_first<uint64_t>(outer, tile.item_bytes);

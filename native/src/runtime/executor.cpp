@@ -39,7 +39,7 @@ Executor::Executor(const Engine& engine, uint32_t flags)
       words_bytes_(aligned(8 * plan_.state_words())),
       resettable_bytes_(words_bytes_ + plan_.counter_bytes()),
       bookkeeping_(engine.gpu, resettable_bytes_ + 2 * kAlignment),
-      generator_(bookkeeping_.address + resettable_bytes_) {
+      generator_(bookkeeping_.address + resettable_bytes_ + kAlignment) {
   stream.zero(bookkeeping_.address, resettable_bytes_ + 2 * kAlignment);
   if (plan_.signature.is_random) {
     std::random_device entropy;
@@ -113,7 +113,7 @@ std::vector<Address> Executor::buffer_addresses(const Sizes& sizes,
       case Buffer::counters: return words + words_bytes_ + kCounterSetBytes * position;
       case Buffer::generator: return generator_;
       default:
-        return alarm_ != nullptr ? reinterpret_cast<Address>(alarm_) : generator_ + kAlignment;
+        return alarm_ != nullptr ? reinterpret_cast<Address>(alarm_) : words + resettable_bytes_;
     }
   };
   std::vector<Address> addresses(plan_.buffers.size());

@@ -59,8 +59,8 @@ class Executor {
   const Plan& plan_;
   bool uses_graphs_;
   Arena arena_, staging_;
-  // The state words and the counters, which a fault resets. Then the generator, and an alarm that
-  // nobody hears.
+  // The state words and the counters, which a fault resets. Then an alarm that nobody hears, and
+  // the generator.
   int64_t words_bytes_, resettable_bytes_;
   Allocation bookkeeping_;
   Address generator_;
