@@ -22,6 +22,8 @@ from glassrt.symbolic.indexing import Index, Within
 
 MOST_VECTORS = 4  # each reads all of the weights again
 _LARGEST_TILE = 1 << 14
+# A tile's height against the usual one, and the weights that a thread holds.
+_SHAPES = ((1, 32), (2, 128), (2, 32), (2, 64), (0.5, 32), (1, 16), (4, 64), (0.5, 16))
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,7 @@ def vector_tactics(n: int, k: int, hardware: Hardware) -> list[VectorTactic]:
     share = power_of_two_above(n // (4 * hardware.multiprocessors))
     rows = max(1, 512 // depth, min(share, _LARGEST_TILE // (2 * depth)))
     found = []
-    for scale, per_thread in ((1, 32), (2, 32), (2, 64), (0.5, 32), (1, 16), (4, 64), (0.5, 16)):
+    for scale, per_thread in _SHAPES:
         height = min(max(1, int(rows * scale)), power_of_two_above(n))
         if height * depth <= _LARGEST_TILE:
             warps = min(max(height * depth // (32 * per_thread), 1), 16)

@@ -103,7 +103,9 @@ class CudaWriter(KernelWriter):
         ends = condition.low, condition.high
         if window and all(sym.modulo(end, window.size) == 0 for end in ends):
             condition = Within(window.first, *ends)  # the same for the whole vector
-        return super().tests_for(condition)
+        # A vector's positions are taken to be inside, so its own test has to say if they are.
+        tests = [*super().tests_for(condition), *self.bounds_of(condition.position)]
+        return list(dict.fromkeys(tests))
 
     def store(
         self, value: Value, index: Index, element: Element, *lanes: Dim, when: Sequence[Within] = ()

@@ -81,8 +81,11 @@ $signature
             warp_mma(Operand(), sums[STAGED * i % 2][t], upper, lower, {unpack(own, i % 2 * 2, i / 2), unpack(own, i % 2 * 2 + 1, i / 2)});
           }
         }
-        if ((TRIPS > 1 || BLOCKS < COLUMN_TILES) && next_tile < COLUMN_TILES) load_weights(c, next_tile, own_span + 4 * (CHUNKS * WARPS * next_trip + c));
-        if (STAGED) __syncwarp();  // or the assembler delays those loads until all chunks are done
+      }
+      // All at once: a wait for one load can be a wait for any later one, as few counters track them.
+      if ((TRIPS > 1 || BLOCKS < COLUMN_TILES) && next_tile < COLUMN_TILES) {
+        __syncwarp();
+        UNROLL for (int c = 0; c < CHUNKS; c++) load_weights(c, next_tile, own_span + 4 * (CHUNKS * WARPS * next_trip + c));
       }
     }
 

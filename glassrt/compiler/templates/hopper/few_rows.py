@@ -56,8 +56,8 @@ class HopperFewRows:
 
     tactic_type: ClassVar[type[Tactic]] = FewRowsTactic
     STAGED_SHAPES: ClassVar[Shapes] = [
-        *((1, 8, 8, 1), (1, 8, 8, 2), (1, 8, 4, 2), (1, 16, 4, 1)),
-        *((1, 8, 4, 0), (1, 4, 8, 2), (1, 8, 4, 3)),
+        *((1, 8, 8, 0), (1, 8, 8, 2), (1, 16, 8, 0), (1, 16, 4, 0)),
+        *((1, 8, 8, 1), (1, 8, 4, 3)),
     ]
     # Each block reads all of the rows again, so it takes more columns.
     SHAPES: ClassVar[Shapes] = [(2, 8, 4, 0), (2, 16, 2, 0), (4, 8, 2, 0), (1, 8, 8, 0)]

@@ -30,8 +30,8 @@ from glassrt.symbolic.indexing import Index, Within, project
 
 class HopperPackedRows(HopperFewRows):
     STAGED_SHAPES: ClassVar[Shapes] = [
-        *((1, 8, 4, 2), (1, 8, 4, 3), (1, 8, 2, 4), (1, 16, 2, 2)),
-        *((1, 8, 7, 2), (1, 4, 4, 4), (1, 16, 4, 1)),
+        *((1, 8, 4, 3), (1, 8, 4, 0), (1, 8, 7, 2), (1, 16, 2, 2)),
+        *((1, 16, 7, 0), (1, 8, 2, 4)),
     ]
     SHAPES: ClassVar[Shapes] = [(2, 8, 2, 0), (2, 16, 2, 0), (4, 8, 2, 0), (4, 8, 1, 0)]
 
