@@ -100,6 +100,11 @@ const char* glassrt_engine_manifest(const GlassRTEngine* engine) {
   return engine != nullptr ? engine->shared->manifest.c_str() : nullptr;
 }
 
+const char* glassrt_engine_notice(const GlassRTEngine* engine) {
+  const bool has_one = engine != nullptr && !engine->shared->notice.empty();
+  return has_one ? engine->shared->notice.c_str() : nullptr;
+}
+
 int64_t glassrt_engine_context_bytes(const GlassRTEngine* engine) {
   int64_t bytes = -1;
   const auto measure = [&] {

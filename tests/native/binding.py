@@ -83,6 +83,7 @@ class Library:
     def __init__(self, path):
         self.code = ctypes.CDLL(str(path))
         self.code.glassrt_last_error.restype = self.code.glassrt_engine_manifest.restype = c_char_p
+        self.code.glassrt_engine_notice.restype = c_char_p
         self.code.glassrt_engine_tensor.restype = POINTER(TensorInfo)
 
     def call(self, name, *arguments):
@@ -115,6 +116,7 @@ class Engine(_Closing):
         code = library.code
         count = code.glassrt_engine_tensor_count(handle)
         self.tensors = [code.glassrt_engine_tensor(handle, i).contents for i in range(count)]
+        self.notice = code.glassrt_engine_notice(handle)
         self.metadata = json.loads(code.glassrt_engine_manifest(handle))["metadata"]
 
     def context(self, graphs=True, flags=0):

@@ -23,6 +23,7 @@ from tests.plugins import support as plugins
 from tests.runtime.test_cuda_threads import capturing
 from tests.runtime.test_launch_faults import BAD, GOOD, lookup, on_gpu
 from tests.runtime.test_one_graph import if_in_loop, two_steps
+from tests.support.command_line import ROOT
 from tests.support.models import TOLERANCE, assert_matches, model, normal, oracle
 
 
@@ -44,6 +45,19 @@ def test_the_header_is_c99():
     )
 
 
+def test_the_example_in_the_docs(native, tmp_path, capfd):
+    page = (ROOT / "docs" / "cpp.md").read_text()
+    (tmp_path / "first.c").write_text(page.partition("```c\n")[2].partition("```")[0])
+    options = ["-std=c99", "-Wall", "-Werror", "-shared", "-fPIC", *building.INCLUDES]
+    files = [tmp_path / "first.c", building.library(), "-o", tmp_path / "first.so"]
+    subprocess.run(["gcc", *options, *files], check=True)
+    build(model("(float[n,4] x) => (y) { y = ReduceSum(x, a) }", a=[1])).save(tmp_path / "engine")
+    arguments = (ctypes.c_char_p * 2)(b"first", bytes(tmp_path / "engine"))
+    assert ctypes.CDLL(str(tmp_path / "first.so")).main(2, arguments) == 0
+    ctypes.CDLL(None).fflush(None)
+    assert capfd.readouterr().out == "10 26\n"
+
+
 def test_the_drivers_declarations_agree_with_cuda_h():
     toolkit = Path(triton.__file__).parent / "backends" / "nvidia" / "include"
     command = ["g++", "-std=c++20", "-fsyntax-only", f"-I{toolkit}", *building.INCLUDES]
@@ -57,7 +71,7 @@ def test_tensors_and_their_profiles(native, tmp_path):
     engine.save(tmp_path / "engine")
     loaded = native.load(tmp_path / "engine")
     x, k, y, z = loaded.tensors
-    assert loaded.metadata == {"labels": ["cat"]}
+    assert (loaded.metadata, loaded.notice) == ({"labels": ["cat"]}, None)
     assert [(t.name, t.is_input, t.dtype, t.shape.sizes) for t in loaded.tensors] == [
         (b"x", 1, 1, (-1, 4)),
         (b"k", 1, 7, (1,)),
@@ -241,7 +255,9 @@ def test_a_step_that_calls_cublaslt_runs_our_own_kernel(native_on_mock, forced):
     with standing_in(native.mock):
         engine = build(proto, "fp16")
     assert engine._programs.general.plan.steps[0].host_calls
-    got = native.load(engine).run(feed)
+    loaded = native.load(engine)
+    got = loaded.run(feed)
+    assert b"1 of the steps in a library's place" in loaded.notice
     assert_matches(got, oracle(proto)(feed), TOLERANCE["fp16"])
     with pytest.warns(glassrt.GlassWarning, match="in a library's place"):  # none is installed here
         without = glassrt.load(engine.serialize(), "cuda", rebuild=False)

@@ -134,6 +134,8 @@ GLASSRT_EXPORT const GlassRTTensorInfo* glassrt_engine_tensor(const GlassRTEngin
 GLASSRT_EXPORT int32_t glassrt_engine_find_tensor(const GlassRTEngine* engine, const char* name);
 /* The file's manifest as JSON, with the build's "options" and the "metadata". */
 GLASSRT_EXPORT const char* glassrt_engine_manifest(const GlassRTEngine* engine);
+/* NULL, or a line for the log that says how it runs differently here than from Python. */
+GLASSRT_EXPORT const char* glassrt_engine_notice(const GlassRTEngine* engine);
 /* What a context needs on the GPU at the top of the profile, besides inputs and outputs. */
 GLASSRT_EXPORT int64_t glassrt_engine_context_bytes(const GlassRTEngine* engine);
 /* Whether a run can end in GLASSRT_ERROR_ROOM, so that its caller has to wait for it. */
@@ -144,7 +146,7 @@ GLASSRT_EXPORT int32_t glassrt_engine_can_run_out_of_room(const GlassRTEngine* e
 enum {
   GLASSRT_NO_GRAPHS = 1, /* launch each kernel by itself */
   /* Kernels report faults into pinned memory too, so that the next enqueue fails with a fault of
-     an earlier run that nobody waited for. */
+     an earlier run that nobody waited for. That enqueue queues nothing. */
   GLASSRT_REPORT_EARLIER_FAULTS = 2
 };
 

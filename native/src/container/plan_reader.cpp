@@ -201,6 +201,7 @@ class PlanReader {
       for (const Json& x : listed(stored, "launches"))
         variant.launches.push_back(launch(x, fields));
     }
+    plan_.library_steps += step.variants.size() < listed(fields, "variants").size();
     expect(!step.variants.empty() && step.variants.back().guard.empty(), "step ", quote(step.name),
            " has no variant for all sizes");
     expect(step.is_plugin || !step.variants.back().launches.empty(), "step ", quote(step.name),

@@ -125,6 +125,7 @@ struct Plan {
   std::vector<int> device_dims;
   std::vector<Fault> faults;
   bool resets_status = false;
+  int library_steps = 0;  // that had a call of cuBLASLt or cuDNN, which the reader has dropped
 
   int64_t state_words() const { return 1 + std::ssize(device_dims) + resets_status; }
   int64_t counter_bytes() const;

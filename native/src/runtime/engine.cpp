@@ -62,6 +62,10 @@ GlassRTShape as_c_shape(const Shape& shape) {
 Engine::Engine(const Bytes& whole, const std::string& label, const GlassRTLoadOptions& options)
     : file_(read_engine(whole, label)), gpu(options.device_plus_one - 1) {
   require_this_gpu(label);
+  if (plan.library_steps > 0) {
+    notice = text("GlassRT's own kernels run ", plan.library_steps, " of the steps in a library's ",
+                  "place, because only Python calls cuBLASLt and cuDNN");
+  }
   const Sizes typical = Sizes::typical(plan.atoms).at_most();
   for (size_t i = 0; i < plan.signature.tensors.size(); i++) {
     tensors.push_back(info_of(plan, i, typical));

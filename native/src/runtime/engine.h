@@ -22,6 +22,7 @@ class Engine {
   const std::string& manifest = file_.manifest;
   const int64_t memory_limit = file_.memory_limit;
   const Gpu gpu;
+  std::string notice;
   std::vector<GlassRTTensorInfo> tensors;
   std::vector<Address> weights;
   int64_t weight_bytes = 0;
