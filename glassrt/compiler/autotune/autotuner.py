@@ -71,6 +71,8 @@ class Autotuner:
         self.runner = Runner(self.card.number if self.card else None, target.emulator)
         folder = target.cache_folder or default_folder()
         self.compiler = KernelCompiler(self.hardware, folder)
+        if self.level:
+            self.compiler.prepare()
         self._interprets = target.name == "emulator"
         self._progress = Progress(target.progress)
         self._cache = Cache(folder, "timings")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import contextlib
+import importlib
 import linecache
 import os
 import sys
@@ -27,6 +28,10 @@ def compile_kernel(request: tuple[Kernel, int, Assembler | None]) -> dict[str, A
     compilers = {"cuda": nvrtc.compile_cuda, "ptx": compile_ptx, "triton": _compile_triton}
     result = compilers[kernel.language](kernel, architecture, assembler)
     return result | {"cubin": base64.b64encode(result.get("cubin", b"")).decode()}
+
+
+def _warm_up() -> None:
+    importlib.import_module("triton.compiler.code_generator")
 
 
 def _compile_triton(
@@ -119,4 +124,4 @@ def _explained(error: Any, source: str) -> str:
 if __name__ == "__main__":
     sys.modules["torch"] = None  # type: ignore[assignment]  # Triton would import it if it could
     os.nice(5)  # the process that times kernels meanwhile must not wait for a core
-    serve(compile_kernel)
+    serve(lambda request: compile_kernel(request) if request else _warm_up())

@@ -43,7 +43,9 @@ class _WorkerPool:
         self._idle: list[tuple[Worker, threading.Timer]] = []
         self._lock = threading.Lock()
 
-    def ask(self, request: tuple[Kernel, int, Assembler | None], cancel: threading.Event) -> Any:
+    def ask(
+        self, request: tuple[Kernel, int, Assembler | None] | None, cancel: threading.Event
+    ) -> Any:
         with self._lock:
             worker, timer = self._idle.pop() if self._idle else (None, None)
         if timer:
@@ -127,6 +129,11 @@ class KernelCompiler:
         request |= {name: getattr(kernel, name) for name in fields}
         return key_of(self._tools(kernel.language).versions, request, *nvrtc.own_headers(kernel))
 
+    def prepare(self) -> None:
+        """With nothing cached, all workers will be needed, so they start while passes run."""
+        for _ in range(0 if self._cache.folder.exists() else usable_cores()):
+            self._threads().submit(_workers.ask, None, self._cancelled)
+
     def start(self, kernels: Sequence[Kernel]) -> list[Future[None]]:
         """Compiles in the background. Gives the jobs of those that are not ready yet."""
         jobs = []
@@ -137,8 +144,7 @@ class KernelCompiler:
                 if result := self._cache.get(key):
                     self._known[key] = result
                     continue
-                self._pool = self._pool or ThreadPoolExecutor(usable_cores())
-                self._jobs[key] = self._pool.submit(self._compile_one, key, kernel)
+                self._jobs[key] = self._threads().submit(self._compile_one, key, kernel)
             jobs.append(self._jobs[key])
         return jobs
 
@@ -169,6 +175,10 @@ class KernelCompiler:
             raise
         failures = ([self._fill_in(kernel, self._known[key]) for key, kernel in g] for g in keyed)
         return [next(filter(None, own), None) for own in failures]
+
+    def _threads(self) -> ThreadPoolExecutor:
+        self._pool = self._pool or ThreadPoolExecutor(usable_cores())
+        return self._pool
 
     def _compile_one(self, key: str, kernel: Kernel) -> None:
         request = kernel, self.hardware.architecture, self._tools(kernel.language).assembler

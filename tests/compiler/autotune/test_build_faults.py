@@ -12,9 +12,12 @@ import psutil
 import pytest
 
 import glassrt
+from glassrt.compiler.autotune import compiler
 from glassrt.compiler.autotune.cache import Cache
+from glassrt.compiler.autotune.digest import digest_kernel
+from glassrt.compiler.codegen.hardware import Hardware
 from glassrt.runner.process import Worker
-from glassrt.support import files
+from glassrt.support import dtypes, files
 from tests.support.command_line import ROOT, python
 from tests.support.models import model
 
@@ -211,3 +214,16 @@ def test_ctrl_c_kills_a_busy_worker_and_its_tools(monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         Worker("busy").ask(None, 120, interrupt)
     wait_until(lambda: all(map(is_gone, processes)))
+
+
+def test_workers_that_start_early_are_the_ones_that_compile(monkeypatch):
+    monkeypatch.setenv("GLASSRT_JOBS", "1")
+    started, start = [], Worker._start
+    monkeypatch.setattr(Worker, "_start", lambda self: started.append(self) or start(self))
+    compiler._workers.retire_idle()
+    own = compiler.KernelCompiler(Hardware.typical(90), Path("cache"))
+    own.prepare()
+    wait_until(lambda: started)
+    assert own.compile([[digest_kernel(dtypes.FLOAT32)]], lambda done, total: None) == [None]
+    own.cancel()
+    assert len(started) == 1
