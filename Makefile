@@ -69,7 +69,8 @@ lint: install-test lint-native
 lint-native: install-test install-native-tools
 	cmake -S native -B $(NATIVE_LINT) -DPython3_EXECUTABLE=$(abspath $(BIN))/python > /dev/null
 	clang-tidy --quiet -p $(NATIVE_LINT) --config-file native/.clang-tidy \
-		$(NATIVE_LINT)/CMakeFiles/glassrt*.dir/Unity/*.cxx
+		$(NATIVE_LINT)/CMakeFiles/glassrt*.dir/Unity/*.cxx \
+		$(NATIVE_LINT)/nvinfer/CMakeFiles/nvinfer.dir/Unity/*.cxx
 
 format: install-test
 	$(BIN)/python -m ruff check --fix-only .

@@ -4,7 +4,7 @@
 
 #include "NvInferRuntimeCommon.h"
 
-namespace nvinfer1 {  // NOLINT(modernize-concat-nested-namespaces): this is C++11
+namespace nvinfer1 {
 namespace plugin {
 
 struct NMSParameters {

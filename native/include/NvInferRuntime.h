@@ -157,6 +157,9 @@ class ICudaEngine : public glassrt_detail::Owned {
   bool isShapeBinding(int32_t binding) const noexcept {
     return isShapeInferenceIO(tensorOfBinding(binding));
   }
+  TensorLocation getLocation(int32_t binding) const noexcept {
+    return getTensorLocation(tensorOfBinding(binding));
+  }
   GLASSRT_PER_RELEASE Dims getBindingDimensions(int32_t binding) const noexcept {
     return getTensorShape(tensorOfBinding(binding));
   }

@@ -212,7 +212,8 @@ class Builder final : public nvinfer1::IBuilder, Remote {
 }  // namespace glassrt::nvinfer
 
 nvinfer1::IBuilder* glassrt_tensorrt_builder(nvinfer1::ILogger* logger, int32_t release) noexcept {
-  using namespace glassrt::nvinfer;  // NOLINT(google-build-using-namespace)
-  return logged<nvinfer1::IBuilder*>(
-      *logger, nullptr, [&] { return new Builder(std::make_shared<Session>(*logger), release); });
+  using namespace glassrt::nvinfer;
+  return logged<nvinfer1::IBuilder*>(*logger, nullptr, [&] {
+    return std::make_unique<Builder>(std::make_shared<Session>(*logger), release).release();
+  });
 }

@@ -170,7 +170,7 @@ class Parser final : public nvonnxparser::IParser, Remote {
 // Its messages go to the builder's logger.
 nvonnxparser::IParser* glassrt_tensorrt_parser(nvinfer1::INetworkDefinition* network,
                                                nvinfer1::ILogger* logger) noexcept {
-  using namespace glassrt::nvinfer;  // NOLINT(google-build-using-namespace)
+  using namespace glassrt::nvinfer;
   return logged<nvonnxparser::IParser*>(*logger, nullptr, [&] {
     if (network == nullptr) fail("a parser needs a network");
     auto const& own = *static_cast<Network*>(network);

@@ -10,8 +10,8 @@
 #include <array>
 #include <cerrno>
 #include <climits>
-#include <cstring>
 #include <fstream>
+#include <system_error>
 #include <utility>
 
 #include "nvinfer/plugins/questions.h"
@@ -25,7 +25,7 @@ constexpr int kChildSocket = 3;
 
 // GLASSRT_COMMAND; or the one that `glassrt config` left beside this library; or the PATH's.
 std::vector<std::string> command() {
-  char const* chosen = std::getenv("GLASSRT_COMMAND");
+  char const* chosen = std::getenv("GLASSRT_COMMAND");  // NOLINT(concurrency-mt-unsafe)
   if (chosen != nullptr && *chosen != 0) return {chosen};
   Dl_info own{};
   dladdr(&kChildSocket, &own);
@@ -51,8 +51,9 @@ pid_t start(int socket) {
       posix_spawnp(&process, arguments[0], &actions, nullptr, arguments.data(), environ);
   posix_spawn_file_actions_destroy(&actions);
   if (error != 0) {
-    fail("building needs the glassrt command, and " + words[0] + " cannot be started: " +
-         std::strerror(error) + ". Put it on the PATH, or set GLASSRT_COMMAND to its path");
+    fail("building needs the glassrt command, and " + words[0] +
+         " cannot be started: " + std::system_category().message(error) +
+         ". Put it on the PATH, or set GLASSRT_COMMAND to its path");
   }
   return process;
 }
@@ -75,7 +76,6 @@ Value forCalibration(nvinfer1::IInt8Calibrator* calibrator, Value const& message
   if (topic == "algorithm") return calibrator->getAlgorithm();
   if (topic == "batch") return nextBatch(*calibrator, message[1]);
   if (topic == "memory") {
-    // NOLINTNEXTLINE(performance-no-int-to-ptr): it is an address that the calibrator gave
     return driver::read(reinterpret_cast<void*>(message[1].integer()), message[2].integer());
   }
   if (topic == "write cache") {
@@ -92,7 +92,7 @@ Value forCalibration(nvinfer1::IInt8Calibrator* calibrator, Value const& message
 Session::Session(nvinfer1::ILogger& logger) : inUse_(logger) {
   std::array<int, 2> ends{};
   if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) != 0) {
-    fail(std::string("cannot start the glassrt command: ") + std::strerror(errno));
+    fail("cannot start the glassrt command: " + std::system_category().message(errno));
   }
   socket_ = ends[0];
   try {

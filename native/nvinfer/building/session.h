@@ -63,7 +63,7 @@ class Remote {
 
 template <typename T>
 T valueOr(Value const& value, T otherwise) noexcept {
-  return value.isNothing() ? otherwise : value.as<T>();
+  return value.ifInteger() != nullptr ? static_cast<T>(*value.ifInteger()) : otherwise;
 }
 
 // As an argument. The other side has an enumeration of this name, with the same numbers.

@@ -7,7 +7,7 @@
 namespace glassrt::nvinfer::GLASSRT_RELEASE_NAMESPACE {
 namespace {
 
-using namespace nvinfer1;  // NOLINT(google-build-using-namespace)
+using namespace nvinfer1;
 
 PluginVersion kindOf(IPluginV2 const& plugin) {
   return static_cast<PluginVersion>(plugin.getTensorRTVersion() >> 24);

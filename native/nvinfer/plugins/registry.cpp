@@ -154,6 +154,7 @@ Registry::Library& Registry::opened(std::string const& path) {
   void* handle = dlopen(realPath(path).c_str(), RTLD_NOW);
   link_map* map = nullptr;
   if (handle == nullptr || dlinfo(handle, RTLD_DI_LINKMAP, &map) != 0) {
+    // NOLINTNEXTLINE(concurrency-mt-unsafe): each thread has its own
     fail("cannot load the library " + path + ": " + orEmpty(dlerror()));
   }
   std::string const file = realPath(map->l_name);

@@ -17,7 +17,7 @@ constexpr unsigned kHostMemory = 1;
 template <typename... Arguments>
 int status(char const* name, Arguments... arguments) {
   static void* const library = [] {
-    char const* chosen = std::getenv("GLASSRT_CUDA_DRIVER");
+    char const* chosen = std::getenv("GLASSRT_CUDA_DRIVER");  // NOLINT(concurrency-mt-unsafe)
     return dlopen(chosen != nullptr && *chosen != 0 ? chosen : "libcuda.so.1", RTLD_NOW);
   }();
   void* function = library != nullptr ? dlsym(library, name) : nullptr;

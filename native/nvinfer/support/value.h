@@ -35,6 +35,7 @@ class Value {
   bool isNothing() const { return held_.index() == 0; }
   bool isList() const { return std::holds_alternative<List>(held_); }
   int64_t integer() const;
+  int64_t const* ifInteger() const { return std::get_if<int64_t>(&held_); }
   std::string const& bytes() const;
   List const& items() const;
   Sizes sizes() const;
