@@ -14,6 +14,7 @@ from glassrt.serving.shared_memory import Arena
 from glassrt.serving.standalone.children import run_as_child
 from glassrt.serving.standalone.layout import Layout
 from glassrt.serving.standalone.link import Link
+from glassrt.serving.standalone.polling import Poller
 from glassrt.serving.standalone.wire import Health
 
 
@@ -32,8 +33,19 @@ def main(orders: tuple[Layout, int], supervisor: Connection) -> None:
 
 async def _serve(layout: Layout, number: int, supervisor: Connection) -> None:
     arena, settings = Arena(layout.arenas[number]), layout.settings
+    # Only a machine with cores to spare has several front ends.
+    poller = Poller() if len(layout.arenas) > 1 else None
     links = [
-        Link(x.model, counters, Health(x.health), arena, x.socket_path, number, settings.max_queue)
+        Link(
+            x.model,
+            counters,
+            Health(x.health),
+            arena,
+            x.socket_path,
+            number,
+            settings.max_queue,
+            poller,
+        )
         for x, counters in zip(layout.engines, layout.table.counters(number))
     ]
     for link in links:

@@ -16,6 +16,7 @@ from glassrt.serving.protocol import InferRequest
 from glassrt.serving.runner import DIED, Failure, Reply, queue_is_full
 from glassrt.serving.shared_memory import Arena, Block
 from glassrt.serving.standalone import wire
+from glassrt.serving.standalone.polling import Poller
 
 
 class _Pending(NamedTuple):
@@ -36,7 +37,9 @@ class Link(asyncio.Protocol):
         path: str,
         frontend: int,
         max_queue: int,
+        poller: Poller | None,
     ) -> None:
+        self._poller = poller
         self.model, self.counters, self._health, self._arena = model, counters, health, arena
         self._path, self._frontend = path, frontend
         self._most_queued = max_queue + model.held_requests
@@ -64,8 +67,10 @@ class Link(asyncio.Protocol):
             self._transport.abort()
 
     async def infer(self, request: InferRequest, block: Block | None) -> Reply | Failure:
-        if self.counters.queued >= self._most_queued:
+        if (queued := self.counters.queued) >= self._most_queued:
             return queue_is_full(self.model.name)
+        if self._poller and not queued:
+            self._poller.stay_awake()
         blocks, inputs = [block.hold()] if block else [], {}
         for name, array in request.inputs.items():
             offset = self._arena.offset_of(array) if block else None
