@@ -37,7 +37,6 @@ class GrpcServer:
             "grpc.max_receive_message_length": min(service.settings.max_body_bytes, (1 << 31) - 1),
             "grpc.max_send_message_length": -1,
             "grpc.enable_channelz": 0,
-            "grpc.minimal_stack": 1,
         }
         handlers = grpc.method_handlers_generic_handler(SERVICE, self._handlers())
         self._server = grpc.aio.server(handlers=[handlers], options=list(options.items()))
