@@ -1,6 +1,6 @@
-"""INT8 and FP8 engines against our own FP16 ones, at batch 32, with the default settings.
+"""INT8 and FP8 engines against our own FP16 ones, by default at batch 32.
 
-python -m benchmarks.eight_bit [MODEL:PRECISION ...] [--cache FOLDER] [--steps FILE]
+python -m benchmarks.eight_bit [MODEL:PRECISION[:BATCH] ...] [--cache FOLDER] [--steps FILE]
 """
 
 import argparse
@@ -18,11 +18,12 @@ ROWS = [f"{name}:{precision}" for name in MODELS for precision in ("int8", "fp8"
 BATCH = 32
 
 
-def measure(name, precision, cache):
-    feed, samples = feed_for(name, BATCH), [feed_for(name, 1)]
+def measure(name, precision, batch=BATCH, *, cache):
+    batch = int(batch)
+    feed, samples = feed_for(name, batch), [feed_for(name, 1)]
     pair = [
-        engines.build(name, [BATCH], cache, precision=precision, samples=samples)[0],
-        engines.build(name, [BATCH], cache)[0],
+        engines.build(name, [batch], cache, precision=precision, samples=samples)[0],
+        engines.build(name, [batch], cache)[0],
     ]
     (ours, outputs), (half, half_outputs) = (timing.engine_launcher(e, feed) for e in pair)
     rounds = [[timing.microseconds(launch) for launch in (ours, half)] for _ in range(3)]
@@ -45,7 +46,7 @@ def main():
     arguments, rows = parser.parse_args(), []
     with torch.cuda.stream(torch.cuda.Stream()):
         for row in arguments.rows:
-            rows.append(measure(*row.split(":"), arguments.cache))
+            rows.append(measure(*row.split(":"), cache=arguments.cache))
             if arguments.steps:
                 arguments.steps.write_text(json.dumps(rows))
 
