@@ -21,7 +21,7 @@ from glassrt.api.building import build
 from glassrt.api.engine import Engine
 from glassrt.api.pytorch.exported_graph import ExportedGraph
 from glassrt.api.pytorch.runner import TensorRunner
-from glassrt.api.pytorch.watching import Watch, can_watch
+from glassrt.api.pytorch.watching import Watch, can_watch, identity_of
 from glassrt.compiler.frontend.pytorch.tensors import to_array
 from glassrt.support import scratch
 from glassrt.support.errors import InputError
@@ -119,8 +119,7 @@ class Instances:
         self.by_identity.clear()
 
     def _identity(self, args: Sequence[Any]) -> bytes:
-        """The addresses of the weights' Python objects, sooner than `id` gives them."""
-        return np.fromiter(self._pick(args), object, len(self._weights)).tobytes()
+        return identity_of(self._pick(args))
 
     def _renew(self, instance: Instance, args: Sequence[Any]) -> bool:
         touched = [instance.frozen[n] for n in instance.watch.touched()]

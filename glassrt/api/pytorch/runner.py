@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
+from glassrt.api.pytorch.watching import Addresses
 from glassrt.compiler.frontend.pytorch.tensors import numpy_type, to_array, to_tensor, torch_type
 from glassrt.plan.signature import Signature, TensorSpec
 from glassrt.runtime.program import Overflow, Program, RunSettings
@@ -66,7 +67,7 @@ class TensorRunner:
 
     def __init__(self, engine: Engine, weights: int = 0) -> None:
         """The first `weights` inputs tend to stay where they are."""
-        self._weights = weights
+        self._weights, self._addresses = weights, Addresses(_MOST_SHAPES)
         self._programs, self._number = engine._programs, engine.device
         self._on_gpu = engine.target not in ("cpu", "emulator")
         self.device = gpu_device(engine.device) if self._on_gpu else torch.device("cpu")
@@ -110,7 +111,10 @@ class TensorRunner:
             if stream != self._stream and self._last is not None:
                 self._last.launcher.finish_before(stream)
             self._last, self._stream = launch, stream
-            launch.launcher.launch(tuple(map(_address, (*inputs, *outputs))), stream)
+            count = 0 if launch.converts else self._weights
+            addresses = self._addresses.of(inputs[:count]) if count else ()
+            addresses += tuple(map(_address, (*inputs[count:], *outputs)))
+            launch.launcher.launch(addresses, stream)
             return outputs
 
     def _seed(self) -> None:

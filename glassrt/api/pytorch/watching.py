@@ -35,7 +35,8 @@ class _Fields(NamedTuple):
 
     storage: int  # in a tensor's object, as the next is
     offset: int
-    mark: int  # in a storage's object
+    mark: int  # in a storage's object, as the next is
+    data: int
 
 
 class _Storage:
@@ -69,7 +70,8 @@ def _fields() -> _Fields | None:
         trial.data.add_(1)
         # The first two words are the type and the count of references.
         mark = next(n for n in range(2, 6) if marked[n] != plain[n] == words(storage, 6)[n])
-        return _Fields(own.index(storage), own.index(777), mark)
+        data = plain.index(trial.untyped_storage().data_ptr())
+        return _Fields(own.index(storage), own.index(777), mark, data)
     except (AttributeError, RuntimeError, StopIteration, ValueError):
         return None
 
@@ -112,7 +114,7 @@ class Watch:
             self._storages = list(map(_mark, tensors))
             self._counts = [storage.markings for storage in self._storages]
             self._markings = _markings
-        self._indices = np.array(list(map(_indices_of, tensors)), np.intp).reshape(-1, 3)
+        self._indices = np.array([_indices_of(x, "mark") for x in tensors], np.intp).reshape(-1, 3)
         self._words = _take(self._indices)
         self._bytes = self._words.tobytes()
 
@@ -128,8 +130,43 @@ class Watch:
         return np.flatnonzero(differs).tolist()
 
 
-def _indices_of(tensor: torch.Tensor) -> tuple[int, int, int]:
+class _Place(NamedTuple):
+    addresses: tuple[int, ...]
+    indices: np.ndarray
+    words: bytes
+    references: list[object]
+
+
+class Addresses:
+    """Those of a few sets of tensors that seldom move."""
+
+    def __init__(self, most: int) -> None:
+        self._most = most
+        self._places: dict[bytes, _Place] = {}
+
+    def of(self, tensors: Sequence[torch.Tensor]) -> tuple[int, ...]:
+        key = identity_of(tensors)
+        if (place := self._places.get(key)) and _take(place.indices).tobytes() == place.words:
+            return place.addresses
+        addresses = tuple(x.data_ptr() for x in tensors)
+        if _fields() is not None:
+            if len(self._places) >= self._most:
+                self._places.clear()
+            forget = functools.partial(self._places.pop, key)
+            references: list[object] = [weakref.ref(x, forget) for x in tensors]
+            references += [StorageWeakRef(x.untyped_storage()) for x in tensors]
+            indices = np.array([_indices_of(x, "data") for x in tensors], np.intp)
+            self._places[key] = _Place(addresses, indices, _take(indices).tobytes(), references)
+        return addresses
+
+
+def identity_of(tensors: Sequence[torch.Tensor]) -> bytes:
+    """The addresses of their Python objects, sooner than `id` gives them."""
+    return np.fromiter(tensors, object, len(tensors)).tobytes()
+
+
+def _indices_of(tensor: torch.Tensor, of_storage: str) -> tuple[int, int, int]:
     fields = _fields()
     assert fields is not None
     own, storage = _index(tensor._cdata), _index(tensor.untyped_storage()._cdata)
-    return own + fields.storage, own + fields.offset, storage + fields.mark
+    return own + fields.storage, own + fields.offset, storage + getattr(fields, of_storage)

@@ -28,7 +28,7 @@ def _hoisted(value: Value, rewriter: Rewriter) -> Value | None:
     kept_whole = [(0, 1, size) for size in whole.shape]
     parts = list(zip(cut.starts, cut.steps, cut.shape))
     axes = [axis for axis in range(whole.rank) if parts[axis] != kept_whole[axis]]
-    if len(axes) != 1:
+    if len(axes) != 1 or whole.shape[axes[0]] == 1:
         return None
     start, step, length = parts[axes[0]]
     region = _only_read_through(whole, axes[0], rewriter)

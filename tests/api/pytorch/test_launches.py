@@ -97,6 +97,18 @@ def test_the_weights_of_each_instance_are_read_where_they_lie(card):
     assert card.calls["cuMemcpyDtoDAsync"] == 2 * 2  # the input and the output
     assert not card.calls["cuGraphInstantiate"]
 
+    linear, spare = modules[0].layers[0], torch.randn(2, 16, 8)
+    for move in (
+        lambda: setattr(linear.weight, "data", spare[0]),
+        lambda: setattr(linear.weight, "data", spare[1]),
+        lambda: spare.untyped_storage().resize_(1 << 20) is None or spare.mul_(2),
+        lambda: setattr(linear, "weight", nn.Parameter(torch.randn(16, 8))),
+    ):
+        move()
+        result = fast[0](x)
+        cu.cuCtxSynchronize()
+        same(result, modules[0](x))
+
 
 @pytest.mark.thorough
 def test_a_frozen_module_follows_its_weights_on_the_card(card):
