@@ -12,6 +12,7 @@ from glassrt import symbolic as sym
 from glassrt.compiler.codegen.source import BEFORE_WAIT, Code
 from glassrt.compiler.codegen.triton.types import register_type
 from glassrt.compiler.codegen.triton.writer import TritonWriter
+from glassrt.compiler.codegen.writer import KernelWriter
 from glassrt.compiler.fusion.precision import Precision
 from glassrt.ir import Value
 from glassrt.ir.codes import WORD_BITS, is_whole
@@ -145,7 +146,7 @@ def work_type(precision: Precision, operand: DType, *tables: Value) -> DType:
 
 
 def times_gains(
-    kernel: TritonWriter, x: Element, gains: Value, at: Index, *when: Within
+    kernel: KernelWriter, x: Element, gains: Value, at: Index, *when: Within
 ) -> Element:
     if gains.scalar == 1:
         return x
