@@ -72,10 +72,10 @@ class Creator(Plugin):
         listed = self.field_types.get(name, _CHAR)
         if isinstance(value, list) and value and isinstance(value[0], bytes):
             value = b"\0".join(value)
-        if isinstance(value, np.ndarray) and value.dtype in (dtypes.UINT8, dtypes.BOOL):
-            value = value.tobytes()
         if isinstance(value, bytes):
-            return _CHAR if listed in _NUMBERS else listed, value
+            return _CHAR, value
+        if isinstance(value, np.ndarray) and value.dtype in (dtypes.UINT8, dtypes.BOOL):
+            return _CHAR if listed in _NUMBERS else listed, value.tobytes()
         array, wanted = np.asarray(value), _NUMBERS.get(listed, "")
         kind = "float" if dtypes.is_float(array.dtype) else "int"
         if (not array.size and wanted) or wanted in (f"{kind}32", f"{kind}64"):
