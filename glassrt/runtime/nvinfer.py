@@ -37,11 +37,11 @@ def load_if_built() -> None:
 
 def prepare_for(plugins: Path) -> None:
     """A library usually knows the path to libnvinfer. That spares compiling it again."""
-    if not loaded():
-        with contextlib.suppress(OSError):
-            ctypes.CDLL(str(plugins))
+    _opens(plugins)
     library()
-    ctypes.CDLL(_FILE, os.RTLD_NOLOAD | os.RTLD_GLOBAL)  # for one that was not linked to it
+    # It may not be linked to libnvinfer at all. Otherwise our symbols stay out of others' way.
+    if not _opens(plugins):
+        ctypes.CDLL(_FILE, os.RTLD_NOLOAD | os.RTLD_GLOBAL)
 
 
 def ask(question: bytes) -> bytes:
@@ -59,8 +59,16 @@ def result_of(answer: bytes) -> Any:
     return result
 
 
+def _opens(path: Path) -> bool:
+    try:
+        ctypes.CDLL(str(path))
+    except OSError:
+        return False
+    return True
+
+
 def _load(prefix: Path) -> ctypes.CDLL:
     try:
-        return ctypes.CDLL(str(prefix / "lib" / _FILE), os.RTLD_GLOBAL)
+        return ctypes.CDLL(str(prefix / "lib" / _FILE))
     except OSError as error:
         raise PluginError(f"cannot load GlassRT's C++ library: {error}") from None

@@ -172,6 +172,46 @@ void sizesFromData() {
   allocator.memory->print("counted", allocator.shape.d[0]);
 }
 
+// x[24] -> y[48], through the plugins at the model's path. Its very first run is captured.
+void capture() {
+  EXPECT(getPluginRegistry()->loadLibrary(modelPath.c_str()));
+  auto engine = load();
+  std::unique_ptr<IExecutionContext> context(engine->createExecutionContext());
+  Floats x(24), y(48);
+  cudaStream_t stream = nullptr;
+  cudaGraph_t graph = nullptr;
+  cudaGraphExec_t ready = nullptr;
+  EXPECT(context->setTensorAddress("x", x.address) && context->setTensorAddress("y", y.address));
+  EXPECT(!cudaStreamCreate(&stream) &&
+         !cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal));
+  EXPECT(context->enqueueV3(stream) && !cudaStreamEndCapture(stream, &graph));
+  EXPECT(!cudaGraphInstantiate(&ready, graph, 0) && !cudaGraphLaunch(ready, stream));
+  EXPECT(!cudaStreamSynchronize(stream));
+  y.print("y", 48);
+}
+
+// x[4] and indices[4] -> y[4]. The floats of a ramp are far too large as indices.
+void fault() {
+  auto engine = load();
+  std::unique_ptr<IExecutionContext> context(engine->createExecutionContext());
+  Floats x(4), indices(4), y(4);
+  void* bindings[] = {x.address, indices.address, y.address};
+  EXPECT(!context->executeV2(bindings));
+  for (int run = 0; run < 2; ++run)
+    EXPECT(context->enqueueV3(nullptr) && !cudaStreamSynchronize(nullptr));
+}
+
+// x[3] -> y[3], with an implicit batch of up to 4
+void implicitBatch() {
+  auto engine = load();
+  std::unique_ptr<IExecutionContext> context(engine->createExecutionContext());
+  EXPECT(engine->getMaxBatchSize() == 4 && is(engine->getBindingDimensions(0), {3}));
+  Floats x(6), y(6);
+  void* bindings[] = {x.address, y.address};
+  EXPECT(!context->execute(5, bindings) && context->execute(2, bindings));
+  y.print("y", 6);
+}
+
 void failures() {
   std::unique_ptr<IRuntime> runtime(createInferRuntime(logger));
   EXPECT(!runtime->deserializeCudaEngine("no engine", 9));
@@ -231,7 +271,10 @@ int main(int, char** argv) {
                                                     {"sizes", sizesFromData},
                                                     {"failures", failures},
                                                     {"calibration", calibration},
-                                                    {"build", onlyBuild}};
+                                                    {"build", onlyBuild},
+                                                    {"capture", capture},
+                                                    {"fault", fault},
+                                                    {"implicit", implicitBatch}};
   modelPath = argv[2];
   enginePath = argv[3];
   try {

@@ -11,6 +11,7 @@ import onnx
 import pytest
 
 import glassrt
+from glassrt import trt8
 from glassrt.trt import enums, plugin_fields
 from tests.nvinfer.support import (
     HERE,
@@ -125,6 +126,40 @@ def test_shape_inputs_and_an_output_allocator(card):
     glassrt.build(proto, target="cuda", opt_level=0).save(card.engine)
     outcome = card.run([PROGRAM], "sizes", "", card.engine, release=8)
     assert_matches(printed(outcome), {"y": ramp(12), "counted": np.arange(6000, dtype=np.float32)})
+
+
+def test_plugins_are_captured_into_the_programs_graph(card):
+    proto = model(
+        """(float[2,3,2,2] x) => (y) { a = Relu(x)
+            b = my.ScaleChannels<scales=[2.0, -1.0, 0.5]>(a)
+            y = my.Stretch<times=2, offset=0.25>(b) }"""
+    )
+    plugins = card.plugins()
+    glassrt.build(proto, target="cuda", opt_level=0, plugins=[plugins]).save(card.engine)
+    outcome = card.run([PROGRAM], "capture", plugins, card.engine, release=8)
+    assert_matches(printed(outcome), {"y": all_three_outputs(ramp(2, 3, 2, 2))["y"].ravel()})
+
+
+def test_no_run_with_a_fault_goes_unreported(card):
+    proto = model("(float[4] x, int32[4] indices) => (y) { y = Gather(x, indices) }")
+    glassrt.build(proto, target="cuda", opt_level=0).save(card.engine)
+    outcome = card.run([PROGRAM], "fault", "", card.engine, release=8)
+    assert outcome.status == 0, outcome.err
+    lines = outcome.err.splitlines()
+    assert ['Gather "y"' in line for line in lines] == [True] * 3
+    assert ["queued earlier" in line for line in lines] == [False, True, True]
+
+
+def test_an_implicit_batch_is_given_to_execute(card, monkeypatch):
+    monkeypatch.setenv("GLASSRT_TRT_TARGET", "cuda")
+    builder = trt8.Builder(trt8.Logger())
+    network, settings = builder.create_network(), builder.create_builder_config()
+    builder.max_batch_size, settings.builder_optimization_level = 4, 0
+    x = network.add_input("x", trt8.float32, (3,))
+    network.mark_output(network.add_unary(x, trt8.UnaryOperation.NEG).get_output(0))
+    card.engine.write_bytes(builder.build_serialized_network(network, settings))
+    outcome = card.run([PROGRAM], "implicit", "", card.engine, release=8)
+    assert_matches(printed(outcome), {"y": -ramp(6)})
 
 
 def test_a_failure_is_logged_with_its_cause(tmp_path):

@@ -141,7 +141,7 @@ Creator Registry::find(std::string const& name, std::string const& version,
 }
 
 std::vector<Creator> Registry::open(std::string const& path) {
-  std::lock_guard const lock(mutex_);
+  std::lock_guard const lock(librariesMutex_);
   return opened(path).creators;
 }
 
@@ -149,7 +149,7 @@ Registry::Library& Registry::opened(std::string const& path) {
   if (auto const known = libraries_.find(realPath(path)); known != libraries_.end()) {
     return known->second;
   }
-  std::vector<Creator> const before = creators_;
+  std::vector<Creator> const before = all();
   refuseForeign(path);
   void* handle = dlopen(realPath(path).c_str(), RTLD_NOW);
   link_map* map = nullptr;
@@ -160,7 +160,7 @@ Registry::Library& Registry::opened(std::string const& path) {
   std::string const file = realPath(map->l_name);
   registerExported(handle, file);
   Library library{handle, {}, dlsym(handle, "glassrt_plugin_describe") != nullptr};
-  for (Creator const& creator : creators_) {
+  for (Creator const& creator : all()) {
     if (creator.file == file || !holds(before, creator.object)) library.creators.push_back(creator);
   }
   return libraries_.emplace(file, library).first->second;
@@ -187,9 +187,10 @@ void Registry::registerExported(void* handle, std::string const& file) {
 
 Registry::PluginLibraryHandle Registry::loadLibrary(char const* path) noexcept {
   return logged<void*>(*getLogger(), nullptr, [&] {
-    std::lock_guard const lock(mutex_);
+    std::lock_guard const lock(librariesMutex_);
     Library& library = opened(orEmpty(path));
     library.isListed = true;
+    std::lock_guard const creatorsLock(mutex_);
     for (Creator const& creator : library.creators) {
       if (!holds(creators_, creator.object)) creators_.push_back(creator);
     }
@@ -198,7 +199,7 @@ Registry::PluginLibraryHandle Registry::loadLibrary(char const* path) noexcept {
 }
 
 void Registry::deregisterLibrary(PluginLibraryHandle handle) noexcept {
-  std::lock_guard const lock(mutex_);
+  std::lock_guard const lock(librariesMutex_);
   for (auto& [path, library] : libraries_) {
     if (library.handle != handle) continue;
     library.isListed = false;
@@ -207,7 +208,7 @@ void Registry::deregisterLibrary(PluginLibraryHandle handle) noexcept {
 }
 
 std::vector<std::string> Registry::librariesWithOurAbi() const {
-  std::lock_guard const lock(mutex_);
+  std::lock_guard const lock(librariesMutex_);
   std::vector<std::string> paths;
   for (auto const& [path, library] : libraries_) {
     if (library.hasOurAbi && library.isListed) paths.push_back(path);

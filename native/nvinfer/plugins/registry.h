@@ -54,8 +54,10 @@ class Registry final : public nvinfer1::IPluginRegistry {
   Library& opened(std::string const& path);
   void registerExported(void* handle, std::string const& file);
 
-  mutable std::recursive_mutex mutex_;
+  // The loader's lock is held while a library registers, so the first is never held to load one.
+  mutable std::mutex mutex_;
   std::vector<Creator> creators_;
+  mutable std::recursive_mutex librariesMutex_;
   std::map<std::string, Library> libraries_;  // by their real paths
 };
 

@@ -56,3 +56,22 @@ inline cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
 inline cudaError_t cudaLaunchHostFunc(cudaStream_t stream, void (*function)(void*), void* data) {
   return inContext("cuLaunchHostFunc", stream, function, data);
 }
+
+typedef struct CUgraph_st* cudaGraph_t;
+typedef struct CUgraphExec_st* cudaGraphExec_t;
+enum cudaStreamCaptureMode { cudaStreamCaptureModeGlobal };
+
+inline cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode mode) {
+  cudaGraph_t graph = nullptr;
+  inContext("cuGraphCreate", &graph, 0);
+  return inContext("cuStreamBeginCaptureToGraph", stream, graph, nullptr, nullptr, 0L, mode);
+}
+inline cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t* graph) {
+  return inContext("cuStreamEndCapture", stream, graph);
+}
+inline cudaError_t cudaGraphInstantiate(cudaGraphExec_t* made, cudaGraph_t graph, long flags) {
+  return inContext("cuGraphInstantiateWithFlags", made, graph, flags);
+}
+inline cudaError_t cudaGraphLaunch(cudaGraphExec_t graph, cudaStream_t stream) {
+  return inContext("cuGraphLaunch", graph, stream);
+}
