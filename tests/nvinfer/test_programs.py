@@ -146,7 +146,7 @@ def test_no_run_with_a_fault_goes_unreported(card):
     outcome = card.run([PROGRAM], "fault", "", card.engine, release=8)
     assert outcome.status == 0, outcome.err
     lines = outcome.err.splitlines()
-    assert ['Gather "y"' in line for line in lines] == [True] * 3
+    assert ['"y": an index is out of range' in line for line in lines] == [True] * 3
     assert ["queued earlier" in line for line in lines] == [False, True, True]
 
 

@@ -87,6 +87,7 @@ Loaded::Loaded(void const* data, size_t bytes, nvinfer1::ILogger& logger, int32_
   GlassRTEngine* made = nullptr;
   check(glassrt_engine_from_memory(data, bytes, &options, &made));
   engine.reset(made);
+  if (char const* notice = glassrt_engine_notice(made)) logger.log(Severity::kWARNING, notice);
   if (glassrt_engine_state_count(made) != 0) {
     fail(
         "the engine was built with state, which TensorRT's interface has no calls for; use "
