@@ -94,28 +94,6 @@ def separable(channels, width, stride, *shapes, windows="Conv<group={channels}, 
     return proto, [{"x": rounded(n, 16, *space)} for n, *space in shapes]
 
 
-LAYER_NORM = "n = LayerNormalization(h, gain, bias)"
-RMS_NORM = "n = RMSNormalization(h, gain)"
-
-
-def normed(length, width, norm, residual, *rows):
-    """A block of a transformer, whose `residual` is the norm's operand h or its result n."""
-    proto = model(
-        f"""(float[1, rows, 16] x) => (y) {{
-            a = MatMul(x, first)  b = MatMul(a, wide)  h = Add(b, offset)  {norm}
-            c = MatMul(n, up)  r = Relu(c)  d = MatMul(r, down)  y = Add(d, {residual}) }}""",
-        23,
-        first=normal(16, 16, scale=0.25),
-        wide=normal(16, length, scale=0.25),
-        offset=2.0,
-        gain=1 + normal(length, scale=0.3),
-        bias=normal(length, seed=1),
-        up=normal(length, width, scale=length**-0.5),
-        down=normal(width, length, scale=width**-0.5),
-    )
-    return proto, [{"x": rounded(1, count, 16)} for count in rows]
-
-
 def normalized_image():
     """The last feed's tiles would span two images, so a Triton variant takes it."""
     sizes = (7, 64, 96), (1, 16, 48), (2, 9, 11)

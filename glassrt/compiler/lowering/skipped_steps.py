@@ -1,60 +1,42 @@
 """Lets the products after a short step do its work, so that it needs no launch.
 
-That step is a norm, a depthwise convolution or a pooling. Each
+That step is a norm of few rows, or a depthwise convolution or a pooling of a small image. Each
 product gets a first variant that reads the step's own operands. The step gets one with no launches,
 whose guard is all of theirs together.
 """
 
 from __future__ import annotations
 
-import functools
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from glassrt.compiler.codegen.template import Template
-from glassrt.compiler.fusion import Group
 from glassrt.compiler.lowering.steps import OpenStep, PlanBuilder
 from glassrt.compiler.templates.normed_operand import NormedOperandTemplate, lone_norm
-from glassrt.compiler.templates.normed_tiles import NormedTilesTemplate
 from glassrt.compiler.templates.windowed_operand import WindowedOperandTemplate, has_small_windows
 from glassrt.plan.plan import Place, Step, Trial, Variant, walk
 from glassrt.symbolic import Dim
 
 SKIPPED_LABEL = "done by the matmuls that read it"
-_POINTS: dict[type, str] = {
-    NormedOperandTemplate: "few rows",
-    NormedTilesTemplate: "with the norm",
-    WindowedOperandTemplate: "with the windows",
-}
 
 
 @dataclass(eq=False)
 class SkippableStep:
     first: OpenStep
     readers: dict[OpenStep, OpenStep]  # each product, and the same step with the first inlined
-    stores_result: bool  # whether the one product does, for the later steps that read it
 
     @property
-    def point(self) -> str:
-        """Under which the trials of the products are listed."""
-        return _POINTS[type(next(iter(self.readers.values())).template)]
-
-    @property
-    def has_few_rows(self) -> bool:
-        """Then it nearly always pays, and so needs no timings."""
-        return self.point == _POINTS[NormedOperandTemplate]
+    def is_norm(self) -> bool:
+        return not has_small_windows(self.first.template)
 
     def skip_under(self, guard: Sequence[Dim]) -> None:
         first = self.first.step
         first.variants.insert(0, Variant(list(dict.fromkeys(guard)), SKIPPED_LABEL, []))
         for reader in self.readers:  # so that the arena keeps them
             reader.step.reads += [n for n in first.reads if n not in reader.step.reads]
-            reader.step.writes += first.writes if self.stores_result else []
 
 
 def skippable_steps(builder: PlanBuilder) -> Iterator[SkippableStep]:
-    """A step may come several times, with its best way first."""
     plan = builder.plan
     # The steps that reset the status have to run as they are.
     free = {id(x.step): x for x in builder.open_steps if not builder.duty_of(x.template.group)}
@@ -66,11 +48,16 @@ def skippable_steps(builder: PlanBuilder) -> Iterator[SkippableStep]:
     for block in (plan.steps, *(block for step in walk(plan.steps) for block in step.blocks)):
         for position, step in enumerate(block):
             first = free.get(id(step))
-            if first is None or not _may_be_skipped(first.template):
+            if first is None:
+                continue
+            if lone_norm(first.template.group) is None and not has_small_windows(first.template):
                 continue
             result = step.writes[0]
-            if plan.buffers[result].place is Place.ARENA:
-                yield from _ways_to_skip(first, readers_of[result], block[position:], free)
+            readers = readers_of[result]
+            if plan.buffers[result].place is Place.ARENA and _lasts_for(readers, block[position:]):
+                inlined = _inlined(first, readers, free)
+                if inlined:
+                    yield SkippableStep(first, inlined)
 
 
 def best_time(trials: Sequence[Trial]) -> float | None:
@@ -90,24 +77,15 @@ def _lasts_for(readers: Sequence[Step], steps: Sequence[Step]) -> bool:
     return False
 
 
-def _may_be_skipped(template: Template) -> bool:
-    return lone_norm(template.group) is not None or has_small_windows(template)
-
-
-def _ways_to_skip(
-    first: OpenStep, readers: Sequence[Step], steps: Sequence[Step], free: Mapping[int, OpenStep]
-) -> Iterator[SkippableStep]:
-    """`steps` are those from `first` on."""
-    ways: list[tuple[Sequence[Step], Callable[[Template, Group], Template | None]]]
-    if has_small_windows(first.template):
-        ways = [(readers, WindowedOperandTemplate.of)]
-    else:
-        tiles = functools.partial(NormedTilesTemplate.serving, keeps_result=len(readers) > 1)
-        ways = [(readers, NormedOperandTemplate.of), (readers[:1], tiles)]
-    for takers, inline in ways:
-        found = {}
-        for reader in filter(None, (free.get(id(step)) for step in takers)):
-            if template := inline(reader.template, first.template.group):
-                found[reader] = OpenStep(reader.step, template)
-        if found and len(found) == len(takers) and _lasts_for(takers, steps):
-            yield SkippableStep(first, found, stores_result=len(takers) < len(readers))
+def _inlined(
+    first: OpenStep, readers: Sequence[Step], free: Mapping[int, OpenStep]
+) -> dict[OpenStep, OpenStep]:
+    """Empty unless every reader can."""
+    found = {}
+    kind = WindowedOperandTemplate if has_small_windows(first.template) else NormedOperandTemplate
+    for reader in (free.get(id(step)) for step in readers):
+        template = reader and kind.of(reader.template, first.template.group)
+        if not (reader and template):
+            return {}
+        found[reader] = OpenStep(reader.step, template)
+    return found

@@ -20,7 +20,7 @@ from glassrt.compiler.lowering.tuning_points import are_valid, points_for, tunin
 from glassrt.compiler.templates.libraries.source import LibraryTactic
 from glassrt.compiler.templates.normed_operand import NormedOperandTemplate
 from glassrt.compiler.templates.sources import libraries_for, with_tactics_of
-from glassrt.compiler.templates.windowed_operand import WINDOWS_LABEL, WindowedOperandTemplate
+from glassrt.compiler.templates.windowed_operand import WINDOWS_LABEL
 from glassrt.ir import Value
 from glassrt.plan.options import BuildOptions
 from glassrt.plan.plan import KernelLaunch, KernelStep, Plan, walk
@@ -31,6 +31,7 @@ from glassrt.runtime.libraries.calls import is_installed
 _LARGE_TENSOR = 1 << 26
 # With fewer multiply-adds, a step is too short for a library on any card.
 _LEAST_FOR_LIBRARIES = 1 << 28
+_NORMED_POINT, _WINDOWS_POINT = "few rows", "with the windows"
 
 
 Entries: TypeAlias = dict[OpenStep, list[Choice]]  # each step's choices, by rising work
@@ -57,17 +58,14 @@ def choose_variants(builder: PlanBuilder, choose: Choose, options: BuildOptions)
             continue
         if last.guard or not last.tactic.portable:
             fallbacks[step] = variants.fallbacks_for(step, choices[-1])
-    tried: dict[OpenStep, tuple[SkippableStep, dict[OpenStep, Choice]]] = {}
-    for skippable in skippable_steps(builder):
-        if skippable.first not in tried and (inlined := variants.choices_with(skippable, entries)):
-            tried[skippable.first] = skippable, inlined
+    skippable = {step: variants.choices_with(step, entries) for step in skippable_steps(builder)}
     choose(variants.take_new_choices())
 
     for step, choices in entries.items():
         step.step.trials = [trial for choice in choices for trial in choice.trials]
         variants.add_variants(step, choices, fallbacks.get(step, []))
-    for skippable, inlined in tried.values():
-        variants.skip_if_faster(skippable, inlined, entries)
+    for first, inlined in skippable.items():
+        variants.skip_if_faster(first, inlined, entries)
     if defers_wide:
         _turn_guards_into_limits(builder.plan, [step.step for step in entries])
 
@@ -111,7 +109,7 @@ class _Variants:
 
     def choices_with(self, skippable: SkippableStep, entries: Entries) -> dict[OpenStep, Choice]:
         """For its readers with it inlined, at their least sizes; or none, if one has none."""
-        readers, point = skippable.readers, skippable.point
+        readers, point = skippable.readers, _NORMED_POINT if skippable.is_norm else _WINDOWS_POINT
         if not all(_is_worth_trying(readers[x], entries[x][0]) for x in readers):
             return {}
         return {x: self._choice(readers[x], point, entries[x][0].sizes) for x in readers}
@@ -124,9 +122,9 @@ class _Variants:
             reader.step.trials += choice.trials
         apart = [best_time(entries[step][0].trials) or 0 for step in (skippable.first, *inlined)]
         together = [best_time(choice.trials) or 0 for choice in inlined.values()]
-        if all(apart) and sum(together) > sum(apart):
+        if not inlined or (all(apart) and sum(together) > sum(apart)):
             return
-        if not (skippable.has_few_rows or all(apart + together)):
+        if not (skippable.is_norm or all(apart + together)):
             return
         readers = skippable.readers
         winners = {x: self._own_winner(readers[x], choice) for x, choice in inlined.items()}
@@ -138,10 +136,9 @@ class _Variants:
             self.builder.add_variant(readers[reader], candidate, guards[reader])
             variant = reader.step.variants.pop()
             reader.step.variants.insert(0, variant)
-            if isinstance(readers[reader].template, WindowedOperandTemplate):
-                variant.tactic += WINDOWS_LABEL
-            if not skippable.has_few_rows:  # the timings say nothing about much larger sizes
+            if not skippable.is_norm:  # the timings say nothing about much larger images
                 work = reader.template.work()
+                variant.tactic += WINDOWS_LABEL
                 variant.guard.append(2 * size_at(work, inlined[reader].sizes) - work)
         skippable.skip_under([dim for guard in guards.values() for dim in guard])
 
@@ -270,10 +267,10 @@ class _Variants:
 def _is_worth_trying(inlined: OpenStep, plain: Choice) -> bool:
     template, timed = inlined.template, best_time(plain.trials) is not None
     assert plain.winner is not None
-    if type(template) is NormedOperandTemplate:
+    if isinstance(template, NormedOperandTemplate):
         takes = timed or template.takes(plain.winner.tactic, plain.sizes)
         return takes and bool(template.tactics(plain.sizes))
-    # Only Hopper's short matmul shares such work among enough blocks.
+    # Only Hopper's short matmul shares the windows' work among enough blocks.
     return timed and any(source.tactics(plain.sizes) for source in inlined.sources)
 
 

@@ -189,7 +189,6 @@ class ContractionTemplate(Template):
         p = self.sizes
         batch = kernel.bounded("batch", batch, p.batch) if p.batch != 1 else 0
         m = kernel.tile("m", block, tactic.m, p.m, axis=0)
-        kernel.begin_vector(m)
         with self.product_tile(kernel, tactic, batch, m, block * tactic.m, *rest) as strips:
             for strip in strips:
                 self.epilogue(kernel, tactic, strip, self.group.stores)

@@ -138,16 +138,13 @@ class NormedOperandTemplate(Template):
         gain = kernel.compute(rsqrt + "({0} + {1})", wide, variance, epsilon)
         kernel.inlined[norm] = lambda index: kernel.call("mul", wide, centered(index), gain)
 
-    def _inline_norm(self, kernel: TritonWriter, row: Dim, rows: int = 1) -> None:
+    def _inline_norm(self, kernel: TritonWriter, row: Dim) -> None:
         wide, length = dtypes.FLOAT32, sym.hint(self._path[-1].shape[-1])
         width = power_of_two_above(length)
         column = kernel.tile("norm_column", 0, width, length, axis=1)
 
         def mean_of(term: Term) -> Element:
-            tile = kernel.filled(term(column), rows, width)
-            if rows > 1:
-                code = f"tl.sum({tile}, 1)[:, None] / {length}"
-                return kernel.compute(code, wide, Element("", wide, 0b01))
+            tile = kernel.filled(term(column), 1, width)
             return kernel.compute(f"tl.sum({tile}) / {length}", wide)
 
         self.inline_norm(kernel, row, mean_of, "tl.rsqrt")

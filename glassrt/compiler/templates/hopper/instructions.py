@@ -17,12 +17,10 @@ _FORMS = {
 OPERAND_TYPES = tuple(_FORMS)
 
 
-def mma(
-    name: str, columns: int, dtype: DType, from_registers: bool = False, rows_along_k: bool = True
-) -> str:
+def mma(name: str, columns: int, dtype: DType, from_registers: bool = False) -> str:
     """sums (+)= a b, for 64 rows and 32 bytes along k.
 
-    With `a` in registers, b has a row for each k, as attention's values do, if `rows_along_k`.
+    With `a` in registers, b has a row for each k, as attention's values do.
     """
     count = columns // 2
     sum_type, constraint = ("int", "r") if dtype == dtypes.INT8 else ("float", "f")
@@ -30,9 +28,7 @@ def mma(
     a = f"{{{_numbered(count, 4)}}}" if from_registers else f"%{count}"
     b = count + len(left)
     signs = "" if dtype == dtypes.INT8 else ", 1, 1"
-    transposed = (
-        "" if dtype.itemsize == 1 else f", {int(rows_along_k)}" if from_registers else ", 0, 0"
-    )
+    transposed = "" if dtype.itemsize == 1 else ", 1" if from_registers else ", 0, 0"
     instruction = (
         f"{{ .reg .pred p; setp.ne.b32 p, %{b + 1}, 0; "
         f"wgmma.mma_async.sync.aligned.m64n{columns}{_FORMS[dtype]} "

@@ -2,7 +2,6 @@
 // shared memory before the kernel in front of it has ended. Its rows come by TMA too, unless it COMPUTES them.
 // The SPLITS blocks of a cluster share a tile's steps. Each finishes some of the tile's fragments, and gets
 // the others' sums for those in its own shared memory. A fragment is a warp's 8 rows of 16 columns.
-// With a NORM, a cluster's blocks share their rows' statistics instead; see row_norm.cuh.
 // wgmma always takes 64 rows. Those past the tile are whatever follows it, and nothing uses their sums.
 
 constexpr int WARPS = (TILE_M + 63) / 64 * 4, LIVE_WARPS = (TILE_M + 15) / 16;
@@ -11,7 +10,6 @@ constexpr int LEFT_BYTES = (TILE_M + 7) / 8 * 1024, RIGHT_BYTES = TILE_N * 128, 
 constexpr int MOST_STEPS = (STEPS - 1) / SPLITS + 1;  // of a block
 constexpr bool REFILLS = MOST_STEPS > STAGES;
 using Operands = Ring<STAGES, STAGE_BYTES>;
-constexpr int INBOX = Operands::BYTES + 16;  // for what other blocks send
 
 // Holds in one lane of the warp, and the compiler knows that.
 DEVICE bool is_elected() {
@@ -19,7 +17,6 @@ DEVICE bool is_elected() {
   asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
   return elected;
 }
-DEVICE void sync_multipliers() { asm volatile("bar.sync 1, %0;" :: "n"(32 * WARPS) : "memory"); }
 DEVICE u32 in_block(u32 address, u32 rank) {
   asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
   return address;
@@ -52,7 +49,6 @@ $signature
   if (threadIdx.x == 0) {
     ring.init(WARPS), received.init(1);
     if (SPLITS > 1) received.arrive_expecting((FRAGMENTS - rank + SPLITS - 1) / SPLITS * SPLITS * FRAGMENT_BYTES);
-    else if (CLUSTER > 1) received.arrive_expecting(16 * WARPS * 16);
     publish_barriers();
   }
   $prefetch_maps
@@ -62,7 +58,7 @@ $signature
   $sizes
   __syncthreads();
   // Only the barriers need to be seen, and a release would wait for all of memory.
-  if (CLUSTER > 1) asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+  if (SPLITS > 1) asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
 
   if (any_warp == (COMPUTES ? 0 : WARPS)) {  // a further warp would cost the others their registers
     auto load_weights = [&](const Operands& stage, int step) {
@@ -97,60 +93,26 @@ $signature
   }
 
   $constants
-#ifdef NORM
-  NORM norm = {(float4*)(shared + INBOX + 16 * WARPS * 16)};
-  UNROLL for (int i = 0; i < (64 * STEPS - 1) / (32 * WARPS) + 1; i++) {
-    const int column = thread + 32 * WARPS * i;
-    float gain = 0, bias = 0;
-    if (column < norm.LENGTH) {
-      $gain_and_bias
-    }
-    if (column < 64 * STEPS) norm.set_column(column, gain, bias);
-  }
-  sync_multipliers();
-#endif
   wait_for_earlier_kernels();
-#ifdef NORM
-  const int own_row = warp / 4 * 64 + blockIdx.x % CLUSTER * 16 + warp % 4 * 4 + lane / 8;
-  $own_row
-#endif
   $operands
   $after_wait
-#ifdef NORM
-  const float2 found = norm.statistics(EPSILON, lane);
-  if (lane % 8 < CLUSTER) send(in_block(ring.base + INBOX + 16 * own_row, lane % 8), in_block(received.address, lane % 8), found.x, found.y, 0, 0);
-  $store_row
-  Operands ahead = ring;
-  ahead.wait_until_full();
-  auto raw = norm.fetch(ahead.data() + 16 * 128 * warp, 0, lane);
-  received.wait(0);
-  const float2* const all = (const float2*)(shared + INBOX) + 2 * (16 * warp + lane_row);
-  const float2 statistics[2] = {all[0], all[16]};
-#endif
   if constexpr (COMPUTES) {
     $compute_rows
-    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-    sync_multipliers();
+    asm volatile("fence.proxy.async.shared::cta; bar.sync 1, %0;" :: "n"(32 * WARPS) : "memory");
   }
   Sum total[TILE_N / 2];
   Barrier previous = ring.empty();
   _Pragma("unroll 24") for (int step = 0; step < MOST_STEPS; step++, ring.advance()) {
     if (step == MOST_STEPS - 1 && steps < MOST_STEPS) break;
-#ifdef NORM
-    u32 a[4][4];
-    const auto current = raw;
-    if (step + 1 < STEPS) ahead.advance(), ahead.wait_until_full(), raw = norm.fetch(ahead.data() + 16 * 128 * warp, step + 1, lane);
-    norm.finish(a, current, statistics);
-#else
-    ring.wait_until_full();
-    const u64 first = matrix_at(ring.data()) + warp / 4 * 512, a[] = {first, first + 2, first + 4, first + 6};
-#endif
-    mma_fence();
-    UNROLL for (int i = 0; i < 4; i++) mma(total, a[i], matrix_at(ring.data() + LEFT_BYTES) + 2 * i, step > 0 || i);
+    const u64 a = matrix_at(ring.data()), b = matrix_at(ring.data() + LEFT_BYTES);
+    ring.wait_until_full(), mma_fence();
+    UNROLL for (int i = 0; i < 4; i++) mma(total, a + warp / 4 * 512 + 2 * i, b + 2 * i, step > 0 || i);
     mma_commit();
-    if (REFILLS || CLUSTER > SPLITS) mma_wait<1>();
-    if (REFILLS && step > 0 && lane == 0) previous.arrive();
-    previous = ring.empty();
+    if (REFILLS) {
+      mma_wait<1>();
+      if (step > 0 && lane == 0) previous.arrive();
+      previous = ring.empty();
+    }
   }
   mma_wait<0>(), pin(total);
 
@@ -160,6 +122,7 @@ $signature
   if constexpr (SPLITS == 1) {
     UNROLL for (int i = 0; i < 4 * PASSES; i++) sums[i / 4][i % 4] = own(i / 4, i % 4);
   } else {
+    constexpr int INBOX = Operands::BYTES + 16;
     if (warp < LIVE_WARPS) UNROLL for (int i = 0; i < TILE_N / 8; i++) {
       const u32 fragment = warp + LIVE_WARPS * i, owner = fragment % SPLITS;
       const u32 slot = ring.base + INBOX + (fragment - owner + rank) * FRAGMENT_BYTES + 16 * lane;

@@ -50,14 +50,12 @@ class ShortMatmul(HopperMatmul):
         few = size_at(self.sizes.m, sizes) < _LEAST_ROWS
         if few or self._work(sizes) > _MOST_WORK or not self.serves:
             return []
-        return ranked_tactics(self.short_problem(sizes), self.template.hardware)
-
-    def short_problem(self, sizes: Sizes) -> ShortProblem:
         whole = self.problem(sizes)
         vectors = self._vectors if self.computes_rows else 0
-        return ShortProblem(
+        problem = ShortProblem(
             whole.m, whole.n, self._step_count, vectors, whole.heavy_epilogue, whole.most_sums
         )
+        return ranked_tactics(problem, self.template.hardware)
 
     def leads(self, sizes: Sizes) -> bool:
         return True
@@ -88,8 +86,8 @@ class ShortMatmul(HopperMatmul):
 
     def candidate(self, tactic: Any, state: State) -> Candidate:
         template, p = self.template, self.sizes
-        kernel = self._writer(state)
-        cluster = f"__cluster_dims__({tactic.cluster}, 1, 1)" if tactic.cluster > 1 else ""
+        kernel = EarlyWriter(self.group, template.precision, state)
+        cluster = f"__cluster_dims__({tactic.splits}, 1, 1)" if tactic.splits > 1 else ""
         module = CudaModule(template.name, source_file(__package__, "short_matmul.cu"))
         module.definitions = [
             source_file(__package__, "hopper.cuh"),
@@ -101,18 +99,20 @@ class ShortMatmul(HopperMatmul):
             "TILE_M": tactic.m,
             "TILE_N": tactic.n,
             "SPLITS": tactic.splits,
-            "CLUSTER": tactic.cluster,
             "STAGES": tactic.stages,
             "STEPS": self._step_count,
             "PASSES": tactic.passes,
             "COMPUTES": self.computes_rows,
             "COORDINATES": 1,
         }
-        counts = sym.ceildiv(p.m, tactic.m), self._column_tiles(tactic)
+        counts = sym.ceildiv(p.m, tactic.m), sym.ceildiv(p.n, tactic.n)
         blocks = sym.product(counts) * tactic.splits
         row_tile, column_tile = unravel(kernel.outermost("tile", sym.product(counts)), counts)
         self._write_weights(kernel, module, tactic, column_tile * tactic.n)
-        self._write_rows(kernel, module, tactic, (row_tile, column_tile))
+        if self.computes_rows:
+            self._write_computed_rows(kernel, tactic, row_tile)
+        else:
+            self._write_loaded_rows(kernel, module, tactic, row_tile * tactic.m)
         maps = ", ".join(f"prefetch({name})" for name in module.maps)
         kernel.holes["prefetch_maps"] = [f"if (threadIdx.x == 32) {maps};"]
         with kernel.hole("epilogue"):
@@ -143,12 +143,6 @@ class ShortMatmul(HopperMatmul):
         """A thread's consecutive columns. TMA interleaves the weights of whole fragments."""
         return 2 if sym.hint(self.sizes.n) % FRAGMENT_COLUMNS else 4
 
-    def _writer(self, state: State) -> EarlyWriter:
-        return EarlyWriter(self.group, self.template.precision, state)
-
-    def _column_tiles(self, tactic: ShortTactic) -> Dim:
-        return tactic.column_tiles(sym.hint(self.sizes.n))
-
     def _write_weights(
         self, kernel: EarlyWriter, module: CudaModule, tactic: ShortTactic, first_column: Dim
     ) -> None:
@@ -169,14 +163,6 @@ class ShortMatmul(HopperMatmul):
             nbytes = min(sym.hint(right.value.size) * self.itemsize, _LARGEST_PREFETCH) // 16 * 16
             prefetch = f"prefetch_share({kernel.pointer(right.value)}, {nbytes})"
             kernel.holes["prefetch_weights"] = [f"if (lane == 0) {prefetch};"]
-
-    def _write_rows(
-        self, kernel: EarlyWriter, module: CudaModule, tactic: ShortTactic, tile: tuple[Dim, Dim]
-    ) -> None:
-        if self.computes_rows:
-            self._write_computed_rows(kernel, tactic, tile[0])
-        else:
-            self._write_loaded_rows(kernel, module, tactic, tile[0] * tactic.m)
 
     def _write_loaded_rows(
         self, kernel: EarlyWriter, module: CudaModule, tactic: ShortTactic, first_row: Dim

@@ -11,11 +11,9 @@ from dataclasses import dataclass, replace
 from glassrt.compiler.codegen.hardware import Hardware
 from glassrt.compiler.codegen.template import Tactic, ceil_div
 from glassrt.compiler.codegen.tensor_maps import ROW_BYTES
-from glassrt.compiler.templates.normed_operand import NORMED_LABEL
 
 FRAGMENT_ROWS, FRAGMENT_COLUMNS = 8, 16
 VECTORS_IN_STEP = 8  # of 16 bytes
-NORM_CLUSTER = 4  # blocks that share their rows' statistics
 THREADS = 128  # that compute rows
 _FRAGMENT_BYTES = 4 * FRAGMENT_ROWS * FRAGMENT_COLUMNS
 _BARRIER_BYTES = 16
@@ -32,16 +30,6 @@ class ShortTactic(Tactic):
     n: int
     splits: int = 1  # blocks of a cluster, which share a tile's steps
     strip: int = 0  # if TMA does not load the rows: of how many a thread computes one vector
-    norm_steps: int = 0  # the length of the rows, if it normalizes them
-
-    @property
-    def cluster(self) -> int:
-        return NORM_CLUSTER if self.norm_steps else self.splits
-
-    def column_tiles(self, columns: int) -> int:
-        """With those past the edge that fill a cluster."""
-        unit = self.cluster // self.splits
-        return ceil_div(columns, self.n * unit) * unit
 
     @property
     def multiplying_warps(self) -> int:
@@ -70,9 +58,7 @@ class ShortTactic(Tactic):
     def shared_bytes(self) -> int:
         slots = ceil_div(self.fragments, self.splits) * self.splits if self.splits > 1 else 0
         overhang = (-self.m % 64 - self.n) * ROW_BYTES  # of the last stage's 64 rows
-        # Each row's statistics, and each column's gain and bias.
-        norm = 256 * self.multiplying_warps + 512 * self.norm_steps if self.norm_steps else 0
-        rest = max(_BARRIER_BYTES + slots * _FRAGMENT_BYTES + norm, overhang)
+        rest = max(_BARRIER_BYTES + slots * _FRAGMENT_BYTES, overhang)
         return self.stages * self.stage_bytes + rest
 
     def __str__(self) -> str:
@@ -81,7 +67,7 @@ class ShortTactic(Tactic):
             parts.append(f"split {self.splits}")
         if self.strip:
             parts.append(f"strips of {self.strip}")
-        return ", ".join([*parts, f"{self.stages} stages"]) + NORMED_LABEL * bool(self.norm_steps)
+        return ", ".join([*parts, f"{self.stages} stages"])
 
 
 @dataclass(frozen=True)
@@ -92,7 +78,6 @@ class ShortProblem:
     computed_vectors: int  # in a row, if TMA cannot load the rows
     heavy_epilogue: bool
     most_sums: int  # for each thread
-    normalizes: bool = False
 
 
 @functools.lru_cache(maxsize=1024)
@@ -109,7 +94,7 @@ def ranked_tactics(problem: ShortProblem, hardware: Hardware) -> list[ShortTacti
 
 
 def _blocks(tactic: ShortTactic, problem: ShortProblem) -> int:
-    return ceil_div(problem.m, tactic.m) * tactic.column_tiles(problem.n) * tactic.splits
+    return ceil_div(problem.m, tactic.m) * ceil_div(problem.n, tactic.n) * tactic.splits
 
 
 def _even_tiles(extent: int, unit: int, most: int) -> set[int]:
@@ -130,18 +115,15 @@ def _heights(problem: ShortProblem, steps: int) -> Iterator[tuple[int, int]]:
 
 def _tactics(problem: ShortProblem, hardware: Hardware) -> Iterator[ShortTactic]:
     widths = _even_tiles(problem.n, FRAGMENT_COLUMNS, min(128, 2 * problem.most_sums))
-    most_splits = 1 if problem.normalizes else min(_LARGEST_CLUSTER, problem.steps)
-    for n, splits in itertools.product(widths, range(1, most_splits + 1)):
+    for n, splits in itertools.product(widths, range(1, min(_LARGEST_CLUSTER, problem.steps) + 1)):
         steps = ceil_div(problem.steps, splits)
         if splits > 1 and steps == ceil_div(problem.steps, splits - 1):
             continue
         for m, strip in _heights(problem, steps):
             warps = 4 * ceil_div(m, 64) + (not strip)
-            bare = ShortTactic(
-                m, n, splits, strip, problem.steps * problem.normalizes, warps=warps, stages=0
-            )
+            bare = ShortTactic(m, n, splits, strip, warps=warps, stages=0)
             blocks = ceil_div(_blocks(bare, problem), hardware.multiprocessors)
-            if blocks > (1 if bare.cluster > 1 and not strip else _MOST_BLOCKS):
+            if blocks > (1 if splits > 1 and not strip else _MOST_BLOCKS):
                 continue
             # With half of a multiprocessor, it leaves room for a kernel like itself to start early.
             for sharing in (blocks, 2 * blocks):
@@ -158,7 +140,7 @@ def _cycles(tactic: ShortTactic, problem: ShortProblem, hardware: Hardware) -> f
     # Early weights still take their turn on the way from L2.
     loading = (steps * (m + n) - 0.75 * tactic.stages * n) * ROW_BYTES / 60
     loading = max(loading, 1000 * (steps / tactic.stages - 1))
-    multiplying = steps * ceil_div(m, 64) * max(2 * n, 64 + n, 150 * problem.normalizes)
+    multiplying = steps * ceil_div(m, 64) * max(2 * n, 64 + n)
     busy = 200 + 200 * tactic.strip + multiplying if tactic.strip else max(loading, multiplying)
     epilogue = tactic.passes * (90 if problem.heavy_epilogue else 40)
     exchange = 400 + tactic.fragments * _FRAGMENT_BYTES / 24 if tactic.splits > 1 else 0

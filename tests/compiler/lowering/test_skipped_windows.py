@@ -1,4 +1,4 @@
-"""A product does the work of the windows or the norm before it, where that is timed as faster."""
+"""A pointwise convolution does the work of the windows before it, where that is timed as faster."""
 
 import numpy as np
 import pytest
@@ -6,36 +6,29 @@ import pytest
 import glassrt
 from glassrt.compiler.autotune.autotuner import Autotuner
 from glassrt.compiler.lowering import variants
-from glassrt.compiler.templates.normed_tiles import NormedTilesTemplate
 from glassrt.compiler.templates.windowed_operand import WINDOWS_LABEL, WindowedOperandTemplate
 from glassrt.plan.plan import Trial
 from tests.compiler.lowering.test_skipped_norms import skips, variants_for
-from tests.support.hopper_models import LAYER_NORM, normed, separable
+from tests.support.hopper_models import separable
 from tests.support.models import TOLERANCE, assert_matches, oracle
-
-
-def has_tactics(inlined, plain):
-    return bool(inlined.template.tactics(plain.sizes))
 
 
 @pytest.fixture
 def timing(monkeypatch):
-    """Each step takes 2 µs, but one that does another's work takes what the test says."""
+    """Each step takes 2 µs, but one with the windows takes what the test says."""
     choose = Autotuner.choose
 
     def install(together):
         def timed(self, choices):
             choose(self, choices)
             for choice in choices:
-                inlined = isinstance(
-                    choice.step.template, WindowedOperandTemplate | NormedTilesTemplate
-                )
+                windowed = isinstance(choice.step.template, WindowedOperandTemplate)
                 choice.trials = [
-                    Trial(choice.point, choice.winner.label, together if inlined else 2.0)
+                    Trial(choice.point, choice.winner.label, together if windowed else 2.0)
                 ]
 
         monkeypatch.setattr(Autotuner, "choose", timed)
-        monkeypatch.setattr(variants, "_is_worth_trying", has_tactics)
+        monkeypatch.setattr(variants, "_is_worth_trying", lambda inlined, plain: True)
 
     return install
 
@@ -78,17 +71,3 @@ def test_an_overflow_of_the_windows_is_still_noticed(timing):
     assert skips(engine, feed)
     with pytest.warns(glassrt.GlassWarning, match="FP16"):
         assert_matches(engine.run(feed), oracle(proto)(feed), TOLERANCE["fp16"])
-
-
-@pytest.mark.parametrize("residual", ["h", "n"])
-def test_a_matmul_of_many_rows_does_the_norm_and_keeps_it_for_a_residual(
-    timing, residual, kernel_target
-):
-    timing(3.9)
-    proto, feeds = normed(40, 24, LAYER_NORM, residual, 19, 50)
-    engine = build(proto, feeds, kernel_target)
-    assert [skips(engine, feed) for feed in feeds] == [True, False]
-    for feed in feeds:
-        assert_matches(engine.run(feed), oracle(proto)(feed), TOLERANCE["fp16"])
-    assert_matches(engine.context(debug=True).run(feeds[0]), engine.run(feeds[0]), 0)
-    assert glassrt.compare(engine, feeds[0]).culprit is None
