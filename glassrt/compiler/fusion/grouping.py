@@ -154,8 +154,16 @@ class _Grouper:
 
     def _look_ahead(self, root: Node, trial: Trial, moving: bool) -> None:
         self.trials[root] = trial
-        for value in () if moving else trial.needs:
+        shortcuts = (x for x in trial.large_needs if self._is_shortcut(x, root))
+        for value in () if moving else (*trial.needs, *shortcuts):
             self._move_ahead(value)
+
+    def _is_shortcut(self, value: Value, root: Node) -> bool:
+        """Whether it is one product of older operands, which can then run beside the main path."""
+        nodes = ancestors([value], lambda n: n in self.placed or in_memory_already(n.output))
+        kinds = [n.op.role for n in nodes if n.op.role not in (Role.POINTWISE, Role.VIEW)]
+        ready = max((self.latest.get(x, -1) for node in nodes for x in node.inputs), default=-1)
+        return kinds == [Role.ANCHOR] and ready < max(self.latest.get(x, -1) for x in root.inputs)
 
     def _move_ahead(self, value: Value) -> None:
         """An epilogue's operand, such as a table of angles, may come after the product."""

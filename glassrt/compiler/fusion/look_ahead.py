@@ -29,6 +29,7 @@ class Trial:
 
     group: Group
     needs: list[Value] = field(default_factory=list)  # those operands from elsewhere
+    large_needs: list[Value] = field(default_factory=list)  # those as large as the product
     slices: list[Node] = field(default_factory=list)  # of members, whether or not they joined
     # The work on slices that would otherwise be a kernel's own, or that brings slices together.
     gains: int = 0
@@ -38,7 +39,10 @@ def product_trial(product: Node, graph: Graph, demand: Mapping[Value, Demand]) -
     """Slices join only where that gains. Otherwise they are left to their readers, as views."""
     plain = _try(product, None, graph, demand)
     # An operand as large as the product has a kernel of its own, which can take the epilogue.
-    plain.needs = [x for x in plain.needs if sym.hint(x.size) < sym.hint(product.output.size)]
+    plain.large_needs = [
+        x for x in plain.needs if sym.hint(x.size) >= sym.hint(product.output.size)
+    ]
+    plain.needs = [x for x in plain.needs if x not in plain.large_needs]
     columns = product.output.shape[-1]
     countable = isinstance(columns, int) and columns <= _MOST_COLUMNS
     if not (plain.slices and isinstance(product.op, MatMul) and countable):

@@ -23,7 +23,7 @@ from glassrt.plan.plan import KernelStep, Place, Plan, Step
 _LANES = 4
 # Times are in microseconds, and rates are what one multiprocessor does in one.
 _LAUNCH = 2.0
-_CROSSING = 2.0  # what a wait for another lane adds
+_CROSSING = 0.7  # what a wait for another lane adds, as measured on an H200
 _MULTIPLY_ADD_RATE = 2e6
 _BYTE_RATE = 2e4
 _FILLS_THE_CARD = 8.0  # a longer step gains nothing from company, which would only take memory

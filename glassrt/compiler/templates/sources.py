@@ -16,15 +16,19 @@ from glassrt.compiler.templates.hopper.few_rows import HopperFewRows
 from glassrt.compiler.templates.hopper.matmul import HopperMatmul
 from glassrt.compiler.templates.hopper.packed import HopperPackedRows
 from glassrt.compiler.templates.hopper.recurrence import HopperRecurrence
+from glassrt.compiler.templates.hopper.short_attention import ShortAttention
+from glassrt.compiler.templates.hopper.short_matmul import ShortMatmul
 from glassrt.compiler.templates.libraries.attention import CudnnAttention
 from glassrt.compiler.templates.libraries.products import CublasMatmul, CudnnConvolution
 from glassrt.compiler.templates.libraries.source import LibrarySource
 from glassrt.compiler.templates.normed_operand import NormedOperandTemplate
 from glassrt.compiler.templates.packed_matmul import PackedMatmulTemplate
 from glassrt.compiler.templates.recurrence import RecurrenceTemplate
+from glassrt.compiler.templates.windowed_operand import WindowedOperandTemplate
 
 # Where a source is not expected to win, this many of its tactics are tried, this far apart.
 _OUTSIDERS, _OUTSIDER_SPACING = 3, 4
+_SHORT_RUN = 3  # short tactics that come before each further one of the template's
 
 
 def sources_for(template: Template) -> list[CandidateSource]:
@@ -35,14 +39,16 @@ def sources_for(template: Template) -> list[CandidateSource]:
         return []
     if isinstance(template, RecurrenceTemplate):
         return [HopperRecurrence(template)]
+    if isinstance(template, WindowedOperandTemplate):
+        return [ShortMatmul(template)]
     if isinstance(template, ContractionTemplate):
-        return [HopperMatmul(template), HopperFewRows(template)]
+        return [HopperMatmul(template), HopperFewRows(template), ShortMatmul(template)]
     if type(template) is NormedOperandTemplate:
         if isinstance(product := template.product, PackedMatmulTemplate):
             return [HopperPackedRows(product, template)]
         return [HopperFewRows(product, template)]
     if isinstance(template, AttentionTemplate):
-        return [HopperAttention(template), HopperDecoding(template)]
+        return [HopperAttention(template), HopperDecoding(template), ShortAttention(template)]
     return []
 
 
@@ -61,7 +67,14 @@ def with_tactics_of(
     for source in sources:
         if not (others := source.tactics(sizes)):
             continue
-        if source.leads(sizes):
+        if isinstance(source, ShortMatmul | ShortAttention):
+            # They win most trials, but which of them does is too unsure for a build without any.
+            short, (first, *rest) = iter(others), tactics
+            tactics = [first]
+            for tactic in rest:
+                tactics += [*itertools.islice(short, _SHORT_RUN), tactic]
+            tactics += short
+        elif source.leads(sizes):
             pairs = itertools.zip_longest(others, tactics)
             tactics = [tactic for pair in pairs for tactic in pair if tactic is not None]
         else:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple
+from typing import Any
 
 from cuda.bindings import driver as cu
 
@@ -42,7 +42,7 @@ class Sink(ABC):
 
     @abstractmethod
     def launch(self, call: KernelCall, early: bool = False) -> None:
-        """An early kernel may start before the kernel in front of it has ended."""
+        """An early kernel may start before the kernels in front of it have ended."""
 
     @abstractmethod
     def copy(self, target: int, source: Region) -> None: ...
@@ -85,12 +85,13 @@ class Sink(ABC):
 def emit(commands: Sequence[Command], sink: Sink) -> None:
     """Leaves the sink where its next work waits for all of the commands."""
     order = _Branches(sink) if sink.branches else None
-    previous: Command | None = None
+    after_our_kernel = False
     for command in commands:
-        previous = order.go_to(command) if order else previous
+        if order:
+            order.go_to(command)
         if isinstance(command, Launch):
-            early = isinstance(previous, Launch) and previous.function.waits
-            sink.launch(step_call(command), early and command.function.waits)
+            may_overlap = after_our_kernel or sink.branches  # a graph knows what its nodes are
+            sink.launch(step_call(command), early=may_overlap and command.function.waits)
         elif isinstance(command, Streamed):
             _emit_slabs(command, sink)
         elif isinstance(command, CallHost):
@@ -105,16 +106,11 @@ def emit(commands: Sequence[Command], sink: Sink) -> None:
                 sink.launch(strided_copy_call(sink.context, command))
         else:
             sink.decide(command)
-        previous = command
+        after_our_kernel = isinstance(command, Launch) and command.function.waits
         if order:
             order.passed(command)
     if order:
         order.join()
-
-
-class _End(NamedTuple):
-    command: Command | None
-    nodes: list[Any]
 
 
 class _Branches:
@@ -122,39 +118,29 @@ class _Branches:
 
     def __init__(self, sink: Sink) -> None:
         self._sink = sink
-        self._fork = _End(None, sink.last)  # the latest command that runs alone
-        self._ends: dict[int, _End] = {}  # of those after it, by id
+        self._fork = sink.last  # the nodes of the latest command that runs alone
+        self._ends: dict[int, list[Any]] = {}  # those of the commands after it, by their ids
         self._awaited: set[int] = set()
 
-    def go_to(self, command: Command) -> Command | None:
-        """Gives the command that it may overlap with, by dependent launch.
-
-        That is only the one before it on its own branch. Forks and joins wait for a kernel's end.
-        """
+    def go_to(self, command: Command) -> None:
         if command.waits is None:
-            ends = self._open_ends()
+            self.join()
         else:
-            ends = [self._ends[id(x)] for x in command.waits if id(x) in self._ends] or [self._fork]
-        self._move_after(ends)
-        follows = len(ends) == 1 and id(ends[0].command) not in self._awaited
-        self._awaited.update(id(end.command) for end in ends)
-        return ends[0].command if follows else None
+            self._move_after([id(x) for x in command.waits if id(x) in self._ends])
 
     def passed(self, command: Command) -> None:
-        end = _End(command, self._sink.last)
         if command.waits is None:
-            self._fork, self._ends = end, {}
+            self._fork, self._ends = self._sink.last, {}
         else:
-            self._ends[id(command)] = end
+            self._ends[id(command)] = self._sink.last
 
     def join(self) -> None:
-        self._move_after(self._open_ends())
+        self._move_after([key for key in self._ends if key not in self._awaited])
 
-    def _open_ends(self) -> list[_End]:
-        return [end for key, end in self._ends.items() if key not in self._awaited] or [self._fork]
-
-    def _move_after(self, ends: list[_End]) -> None:
-        self._sink.last = list({int(node): node for end in ends for node in end.nodes}.values())
+    def _move_after(self, keys: list[int]) -> None:
+        self._awaited.update(keys)
+        nodes = {int(node): node for key in keys for node in self._ends[key]}
+        self._sink.last = list(nodes.values()) if keys else self._fork
 
 
 def _emit_copies(copies: Sequence[Copy], sink: Sink) -> None:

@@ -47,6 +47,7 @@ class KernelCall:
     arguments: Arguments
     doing: str  # for an error
     cooperative: bool = False
+    waits: bool = False  # as its Function does
 
     def sized(self, launch: Any) -> Any:
         """Fills in the fields that a launch's configuration and a node's parameters share."""
@@ -118,6 +119,7 @@ def step_call(launch: Launch) -> KernelCall:
         Arguments(array("Q", words), tensor_maps),
         f'launching "{launch.name}" with the grid {launch.grid} and the block {block}',
         kernel.cooperative,
+        function.waits,
     )
 
 

@@ -30,13 +30,15 @@ class GraphSink(Sink):
     ) -> None:
         self.context, self._graph = context, graph
         self.last = []
+        self._waiting_kernels: set[int] = set()  # only their end implies that of all before them
         self._recorded = {} if recorded is None else recorded  # `last`, by event
 
     def launch(self, call: KernelCall, early: bool = False) -> None:
         parameters = call.sized(cu.CUDA_KERNEL_NODE_PARAMS())
         parameters.func, parameters.kernelParams = call.handle, call.arguments.address
         early = early and has_programmatic_edges()
-        ended = [] if early else self.last
+        running = [x for x in self.last if early and int(x) in self._waiting_kernels]
+        ended = [x for x in self.last if not (early and int(x) in self._waiting_kernels)]
         added = cu.cuGraphAddKernelNode(self._graph, ended, len(ended), parameters)
         node = check(added, call.doing)
         if call.cooperative:
@@ -44,8 +46,9 @@ class GraphSink(Sink):
             value.cooperative = 1
             attribute = cu.CUkernelNodeAttrID.CU_LAUNCH_ATTRIBUTE_COOPERATIVE
             check(cu.cuGraphKernelNodeSetAttribute(node, attribute, value), call.doing)
-        if early:
-            (kernel,) = self.last
+        if call.waits:
+            self._waiting_kernels.add(int(node))
+        for kernel in running:
             join = with_edge_data("cuGraphAddDependencies")
             check(join(self._graph, [kernel], [node], [_early_edge()], 1), call.doing)
         self.last = [node]

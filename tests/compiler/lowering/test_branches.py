@@ -5,14 +5,14 @@ import pytest
 
 import glassrt
 from glassrt.compiler import pipeline
-from glassrt.compiler.lowering import arena, verify
+from glassrt.compiler.lowering import arena, branches, verify
 from glassrt.compiler.templates.contraction import ContractionTemplate
 from glassrt.compiler.templates.contraction_tactics import ContractionTactic
 from glassrt.plan.order import ancestry
 from glassrt.plan.plan import Place
 from tests.support import branching_models as models
 from tests.support.marks import thorough
-from tests.support.models import assert_matches, model, oracle
+from tests.support.models import assert_matches, model, normal, oracle
 
 
 def build(proto, feed, target="emulator", **options):
@@ -51,10 +51,51 @@ def test_branches_are_right_in_any_order(mock_gpu, make):
 def test_branches_give_the_same_bits_as_list_order(make):
     proto, feed = getattr(models, make)()
     engine = build(proto, feed, "cuda")
-    in_order, context = engine.context(graphs=False).run(feed), engine.context()
-    assert_matches(in_order, oracle(proto)(feed))
-    for _ in range(200):
-        assert_matches(context.run(feed), in_order, 0)
+    # They alternate, so what a missing wait would read is the other's.
+    feeds = [feed, {name: x[::-1].copy() if x.ndim else x for name, x in feed.items()}]
+    feeds[1] = {name: -x if x.dtype == np.float32 else x for name, x in feeds[1].items()}
+    in_order, context = list(map(engine.context(graphs=False).run, feeds)), engine.context()
+    assert_matches(in_order[0], oracle(proto)(feed))
+    for turn in range(200):
+        assert_matches(context.run(feeds[turn % 2]), in_order[turn % 2], 0)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("slow", ["trunk", "first", "second"])
+def test_forks_and_joins_wait_for_the_end_of_a_slow_kernel(slow, monkeypatch):
+    """Every kernel starts early, whichever of its predecessors it shares a stream with."""
+    monkeypatch.setattr(branches, "_FILLS_THE_CARD", 1e6)
+    monkeypatch.setattr(branches, "_CROSSING", 0)
+    depths = {name: 8192 if name == slow else 16 for name in ("trunk", "first", "second")}
+    proto = model(
+        """(float[16, 16] x) => (y) {
+            a = MatMul(x, up_trunk)  b = Relu(a)  t = MatMul(b, trunk)
+            c = MatMul(t, up_first)  d = Relu(c)  e = MatMul(d, first)  u = Softmax<axis=0>(t)
+            f = MatMul(u, up_second)  g = Relu(f)  h = MatMul(g, second)  y = MatMul(e, h) }""",
+        **{f"up_{name}": normal(16, n) for name, n in depths.items()},
+        **{name: normal(n, 16, scale=n**-0.5) for name, n in depths.items()},
+    )
+    feeds = [{"x": normal(16, 16, seed=seed, scale=0.25)} for seed in range(2)]
+    monkeypatch.setattr(ContractionTemplate, "tactics", lambda *_: [ContractionTactic(16, 16, 16)])
+    engine = build(proto, feeds[0], "cuda")
+    assert pairs_side_by_side(engine)
+    expected, context = list(map(oracle(proto), feeds)), engine.context()
+    for turn in range(20):
+        assert_matches(context.run(feeds[turn % 2]), expected[turn % 2])
+
+
+def test_a_shortcut_runs_beside_the_main_path():
+    proto = model(
+        """(float[8, 16] x) => (y) {
+            s = Softmax(x)  p = MatMul(s, w_a)  a = Relu(p)  q = MatMul(a, w_a)  b = Relu(q)
+            main = MatMul(b, w_a)  r = Relu(s)  shortcut = MatMul(r, w_b)
+            y = Add(main, shortcut) }""",
+        **models.weights("a", "b"),
+    )
+    feed = {"x": normal(8, 16)}
+    engine = build(proto, feed)
+    assert [step.waits for step in plan_of(engine).steps][-2:] == [[0], None]
+    assert_matches(engine.run(feed), oracle(proto)(feed))
 
 
 def test_the_mock_shows_an_arena_that_ignores_the_branches(mock_gpu, monkeypatch):
@@ -92,7 +133,9 @@ def test_a_chain_says_what_each_step_waits_for(target):
     assert (first["waits"], second["waits"]) == ([], [first["name"]])
 
 
-def test_a_short_branch_is_not_worth_its_waits():
+def test_a_branch_has_to_be_worth_its_waits(monkeypatch):
+    assert pairs_side_by_side(build(*models.towers(length=1)))
+    monkeypatch.setattr(branches, "_CROSSING", 2.0)
     assert not pairs_side_by_side(build(*models.towers(length=1)))
 
 
@@ -106,10 +149,10 @@ def test_steps_that_fill_the_card_keep_their_order_and_their_arena(monkeypatch):
 
 def test_branches_do_not_enlarge_the_arena_of_a_profile_s_large_shapes():
     proto, _ = models.towers()
-    for most, branches in ((64, True), (1 << 20, False)):
+    for most, expected in ((64, True), (1 << 20, False)):
         shapes = dict.fromkeys("xz", ((1, 16), (8, 16), (most, 16)))
         assert (
-            bool(pairs_side_by_side(glassrt.build(proto, "fp32", shapes, "emulator"))) == branches
+            bool(pairs_side_by_side(glassrt.build(proto, "fp32", shapes, "emulator"))) == expected
         )
 
 

@@ -21,7 +21,7 @@ from glassrt.symbolic import Dim
 from glassrt.symbolic.indexing import Index, Within, unravel
 
 _ROWS = 8  # of a cluster
-_MOST_ROWS = 16
+MOST_ROWS = 16
 _WIDEST = 128  # a thread holds its share of 16 keys and values in registers
 _FEWEST_KEYS = 64
 
@@ -59,7 +59,7 @@ class HopperDecoding:
 
     def tactics(self, sizes: Sizes) -> list[DecodingTactic]:
         rows, keys, clusters = (size_at(n, sizes) for n in (self.rows, self.keys, self.clusters))
-        if rows > _MOST_ROWS or keys < _FEWEST_KEYS or not self.applies:
+        if rows > MOST_ROWS or keys < _FEWEST_KEYS or not self.applies:
             return []
         room = 2 * self.template.hardware.multiprocessors
         # An engine that is tuned on few keys may well be run on more.

@@ -1,6 +1,6 @@
 """Hopper's matmul and convolution for steps so short that their start and end take most time.
 
-The kernel is short_matmul.cu. It takes the operands that matmul.cu does, and computes other rows.
+The kernel is short_matmul.cu. It takes the operands that matmul.cu does, or computes its rows.
 """
 
 from __future__ import annotations
@@ -24,14 +24,15 @@ from glassrt.compiler.templates.hopper.matmul import HopperMatmul
 from glassrt.compiler.templates.hopper.short_tactics import (
     FRAGMENT_COLUMNS,
     FRAGMENT_ROWS,
+    LEAST_MULTIPROCESSORS,
     THREADS,
     VECTORS_IN_STEP,
     ShortProblem,
     ShortTactic,
     ranked_tactics,
 )
+from glassrt.compiler.templates.windowed_operand import WindowedOperandTemplate
 from glassrt.ir.graph import on_device
-from glassrt.ir.ops.linear import Conv, MatMul
 from glassrt.ir.reader import Element
 from glassrt.support import dtypes
 from glassrt.symbolic import Dim
@@ -48,6 +49,8 @@ class ShortMatmul(HopperMatmul):
 
     def tactics(self, sizes: Sizes) -> list[Any]:
         few = size_at(self.sizes.m, sizes) < _LEAST_ROWS
+        if self.template.hardware.multiprocessors < LEAST_MULTIPROCESSORS:
+            return []
         if few or self._work(sizes) > _MOST_WORK or not self.serves:
             return []
         whole = self.problem(sizes)
@@ -58,7 +61,7 @@ class ShortMatmul(HopperMatmul):
         return ranked_tactics(problem, self.template.hardware)
 
     def leads(self, sizes: Sizes) -> bool:
-        return True
+        return False
 
     @cached_property
     def serves(self) -> bool:
@@ -76,13 +79,12 @@ class ShortMatmul(HopperMatmul):
 
     @cached_property
     def computes_rows(self) -> bool:
-        """Where TMA cannot load them."""
-        plain = type(self.op) is MatMul or (isinstance(self.op, Conv) and not self.op.has_filler)
-        whole = (
-            self.template.dtype in dtypes.HALVES
-            and sym.modulo(self.sizes.k, _HALVES_IN_VECTOR) == 0
-        )
-        return plain and whole and can_write(self.group) and not self.applies
+        """It was measured to pay only where that saves a launch."""
+        template = self.template
+        if not isinstance(template, WindowedOperandTemplate) or template.op.has_filler:
+            return False
+        whole = template.dtype in dtypes.HALVES and sym.modulo(self.sizes.k, _HALVES_IN_VECTOR) == 0
+        return whole and can_write(self.group)
 
     def candidate(self, tactic: Any, state: State) -> Candidate:
         template, p = self.template, self.sizes

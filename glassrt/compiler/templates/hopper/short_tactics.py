@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import heapq
 import itertools
 from collections import Counter
 from collections.abc import Hashable, Iterator
@@ -15,11 +16,13 @@ from glassrt.compiler.codegen.tensor_maps import ROW_BYTES
 FRAGMENT_ROWS, FRAGMENT_COLUMNS = 8, 16
 VECTORS_IN_STEP = 8  # of 16 bytes
 THREADS = 128  # that compute rows
+LEAST_MULTIPROCESSORS = 8  # short kernels gain by spreading their work thinly
 _FRAGMENT_BYTES = 4 * FRAGMENT_ROWS * FRAGMENT_COLUMNS
 _BARRIER_BYTES = 16
 _RESERVED_BYTES = 1024  # that the driver adds to each block's shared memory
 _LARGEST_CLUSTER = 8
 _LEAST_STAGES, _MOST_STAGES = 3, 32
+_MOST_TACTICS = 48
 _MOST_BLOCKS = 3  # for each multiprocessor
 
 
@@ -85,10 +88,10 @@ def ranked_tactics(problem: ShortProblem, hardware: Hardware) -> list[ShortTacti
     """The cost model is rough, so tactics that resemble a better one are pushed back."""
     seen: Counter[Hashable] = Counter()
     spread = []
-    tactics = set(_tactics(problem, hardware))
-    for cost, label, tactic in sorted((_cycles(t, problem, hardware), str(t), t) for t in tactics):
+    costs = {tactic: _cycles(tactic, problem, hardware) for tactic in _tactics(problem, hardware)}
+    for tactic in heapq.nsmallest(_MOST_TACTICS, costs, key=costs.__getitem__):
         traits = ("m", tactic.m), ("n", tactic.n), ("splits", tactic.splits)
-        spread.append((cost * 1.025 ** sum(seen[trait] for trait in traits), label, tactic))
+        spread.append((costs[tactic] * 1.025 ** sum(seen[x] for x in traits), str(tactic), tactic))
         seen.update(traits)
     return [tactic for _, _, tactic in sorted(spread)]
 
@@ -97,10 +100,11 @@ def _blocks(tactic: ShortTactic, problem: ShortProblem) -> int:
     return ceil_div(problem.m, tactic.m) * ceil_div(problem.n, tactic.n) * tactic.splits
 
 
-def _even_tiles(extent: int, unit: int, most: int) -> set[int]:
+@functools.lru_cache(maxsize=256)
+def _even_tiles(extent: int, unit: int, most: int) -> list[int]:
     """For each count of tiles, the smallest that cover the extent."""
     counts = {ceil_div(extent, size) for size in range(unit, most + 1, unit)}
-    return {ceil_div(extent, count * unit) * unit for count in counts}
+    return sorted({ceil_div(extent, count * unit) * unit for count in counts})
 
 
 def _heights(problem: ShortProblem, steps: int) -> Iterator[tuple[int, int]]:
@@ -120,11 +124,12 @@ def _tactics(problem: ShortProblem, hardware: Hardware) -> Iterator[ShortTactic]
         if splits > 1 and steps == ceil_div(problem.steps, splits - 1):
             continue
         for m, strip in _heights(problem, steps):
-            warps = 4 * ceil_div(m, 64) + (not strip)
-            bare = ShortTactic(m, n, splits, strip, warps=warps, stages=0)
-            blocks = ceil_div(_blocks(bare, problem), hardware.multiprocessors)
+            count = ceil_div(problem.m, m) * ceil_div(problem.n, n) * splits
+            blocks = ceil_div(count, hardware.multiprocessors)
             if blocks > (1 if splits > 1 and not strip else _MOST_BLOCKS):
                 continue
+            warps = 4 * ceil_div(m, 64) + (not strip)
+            bare = ShortTactic(m, n, splits, strip, warps=warps, stages=0)
             # With half of a multiprocessor, it leaves room for a kernel like itself to start early.
             for sharing in (blocks, 2 * blocks):
                 room = (hardware.shared_bytes + _RESERVED_BYTES) // sharing - _RESERVED_BYTES
@@ -134,15 +139,15 @@ def _tactics(problem: ShortProblem, hardware: Hardware) -> Iterator[ShortTactic]
 
 
 def _cycles(tactic: ShortTactic, problem: ShortProblem, hardware: Hardware) -> float:
-    """From the end of the kernel before it."""
+    """From the end of the kernel before it. The constants are fitted by hand to 300 trials."""
     m, n, steps = tactic.m, tactic.n, ceil_div(problem.steps, tactic.splits)
     blocks = ceil_div(_blocks(tactic, problem), hardware.multiprocessors)
-    # Early weights still take their turn on the way from L2.
-    loading = (steps * (m + n) - 0.75 * tactic.stages * n) * ROW_BYTES / 60
-    loading = max(loading, 1000 * (steps / tactic.stages - 1))
-    multiplying = steps * ceil_div(m, 64) * max(2 * n, 64 + n)
-    busy = 200 + 200 * tactic.strip + multiplying if tactic.strip else max(loading, multiplying)
-    epilogue = tactic.passes * (90 if problem.heavy_epilogue else 40)
-    exchange = 400 + tactic.fragments * _FRAGMENT_BYTES / 24 if tactic.splits > 1 else 0
+    # Early weights still take most of their turn on the way from L2.
+    loading = (steps * (m + n) - 0.3 * tactic.stages * n) * ROW_BYTES / 50
+    loading = max(loading, 1200 * (steps / tactic.stages - 1))
+    multiplying = steps * ceil_div(m, 64) * max(2 * n, 110 + n)
+    busy = 200 + 300 * tactic.strip + multiplying if tactic.strip else max(loading, multiplying)
+    epilogue = tactic.passes * ceil_div(m, 64) * (110 if problem.heavy_epilogue else 70)
+    exchange = 400 + tactic.fragments * _FRAGMENT_BYTES / 16 if tactic.splits > 1 else 0
     crowds = 2 * blocks * tactic.shared_bytes > hardware.shared_bytes
-    return 2400 + blocks * (busy + epilogue) + exchange + 600 * crowds
+    return 2100 + blocks * (busy + epilogue) + exchange + 300 * crowds
