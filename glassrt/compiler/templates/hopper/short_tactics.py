@@ -148,6 +148,6 @@ def _cycles(tactic: ShortTactic, problem: ShortProblem, hardware: Hardware) -> f
     multiplying = steps * ceil_div(m, 64) * max(2 * n, 110 + n)
     busy = 200 + 300 * tactic.strip + multiplying if tactic.strip else max(loading, multiplying)
     epilogue = tactic.passes * ceil_div(m, 64) * (110 if problem.heavy_epilogue else 70)
-    exchange = 400 + tactic.fragments * _FRAGMENT_BYTES / 16 if tactic.splits > 1 else 0
+    exchange = 400 + tactic.fragments * _FRAGMENT_BYTES / 10 if tactic.splits > 1 else 0
     crowds = 2 * blocks * tactic.shared_bytes > hardware.shared_bytes
     return 2100 + blocks * (busy + epilogue) + exchange + 300 * crowds
