@@ -67,7 +67,7 @@ class ShortMatmul(HopperMatmul):
     def serves(self) -> bool:
         """Only constant weights, and plain epilogues."""
         group, p = self.group, self.sizes
-        if group.takes_slices or group.pair_distance or group.head_width or self.moments:
+        if group.takes_slices or group.head_width or self.moments is not None:
             return False
         if on_device(*(symbol.expr for node in group.nodes for symbol in node.symbols)):
             return False
