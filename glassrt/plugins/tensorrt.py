@@ -58,9 +58,9 @@ class Creator(Plugin):
 
     def described_for(self, node: str, attributes: Mapping[str, Any]) -> list[Any]:
         """The `plugin` of a question."""
-        fields = attributes.get(SERIALIZED)
-        if fields is None:
-            fields = [[name, *self._field(name, value)] for name, value in attributes.items()]
+        fields: Any = [[name, *self._field(name, value)] for name, value in attributes.items()]
+        if SERIALIZED in attributes:
+            fields = bytes(attributes[SERIALIZED])
         return [*self.identity, self.library or "", node, fields]
 
     def count_outputs(self, inputs: Any, attributes: Mapping[str, Any]) -> int:

@@ -11,7 +11,7 @@ import numpy as np
 
 from glassrt.plugins.attributes import KINDS, REQUIRED, Attribute
 from glassrt.plugins.plugin import Plugin
-from glassrt.plugins.tensorrt import Creator
+from glassrt.plugins.tensorrt import SERIALIZED, Creator
 from glassrt.support.errors import GlassError, ModelError
 from glassrt.trt.logs import fail, global_logger
 from glassrt.trt.plugin_fields import PluginField, PluginFieldCollection, field_type
@@ -86,9 +86,12 @@ class PluginCreator:
             fail(global_logger(), ModelError(f'{self.name} "{name}": {error}'))
             return None
 
-    def deserialize_plugin(self, name: str, serialized_plugin: Any) -> None:
+    def deserialize_plugin(self, name: str, serialized_plugin: Any) -> CreatedPlugin | None:
+        if isinstance(self._plugin, Creator):
+            return self._created({SERIALIZED: bytes(serialized_plugin)})
         why = "a plugin's own binary form cannot be read; use create_plugin"
         fail(global_logger(), ModelError(f'{self.name} "{name}": {why}'))
+        return None
 
     def _value(self, given: PluginField) -> Any:
         if isinstance(self._plugin, Creator):  # it takes any field

@@ -35,8 +35,13 @@ class PluginField {
 };
 
 struct PluginFieldCollection {
+#if __cplusplus >= 201402L  // before that, braces could no longer fill it
+  int32_t nbFields = 0;
+  PluginField const* fields = nullptr;
+#else
   int32_t nbFields;
   PluginField const* fields;
+#endif
 };
 
 // The builder that made it owns it.

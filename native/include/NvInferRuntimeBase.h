@@ -22,6 +22,7 @@ using cudaEvent_t = struct CUevent_st*;
 #define TRTNOEXCEPT
 #define TRT_DEPRECATED
 #define TRT_DEPRECATED_API TENSORRTAPI
+#define TRT_DEPRECATED_BECAUSE(why)
 #define TRT_DEPRECATED_ENUM
 #define TRT_NODISCARD
 // For a function whose body depends on the release, and whose symbol would not.

@@ -201,13 +201,15 @@ def test_ctypes_registers_it_for_parsers_and_for_layers(card, tmp_path, monkeypa
     network, settings = builder.create_network(), builder.create_builder_config()
     assert trt.OnnxParser(network, builder.logger).parse(stretch().SerializeToString())
     layer = network.add_plugin_v2([network.get_output(0)], creator.create_plugin("more", [times]))
+    restored = creator.deserialize_plugin("last", np.float32([1, 1.0, 0]).tobytes())
+    layer = network.add_plugin_v2([layer.get_output(0)], restored)
     layer.get_output(0).name = "z"
     network.mark_output(layer.get_output(0))
     assert layer.get_output(0).shape == (4, 96)
     settings.builder_optimization_level = 0
     data = builder.build_serialized_network(network, settings)
     engine, x = trt.Runtime(builder.logger).deserialize_cuda_engine(data), normal(4, 16)
-    expected = {"y": stretched(x), "z": np.repeat(stretched(x), 3, -1)}
+    expected = {"y": stretched(x), "z": np.repeat(stretched(x), 3, -1) + 1}
     assert_matches(engine.glassrt_engine.run({"x": x}), expected)
 
 
