@@ -42,7 +42,7 @@ def bench(
     """Time an engine or a model. Inputs that are not given are random."""
     check_files([file], flags, read=input_files(inputs))
     engine, arrays = open_with_inputs(file, flags, rebuild, inputs, seed)
-    with engine, _steady_context(engine, arrays) as context:
+    with engine, steady_context(engine, arrays) as context:
         for _ in range(warmup):
             context.run(arrays)
         if runs is None:
@@ -74,7 +74,7 @@ def bench(
         _show(report)
 
 
-def _steady_context(engine: Engine, arrays: Mapping[str, np.ndarray]) -> Context:
+def steady_context(engine: Engine, arrays: Mapping[str, np.ndarray]) -> Context:
     """Its state, if it has any, stays at the typical length."""
     context, shapes = engine.context(), {name: x.shape for name, x in arrays.items()}
     context.reset_state(engine._programs.signature.zero_state(shapes, typical=True))
@@ -93,7 +93,7 @@ def _runs_per_second(
     engine: Engine, arrays: Mapping[str, np.ndarray], streams: int, runs: int
 ) -> float:
     """Each context has its own stream, so its copies overlap the other contexts' kernels."""
-    contexts = [_steady_context(engine, arrays) for _ in range(streams)]
+    contexts = [steady_context(engine, arrays) for _ in range(streams)]
 
     def work(context: Context) -> None:
         for _ in range(runs):

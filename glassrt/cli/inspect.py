@@ -10,11 +10,14 @@ from glassrt.cli import output, summaries
 from glassrt.cli.array_arguments import input_files
 from glassrt.cli.build_flags import BuildFlags
 from glassrt.cli.flags import Inputs, Json, Subject, usage_error
-from glassrt.cli.html_report import runs_here, write_report
+from glassrt.cli.html_report import measured_report, runs_here
+from glassrt.cli.inspect_against import show_comparison
 from glassrt.cli.opening import check_files, is_engine
 from glassrt.support.abridging import abridged
 from glassrt.support.errors import GlassError
+from glassrt.support.files import write_bytes
 from glassrt.support.units import in_units
+from glassrt.tools.report import comparison_page, report_page, side_by_side
 
 Step = dict[str, Any]
 _LONGEST_GUARD = 200
@@ -40,21 +43,37 @@ def inspect(
         Path | None,
         typer.Option(metavar="FILE", help="Write all of it, with step times, as one web page."),
     ] = None,
-    measure: Annotated[bool, typer.Option(help="Whether to time the steps for the page.")] = True,
+    against: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Set another engine or model beside it, by ONNX node."),
+    ] = None,
+    measure: Annotated[
+        bool, typer.Option(help="Whether to time the steps for --html and --against.")
+    ] = True,
     inputs: Inputs = None,
     as_json: Json = False,
 ) -> None:
     """Show the steps, tactics and kernels of an engine or a model."""
-    if inputs and not (html and measure):
-        raise usage_error("--input", "inputs only serve to time the steps for --html")
-    check_files([file], flags, html, input_files(inputs))
+    if inputs and not ((html or against) and measure):
+        raise usage_error("--input", "inputs only serve to time the steps for --html or --against")
+    if against and (wanted or details or source):
+        raise usage_error("--against", "it does not go with --step, --details or --source")
+    check_files([file, against] if against else [file], flags, html, input_files(inputs))
+    if against:
+        comparison = _compare([file, against], flags, inputs, measure)
+        if html:
+            write_bytes(html, comparison_page(comparison).encode())
+        output.print_json(comparison) if as_json else show_comparison(comparison, html)
+        return
     with _open(file, flags, to_run=bool(html) and measure) as engine:
         if html:
-            write_report(engine, html, file.name, inputs, measure, flags.device)
+            report = measured_report(engine, file.name, inputs, measure, flags.device)
+            write_bytes(html, report_page(report).encode())
         description = engine.describe()
     steps = dict(enumerate(description["steps"], 1))
     if wanted:
-        steps = {number: steps[number] for text in wanted for number in _find(steps, text)}
+        nodes = description.get("nodes", [])
+        steps = {number: steps[number] for text in wanted for number in _find(steps, nodes, text)}
     if as_json:
         output.print_json(description | {"steps": list(steps.values())})
         return
@@ -80,21 +99,43 @@ def inspect(
         output.say("Add --step N for all about one step, or --details or --source for every step.")
 
 
-def _open(file: Path, flags: BuildFlags, to_run: bool) -> glassrt.Engine:
+def _compare(
+    files: list[Path], flags: BuildFlags, inputs: list[str] | None, measure: bool
+) -> dict[str, Any]:
+    """One after the other, so that both need not fit the GPU at once."""
+    reports, has_model = [], not all(map(is_engine, files))
+    for file in files:
+        title = str(file) if files[0].name == files[1].name else file.name
+        with _open(file, flags, measure, beside_model=has_model) as engine:
+            reports.append(measured_report(engine, title, inputs, measure, flags.device))
+    return side_by_side(*reports)
+
+
+def _open(
+    file: Path, flags: BuildFlags, to_run: bool, beside_model: bool = False
+) -> glassrt.Engine:
+    """An engine refuses the flags of a build, unless there is a model for them."""
     if not is_engine(file):
         return glassrt.build(file, **flags.build_keywords())
-    if flags.shape:
+    if flags.shape and not beside_model:
         raise usage_error("--shape", "this was fixed when the engine was built; give the model")
-    engine = glassrt.load(file, **flags.load_keywords(default_target="stored"))
+    keywords = flags.common_keywords if beside_model else flags.load_keywords
+    engine = glassrt.load(file, **keywords(default_target="stored"))
     if to_run and not flags.target and runs_here(engine.describe()["target"], flags.device):
         engine.close()
-        return glassrt.load(file, **flags.load_keywords(default_target="cuda"))
+        return glassrt.load(file, **keywords(default_target="cuda"))
     return engine
 
 
-def _find(steps: dict[int, Step], text: str) -> list[int]:
+def _find(steps: dict[int, Step], nodes: list[dict[str, Any]], text: str) -> list[int]:
     by_name = [n for n, step in steps.items() if text.lower() in (str(n), step["name"].lower())]
-    found = by_name or [n for n, step in steps.items() if text in step["nodes"]]
+    node = next((x for x in nodes if x["name"] == text), None)
+    node = node or next((x for x in nodes if text in x["outputs"]), None)
+    found = by_name or [position + 1 for position in (node["steps"] if node else ())]
+    if node and not found:
+        near = f" See step {node['near'][0] + 1}." if node["near"] else ""
+        why = node["why"] or "It is folded into a weight."
+        raise GlassError(f'no step computes the node "{node["name"]}". {why}{near}')
     if not found:
         raise GlassError(
             f'no step has the number, name or node "{text}"; '

@@ -50,7 +50,7 @@ def check_account(proto, description):
 
 
 @pytest.mark.parametrize(
-    "name", [thorough(x, unless=x in ("bert-base", "llama-3.2-1b-small")) for x in ZOO]
+    "name", [thorough(x, unless=x in ("token-embedding", "llama-3.2-1b-small")) for x in ZOO]
 )
 def test_the_zoo(name):
     proto = zoo.make(name)

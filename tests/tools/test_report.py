@@ -2,20 +2,17 @@
 
 import json
 import re
-import shutil
 
 import numpy as np
 import onnx
 import pytest
 
 import glassrt
-from glassrt.tools.report import ceilings, page_for
+from glassrt.tools.report import ceilings, report_of, report_page
 from tests.plugins import support
 from tests.support.command_line import glassrt_command
 from tests.support.models import model, normal
 
-BROWSERS = ("chromium", "chromium-browser", "google-chrome")
-OFFLINE = ["--disable-background-networking", "--host-resolver-rules=MAP * ~NOTFOUND"]
 MARKUP = '</script><img src=x onerror="window.ran=1"><!-- $data &amp;'
 
 
@@ -41,49 +38,6 @@ def described(proto, target, precision="fp16", **options):
 
 def data_of(page):
     return json.loads(re.search(r'type="application/json">(.*?)</script>', page.read_text())[1])
-
-
-@pytest.fixture
-def write(tmp_path):
-    """Runs the command on a model or an engine, and returns the page's path."""
-
-    def run(subject, *flags, name="model.onnx"):
-        file, page = tmp_path / name, tmp_path / "report.html"
-        subject.save(file) if isinstance(subject, glassrt.Engine) else onnx.save(subject, file)
-        outcome = glassrt_command("inspect", file, "--html", page, *flags)
-        assert outcome.status == 0, outcome.err
-        return page
-
-    return run
-
-
-@pytest.fixture(scope="module")
-def browser():
-    playwright = pytest.importorskip("playwright.sync_api")
-    path = next(filter(None, map(shutil.which, BROWSERS)), None)
-    if path is None:
-        pytest.skip("there is no browser; install chromium")
-    with playwright.sync_playwright() as driver:
-        yield driver.chromium.launch(executable_path=path, args=OFFLINE)
-
-
-@pytest.fixture
-def visit(browser):
-    """Opens a page, which must raise no error and ask for nothing but itself."""
-    tab = browser.new_page(viewport={"width": 1400, "height": 860}, offline=True)
-    problems, requests = [], set()
-    tab.on("pageerror", problems.append)
-    tab.on("console", lambda message: problems.append(message.text))
-    tab.on("request", lambda request: requests.add(request.url.partition("#")[0]))
-
-    def open_page(path, fragment=""):
-        tab.goto(path.as_uri() + fragment)
-        return tab
-
-    yield open_page
-    tab.close()
-    assert problems == []
-    assert len(requests) == 1
 
 
 def edges(tab):
@@ -222,7 +176,9 @@ def test_the_tuners_trials_and_the_variants_are_shown(tmp_path, visit):
     step["tried"] = [
         dict(zip(("tactic", "microseconds", "failure"), t), point="opt") for t in trials
     ]
-    (tmp_path / "page.html").write_text(page_for(description, "title"), encoding="utf-8")
+    (tmp_path / "page.html").write_text(
+        report_page(report_of(description, "title")), encoding="utf-8"
+    )
 
     tab = visit(tmp_path / "page.html", f"#{number}")
     rows = tab.locator("#trials tr").all_inner_texts()

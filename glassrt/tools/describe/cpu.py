@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -56,25 +57,19 @@ def describe_cpu(program: PreparedSchedule, history: History) -> dict[str, Any]:
         block = step["inside"], step["branch"]
         step["waits"], latest[block] = latest.get(block, []), [step["name"]]
     weight_bytes = sum(array.nbytes for array in program.constants.values())
-    description = {
-        "arena_bytes": _peak_bytes(program),
-        "weight_bytes": weight_bytes,
-        "steps": steps,
-        "kernels": [],
-    }
-    return _with_tensors(description, program.schedule, program.signature, history)
+    description = {"weight_bytes": weight_bytes, "steps": steps, "kernels": []}
+    whole = _with_tensors(description, program.schedule, program.signature, history)
+    return {"arena_bytes": _peak_bytes(whole["tensors"], len(steps))} | whole
 
 
-def _peak_bytes(program: PreparedSchedule) -> int:
+def _peak_bytes(tensors: list[Entry], steps: int) -> int:
     """The most that the values between steps take at once, at the typical sizes."""
-    live: dict[Value, int] = {}
-    peak = 0
-    for group in program.schedule.groups:
-        for value in set(group.stores) & program.last_reader.keys():
-            live[value] = sym.hint(value.size) * dtypes.compute_type(value.dtype).itemsize
-        peak = max(peak, sum(live.values()))
-        live = {value: n for value, n in live.items() if program.last_reader[value] is not group}
-    return peak
+    changes = [0] * (steps + 1)
+    for tensor in tensors:
+        if tensor["place"] == "arena":
+            changes[tensor["alive"][0]] += tensor["bytes"]
+            changes[tensor["alive"][1] + 1] -= tensor["bytes"]
+    return max(itertools.accumulate(changes))
 
 
 def _plugin_entry(node: Node, precision: str) -> dict[str, Any]:

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from typing import Any
 
 from glassrt.plan.account import Account, NodeRecord, Reason
 from glassrt.tools.describe.tensors import Entry
 
+# Operators that do no arithmetic. They go with the step before or after them, as it suits.
+MOVING_OPS = {"Cast", "Expand", "Flatten", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze"}
+_HEAVY_OPS = re.compile("Conv|MatMul|Gemm|Einsum|Attention|Softmax|Norm|Pool|Sample|Loop|Scan|If")
 _MOST_NEAR = 4
 _REASONS: dict[str, str] = {
     Reason.UNUSED: "No output of the model depends on it.",
@@ -26,7 +30,10 @@ _REASONS: dict[str, str] = {
 def describe_nodes(
     account: Account | None, steps: list[Entry], tensors: dict[int, Entry]
 ) -> list[Entry]:
-    """`tensors` is by buffer. A plan with no account knows only the nodes that steps compute."""
+    """`tensors` is by buffer. Also tells each step its main node.
+
+    A plan with no account knows only the nodes that steps compute.
+    """
     holders: defaultdict[str, list[int]] = defaultdict(list)
     for position, step in enumerate(steps):
         for name in step["nodes"]:
@@ -43,6 +50,14 @@ def describe_nodes(
                 step for reader in readers for step in reader["steps"] or reader["near"]
             ]
         entry["near"] = sorted(set(near))[:_MOST_NEAR]
+    op_types = {record.name: record.op_type for record in records}
+
+    def rank(name: str) -> tuple[bool, bool, bool]:
+        op_type = op_types.get(name, "")
+        return not _HEAVY_OPS.search(op_type), len(holders[name]) > 1, op_type in MOVING_OPS
+
+    for step in steps:
+        step["main_node"] = min(step["nodes"], key=rank, default=None)
     return entries
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import timeit
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -89,6 +90,7 @@ def of_gpu(number: int) -> Ceilings:
     return _of_card(card, f"the peak clocks of this {gpu.name}")
 
 
+@functools.cache
 def of_host() -> Ceilings:
     """A CPU does not say what it can do, so this takes the best of a few products and copies."""
     matrix, (source, target) = np.ones((768, 768), np.float32), np.ones((2, 32 << 20), np.uint8)

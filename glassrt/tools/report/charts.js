@@ -2,23 +2,51 @@
 
 const HEIGHT = 100;
 const HEADROOM = 1.16; // for the label of the scale
+const REACH = 3; // pixels; a click on memory takes the tallest step this near, as a peak may be thinner than one
+
+// Lets keys move along a chart. Returns a function that tells it the chosen step.
+function slider(holder, order, pick, describe) {
+  let position = 0;
+  filled(holder, { tabindex: 0, role: "slider", "aria-valuemin": 1, "aria-valuemax": order.length }, []);
+  holder.addEventListener("keydown", (event) => {
+    const to = event.key === "Enter" ? position
+      : movedByKey(event, position, order.length, ["ArrowLeft", "ArrowRight"]);
+    if (to !== undefined) pick(order[to]);
+    if (event.key === "Enter") revealPanel();
+  });
+  return (step) => {
+    if (!order.includes(step)) return;
+    position = order.indexOf(step);
+    const text = `${step.position + 1}. ${shown(step.name)}: ${describe(step)}`;
+    filled(holder, { "aria-valuenow": position + 1, "aria-valuetext": text }, []);
+  };
+}
 
 // Returns a function that moves the chart's cursor.
-function chart(holder, shapes, scale, describe) {
+function chart(holder, shapes, scale, { describe, pick, heightOf = () => 0 }) {
   const cursor = svg("rect", { class: "cursor", y: 0, width: 1, height: HEIGHT });
   const box = { viewBox: `0 0 ${steps.length} ${HEIGHT}`, preserveAspectRatio: "none" };
   holder.append(svg("svg", box, cursor, shapes), html("span", { class: "scale" }, scale));
   const stepAt = (event) => {
     const { left, width } = holder.getBoundingClientRect();
-    const position = Math.floor(((event.clientX - left) / width) * steps.length);
-    return steps[Math.max(0, Math.min(steps.length - 1, position))];
+    const at = (x) => Math.max(0, Math.min(steps.length - 1, Math.floor(((x - left) / width) * steps.length)));
+    const reach = width / steps.length < 2 * REACH ? REACH : 0;
+    return steps.slice(at(event.clientX - reach), at(event.clientX + reach) + 1)
+      .reduce((best, step) => (heightOf(step) > heightOf(best) ? step : best), steps[at(event.clientX)]);
   };
   holder.addEventListener("mousemove", (event) => {
     const step = stepAt(event);
     holder.title = `${step.position + 1}. ${shown(step.name)}: ${describe(step)}`;
   });
-  holder.addEventListener("click", (event) => choose(stepAt(event)));
-  return (step) => cursor.setAttribute("x", step.position);
+  holder.addEventListener("click", (event) => {
+    pick(stepAt(event));
+    if (isPanelOutOfSight()) revealPanel();
+  });
+  const moveSlider = slider(holder, steps, pick, describe);
+  return (step) => {
+    cursor.setAttribute("x", step?.position ?? -2);
+    moveSlider(step);
+  };
 }
 
 function drawTimes() {
@@ -37,16 +65,14 @@ function drawTimes() {
     ...Object.entries(KINDS).map(([kind, name]) => html("span", { class: `key ${kind}` }, name)),
     html("span", { class: "key floor" }, "floor"));
   return chart(byId("time-chart"), [bars, svg("path", { class: "outline", d: floors })],
-    `up to ${duration(most)}`,
-    (step) => `${duration(step.microseconds)}, floor ${duration(floorOf(step))}`);
+    `up to ${duration(most)}`, {
+      describe: (step) => `${duration(step.microseconds)}, floor ${duration(floorOf(step))}`,
+      pick: choose,
+    });
 }
 
 function drawMemory() {
   const values = tensors.filter((tensor) => tensor.alive);
-  for (const step of steps) step.liveBytes = 0;
-  for (const { alive: [first, last], bytes } of values) {
-    for (let position = first; position <= last; position++) steps[position].liveBytes += bytes;
-  }
   const peak = largest(steps.map((step) => step.liveBytes));
   const top = Math.max(peak, report.arena_bytes);
   const height = (bytes) => (HEIGHT * bytes) / (top * HEADROOM || 1);
@@ -61,7 +87,12 @@ function drawMemory() {
   byId("memory-caption").append(
     html("b", {}, "Memory over time"),
     placed.length ? " A block is a tensor's place in the arena." : "",
-    html("span", { class: "key floor" }, "in use"));
+    html("span", { class: "key floor" }, "in use"), " ",
+    html("a", { href: `#memory-${steps.findIndex((step) => step.liveBytes === peak) + 1}` }, "Show the peak"));
   return chart(byId("memory-chart"), [blocks, area, svg("path", { class: "outline", d: line })],
-    `at most ${size(peak)} in use`, (step) => `${size(step.liveBytes)} in use`);
+    `at most ${size(peak)} in use`, {
+      describe: (step) => `${size(step.liveBytes)} in use`,
+      heightOf: (step) => step.liveBytes,
+      pick: (step) => go(`memory-${step.position + 1}`),
+    });
 }

@@ -1,10 +1,7 @@
-// The report's data, and ways to make elements from it. Text only ever becomes text nodes.
+// Ways to make elements from data, for both pages. Text only ever becomes text nodes.
 "use strict";
 
 const report = JSON.parse(document.getElementById("data").textContent);
-const steps = report.steps;
-const tensors = report.tensors ?? [];
-const measured = steps.some((step) => step.microseconds !== null);
 
 const byId = (id) => document.getElementById(id);
 const sum = (numbers) => numbers.reduce((a, b) => a + (b ?? 0), 0);
@@ -16,7 +13,7 @@ function filled(node, attributes, children) {
     if (name === "style") Object.assign(node.style, value);
     else node.setAttribute(name, value);
   }
-  for (const child of children.flat(2)) {
+  for (const child of children.flat(Infinity)) {
     if (child !== null && child !== undefined && child !== false) node.append(child);
   }
   return node;
@@ -46,6 +43,46 @@ const amount = (number) => scaled(number, 1000, ["", "k", "M", "G", "T"]);
 const percent = (share) => `${(100 * share).toFixed(3)}%`;
 const typeName = (dtype) => dtype.replace("bfloat", "bf").replace(/^float(\d+)$/, "fp$1");
 const shapeOf = (tensor) => `[${tensor.shape.join(", ")}]`;
+
+const counted = (number, noun) => `${number} ${noun}${number === 1 ? "" : "s"}`;
+
+// Exporters name a node by its path, whose end says the most, from the number of its layer on.
+function lastParts(name) {
+  const parts = name.split("/");
+  const numbered = parts.slice(0, -1).findLastIndex((part) => /\d/.test(part));
+  return parts.slice(Math.max(0, Math.min(parts.length - 3, numbered < 0 ? Infinity : numbered))).join("/");
+}
+
+const section = (title, ...content) => [html("h3", {}, title), ...content];
+const remark = (text) => html("p", { class: "faint" }, text);
+const bullets = (items) => html("ul", {}, items.map((item) => html("li", {}, item)));
+const cell = (kind, ...content) => html("td", { class: kind }, ...content);
+const listed = (items) => items.flatMap((item, i) => (i ? [", ", item] : [item]));
+const heads = (...titles) => html("tr", {}, titles.map((title) => html("th", {}, title)));
+
+function facts(pairs) {
+  return html("dl", {}, pairs.filter(([, value]) => value && value.length !== 0)
+    .map(([name, value]) => [html("dt", {}, name), html("dd", {}, value)]));
+}
+
+function showInPanel(title, ...content) {
+  const panel = byId("details");
+  const hadFocus = panel.contains(document.activeElement);
+  panel.replaceChildren(html("div", {}, html("h2", {}, title), content));
+  panel.scrollTop = 0;
+  if (hadFocus) panel.focus({ preventScroll: true });
+}
+
+const targetOf = ({ target, architecture }) =>
+  architecture && architecture !== target ? `${target} (${architecture})` : target;
+
+function floorText(step) {
+  if (!step.floor) return null;
+  const cause = {
+    loop: "for each trip, as the sum of the steps inside", if: "for the cheaper branch",
+  }[step.kind] ?? `set by ${step.floor.bound}`;
+  return `${duration(step.floor.microseconds)}, ${cause}`;
+}
 
 const KINDS = { matrix: "matmul, conv", attention: "attention, sampling", rows: "reductions", other: "other" };
 

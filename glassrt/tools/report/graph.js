@@ -1,24 +1,7 @@
 // The fused graph, drawn beside the list: one step to a row, and a lane for each result in flight.
 
-const ROW_HEIGHT = 24;
 const LANE_WIDTH = 12;
 const WIDEST_GRAPH = 110;
-
-// The last step before `reader` that wrote the tensor. A loop's state has several writers.
-const writerOf = (tensor, reader) => tensor.written_by.findLast((writer) => writer < reader);
-
-function link() {
-  steps.forEach((step, position) => {
-    Object.assign(step, { position, read: [], written: [], feeds: new Set() });
-  });
-  for (const tensor of tensors) {
-    for (const writer of tensor.written_by) steps[writer].written.push(tensor);
-    for (const reader of tensor.read_by) {
-      steps[reader].read.push(tensor);
-      if (tensor.place !== "state") steps[writerOf(tensor, reader)]?.feeds.add(reader);
-    }
-  }
-}
 
 // A step takes the leftmost lane whose result has no reader further down.
 function assignLanes() {
@@ -34,7 +17,7 @@ function assignLanes() {
 // Returns the drawing, its width, and a function that highlights one step's edges.
 function drawGraph() {
   const lanes = assignLanes();
-  const gap = Math.min(LANE_WIDTH, WIDEST_GRAPH / Math.max(1, lanes));
+  const gap = Math.min(LANE_WIDTH, Math.min(WIDEST_GRAPH, innerWidth / 8) / Math.max(1, lanes));
   const x = (step) => 16 + step.lane * gap;
   const y = (step) => (step.position + 0.5) * ROW_HEIGHT;
   const edges = steps.flatMap((from) => [...from.feeds].map((position) => {
