@@ -136,7 +136,7 @@ def test_the_page_follows_back_forward_and_the_address(show):
 
 
 def test_the_keyboard_reaches_everything(show):
-    tab = show(described(branching_models.towers()[0], "emulator"))
+    tab = show(described(branching_models.towers()[0], "emulator", "fp32", shapes={"*": (8, 16)}))
     focused = "document.activeElement.id || document.activeElement.getAttribute('href')"
     reached = []
     while "source" not in reached and len(reached) < 60:
