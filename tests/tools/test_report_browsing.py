@@ -244,12 +244,12 @@ def test_state_is_shown_and_its_steps_are_timed(write, visit):
     tab = visit(write(engine, name="a.engine"))
     assert re.search(r"Time\s+[\d.]+ (µs|ms)", tab.inner_text("#facts"))
     tab.click("#facts a[href='#state']")
-    tab.wait_for_selector("#state")
-    rows = tab.locator("#state tr").all_inner_texts()
+    tab.wait_for_selector("#state-table")
+    rows = tab.locator("#state-table tr").all_inner_texts()
     assert len(rows) == len(engine.state) > 0
     for row, (given, result) in zip(rows, engine.state.items()):
         assert f'"{given}" becomes "{result}". It grows along axis 2. Only its new part' in row
-    tab.click("#state a >> nth=0")
+    tab.click("#state-table a >> nth=0")
     tab.wait_for_selector(f"#tensors :text('the state \"{next(iter(engine.state))}\"')")
     assert tab.inner_text("[aria-selected=true] .tag") == "state"
 
@@ -259,9 +259,11 @@ def test_packed_weights(target, show):
     proto = model("(float[2,256] x) => (y) { y = MatMul(x, w) }", w=normal(256, 64))
     tab = show(described(proto, target, weight_precision="int4"), "#weights")
     assert re.match(
-        r"8 KiB.*int4 codes of a packed weight", tab.inner_text("#weights tr >> nth=0"), re.DOTALL
+        r"8 KiB.*int4 codes of a packed weight",
+        tab.inner_text("#weight-table tr >> nth=0"),
+        re.DOTALL,
     )
-    assert "the scales of a packed weight" in tab.inner_text("#weights")
+    assert "the scales of a packed weight" in tab.inner_text("#weight-table")
     assert re.fullmatch("packed u?int4", tab.inner_text(".tag"))
     row, dot = (tab.locator(what).last.bounding_box() for what in (ROWS, "#graph circle"))
     assert dot["y"] + dot["height"] / 2 == pytest.approx(row["y"] + row["height"] / 2, abs=0.4)

@@ -132,5 +132,6 @@ def _entry(value: Value, schedule: Schedule, place: str, name: str) -> Entry:
         "shape": list(map(sym.hint, value.shape)),
         "bytes": sym.hint(value.size) * dtypes.compute_type(value.dtype).itemsize,
         "offset": None,
+        "scratch": False,
         "sources": sources_of(value.op.recipe if isinstance(value.op, Constant) else None),
     }

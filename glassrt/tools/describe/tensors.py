@@ -71,6 +71,7 @@ def describe_tensors(plan: Plan, sizes: Sizes, described_steps: list[Entry]) -> 
                 "shape": [sym.evaluate(sym.upper_bound(dim), sizes) for dim in shape],
                 "bytes": buffer.nbytes(sizes),
                 "offset": offsets.get(number),
+                "scratch": buffer.place is Place.ARENA and buffer.shape is None,
                 "sources": sources_of(
                     plan.weights[buffer.position] if buffer.place is Place.WEIGHT else None
                 ),

@@ -51,7 +51,7 @@ function tensorTable(step) {
     const links = tensor.read_by.filter((reader) => reader !== step.position).map(stepLink);
     if (["output", "kept"].includes(tensor.place)) links.unshift(tensorLabel(tensor));
     if (links.length) return ["to ", ...listed(links)];
-    return tensor.place === "arena" ? "for its own use" : tensorLabel(tensor);
+    return tensor.place === "arena" && !tensor.scratch ? "for its own use" : tensorLabel(tensor);
   };
   return html("table", { id: "tensors", class: "stacks" },
     step.read.map((tensor) => row("reads", tensor, origin(tensor))),

@@ -73,5 +73,5 @@ function tensorLabel(tensor) {
   if (tensor.place === "kept") return `the state ${quoted([tensor.name])}`;
   if (tensor.place === "state") return "a size that the data decides";
   if (tensor.place !== "arena") return `the ${tensor.place} ${quoted([tensor.name])}`;
-  return tensor.node ? ["from the node ", nodeLink(tensor.node)] : "scratch space";
+  return tensor.node ? ["from the node ", nodeLink(tensor.node)] : tensor.scratch ? "scratch space" : "an intermediate value";
 }

@@ -29,7 +29,10 @@ def report_of(
         step | {"floor": limits.floor(step), "microseconds": _time_of(step, times.steps)}
         for step in description["steps"]
     ]
+    scratch = {x["name"] for x in description.get("tensors", []) if x["scratch"]}
     for step in reversed(steps):
+        results = [x for x in step["outputs"] if x["name"] not in scratch]
+        step["outputs"] = results or step["outputs"]  # an old plan has no shapes to tell them by
         if step["kind"] in ("if", "loop"):
             step["floor"] = _floor_of_blocks(step, steps)
         if description["target"] == "cpu" and step["operand_type"] in ("tf32", "tf32x3"):

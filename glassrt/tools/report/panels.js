@@ -71,7 +71,7 @@ function showWeights() {
   showInPanel(`${size(report.weight_bytes)} of weights`,
     packed.length > 0 && html("p", {}, `${size(totalBytes(packed))} of them are packed. Kernels read those as ` +
       "words, and unpack them in registers."),
-    tensorRows("weights", weights, (tensor) => [weightLabel(tensor), readers(tensor)]));
+    tensorRows("weight-table", weights, (tensor) => [weightLabel(tensor), readers(tensor)]));
 }
 
 function showState() {
@@ -84,5 +84,5 @@ function showState() {
     writers.get(input)?.length > 0 && [", by ", stepLinks(writers.get(input))], "."];
   showInPanel(`${size(totalBytes(state))} of state`,
     html("p", {}, "Each context keeps these tensors from one run to the next. The sizes include their room."),
-    tensorRows("state", state, describe));
+    tensorRows("state-table", state, describe));
 }

@@ -146,6 +146,8 @@ def test_a_call_matches_onnx_runtime(name, libraries, forced):
     proto, call, options = CASES[name]
     engine = build(in_half(proto), **options)
     assert called(engine) == [call], libraries
+    (step,) = (x for x in engine.describe()["steps"] if x["tactic"].startswith("library"))
+    assert [call.startswith(x["call"]) for x in step["launches"] if "call" in x] == [True]
     assert_right(engine, proto, feed_for(proto), 2e-3)
 
 
