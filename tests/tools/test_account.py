@@ -9,6 +9,7 @@ import pytest
 
 import glassrt
 from glassrt.compiler.frontend.order import node_name, with_inner_nodes
+from glassrt.tools.describe.nodes import MOVING_OPS
 from tests.support.marks import thorough
 from tests.support.models import model, normal, oracle
 from tests.support.random_graphs import RandomGraph
@@ -57,7 +58,10 @@ def test_the_zoo(name):
     description, _ = nodes_of(proto)
     check_account(proto, description)
     for node in description["nodes"]:
-        if node["op_type"] in SIGNS and node["reason"] != "constant" and not node["weights"]:
+        # Deformable DETR stacks the predictions of six layers, and returns only the last.
+        if re.match(r"/model/(class|bbox)_embed\.[0-4]/.*MatMul", node["name"]):
+            assert node["reason"] == "bypassed"
+        elif node["op_type"] in SIGNS and node["reason"] != "constant" and not node["weights"]:
             (step,) = node["steps"]
             assert re.search(SIGNS[node["op_type"]], description["steps"][step]["name"]), node
 
@@ -98,14 +102,15 @@ def test_random_graphs(seed):
     feed = graph.feeds[0]
     changed = {name: np.array(0.5 - x) if x.dtype.kind == "f" else x for name, x in feed.items()}
     first, second = all_tensors(graph.proto, [feed, changed])
-    # No step is given a node whose operands are not there yet.
+    # No step is given a node whose operands are not there yet. A view may move past its reader.
     ready = {}
     for proto_node in graph.proto.graph.node:
         node = nodes[node_name(proto_node)]
         start = max((ready.get(name, 0) for name in proto_node.input), default=0)
         if node["steps"] and node["op_type"] in SIGNS:
             assert max(node["steps"]) >= start, node
-        ready |= dict.fromkeys(node["outputs"], min(node["steps"], default=0))
+        if node["op_type"] not in MOVING_OPS:
+            ready |= dict.fromkeys(node["outputs"], min(node["steps"], default=0))
         if all(first[name].shape == second[name].shape for name in node["outputs"]):
             check_reason(node, proto_node, first, second)
 

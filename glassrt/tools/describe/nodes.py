@@ -23,7 +23,7 @@ _REASONS: dict[str, str] = {
     Reason.UNCHANGED: "It changes nothing: its result is a tensor that exists already.",
     Reason.VIEW: "It only moves, repeats or pads elements, which its readers do as they load them.",
     Reason.DUPLICATE: 'Its result is computed already, for "{}".',
-    Reason.BYPASSED: "Its readers were rewritten, and no longer need its result.",
+    Reason.BYPASSED: "No step needs its result, once the nodes after it are simplified.",
 }
 
 
