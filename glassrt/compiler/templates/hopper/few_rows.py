@@ -27,6 +27,7 @@ from glassrt.symbolic.indexing import Within
 _MOST_ROWS = 16
 _LONGEST_STAGED_ROW = 1 << 14
 _FEWEST_WEIGHTS, MANY_WEIGHTS = 1 << 20, 1 << 22  # fewer take no longer than a launch
+_STREAMED_WEIGHTS = 1 << 24  # from here on, whole rows at a time come from memory a little faster
 
 Shapes = list[tuple[int, int, int, int]]  # tiles of 16 columns, warps, chunks, and resident blocks
 
@@ -107,7 +108,8 @@ class HopperFewRows:
         return list(dict.fromkeys(found))
 
     def leads(self, sizes: Sizes) -> bool:
-        return self._weights >= MANY_WEIGHTS and size_at(self.sizes.m, sizes) <= MOST_VECTORS
+        short = MANY_WEIGHTS <= self._weights < _STREAMED_WEIGHTS
+        return short and size_at(self.sizes.m, sizes) <= MOST_VECTORS
 
     def candidate(self, tactic: FewRowsTactic, state: State) -> Candidate:
         kernel = CudaWriter(self.group, self.template.precision, state)
