@@ -277,7 +277,7 @@ def test_kernels_in_other_languages_and_library_calls(show):
     last["launches"] = [{"call": "cuBLASLt matmul, algorithm 2"}]
     tab = show(description)
     assert tab.locator(".tag").all_inner_texts() == ["CUDA C++", "cuBLASLt"]
-    assert "1 CUDA C++, 2 Triton, 1 library" in tab.inner_text("#facts")
+    assert "2 Triton, 1 CUDA C++, 1 library" in tab.inner_text("#facts")
     assert tab.text_content("#source") == source
     assert tab.locator("#source .comment").all_inner_texts() == ["// <b>nothing</b>"]
     assert len(found(tab, "cublas")) == 1

@@ -49,7 +49,7 @@ const counted = (number, noun) => `${number} ${noun}${number === 1 ? "" : "s"}`;
 // Exporters name a node by its path, whose end says the most, from the number of its layer on.
 function lastParts(name) {
   const parts = name.split("/");
-  const numbered = parts.slice(0, -1).findLastIndex((part) => /\d/.test(part));
+  const numbered = parts.slice(0, -1).findIndex((part) => /\d$/.test(part));
   return parts.slice(Math.max(0, Math.min(parts.length - 3, numbered < 0 ? Infinity : numbered))).join("/");
 }
 

@@ -13,15 +13,25 @@ const languageOf = (kernel) => LANGUAGES[kernel.language] ?? kernel.language;
 const runnerOf = (launch) => launch.call ?? languageOf(report.kernels[launch.kernel]);
 const lowered = (words) => words.join("\n").toLowerCase();
 
-// What sets a step apart from a plain Triton kernel on plain tensors.
-function tagsOf(step) {
+// How many launches are in each language, or are calls of libraries; the commonest first.
+function launchCounts() {
+  const counts = new Map();
+  for (const launch of steps.flatMap((step) => step.launches ?? [])) {
+    const kind = launch.call ? "library" : runnerOf(launch);
+    counts.set(kind, (counts.get(kind) ?? 0) + 1);
+  }
+  return [...counts].sort(([, a], [, b]) => b - a);
+}
+
+// What sets a step apart from a kernel in the usual language, on plain tensors.
+function tagsOf(step, usual) {
   const runners = (step.launches ?? []).map((launch) =>
     launch.call ? (step.plugin ? "host call" : launch.call.split(" ")[0]) : runnerOf(launch));
   const packed = step.read.filter((tensor) => tensor.packing?.endsWith(" codes"));
   return [...new Set([
     step.plugin && "plugin",
     step.launches?.length === 0 && "no launch",
-    ...runners.filter((name) => name !== "Triton"),
+    ...runners.filter((name) => name !== usual),
     ...packed.map((tensor) => `packed ${tensor.packing.split(" ")[0]}`),
     [...step.read, ...step.written].some((tensor) => tensor.place === "kept") && "state",
   ])].filter(Boolean);
@@ -43,9 +53,10 @@ function link() {
     const [first, last] = tensor.alive ?? [0, -1];
     for (let position = first; position <= last; position++) steps[position].liveBytes += tensor.bytes;
   }
+  const usual = launchCounts()[0]?.[0];
   for (const step of steps) {
-    step.tags = tagsOf(step);
-    step.words = lowered([step.name, step.tactic, precisionOf(step), ...step.tags,
+    step.tags = tagsOf(step, usual);
+    step.words = lowered([step.name, step.tactic, precisionOf(step), ...step.tags, ...(step.launches ?? []).map(runnerOf),
       ...step.nodes.map((name) => nodeNamed.get(name)?.words ?? name),
       ...[...step.read, ...step.written].flatMap((tensor) => [tensor.name, ...tensor.sources ?? []])]);
   }

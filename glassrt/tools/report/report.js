@@ -8,15 +8,6 @@ const ORDERS = {
 };
 const MOST_FOUND = 50; // nodes that a search lists
 
-function launchCounts() {
-  const counts = new Map();
-  for (const launch of steps.flatMap((step) => step.launches ?? [])) {
-    const kind = launch.call ? "library" : runnerOf(launch);
-    counts.set(kind, (counts.get(kind) ?? 0) + 1);
-  }
-  return [...counts].map(([kind, count]) => `${count} ${shown(kind)}`).join(", ");
-}
-
 function showSummary() {
   const outer = steps.filter((step) => !step.inside);
   const untimed = outer.filter((step) => step.microseconds === null).length;
@@ -31,7 +22,7 @@ function showSummary() {
     ["Weight precision", report.weight_precision],
     ["ONNX nodes", nodes.length && anchor("nodes", `${nodes.length}`)],
     ["Steps", `${steps.length}`],
-    ["Launches", launchCounts()],
+    ["Launches", launchCounts().map(([kind, count]) => `${count} ${shown(kind)}`).join(", ")],
     ["Time", !measured ? "not measured" : untimed ? `${total}, and ${untimed} untimed` : total],
     ["Floor", floor + (steps.some((step) => step.kind === "loop") ? " with one trip" : "")],
     ["Arena", size(report.arena_bytes)],
