@@ -36,7 +36,8 @@ def version_of(package: str) -> str | None:
 
 def optional_libraries() -> list[Library]:
     competing = map(_tactic_source, LIBRARIES)
-    return [triton(), cuda_bindings(), _nvrtc(), *competing, _nvtx(), *_serving(), _sanitizer()]
+    others = [_nvtx(), *_serving(), _json_headers(), _sanitizer()]
+    return [triton(), cuda_bindings(), _nvrtc(), *competing, *others]
 
 
 def triton() -> Library:
@@ -83,6 +84,11 @@ def _serving() -> list[Library]:
         )
         for name, extra, use in uses
     ]
+
+
+def _json_headers() -> Library:
+    version, install = version_of("nlohmann-json"), _on_linux("nlohmann-json")
+    return Library("nlohmann-json", version, "the C++ libraries", None if version else install)
 
 
 def _sanitizer() -> Library:

@@ -2,6 +2,7 @@
 
 libnvinfer answers questions about it (native/nvinfer/plugins/questions.cpp):
 
+    start                                    whether there is a GPU, whose driver it then starts
     creators, library                        the creators in it, or with "" in the whole process
     count, plugin                            how many outputs it has
     outputs, plugin, types, shapes, values   their types, and its shape rule as a list of steps

@@ -10,9 +10,10 @@ from glassrt.runner.process import Worker, WorkerFailure, serve
 from glassrt.runner.runner import chosen_deadline
 from glassrt.runtime import nvinfer
 from glassrt.runtime.library import open_library
+from glassrt.support import tagged_values
 from glassrt.support.errors import PluginError
 
-_PATIENCE = 300.0  # for starting, and loading the library
+_PATIENCE = 300.0  # for starting, loading the library, and starting the driver
 _IDLE_SECONDS = 5.0  # a plugin may have made the worker take memory on the GPU
 
 
@@ -46,11 +47,11 @@ class Asker:
             self._worker.stop()
 
 
-def _handle(request: Path | bytes) -> bytes | None:
+def _handle(request: Path | bytes) -> bytes:
     if isinstance(request, bytes):
         return nvinfer.ask(request)
     open_library(request)
-    return None
+    return nvinfer.ask(tagged_values.encoded(["start"]))
 
 
 if __name__ == "__main__":

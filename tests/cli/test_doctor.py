@@ -52,5 +52,6 @@ def test_a_triton_that_is_too_old_is_named_with_its_remedy(monkeypatch, driver):
 def test_the_doctor_knows_every_dependency():
     wanted = [entry.partition(";")[0] for entry in PROJECT["dependencies"]]
     names = {re.match(r"[\w-]+", entry)[0] for entry in wanted}
-    assert names == {*libraries.REQUIRED, "triton", "cuda-bindings", "nvidia-cuda-nvrtc"}
+    optional = {"triton", "cuda-bindings", "nvidia-cuda-nvrtc", "nlohmann-json"}
+    assert names == {*libraries.REQUIRED, *optional}
     assert "triton>={}.{}".format(*libraries.OLDEST_TRITON) in wanted

@@ -1,6 +1,7 @@
 """Compiles C++ against GlassRT's headers, and runs it on the mock driver or on the GPU."""
 
 import ctypes
+import fcntl
 import functools
 import hashlib
 import os
@@ -14,7 +15,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from glassrt.support.files import default_folder, scratch_folder
+from glassrt.support.files import default_folder
 from tests.plugins.support import model
 from tests.support.command_line import Outcome, glassrt_command
 
@@ -54,17 +55,19 @@ def compiled(*sources, on_gpu, shared, release=10, flags=None):
         command += ["-x", "c++"]
     elif shutil.which("nvcc"):
         command = ["nvcc", "-arch=native", "--extended-lambda", "-lineinfo", "-Xcompiler", "-fPIC"]
+        command += ["-diag-suppress=997"]  # an override hides its interface's older overloads
     else:
         pytest.skip("there is no nvcc")
     command += [*map(str, sources), *flags, *(["-shared"] if shared else [])]
     texts = [path.read_bytes() for path in (*sources, *HERE.glob("mock_cuda/*"))]
     key = hashlib.sha256(repr([command, texts]).encode()).hexdigest()[:16]
     path = default_folder() / "tests" / f"{sources[0].stem}-{key}{'.so' * shared}"
-    if not path.exists():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with scratch_folder("compiling", path.parent) as folder:
-            subprocess.run([*command, "-o", folder / "made"], check=True)
-            (folder / "made").rename(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.with_suffix(".lock").open("w") as lock:  # another process may have loaded it
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not path.exists():
+            subprocess.run([*command, "-o", path.with_suffix(".part")], check=True)
+            path.with_suffix(".part").rename(path)
     return path
 
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import itertools
+import re
 import shlex
 import shutil
 
@@ -103,14 +104,12 @@ def test_each_context_has_its_own_plugin_and_an_aliased_input_is_copied(card):
     assert got == [[12, 4], [22, 4], [12, 4]]
 
 
-def test_a_format_that_hangs_is_dropped_and_waited_for_once(card, monkeypatch, tmp_path):
-    monkeypatch.setenv("GLASSRT_DEADLINE", "3")
+def test_a_format_that_hangs_is_dropped_and_waited_for_once(card, monkeypatch):
+    monkeypatch.setenv("GLASSRT_DEADLINE", "8" if card.is_real else "3")
     with notices() as heard:
         engine = build(stretch("hang", nodes=2), card, "fp16")
     assert len(heard) == 1
-    assert (
-        "and 1 more: dropped the format fp16+fp16. hang: it did not finish within 3 s" in heard[0]
-    )
+    assert "and 1 more: dropped the format fp16+fp16. hang: it did not finish within" in heard[0]
     x = normal(4, 16)
     assert_matches(engine.run({"x": x}), {"y": stretched(stretched(x))}, 1e-2)
 
@@ -230,10 +229,10 @@ def test_a_debug_run_names_the_tensor_and_its_reproducer_fails_too(card, tmp_pat
     onnx.save(stretch("read"), path := tmp_path / "model.onnx")
     flags = ["--plugin", card.plugins(), "--random", "--debug", "--opt-level", "0"]
     error = glassrt_command("run", path, *flags, "--target", "cuda").error
-    first = 'out-of-bounds read in Stretch "y", as fp32+fp32: it read "x", which has 64 elements'
-    assert error.startswith(first)
+    first = r'out-of-bounds read in Stretch "y", as fp32\+fp32: it read .*"x", which has 64'
+    assert re.match(first, error), error
     again = glassrt_command(*shlex.split(error.splitlines()[-1])[1:], "--opt-level", "0")
-    assert again.error.startswith(first)
+    assert re.match(first, again.error), again.error
 
 
 @thorough

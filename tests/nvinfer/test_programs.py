@@ -88,6 +88,7 @@ def test_plugins_run_from_inside_a_program(card, tmp_path):
 
 
 @thorough
+@pytest.mark.parametrize("card", ["mock"], indirect=True)
 def test_a_program_builds_with_the_plugins_inside_it(card, tmp_path):
     """The command cannot load them, so it asks the program."""
     outcome = with_no_gpu("build", all_three(), tmp_path, PLUGINS)

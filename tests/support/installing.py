@@ -64,7 +64,7 @@ class Environment:
         self._folder, self._tools = folder, folder / "tools"
         self.packages = Path(sysconfig.get_path("purelib", "venv", {"base": folder}))
         declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
-        link_packages(declared, self.packages, set(without))
+        link_packages(declared, self.packages, {*without, "nlohmann-json"})  # it is only for C++
         self._tools.mkdir()
         link_packages(["pip", "setuptools"], self._tools, set())
 

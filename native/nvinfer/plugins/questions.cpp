@@ -2,6 +2,7 @@
 
 #include "nvinfer/plugins/adapter.h"
 #include "nvinfer/plugins/expressions.h"
+#include "nvinfer/support/driver.h"
 #include "nvinfer/support/failures.h"
 
 namespace glassrt::nvinfer {
@@ -62,6 +63,7 @@ void combine(Adapter& plugin, Tensors& tensors, Value const& options, Sizes& cho
 
 Value answer(Value const& question) {
   std::string const& topic = question[0].bytes();
+  if (topic == "start") return driver::hasGpu();
   if (topic == "creators") return creatorsIn(question[1].bytes());
   Value const& of = question[1];
   Creator const creator =
