@@ -55,6 +55,6 @@ def card(request, tmp_path, monkeypatch):
     with shim.serving(mock) as path, monkeypatch.context() as patch:
         patch.setattr(shim.Bridge, "cuModuleLoadData", load_from_file)
         patch.setattr(runner, "WORKER", "tests.nvinfer.worker")
-        patch.setenv("GLASSRT_CUDA_DRIVER", str(path))
-        patch.setenv("GLASSRT_TRT_TARGET", "sm_90")  # for the command that a builder starts
+        monkeypatch.setenv("GLASSRT_CUDA_DRIVER", str(path))
+        monkeypatch.setenv("GLASSRT_TRT_TARGET", "sm_90")  # for the command that a builder starts
         yield card
