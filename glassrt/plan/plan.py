@@ -97,6 +97,8 @@ class Kernel:
     # Its blocks wait for each other, so the driver must start all of them at once. It overlaps
     # with neither the kernel before it nor the one after it.
     cooperative: bool = False
+    # Whether it asks for the largest carveout, so that the next kernel finds room beside it.
+    prefers_shared_memory: bool = False
 
     @property
     def from_plugin(self) -> bool:

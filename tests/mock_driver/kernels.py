@@ -27,6 +27,7 @@ class Kernels(Memory, Graphs):
         super().__init__(*args, **card)
         self.static_shared_bytes = 0  # of each CUDA C++ kernel, which can be queued but not run
         self.early_launches = 0
+        self.carveouts = []  # in percent, for each function that asked for one
         self.cooperative_launches = 0  # into a stream, or as a node
         self.encoded = []  # each tensor map's address, sizes, strides and box
         self._kernels, self._entries, self._tensor_maps = {}, {}, {}
@@ -66,6 +67,9 @@ class Kernels(Memory, Graphs):
         return self._entries[int(function)].static_bytes
 
     def cuFuncSetAttribute(self, function, attribute, nbytes):
+        if cu.CUfunction_attribute(attribute).name.endswith("_CARVEOUT"):
+            self.carveouts.append(nbytes)
+            return
         require(nbytes + self._entries[int(function)].static_bytes <= self._shared_bytes)
         self._entries[int(function)].shared_bytes = nbytes
 

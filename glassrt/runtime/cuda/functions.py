@@ -23,6 +23,7 @@ _TRITON_SCRATCH_POINTERS = (0, 0)  # every Triton kernel ends with two, which ou
 _MOST_AXES = 16
 _DEFAULT_SHARED_BYTES = 48 << 10
 _COPY_THREADS = 256
+_CARVEOUT_PERCENT = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
 
 
 class Arguments:
@@ -76,6 +77,8 @@ class Function:
             handle = check(cu.cuModuleGetFunction(module, entry.encode()), doing)
             static_bytes = _static_shared_bytes(handle, kernel)
             _allow_shared_memory(handle, kernel.shared_bytes, static_bytes)
+            if kernel.prefers_shared_memory:
+                check(cu.cuFuncSetAttribute(handle, _CARVEOUT_PERCENT, 100), doing)
         except DeviceError:
             cu.cuModuleUnload(module)
             raise

@@ -124,6 +124,7 @@ class PlanReader {
     kernel.is_triton = fields["language"].string() == "triton";
     kernel.dependent_launch = flag(fields, "dependent_launch");
     kernel.cooperative = flag(fields, "cooperative");
+    kernel.prefers_shared_memory = flag(fields, "prefers_shared_memory");
     kernel.warps = small_number(fields, "launch_warps");
     kernel.shared_bytes = small_number(fields, "shared_bytes");
     for (const Json& tile : listed(fields, "tma_tiles")) {

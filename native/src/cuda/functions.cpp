@@ -37,6 +37,11 @@ Module::Module(const Gpu& gpu, const char* image, const std::string& entry) {
   check(cu.ModuleGetFunction(&function, module, entry.c_str()), "loading the kernel ", entry);
 }
 
+void Module::prefer_shared_memory() const {
+  constexpr int kCarveoutPercent = 9;  // an attribute too
+  check(cu.FuncSetAttribute(function, kCarveoutPercent, 100), "asking for a carveout");
+}
+
 // Contexts share the function, so its limit only ever rises.
 void Module::allow_shared_memory(int64_t bytes) const {
   static std::mutex lock;

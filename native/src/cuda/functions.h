@@ -13,6 +13,7 @@ class Module {
  public:
   Module(const Gpu& gpu, const char* image, const std::string& entry);
   void allow_shared_memory(int64_t bytes) const;
+  void prefer_shared_memory() const;
 
   Handle function = nullptr;
 

@@ -38,6 +38,7 @@ struct Kernel {
   bool is_triton;
   bool dependent_launch;
   bool cooperative;
+  bool prefers_shared_memory;
   int warps;
   int shared_bytes;
   std::vector<TmaTile> tma_tiles;

@@ -113,6 +113,7 @@ void Engine::load_kernels() {
   for (const Kernel& kernel : plan.kernels) {
     kernels.emplace_back(gpu, kernel.cubin.c_str(), kernel.entry);
     kernels.back().allow_shared_memory(kernel.shared_bytes);
+    if (kernel.prefers_shared_memory) kernels.back().prefer_shared_memory();
   }
   // Now, since loading is not allowed during a capture.
   if (plan.has_blocks() && gpu.has_conditional_nodes()) set_condition = load_set_condition(gpu);

@@ -7,6 +7,7 @@ import glassrt
 from glassrt.compiler.autotune.autotuner import Autotuner
 from glassrt.compiler.lowering import variants
 from glassrt.compiler.templates.hopper.short_matmul import ShortMatmul
+from glassrt.compiler.templates.hopper.short_tactics import ShortTactic
 from glassrt.compiler.templates.windowed_operand import WINDOWS_LABEL
 from glassrt.plan.plan import Trial
 from tests.compiler.calibration.test_eight_bit import LOSS, residual_net
@@ -143,6 +144,32 @@ def test_compiles(name, preferring):
     preferring("split")
     tactics = tactics_of(build(*MODELS[name](), "sm_90"))
     assert "short tile" in tactics[-1] and tactics[-1].endswith(WINDOWS_LABEL) == (name in WINDOWED)
+
+
+def test_it_asks_for_the_largest_carveout(mock_gpu, preferring):
+    preferring("split")
+    gpu = mock_gpu()
+    glassrt.load(build(*MODELS["odd-columns"](), "sm_90").serialize(), rebuild=False)
+    assert gpu.carveouts and set(gpu.carveouts) == {100}
+
+
+def test_a_refit_keeps_the_tactics_that_were_timed(monkeypatch):
+    choose, (proto, feeds) = Autotuner.choose, separable(32, 16, 1, (1, 4, 4))
+
+    def timed(self, choices):
+        for choice in choices:
+            choice.tactics.sort(key=lambda tactic: not isinstance(tactic, ShortTactic))
+        choose(self, choices)
+        for choice in choices:
+            choice.trials = [Trial(choice.point, choice.winner.label, 2.0)]
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Autotuner, "choose", timed)
+        engine = build(proto, feeds, "sm_90")
+    before = tactics_of(engine)
+    assert "short tile" in before[-1] and before[-1].endswith(WINDOWS_LABEL)
+    engine.refit({"b": rounded(32)})
+    assert tactics_of(engine) == before
 
 
 def test_it_is_chosen_only_by_timing():

@@ -12,12 +12,11 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 1)
 $signature
 {
   extern __shared__ __align__(16) Part parts[][ROWS];
-  launch_dependents();
   $sizes
   const int row_tiles = (rows + ROWS - 1) / ROWS, key_head = blockIdx.x / row_tiles, first_row = blockIdx.x % row_tiles * ROWS;
   const int warp = threadIdx.x / 32, g = threadIdx.x % 32 / 4, quad = threadIdx.x % 4;
   auto row_of = [&](int octet) { return min(first_row + 8 * octet + g, rows - 1); };
-  wait_for_earlier_kernels();
+  wait_for_earlier_kernels(), launch_dependents();  // in the order that short_matmul.cu explains
   $after_wait
 
   // The keys that each row sees. `plain` says that the mask adds nothing to their scores.

@@ -17,7 +17,6 @@ from glassrt.ir.ops.attention import NO_LIMITS
 
 _TILE_ROWS, _CHUNK_KEYS = 16, 16
 _MOST_KEYS = 512
-_MOST_WARPS = 8  # so that each thread may have 255 registers
 _MOST_BLOCKS = 2  # for each multiprocessor
 
 
@@ -39,18 +38,19 @@ class ShortAttention(HopperDecoding):
         rows, keys = size_at(self.rows, sizes), size_at(self.keys, sizes)
         if rows <= MOST_ROWS or keys > _MOST_KEYS or not self.applies:
             return []
-        if self.template.hardware.multiprocessors < LEAST_MULTIPROCESSORS:
+        multiprocessors = self.template.hardware.multiprocessors
+        if multiprocessors < LEAST_MULTIPROCESSORS:
             return []
-        panels, room = ceil_div(max(self.width, self.value_width), 64), self.template.hardware
+        # Tiles and chunks together fill a thread's registers.
+        most = 6 // ceil_div(max(self.width, self.value_width), 64)
         found = []
-        for tiles, chunks in ((1, 2), (2, 2), (1, 1), (2, 1), (1, 3), (1, 4)):
-            waves = ceil_div(size_at(self._blocks(tiles), sizes), room.multiprocessors)
-            warps = ceil_div(keys, _CHUNK_KEYS * chunks)
-            trips = ceil_div(warps, _MOST_WARPS)
-            if waves <= _MOST_BLOCKS and panels * (tiles + chunks) <= 6:
-                tactic = ShortAttentionTactic(tiles, chunks, warps=ceil_div(warps, trips))
-                found.append((trips, waves, len(found), tactic))
-        return [tactic for *_, tactic in sorted(found)]
+        # Other counts of warps time as well alone, but were measured to slow the next kernel.
+        for tiles, most_warps in ((1, 4), (2, 8)):
+            chunks = min(ceil_div(keys, _CHUNK_KEYS * most_warps), most - tiles, 4 // tiles)
+            warps = min(most_warps, ceil_div(keys, _CHUNK_KEYS * chunks))
+            if size_at(self._blocks(tiles), sizes) <= _MOST_BLOCKS * multiprocessors:
+                found.append(ShortAttentionTactic(tiles, chunks, warps=warps))
+        return found
 
     def leads(self, sizes: Sizes) -> bool:
         return False
@@ -83,7 +83,9 @@ class ShortAttention(HopperDecoding):
         blocks, rows = self._blocks(tactic.tiles), _TILE_ROWS * tactic.tiles
         kernel.extents.update([self.keys + trip, self.rows + rows, blocks])
         part_bytes = 256 * ceil_div(self.value_width, 64) + 64
-        return module.candidate(kernel, tactic, blocks, rows * tactic.warps * part_bytes)
+        candidate = module.candidate(kernel, tactic, blocks, rows * tactic.warps * part_bytes)
+        candidate.kernels[0].prefers_shared_memory = True
+        return candidate
 
     def _blocks(self, tiles: int) -> sym.Dim:
         return self.key_heads * sym.ceildiv(self.rows, _TILE_ROWS * tiles)

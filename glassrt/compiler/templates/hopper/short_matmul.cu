@@ -39,7 +39,6 @@ extern "C" __global__ void __launch_bounds__(32 * (WARPS + !COMPUTES), 2) CLUSTE
 $signature
 {
   extern __shared__ __align__(1024) char shared[];
-  launch_dependents();
   Operands ring = {__shfl_sync(~0u, (u32)__cvta_generic_to_shared(shared), 0)};
   const Barrier received = {ring.base + Operands::BYTES};
   const int any_warp = __shfl_sync(~0u, threadIdx.x / 32, 0), warp = u32(any_warp) % WARPS;
@@ -81,7 +80,7 @@ $signature
     $prefetch_weights
     __syncwarp();
     if constexpr (!COMPUTES) {
-      wait_for_earlier_kernels();
+      wait_for_earlier_kernels(), launch_dependents();
       if (fills) load_rows(stage, box);
       __syncwarp(), ring.skip(STAGES);
       if (REFILLS && is_elected()) for (int i = STAGES; i < steps; i++, ring.advance()) {
@@ -93,7 +92,8 @@ $signature
   }
 
   $constants
-  wait_for_earlier_kernels();
+  // Started sooner, the next kernel's blocks would pile up wherever the last one's have left room.
+  wait_for_earlier_kernels(), launch_dependents();
   $operands
   $after_wait
   if constexpr (COMPUTES) {

@@ -124,7 +124,9 @@ class ShortMatmul(HopperMatmul):
         for matrix in filter(None, [self._right, *([] if self.computes_rows else self._lefts)]):
             kernel.guard += matrix.limits
             kernel.extents.add(matrix.value.size)
-        return module.candidate(kernel, tactic, blocks, tactic.shared_bytes)
+        candidate = module.candidate(kernel, tactic, blocks, tactic.shared_bytes)
+        candidate.kernels[0].prefers_shared_memory = True
+        return candidate
 
     @property
     def _vectors(self) -> int:

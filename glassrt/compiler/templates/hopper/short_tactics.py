@@ -150,4 +150,4 @@ def _cycles(tactic: ShortTactic, problem: ShortProblem, hardware: Hardware) -> f
     epilogue = tactic.passes * ceil_div(m, 64) * (110 if problem.heavy_epilogue else 70)
     exchange = 400 + tactic.fragments * _FRAGMENT_BYTES / 10 if tactic.splits > 1 else 0
     crowds = 2 * blocks * tactic.shared_bytes > hardware.shared_bytes
-    return 2100 + blocks * (busy + epilogue) + exchange + 300 * crowds
+    return 2100 + blocks * (busy + epilogue) + exchange + 1200 * crowds
