@@ -20,7 +20,7 @@ _LEAST_MODEL_MICROSECONDS = 600
 _LEAST_MODEL_SHARE = 0.4
 _LEAST_STEP_SHARE = 0.005
 # For all races of a build, by optimization level. Estimates are charged, so builds repeat.
-_BUDGET_SECONDS = (0, 0, 4, 10, 30, 90)
+_BUDGET_SECONDS = (0, 0, 3, 6, 30, 90)
 
 
 def ranking(trials: Sequence[Trial]) -> list[int]:

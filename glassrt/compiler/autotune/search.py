@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from glassrt.compiler.autotune.finals import ranking
@@ -37,8 +37,8 @@ class Effort(NamedTuple):
 EFFORTS = (
     Effort(1, 0, 1, 1),
     Effort(4, 0, 4, 1),
-    Effort(4, 4, 8, 1e-3),
-    Effort(5, 3, 20, 1.3e-4),
+    Effort(4, 3, 10, 1e-3),
+    Effort(4, 3, 19, 2.5e-4),
     Effort(12, 6, 36, 2e-5),
     Effort(64, 0, 64, 0),
 )
@@ -101,7 +101,7 @@ class Search:
         self._trials: dict[int, Trial] = {}
         self._witness: int | None = None
         self._voted = False
-        self._positions = self._leading(effort.first)
+        self._positions = self._first_round()
         self.round = self._workload(self._positions)
 
     def record(self, trials: Sequence[Trial]) -> None:
@@ -140,6 +140,20 @@ class Search:
         order = ranking([self._trials[position] for position in own])
         return own[order[0]] if order else None
 
+    def _first_round(self) -> list[int]:
+        """Where other sources lead, the template's kernels seldom win, and compile slowly.
+
+        One of them is enough to check the others, unless no later round could try more.
+        """
+        tactics, count = self.choice.tactics, self._effort.first
+        if self._effort.later and 2 * sum(x.portable for x in tactics[:count]) <= count:
+            others = (position for position, x in enumerate(tactics) if not x.portable)
+            own = (position for position, x in enumerate(tactics) if x.portable)
+            found = [*self._serving(own, 1), *self._serving(others, count - 1)]
+            if len(found) == count:
+                return sorted(found)
+        return self._leading(count)
+
     def _challengers(self) -> list[int]:
         effort, weight = self._effort, self._weight
         count = min(effort.later, effort.most - len(self._trials))
@@ -164,8 +178,10 @@ class Search:
         return self._made[position]
 
     def _leading(self, count: int) -> list[int]:
-        serving = filter(self._candidate, range(len(self.choice.tactics)))
-        return list(itertools.islice(serving, count))
+        return self._serving(range(len(self.choice.tactics)), count)
+
+    def _serving(self, positions: Iterable[int], count: int) -> list[int]:
+        return list(itertools.islice(filter(self._candidate, positions), count))
 
     def _workload(self, positions: list[int], checks_room: bool = True) -> TacticWorkload | None:
         candidates = list(filter(None, map(self._candidate, positions)))

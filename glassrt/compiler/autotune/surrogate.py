@@ -16,15 +16,16 @@ import numpy as np
 
 from glassrt.compiler.codegen.template import Tactic
 
-_RISE = 0.05  # of the mean, for each unit of the rank's logarithm
+# The constants are a maximum-likelihood fit to 31 steps' tables on an H200, mostly of matmuls.
+_RISE = 0.04  # of the mean, for each unit of the rank's logarithm
 # Standard deviations of the effects on a time's logarithm.
 _OF_STEP = 3.0
-_OF_KIND = 0.2  # such as Hopper's kernels against Triton's
-_OF_FIELD = 0.05
-_OF_NEIGHBOURHOOD = 0.08
-_OF_TACTIC = 0.02
-_REACH = 2.5  # of a neighbourhood, in doublings of a field
-_WORST = 1.6  # a time beyond this multiple of the best says no more about its neighbours
+_OF_KIND = 0.1  # such as Hopper's kernels against Triton's
+_OF_FIELD = 0.06
+_OF_NEIGHBOURHOOD = 0.15
+_OF_TACTIC = 0.065
+_REACH = 3.7  # of a neighbourhood, in doublings of a field
+_WORST = 2  # a time beyond this multiple of the best says no more about its neighbours
 
 
 class Surrogate:

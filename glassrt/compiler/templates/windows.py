@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from glassrt import symbolic as sym
@@ -30,8 +30,9 @@ _THREADS = 128
 _COLUMNS = 64
 # With fewer results for a multiprocessor, it pays more to load all weights before the wait.
 _LEAST_SHARE = 4096
-# Triton's time grows faster than the square of a kernel's loads, so larger windows loop over lines.
-_MOST_TAPS_WRITTEN_OUT = 20
+# Triton's time grows faster than the square of a kernel's loads. Looping over the lines of a larger
+# window compiles seven times as fast, and runs up to 30% slower.
+_MOST_TAPS_WRITTEN_OUT = 25
 
 
 @dataclass(frozen=True)
@@ -41,13 +42,15 @@ class StripTactic(Tactic):
     rows: int
     columns: int
     strip: int
+    looped: bool = False  # over the window's lines
 
     @property
     def family(self) -> Hashable:
         return self.strip
 
     def __str__(self) -> str:
-        return f"tile {self.rows}x{self.columns}, strips of {self.strip}, {self.warps} warps"
+        tile = f"tile {self.rows}x{self.columns}, strips of {self.strip}, {self.warps} warps"
+        return f"{tile}, looped" if self.looped else tile
 
 
 def slides_windows(group: Group) -> bool:
@@ -86,6 +89,10 @@ class WindowTemplate(PointwiseTemplate):
             rows = min(_THREADS * channels // _COLUMNS, lines)
             if strip <= width:
                 strips.append(StripTactic(rows, _THREADS * channels // rows, strip))
+        op, (x,) = self.group.root.op, self.group.root.inputs
+        assert isinstance(op, UnrolledReduce)
+        if sym.hint(op.row_length(x)) > _MOST_TAPS_WRITTEN_OUT:  # only the first is worth the wait
+            strips[1:] = [replace(tactic, looped=True) for tactic in strips[1:]]
         plain = super().tactics(sizes)
         if multiplied or math.prod(shape) >= _LEAST_SHARE * self.hardware.multiprocessors:
             return [*strips[:3], *plain[:1], *strips[3:], *plain[1:]]
@@ -145,7 +152,7 @@ def _fold(
             known = totals.get(pixel)
             totals[pixel] = kernel.call(COMBINERS[op.kind], dtype, known, item) if known else item
 
-    if not lines or math.prod(lines) * taps <= _MOST_TAPS_WRITTEN_OUT or not dtypes.is_float(dtype):
+    if not (tactic.looped and lines and dtypes.is_float(dtype)):
         for line in itertools.product(*map(range, lines)):
             add(line)
     else:

@@ -55,7 +55,7 @@ def test_races_keep_to_their_budget():
     steps = [Step(50, 51, 52, uses=200 - n) for n in range(100)]
     found = finalists(steps, level=3)
     assert list(found) == steps[: len(found)]
-    assert 9 < len(found) * race_seconds([50, 51, 52]) <= 10
+    assert 5 < len(found) * race_seconds([50, 51, 52]) <= 6
 
 
 def test_the_sustained_time_decides():

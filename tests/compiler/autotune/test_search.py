@@ -9,6 +9,7 @@ from glassrt.compiler import pipeline
 from glassrt.compiler.autotune.autotuner import Autotuner, Card
 from glassrt.compiler.autotune.search import EFFORTS
 from glassrt.compiler.autotune.tactic_workload import DISAGREES, TacticWorkload
+from glassrt.compiler.codegen.hardware import Hardware
 from glassrt.compiler.frontend.importer import import_model
 from glassrt.compiler.frontend.model_file import read_model
 from glassrt.plan.options import BuildOptions
@@ -95,3 +96,12 @@ def test_wrong_candidates_that_outnumber_their_round_are_outvoted(number, rounds
     rounds.wrong = set(rounds[number][-3:])
     (step,) = tuned(ONE, tmp_path / "second")
     assert {trial.tactic for trial in step.trials if trial.failure} == rounds.wrong
+
+
+def test_one_triton_kernel_checks_a_first_round_of_hoppers(rounds, tmp_path, monkeypatch):
+    hopper = Hardware(90, 132, 227 << 10, hopper_kernels=True)
+    monkeypatch.setattr("glassrt.compiler.autotune.autotuner.EMULATED_HARDWARE", hopper)
+    monkeypatch.setattr(f"{__name__}.microseconds", lambda tactic: 1 + tactic.portable)
+    tuned(model("(float16[4096,1024] a) => (y) { y = Gemm<transB=1>(a, a) }"), tmp_path)
+    assert [label.startswith("Hopper") for label in rounds[0]] == [True, False, True, True]
+    assert all(later[0] == rounds[0][1] for later in rounds[1:]) and rounds[1:]

@@ -58,6 +58,13 @@ def test_strips(name, strip, precision, fixed, wide, kernel_target, tactic_order
     assert any(f"strips of {strip}" in tactic for tactic in tactics_of(engine))
 
 
+@pytest.mark.parametrize("name", ["7x7", "max", thorough("3d"), thorough("mean")])
+def test_a_loop_over_the_lines(name, kernel_target, tactic_order):
+    tactic_order(lambda tactics: [StripTactic(8, 64, 4, looped=True)])
+    engine = check(*layer(name), target=kernel_target)
+    assert any(tactic.endswith("looped") for tactic in tactics_of(engine))
+
+
 def test_an_image_that_is_narrower_than_a_strip(kernel_target, tactic_order):
     tactic_order(lambda tactics: [StripTactic(8, 64, 4)])
     proto, _ = layer("3x3", fixed=False)

@@ -53,9 +53,9 @@ class HopperRecurrence:
             fits = registers <= _MOST_REGISTERS and units % 8 == 0 and units * rows <= 32 * warps
             blocks = size_at(self._blocks(tactic), sizes)
             if fits and rows < max(16, 2 * batch) and blocks <= template.hardware.multiprocessors:
-                # Cycles to receive the state, to multiply, and to add up the warps' sums.
-                cycles = min(rows, batch) * template.size / 16 + warps * lanes * rows / 16
-                cycles += chunks * max(64, warps * lanes * rows / 16)
+                # Cycles to receive the state from all blocks, to multiply, and to add up the sums.
+                cycles = min(rows, batch) * template.size / 16 + 2 * blocks
+                cycles += 128 * chunks + warps * lanes * rows / 64
                 found.append((cycles, str(tactic), tactic))
         return [tactic for *_, tactic in sorted(found)]
 
