@@ -39,7 +39,7 @@ class Case:
         used = {number: i for i, number in enumerate(dict.fromkeys(variant.kernels))}
         launches = [x.renumbered(used, range(len(plan.buffers))) for x in variant.launches]
         alone = dataclasses.replace(
-            step, variants=[Variant([], variant.tactic, launches)], frees=[], trials=[]
+            step, variants=[Variant([], variant.tactic, launches)], frees=[], trials=[], waits=None
         )
         kernels = [plan.kernels[number] for number in used]
         own = dataclasses.replace(

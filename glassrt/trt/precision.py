@@ -6,6 +6,7 @@ FP8 is never chosen: it is used where the model's Q/DQ nodes say.
 
 from __future__ import annotations
 
+import os
 from typing import Any
 
 from glassrt.plan.precisions import EIGHT_BIT, WITH_FP8
@@ -79,7 +80,8 @@ def of_layers(
     network: INetworkDefinition, config: IBuilderConfig, chosen: str, logger: ILogger
 ) -> dict[str, str]:
     """The precisions that differ from the engine's, by node name."""
-    wide = "tf32" if config.get_flag(BuilderFlag.TF32) else "fp32"
+    may_round = config.get_flag(BuilderFlag.TF32) and os.environ.get("NVIDIA_TF32_OVERRIDE") != "0"
+    wide = "tf32" if may_round else "fp32"
     asked = {
         layer._onnx_name: wide if dtype == DataType.FLOAT else _OF_TYPES[dtype]
         for layer in network

@@ -43,7 +43,7 @@ for shape in shapes:
     for part in (slice(0, 4), slice(4, None)):  # the boxes, and the scores
         error = (got - expected)[:, part].norm() / (for_others - expected)[:, part].norm()
         print(f"{shape}: the error is {error:.2e} of what another image changes")
-        assert error < 0.1  # the engine multiplies in TF32, which is as coarse as FP16
+        assert error < 0.01
 
 results = YOLO(path, task="detect").predict(images[:, :, :size, :size], conf=0, device=0)
 assert len(results) == largest and all(len(result.boxes) for result in results)
@@ -55,6 +55,8 @@ def test_an_exported_engine_predicts_as_pytorch_does(kind, largest, tmp_path, mo
     monkeypatch.chdir(tmp_path)
     (tmp_path / "script.py").write_text(SCRIPT)
     offline = {"YOLO_OFFLINE": "1", "YOLO_AUTOINSTALL": "0", "YOLO_CONFIG_DIR": str(tmp_path)}
+    # This network makes so much of TF32's rounding that it could hide a fault.
+    monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "0")
     arguments = "as-tensorrt", "script.py", "yolo11n", kind, largest
     done = python("-m", "glassrt", *arguments, seconds=1200, **offline)  # it tunes a whole model
     print(done.out)

@@ -118,7 +118,7 @@ class WindowTemplate(PointwiseTemplate):
         strip, *channel = unravel(column, inner)
         first = strip * tactic.strip
         if sym.modulo(width, tactic.strip) != 0:
-            # The last strip overlaps the one before it, so that none has pixels to mask.
+            # The last strip overlaps the one before it, so that none has loads to mask.
             kernel.guard.append(width - tactic.strip)
             start = sym.minimum(first, width - tactic.strip)
             first = kernel.bounded("first", start, width - tactic.strip + 1, only_where=column)
@@ -127,11 +127,16 @@ class WindowTemplate(PointwiseTemplate):
         kernel.load_early = kernel.load_vectors_early = False
         folds = [value for value in self.group.members if value.op == self.group.root.op]
         totals = {value: _fold(kernel, tactic, value, pixels) for value in folds}
+        overlap = strip * tactic.strip - first
         for number, pixel in enumerate(pixels):
             kernel.move_to(pixel)
             for value in folds:
                 kernel.providers[value] = partial(totals[value].__getitem__, number)
-            kernel.store_members(self.group.stores, row, column)
+            # Two strips may round a pixel differently, so only one of them stores it.
+            own = (
+                kernel.bounded(kernel.fresh("overlap"), overlap, number + 1) if overlap != 0 else 0
+            )
+            kernel.store_members(self.group.stores, row, column, own)
 
 
 def _fold(

@@ -20,7 +20,10 @@ def attentions(x, index):
 
 def functions(x, index):
     scaled = x * 10.0 ** (-index[:, None])
-    return [scaled.abs().log1p() / scaled, scaled.expm1() / scaled, F.logsigmoid(x * 50)]
+    return [
+        *(scaled.abs().log1p() / scaled, scaled.expm1() / scaled, F.logsigmoid(x * 50)),
+        *(F.rms_norm(x / 4096, x.shape[-2:]), F.rms_norm(x, x.shape[-1:], x[0, 0, 0], 0.1)),
+    ]
 
 
 def pools(x, index):

@@ -207,3 +207,11 @@ def test_a_plan_whose_waits_point_forward_is_refused():
     plan_of(engine).steps[1].waits = [1]
     with pytest.raises(glassrt.GlassError, match="not before it"):
         glassrt.load(engine.serialize(), "sm_90", rebuild=False)
+
+
+def test_a_debug_run_takes_the_steps_of_branches_one_by_one(kernel_target):
+    proto, feed = models.heads()
+    engine = build(proto, feed, kernel_target)
+    assert any(step.waits for step in plan_of(engine).steps)
+    with engine.context(debug=True) as context:
+        assert_matches(context.run(feed), oracle(proto)(feed))

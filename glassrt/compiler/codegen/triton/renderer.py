@@ -19,7 +19,9 @@ _TANH_GELU = (
     " * (0.7978845608028654 + 0.035677408136300125 * {0} * {0})))"
 )
 # Adding 1.5 * 2**23 leaves the rounded integer in the low bits, faster than a conversion would.
-_ROUNDED = "(tl.minimum(tl.maximum({0}, {1}), {2}) + 12582912.0).to(tl.int32, bitcast=True)"
+# The 2 keeps an integer operation after it: ptxas 12.8 compiles a store of a float's low byte into
+# shared memory as a conversion.
+_ROUNDED = "((tl.minimum(tl.maximum({0}, {1}), {2}) + 12582914.0).to(tl.int32, bitcast=True) - 2)"
 # Moved into a float16's fields, the code is 2**-8 times its value. This works on every GPU.
 FROM_FLOAT8 = (
     'tl.where(({0} & 127) == 127, float("nan"), 256.0 * (({0}.to(tl.int8, bitcast=True)'

@@ -104,6 +104,24 @@ def _log_sigmoid(x: Tensor) -> Tensor:
     return x.clamp(max=0) - _log1p((-x.abs()).exp())
 
 
+@_replaces(aten.rms_norm.default)
+def _rms_norm(
+    x: Tensor, shape: Sequence[int], weight: Tensor | None = None, eps: float | None = None
+) -> Tensor:
+    """On a GPU it would become `_fused_rms_norm`, which the exporter lacks."""
+    return _fused_rms_norm(x, shape, weight, eps)[0]
+
+
+@_replaces(aten._fused_rms_norm.default)
+def _fused_rms_norm(
+    x: Tensor, shape: Sequence[int], weight: Tensor | None, eps: float | None
+) -> tuple[Tensor, Tensor]:
+    wide = _widened(x)
+    square = (wide * wide).mean(list(range(-len(shape), 0)), keepdim=True)
+    gain = torch.rsqrt(square + (torch.finfo(wide.dtype).eps if eps is None else eps))
+    return (wide * gain if weight is None else wide * gain * weight).to(x.dtype), gain
+
+
 def _is_legacy_empty(x: Tensor) -> bool:
     return x.ndim == 1 and isinstance(x.shape[0], int) and x.shape[0] == 0
 

@@ -31,10 +31,12 @@ class DecodingTactic(Tactic):
     portable = False
     blocks: int  # in a cluster
     chunks: int  # of 16 keys, which a warp loads together
+    heads: int = 1  # that share their keys, as the group has it
 
     def __str__(self) -> str:
         keys = 16 * self.chunks
-        return f"Hopper decoding, cluster {self.blocks}, {self.warps} warps of {keys} keys"
+        text = f"Hopper decoding, cluster {self.blocks}, {self.warps} warps of {keys} keys"
+        return f"{text}, {self.heads} heads together" if self.heads > 1 else text
 
 
 class HopperDecoding:
@@ -73,7 +75,8 @@ class HopperDecoding:
             (most, 4, deep),
         ]
         shapes += [(max(1, most // 2), 8, deep), (max(1, most // 4), 8, deep)]
-        return [DecodingTactic(n, chunks, warps=w) for n, w, chunks in dict.fromkeys(shapes)]
+        heads = self.template.sharing
+        return [DecodingTactic(n, chunks, heads, warps=w) for n, w, chunks in dict.fromkeys(shapes)]
 
     def leads(self, sizes: Sizes) -> bool:
         return True
