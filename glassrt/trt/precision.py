@@ -40,7 +40,7 @@ _OF_TYPES = {
 
 
 def choose(network: INetworkDefinition, config: IBuilderConfig, logger: ILogger) -> str:
-    permitted = [name for name in _FASTEST_FIRST if config.get_flag(BuilderFlag[name.upper()])]
+    permitted = [name for name in _FASTEST_FIRST if _permits(config, name)]
     idle = {name: why for name, why in WITHOUT_EFFECT.items() if config.get_flag(BuilderFlag[name])}
     if config.get_flag(BuilderFlag.FP8) and not _has_fp8_nodes(network):
         idle["FP8"] = f"{_ONLY_EXPLICIT}, and it has none for FP8"
@@ -54,6 +54,11 @@ def choose(network: INetworkDefinition, config: IBuilderConfig, logger: ILogger)
     for name, why in idle.items():
         warn(logger, f"{name} has no effect: {why}. The engine is built in {chosen}")
     return chosen
+
+
+def _permits(config: IBuilderConfig, precision: str) -> bool:
+    overridden = precision == "tf32" and os.environ.get("NVIDIA_TF32_OVERRIDE") == "0"
+    return config.get_flag(BuilderFlag[precision.upper()]) and not overridden
 
 
 def with_fp8(
@@ -80,8 +85,7 @@ def of_layers(
     network: INetworkDefinition, config: IBuilderConfig, chosen: str, logger: ILogger
 ) -> dict[str, str]:
     """The precisions that differ from the engine's, by node name."""
-    may_round = config.get_flag(BuilderFlag.TF32) and os.environ.get("NVIDIA_TF32_OVERRIDE") != "0"
-    wide = "tf32" if may_round else "fp32"
+    wide = "tf32" if _permits(config, "tf32") else "fp32"
     asked = {
         layer._onnx_name: wide if dtype == DataType.FLOAT else _OF_TYPES[dtype]
         for layer in network

@@ -44,7 +44,15 @@ def upsample(g, x):
         return g.node("ConvTranspose", x, filters, shape=with_dim(shape, 1, 3), strides=twos)
     scales, no_region = g.constant([1, 1, *twos], FLOAT), Tensor("", FLOAT, ())
     mode = g.pick(["nearest", "linear"])
-    return g.node("Resize", x, no_region, scales, shape=shape, mode=mode)
+    if mode == "linear" or g.chance(0.3):
+        return g.node("Resize", x, no_region, scales, shape=shape, mode=mode)
+    # As in a decoder: enough channels, and a convolution after it.
+    ones, threes = [1] * len(twos), [3] * len(twos)
+    filters = g.weight(16, x.shape[1], *ones, scale=x.shape[1] ** -0.5)
+    x = g.node("Conv", x, filters, shape=with_dim(x.shape, 1, 16))
+    x = g.node("Resize", x, no_region, scales, shape=with_dim(shape, 1, 16), mode=mode)
+    filters = g.weight(3, 16, *threes, scale=0.1)
+    return g.node("Conv", x, filters, shape=with_dim(shape, 1, 3), pads=ones * 2)
 
 
 def pixel_shuffle(g, x):

@@ -196,6 +196,16 @@ def test_fp8_is_used_where_the_model_says(memory, logger, flags, rest):
     assert operand_types(trt.ICudaEngine(rebuilt, logger)) == ["float8_e4m3fn", rest]
 
 
+@pytest.mark.parametrize(("override", "precision"), [("0", "fp32"), ("1", "tf32")])
+def test_the_environment_can_forbid_tf32(override, precision, on_cpu, logger, monkeypatch):
+    monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", override)
+    proto = model("(float[2,4] x) => (y) { y = Relu(x) }")
+    builder, network, config = parsed(proto, logger)
+    config.set_flag(trt.BuilderFlag.TF32)
+    engine = builder.build_engine_with_config(network, config)
+    assert engine.glassrt_engine.describe()["precision"] == precision
+
+
 def test_modelopts_fp8_nodes_multiply_in_fp8(on_cpu, logger):
     case = Path(__file__).parents[1] / "cases" / "trt-fp8-qdq-matmul"
     builder, network, config = parsed(onnx.load(case / "model.onnx"), logger)

@@ -55,7 +55,7 @@ def built(script, shape):
 def steps_of(engine):
     """Without what has the names of nodes and tensors in it."""
     steps = engine.glassrt_engine.describe()["steps"]
-    named = ("nodes", "fusion_stopped", "inputs", "outputs")
+    named = ("nodes", "main_node", "fusion_stopped", "inputs", "outputs")
     return [{key: fact for key, fact in step.items() if key not in named} for step in steps]
 
 
