@@ -1,5 +1,6 @@
 """The kernels for sm_90 in CUDA C++. Without such a card they are only compiled."""
 
+import itertools
 from dataclasses import replace
 
 import numpy as np
@@ -226,6 +227,19 @@ def with_growing_cache(target):
     return engine
 
 
+def assert_reads_only_its_length(engine, *counts):
+    context, reference = engine.context(), decoder_reference(decoder(), engine, 2)
+    context.run(tokens(2, 1, 1))
+    kept = context._kept
+    for position, slot in enumerate(kept.slots[:2]):  # as a run that failed may leave it
+        kept.memory.write(kept.slots, position, np.full(slot.shape, np.nan, slot.dtype))
+    kept.memory.write(kept.slots, 2, np.array(0))
+    kept.lengths = None
+    for count, total in zip(counts, itertools.accumulate(counts)):
+        feed = tokens(2, count, total)
+        assert_matches(context.run(feed), reference.run(feed), TOLERANCE["fp16"])
+
+
 def test_they_compile_for_a_cache_that_grows(preferring):
     preferring("cooperative")
     kernels = with_growing_cache("sm_90").describe()["kernels"]
@@ -237,16 +251,7 @@ def test_they_compile_for_a_cache_that_grows(preferring):
 def test_they_read_a_cache_only_up_to_its_length(hopper, preferring, schedule):
     preferring(schedule)
     engine = with_growing_cache("cuda")
-    context, reference = engine.context(), decoder_reference(decoder(), engine, 2)
-    context.run(tokens(2, 1, 1))
-    kept = context._kept
-    for position, slot in enumerate(kept.slots[:2]):  # as a run that failed may leave it
-        kept.memory.write(kept.slots, position, np.full(slot.shape, np.nan, slot.dtype))
-    kept.memory.write(kept.slots, 2, np.array(0))
-    kept.lengths = None
-    for count, total in ((67, 67), (1, 68), (150, 218), (82, 300)):
-        feed = tokens(2, count, total)
-        assert_matches(context.run(feed), reference.run(feed), TOLERANCE["fp16"])
+    assert_reads_only_its_length(engine, 67, 1, 150, 82)
 
 
 def test_an_image_that_tiles_do_not_divide_keeps_32_bit_indices(preferring):

@@ -7,14 +7,19 @@ import glassrt
 from glassrt.compiler.lowering import variants
 from glassrt.compiler.templates.hopper.decoding import DecodingTactic
 from glassrt.compiler.templates.hopper.few_rows import FewRowsTactic
-from tests.compiler.templates.test_hopper import assert_right, build, source_of
+from tests.compiler.templates.test_hopper import (
+    assert_reads_only_its_length,
+    assert_right,
+    build,
+    source_of,
+)
 from tests.compiler.templates.test_packed_matmul import check_twins, gated_mlp, layer, tactic_of
 from tests.support.group_query import HEADS, attention_feed, attention_model
 from tests.support.hopper_models import ATTENTIONS, PRODUCTS, rounded
 from tests.support.marks import thorough
-from tests.support.models import TOLERANCE, assert_matches, check, model, normal
+from tests.support.models import check, model, normal
 from tests.support.packed_models import KINDS, OPSET, random_codes
-from tests.support.stateful_models import decoder, decoder_reference, decoder_shapes, tokens
+from tests.support.stateful_models import decoder, decoder_shapes
 
 DECODING = [
     DecodingTactic(8, 2, warps=8),
@@ -77,16 +82,7 @@ def test_attention_reads_a_cache_only_up_to_its_length(hopper, using, tactic):
     shapes = decoder_shapes(300) | {"ids": ((1, 1), (2, 1), (3, 150))}
     engine = glassrt.build(decoder(), "fp16", shapes, "cuda", opt_level=0, state="auto")
     assert "barrier.cluster" in source_of(engine)
-    context, reference = engine.context(), decoder_reference(decoder(), engine, 2)
-    context.run(tokens(2, 1, 1))
-    kept = context._kept
-    for position, slot in enumerate(kept.slots[:2]):  # as a run that failed may leave it
-        kept.memory.write(kept.slots, position, np.full(slot.shape, np.nan, slot.dtype))
-    kept.memory.write(kept.slots, 2, np.array(0))
-    kept.lengths = None
-    for count, total in ((1, 1), (66, 67), (1, 68), (150, 218), (3, 221)):
-        feed = tokens(2, count, total)
-        assert_matches(context.run(feed), reference.run(feed), TOLERANCE["fp16"])
+    assert_reads_only_its_length(engine, 1, 66, 1, 150, 3)
 
 
 @pytest.mark.parametrize("name", [thorough(x, unless=x in ("width-40", "holes")) for x in NARROW])

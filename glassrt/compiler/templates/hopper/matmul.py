@@ -109,6 +109,16 @@ class HopperMatmul:
             return False
         return can_write(self.group) and all([*self._lefts, self._right])
 
+    def _module(self, file: str, kernel: CudaWriter, columns: int, cluster: int) -> CudaModule:
+        template, dims = self.template, f"__cluster_dims__({cluster}, 1, 1)" if cluster > 1 else ""
+        definitions = [
+            source_file(__package__, "hopper.cuh"),
+            instructions.mma("mma", columns, template.dtype),
+            f"#define CLUSTER_DIMS {dims}\n"
+            f"using Sum = {kernel.renderer.type_name(template.sum_type)};",
+        ]
+        return CudaModule(template.name, source_file(__package__, file), definitions)
+
     def candidate(self, tactic: HopperMatmulTactic, state: State) -> Candidate:
         template, p, (down, across) = self.template, self.sizes, tactic.cluster
         kernel = CudaWriter(self.group, template.precision, state)
@@ -116,14 +126,7 @@ class HopperMatmul:
         column_tiles = sym.ceildiv(p.n, tactic.n * across) * across
         pairs_apart = tactic.holds_pairs_apart(self.group.pair_distance)
 
-        cluster = "__cluster_dims__(2, 1, 1)" if down * across > 1 else ""
-        module = CudaModule(template.name, source_file(__package__, "matmul.cu"))
-        module.definitions = [
-            source_file(__package__, "hopper.cuh"),
-            instructions.mma("mma", tactic.n, template.dtype),
-            f"#define CLUSTER_DIMS {cluster}\n"
-            f"using Sum = {kernel.renderer.type_name(template.sum_type)};",
-        ]
+        module = self._module("matmul.cu", kernel, tactic.n, cluster=down * across)
         module.constants = {
             "GROUPS": tactic.groups,
             "BLOCKS": tactic.blocks,

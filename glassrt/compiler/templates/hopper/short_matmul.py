@@ -14,7 +14,7 @@ from glassrt import symbolic as sym
 from glassrt.compiler.codegen import tensor_maps
 from glassrt.compiler.codegen.candidate import Candidate
 from glassrt.compiler.codegen.cuda.early_writer import EarlyWriter
-from glassrt.compiler.codegen.cuda.module import CudaModule, source_file
+from glassrt.compiler.codegen.cuda.module import CudaModule
 from glassrt.compiler.codegen.template import Sizes, Tactic, ceil_div, size_at
 from glassrt.compiler.codegen.writer import State
 from glassrt.compiler.templates.contraction import Segment
@@ -89,14 +89,7 @@ class ShortMatmul(HopperMatmul):
     def candidate(self, tactic: Any, state: State) -> Candidate:
         template, p = self.template, self.sizes
         kernel = EarlyWriter(self.group, template.precision, state)
-        cluster = f"__cluster_dims__({tactic.splits}, 1, 1)" if tactic.splits > 1 else ""
-        module = CudaModule(template.name, source_file(__package__, "short_matmul.cu"))
-        module.definitions = [
-            source_file(__package__, "hopper.cuh"),
-            instructions.mma("mma", tactic.n, template.dtype),
-            f"#define CLUSTER_DIMS {cluster}\n"
-            f"using Sum = {kernel.renderer.type_name(template.sum_type)};",
-        ]
+        module = self._module("short_matmul.cu", kernel, tactic.n, cluster=tactic.splits)
         module.constants = {
             "TILE_M": tactic.m,
             "TILE_N": tactic.n,
