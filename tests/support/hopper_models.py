@@ -6,10 +6,27 @@ a persistent program several tiles.
 
 import numpy as np
 
+import glassrt
 from tests.support import projection_models
 from tests.support.masked_attention import LOWEST, MIX, POSITIONS, PRODUCT, visible
 from tests.support.models import model, normal
 from tests.support.volume_models import conv_then_norm, filters, image, same
+
+
+def build(proto, feeds, target, precision="fp16"):
+    """With inputs as TMA takes them, and tuned for the first feed."""
+    floats = [name for name, x in feeds[0].items() if x.dtype == np.float32 and name != "mask"]
+    images = [name for name in floats if any(node.op_type == "Conv" for node in proto.graph.node)]
+    points = {name: np.array([feed[name].shape for feed in feeds]) for name in feeds[0]}
+    return glassrt.build(
+        proto,
+        precision,
+        {name: (x.min(0).tolist(), x[0].tolist(), x.max(0).tolist()) for name, x in points.items()},
+        target,
+        io_dtypes=dict.fromkeys(floats, precision),
+        io_layouts=dict.fromkeys(images, "channels_last"),
+        opt_level=0,
+    )
 
 
 def rounded(*shape, seed=0):

@@ -8,7 +8,7 @@ from glassrt.compiler.codegen.source import BEFORE_WAIT
 from glassrt.compiler.codegen.triton.writer import TritonWriter
 from glassrt.ir import Value
 
-_LARGEST_PREFETCH = 24 << 20  # about half of L2
+LARGEST_PREFETCH = 24 << 20  # about half of L2
 
 
 def prefetch(kernel: TritonWriter, weights: Value, hardware: Hardware) -> None:
@@ -20,9 +20,9 @@ def prefetch(kernel: TritonWriter, weights: Value, hardware: Hardware) -> None:
         return
     itemsize = kernel.precision.storage(weights).itemsize
     nbytes, programs = sym.hint(weights.size) * itemsize, hardware.multiprocessors
-    gated = nbytes > _LARGEST_PREFETCH and kernel.group.pair_distance == kernel.group.shape[-1]
+    gated = nbytes > LARGEST_PREFETCH and kernel.group.pair_distance == kernel.group.shape[-1]
     starts = [0, nbytes // 32 * 16] if gated else [0]
-    total = min(nbytes, _LARGEST_PREFETCH) // len(starts) // 16 * 16
+    total = min(nbytes, LARGEST_PREFETCH) // len(starts) // 16 * 16
     share = kernel.as_tensor(sym.ceildiv(total // 16, sym.minimum(kernel.grid, programs)) * 16).text
     kernel.line(
         f"first_byte = (tl.minimum(program, {programs}) * {share}).to(tl.int32)", BEFORE_WAIT

@@ -18,6 +18,7 @@ from glassrt.compiler.templates.hopper.few_rows import HopperFewRows
 from glassrt.ir.functions import FUNCTIONS
 from glassrt.support import dtypes
 from tests.compiler.calibration.test_eight_bit import LOSS, long_fp8_sum, residual_net
+from tests.support import hopper_models
 from tests.support.hopper_models import ATTENTIONS, PRODUCTS, linear, rounded
 from tests.support.marks import thorough
 from tests.support.models import TOLERANCE, assert_matches, normal, oracle, relative_error
@@ -62,19 +63,7 @@ def preferring(monkeypatch):
 
 
 def build(proto, feeds, target, precision="fp16"):
-    """With inputs as TMA takes them, and tuned for the first feed."""
-    floats = [name for name, x in feeds[0].items() if x.dtype == np.float32 and name != "mask"]
-    images = [name for name in floats if any(node.op_type == "Conv" for node in proto.graph.node)]
-    points = {name: np.array([feed[name].shape for feed in feeds]) for name in feeds[0]}
-    engine = glassrt.build(
-        proto,
-        precision,
-        {name: (x.min(0).tolist(), x[0].tolist(), x.max(0).tolist()) for name, x in points.items()},
-        target,
-        io_dtypes=dict.fromkeys(floats, precision),
-        io_layouts=dict.fromkeys(images, "channels_last"),
-        opt_level=0,
-    )
+    engine = hopper_models.build(proto, feeds, target, precision)
     assert hopper_steps(engine), [step["tactic"] for step in engine.describe()["steps"]]
     return engine
 

@@ -5,8 +5,8 @@ import pytest
 from glassrt.compiler.lowering import variants
 from glassrt.compiler.templates.hopper.short_attention import ShortAttention, ShortAttentionTactic
 from tests.compiler.templates.test_hopper import assert_right
-from tests.compiler.templates.test_short_matmul import build, tactics_of
-from tests.support.hopper_models import ATTENTIONS
+from tests.compiler.templates.test_short_matmul import tactics_of
+from tests.support.hopper_models import ATTENTIONS, build
 from tests.support.marks import thorough
 
 NAMES = [name for name in ATTENTIONS if name not in ("width-160", "width-256", "other-value-width")]

@@ -1,6 +1,5 @@
 """Hopper's matmul for short steps. Without such a card it is only compiled."""
 
-import numpy as np
 import pytest
 
 import glassrt
@@ -13,7 +12,7 @@ from glassrt.plan.plan import Trial
 from tests.compiler.calibration.test_eight_bit import LOSS, residual_net
 from tests.compiler.templates.test_hopper import assert_right
 from tests.support import hopper_models
-from tests.support.hopper_models import convolution, linear, rounded, separable
+from tests.support.hopper_models import build, convolution, linear, rounded, separable
 from tests.support.marks import thorough
 from tests.support.models import oracle, relative_error
 from tests.support.volume_models import same
@@ -74,21 +73,6 @@ def preferring(monkeypatch):
         monkeypatch.setattr(Autotuner, "choose", timed)
 
     return install
-
-
-def build(proto, feeds, target, precision="fp16"):
-    floats = [name for name, x in feeds[0].items() if x.dtype == np.float32 and name != "mask"]
-    images = [name for name in floats if any(node.op_type == "Conv" for node in proto.graph.node)]
-    points = {name: np.array([feed[name].shape for feed in feeds]) for name in feeds[0]}
-    return glassrt.build(
-        proto,
-        precision,
-        {name: (x.min(0).tolist(), x[0].tolist(), x.max(0).tolist()) for name, x in points.items()},
-        target,
-        io_dtypes=dict.fromkeys(floats, precision),
-        io_layouts=dict.fromkeys(images, "channels_last"),
-        opt_level=0,
-    )
 
 
 def tactics_of(engine):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -235,31 +235,37 @@ class HopperMatmul:
             where = ", ".join(kernel.format(dim).text for dim in coordinates)
             kernel.line(f"load_{side}({target}, {name}, ring.full(), {where});")
 
-        first_step, segments = 0, self.template.segments
-        for number, (segment, matrix) in enumerate(zip(segments, self._lefts)):
+        for number, segment, tap, channel in self._each_segment(kernel):
+            matrix = self._lefts[number]
             assert matrix is not None
+            row = row_tile * tactic.m + left_half * rows
+            at = self._left_coordinates(matrix, row, tap)
+            load("left", f"left{number}", left_half * rows, [channel, *at])
+            k = tap * segment.period + segment.first + channel
+            for half in halves:
+                column = column_tile * tactic.n + half * columns
+                if pairs_apart:
+                    column = (
+                        self.group.column_at(column_tile * columns)
+                        + half * self.group.pair_distance
+                    )
+                at = [column, tensor_maps.slab_of(right, self.itemsize)]
+                if self._interleaves:
+                    at = [0, 0, 0, sym.floordiv(column, CHUNK)]
+                load("right", "right", half * columns, [k, *at])
+
+    def _each_segment(self, kernel: CudaWriter) -> Iterator[tuple[int, Segment, Dim, Dim]]:
+        """In a branch that holds for its steps, with the step's tap and first channel."""
+        first, segments = 0, self._segments
+        for number, segment in enumerate(segments):
             count = self._steps(segment)
-            branch = kernel.block(f"if (step >= {first_step} && step < {first_step + count})")
+            branch = kernel.block(f"if (step >= {first} && step < {first + count})")
             with branch if len(segments) > 1 else contextlib.nullcontext():
-                kernel.line(f"const int own_step = step - {first_step};")
+                kernel.line(f"const int own_step = step - {first};")
                 per_tap = ceil_div(sym.hint(segment.run), self.depth)
                 tap, part = sym.divide(kernel.variable("own_step", count), per_tap)
-                row = row_tile * tactic.m + left_half * rows
-                at = self._left_coordinates(matrix, row, tap)
-                load("left", f"left{number}", left_half * rows, [part * self.depth, *at])
-                k = tap * segment.period + segment.first + part * self.depth
-                for half in halves:
-                    column = column_tile * tactic.n + half * columns
-                    if pairs_apart:
-                        column = (
-                            self.group.column_at(column_tile * columns)
-                            + half * self.group.pair_distance
-                        )
-                    at = [column, tensor_maps.slab_of(right, self.itemsize)]
-                    if self._interleaves:
-                        at = [0, 0, 0, sym.floordiv(column, CHUNK)]
-                    load("right", "right", half * columns, [k, *at])
-            first_step += count
+                yield number, segment, tap, part * self.depth
+            first += count
 
     def _left_coordinates(self, matrix: Matrix, row: Dim, tap: Dim) -> list[Dim]:
         """All but the first, the innermost first. For im2col, the tap's offsets follow them."""
@@ -275,9 +281,13 @@ class HopperMatmul:
         length, run = sym.fixed((segment.length, segment.run))
         return length // run * ceil_div(run, self.depth)
 
+    @property
+    def _segments(self) -> list[Segment]:
+        return self.template.segments
+
     @cached_property
     def _total_steps(self) -> int:
-        return sum(map(self._steps, self.template.segments))
+        return sum(map(self._steps, self._segments))
 
     @cached_property
     def _im2col(self) -> Im2col | None:

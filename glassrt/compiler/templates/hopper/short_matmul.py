@@ -5,8 +5,6 @@ The kernel is short_matmul.cu. It takes the operands that matmul.cu does, or com
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -15,11 +13,11 @@ from glassrt.compiler.codegen import tensor_maps
 from glassrt.compiler.codegen.candidate import Candidate
 from glassrt.compiler.codegen.cuda.early_writer import EarlyWriter
 from glassrt.compiler.codegen.cuda.module import CudaModule
-from glassrt.compiler.codegen.template import Sizes, Tactic, ceil_div, size_at
+from glassrt.compiler.codegen.template import Sizes, Tactic, size_at
 from glassrt.compiler.codegen.writer import State
 from glassrt.compiler.templates.contraction import Segment
 from glassrt.compiler.templates.hopper import instructions
-from glassrt.compiler.templates.hopper.epilogue import can_write
+from glassrt.compiler.templates.hopper.epilogue import VECTOR, can_write
 from glassrt.compiler.templates.hopper.matmul import HopperMatmul
 from glassrt.compiler.templates.hopper.short_tactics import (
     FRAGMENT_COLUMNS,
@@ -31,6 +29,7 @@ from glassrt.compiler.templates.hopper.short_tactics import (
     ShortTactic,
     ranked_tactics,
 )
+from glassrt.compiler.templates.prefetching import LARGEST_PREFETCH
 from glassrt.compiler.templates.windowed_operand import WindowedOperandTemplate
 from glassrt.ir.graph import on_device
 from glassrt.ir.reader import Element
@@ -40,8 +39,6 @@ from glassrt.symbolic.indexing import Within, unravel
 
 _MOST_WORK = 1 << 30  # multiply-adds
 _LEAST_ROWS = 5
-_LARGEST_PREFETCH = 24 << 20  # about half of L2
-_HALVES_IN_VECTOR = 8
 
 
 class ShortMatmul(HopperMatmul):
@@ -56,7 +53,7 @@ class ShortMatmul(HopperMatmul):
         whole = self.problem(sizes)
         vectors = self._vectors if self.computes_rows else 0
         problem = ShortProblem(
-            whole.m, whole.n, self._step_count, vectors, whole.heavy_epilogue, whole.most_sums
+            whole.m, whole.n, self._total_steps, vectors, whole.heavy_epilogue, whole.most_sums
         )
         return ranked_tactics(problem, self.template.hardware)
 
@@ -83,7 +80,7 @@ class ShortMatmul(HopperMatmul):
         template = self.template
         if not isinstance(template, WindowedOperandTemplate) or template.op.has_filler:
             return False
-        whole = template.dtype in dtypes.HALVES and sym.modulo(self.sizes.k, _HALVES_IN_VECTOR) == 0
+        whole = template.dtype in dtypes.HALVES and sym.modulo(self.sizes.k, VECTOR) == 0
         return whole and can_write(self.group)
 
     def candidate(self, tactic: Any, state: State) -> Candidate:
@@ -95,7 +92,7 @@ class ShortMatmul(HopperMatmul):
             "TILE_N": tactic.n,
             "SPLITS": tactic.splits,
             "STAGES": tactic.stages,
-            "STEPS": self._step_count,
+            "STEPS": self._total_steps,
             "PASSES": tactic.passes,
             "COMPUTES": self.computes_rows,
             "COORDINATES": 1,
@@ -124,16 +121,12 @@ class ShortMatmul(HopperMatmul):
     @property
     def _vectors(self) -> int:
         """In a row that is computed."""
-        return sym.hint(self.sizes.k) // _HALVES_IN_VECTOR
+        return sym.hint(self.sizes.k) // VECTOR
 
     @property
     def _segments(self) -> list[Segment]:
         k = self.sizes.k
         return [Segment(k, k, 0, k)] if self.computes_rows else self.template.segments
-
-    @property
-    def _step_count(self) -> int:
-        return sum(map(self._steps, self._segments))
 
     @property
     def _width(self) -> int:
@@ -156,8 +149,8 @@ class ShortMatmul(HopperMatmul):
             for _, segment, tap, channel in self._each_segment(kernel):
                 at = _listed(kernel, tap * segment.period + segment.first + channel, *place)
                 kernel.line(f"load_right(stage.data() + LEFT_BYTES, right, stage.full(), {at});")
-        if self._step_count > tactic.stages * tactic.splits:
-            nbytes = min(sym.hint(right.value.size) * self.itemsize, _LARGEST_PREFETCH) // 16 * 16
+        if self._total_steps > tactic.stages * tactic.splits:
+            nbytes = min(sym.hint(right.value.size) * self.itemsize, LARGEST_PREFETCH) // 16 * 16
             prefetch = f"prefetch_share({kernel.pointer(right.value)}, {nbytes})"
             kernel.holes["prefetch_weights"] = [f"if (lane == 0) {prefetch};"]
 
@@ -187,19 +180,19 @@ class ShortMatmul(HopperMatmul):
         p, strips = self.sizes, tactic.m // tactic.strip
         across = min(VECTORS_IN_STEP * tactic.stages, self._vectors)
         strip, vector = sym.divide(kernel.outermost("thread", THREADS), across)
-        first = kernel.outermost("first_step", self._step_count) if tactic.splits > 1 else 0
+        first = kernel.outermost("first_step", self._total_steps) if tactic.splits > 1 else 0
         number = row_tile * strips + strip
         if (count := sym.exact_quotient(p.m, tactic.strip)) is not None:
             number = kernel.inside("strip", number, count)
         half = kernel.renderer.type_name(self.template.dtype)
         busy = f"if (thread < {strips * across})"
         with kernel.hole("compute_rows"), kernel.block(busy):
-            kernel.line(f"float values[{_HALVES_IN_VECTOR}];")
+            kernel.line(f"float values[{VECTOR}];")
             for position in range(tactic.strip):
                 row = number * tactic.strip + position
                 row = kernel.inside("row", row, p.m) if count is None else row
                 place = VECTORS_IN_STEP * first + vector
-                with kernel.vector("k", place, _HALVES_IN_VECTOR, p.k) as k:
+                with kernel.vector("k", place, VECTOR, p.k) as k:
                     element = self.op.left(kernel, self.a, self.b, (0, row, k))
                     value = kernel.call("convert", dtypes.FLOAT32, element).code
                     if inside := kernel.all_of(kernel.bounds_of(k)):
@@ -207,19 +200,6 @@ class ShortMatmul(HopperMatmul):
                     kernel.line(f"values[e] = {value};")
                 at = _listed(kernel, strip * tactic.strip + position, vector)
                 kernel.line(f"store_vector(place_in_tile<{half}>(shared, {at}), values, true);")
-
-    def _each_segment(self, kernel: EarlyWriter) -> Iterator[tuple[int, Segment, Dim, Dim]]:
-        """In a branch that holds for its steps, with the step's tap and first channel."""
-        first, segments = 0, self._segments
-        for number, segment in enumerate(segments):
-            count = self._steps(segment)
-            branch = kernel.block(f"if (step >= {first} && step < {first + count})")
-            with branch if len(segments) > 1 else contextlib.nullcontext():
-                kernel.line(f"const int own_step = step - {first};")
-                per_tap = ceil_div(sym.hint(segment.run), self.depth)
-                tap, part = sym.divide(kernel.variable("own_step", count), per_tap)
-                yield number, segment, tap, part * self.depth
-            first += count
 
     def _write_epilogue(
         self, kernel: EarlyWriter, tactic: ShortTactic, top: Dim, left: Dim
