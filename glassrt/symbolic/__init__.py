@@ -31,6 +31,7 @@ from glassrt.symbolic.expr import (
     evaluate,
     fixed,
     hint,
+    index,
     product,
     span,
     symbol,

@@ -24,10 +24,12 @@ from glassrt.symbolic.expr import (
     symbols_in,
     terms_of,
 )
+from glassrt.symbolic.memo import remembered
 
 _LARGEST_MERGED_DIVISOR = 1 << 31  # a chain of halvings must not outgrow a kernel's integers
 
 
+@remembered
 def divide(x: Dim, divisor: Dim) -> tuple[Dim, Dim]:
     """Floor quotient and remainder."""
     if divisor == 0:
@@ -148,6 +150,7 @@ def round_to_bits(x: Dim, bits: int) -> Dim:
     return Atom("round", (x, bits)).expr
 
 
+@remembered
 def provably_le(a: Dim, b: Dim) -> bool:
     return _nonnegative(b - a, depth=3)
 
@@ -187,6 +190,12 @@ def recombine(dim: Dim) -> Dim:
     """Join d*(x // d) + x % d back into x, so that contiguous accesses look contiguous."""
     if not isinstance(dim, Expr):
         return dim
+    if dim.recombined is None:
+        dim.recombined = _recombined(dim)
+    return dim.recombined
+
+
+def _recombined(dim: Expr) -> Dim:
     for atom in dim.atoms:
         if atom.kind != "mod":
             continue
@@ -236,6 +245,7 @@ def _coefficient(dim: Expr, atom: Atom) -> Dim:
     return from_terms({monomial: c for monomial, c in reduced if monomial is not None})
 
 
+@remembered
 def _long_division(x: Dim, divisor: Dim) -> tuple[Dim, Dim]:
     """Some q and r with x == q*divisor + r, where no term of r is a multiple of the divisor's."""
     if isinstance(divisor, int):

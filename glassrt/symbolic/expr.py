@@ -6,8 +6,10 @@ import enum
 import hashlib
 import math
 from collections.abc import Callable, Iterable, Mapping
-from functools import cached_property
+from functools import lru_cache
 from typing import TypeAlias
+
+from glassrt.symbolic.memo import cached_property, remembered
 
 Span: TypeAlias = tuple[float, float]
 
@@ -104,7 +106,7 @@ class Atom:
     def __repr__(self) -> str:
         return self.key
 
-    @property
+    @cached_property
     def expr(self) -> Expr:
         return Expr({(self,): 1})
 
@@ -205,10 +207,16 @@ class Expr:
     `==` compares structure. There is no `<`: use `provably_le`, or `less` for a run-time answer.
     """
 
+    recombined: Dim | None = None  # once it was needed
+
     def __init__(self, terms: Terms) -> None:
         # Graded order, highest first, which long division relies on.
-        self.terms = dict(sorted(terms.items(), key=lambda term: (-len(term[0]), term[0])))
-        self._text = " + ".join(map(_term_text, self.terms.items())).replace("+ -", "- ")
+        self.terms = dict(sorted(terms.items(), key=_rank)) if len(terms) > 1 else terms
+        self.identity = object()
+
+    @cached_property
+    def _text(self) -> str:
+        return " + ".join(map(_term_text, self.terms.items())).replace("+ -", "- ")
 
     def __repr__(self) -> str:
         return self._text
@@ -222,6 +230,7 @@ class Expr:
     def __bool__(self) -> bool:
         raise TypeError(f"the truth of {self} is not known until run time")
 
+    @remembered
     def __add__(self, other: Dim) -> Dim:
         if not isinstance(other, int | Expr):
             return NotImplemented
@@ -232,14 +241,17 @@ class Expr:
             total[monomial] = total.get(monomial, 0) + coefficient
         return from_terms(total)
 
+    @remembered
     def __mul__(self, other: Dim) -> Dim:
         if not isinstance(other, int | Expr):
             return NotImplemented
         if other == 1:
             return self
+        if isinstance(other, int):
+            return from_terms({monomial: c * other for monomial, c in self.terms.items()})
         total: Terms = {}
         for left, a in self.terms.items():
-            for right, b in terms_of(other).items():
+            for right, b in other.terms.items():
                 monomial = tuple(sorted(left + right))
                 total[monomial] = total.get(monomial, 0) + a * b
         return from_terms(total)
@@ -300,6 +312,16 @@ def symbol(
     return Symbol(name, source, low, high, hint).expr
 
 
+def index(name: str, extent: Dim) -> Expr:
+    """A position in 0..extent-1. Kernels share the object, and so what is remembered about it."""
+    return _index(name, extent, getattr(extent, "identity", None))
+
+
+@lru_cache(maxsize=4096)
+def _index(name: str, extent: Dim, identity: object) -> Expr:
+    return symbol(name, Source.INDEX, 0, extent - 1, 0)
+
+
 def terms_of(dim: Dim) -> Terms:
     if isinstance(dim, Expr):
         return dim.terms
@@ -307,7 +329,8 @@ def terms_of(dim: Dim) -> Terms:
 
 
 def from_terms(terms: Terms) -> Dim:
-    terms = {monomial: coefficient for monomial, coefficient in terms.items() if coefficient}
+    if not all(terms.values()):
+        terms = {monomial: coefficient for monomial, coefficient in terms.items() if coefficient}
     return Expr(terms) if any(terms) else terms.get((), 0)
 
 
@@ -324,7 +347,8 @@ def span(dim: Dim) -> Span:
 
 
 def symbols_in(*dims: Dim) -> frozenset[Symbol]:
-    return frozenset().union(*(dim.symbols for dim in dims if isinstance(dim, Expr)))
+    found = [dim.symbols for dim in dims if isinstance(dim, Expr)]
+    return found[0] if len(found) == 1 else frozenset().union(*found)
 
 
 class FrozenValues(dict[str, int]):
@@ -368,6 +392,10 @@ def _floor_ratio(x: float, divisor: float) -> float:
     if x in (math.inf, -math.inf):
         return x
     return -(x < 0) if divisor == math.inf else x // divisor
+
+
+def _rank(term: tuple[Monomial, int]) -> tuple[int, list[str]]:
+    return -len(term[0]), [atom.key for atom in term[0]]
 
 
 def _term_text(term: tuple[Monomial, int]) -> str:

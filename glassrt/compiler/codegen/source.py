@@ -6,6 +6,8 @@ from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import reduce
+from operator import or_
 from typing import Any, ClassVar, NamedTuple
 
 from glassrt import symbolic as sym
@@ -15,6 +17,7 @@ from glassrt.support.dtypes import DType
 from glassrt.symbolic import Atom, Dim, Source, Symbol
 from glassrt.symbolic.expr import OPERATIONS, Monomial, from_terms, terms_of
 from glassrt.symbolic.indexing import Within
+from glassrt.symbolic.memo import remembered
 
 # The blocks that every kernel has. Before its wait, a kernel may read only constants.
 BEFORE_WAIT, AFTER_WAIT, BODY = 0, 1, 2
@@ -79,7 +82,8 @@ class SourceWriter:
 
     def declare(self, name: str, code: Code, extent: Dim, bound: Code | None = None) -> Dim:
         """An index in 0..extent-1. Lanes where `bound` fails are masked wherever it is used."""
-        symbol = Symbol(name, Source.INDEX, 0, extent - 1, 0)
+        index = sym.index(name, extent)
+        (symbol,) = index.symbols
         if code.text != name:
             self.line(self.renderer.assignment(name, code.text), code.depth)
         self._variables[symbol] = code._replace(text=name)
@@ -87,7 +91,7 @@ class SourceWriter:
         self.definitions.pop(symbol, None)
         if bound is not None:
             self._bounds[symbol] = bound
-        return symbol.expr
+        return index
 
     def bounded(self, name: str, position: Dim, extent: Dim, only_where: Dim | None = None) -> Dim:
         """Name a position that may run past its extent, such as that of a tile's lane.
@@ -142,17 +146,10 @@ class SourceWriter:
         A dim with no indices in it can be `wide`: in 64 bits, whatever the index type is.
         """
         wide |= self.wide
-        weights: dict[Monomial, Dim] = {}
-        for monomial, coefficient in terms_of(dim).items():
-            inner = tuple(atom for atom in monomial if _in_kernel(atom))
-            outer = tuple(atom for atom in monomial if not _in_kernel(atom))
-            weights[inner] = weights.get(inner, 0) + from_terms({outer: coefficient})
+        if isinstance(dim, int):
+            return Code(str(dim))
         sums: dict[tuple[int, int], list[Code]] = {}
-        for inner, weight in weights.items():
-            if inner and not wide:  # only a sum's low bits count, and Triton refuses larger factors
-                weight = from_terms(
-                    {m: OPERATIONS["wrap"](c, 32) for m, c in terms_of(weight).items()}
-                )
+        for inner, weight in _weighted_products(dim, 64 if wide else 32):
             factors = [self._atom(atom, wide) for atom in inner]
             factors += self._weight(weight, wide, keep_one=not inner)
             term = _joined(" * ", factors)
@@ -236,9 +233,21 @@ def _in_kernel(atom: Atom) -> bool:
     return any(s.source in (Source.INDEX, Source.DEVICE) for s in atom.symbols)
 
 
+@remembered
+def _weighted_products(dim: Dim, bits: int) -> list[tuple[Monomial, Dim]]:
+    """What only the kernel knows, each with a factor that the host does."""
+    weights: dict[Monomial, Dim] = {}
+    for monomial, coefficient in terms_of(dim).items():
+        inner = tuple(atom for atom in monomial if _in_kernel(atom))
+        outer = tuple(atom for atom in monomial if not _in_kernel(atom))
+        if inner and bits == 32:  # only a sum's low bits count, and Triton refuses larger factors
+            coefficient = OPERATIONS["wrap"](coefficient, bits)
+        weights[inner] = weights.get(inner, 0) + from_terms({outer: coefficient})
+    return list(weights.items())
+
+
 def _joined(operator: str, parts: Sequence[Code]) -> Code:
-    axes = 0
-    for part in parts:
-        axes |= part.axes
-    text = operator.join(part.text for part in parts)
-    return Code(text, axes, max(part.depth for part in parts))
+    if len(parts) == 1:
+        return parts[0]
+    texts, axes, depths = zip(*parts)
+    return Code(operator.join(texts), reduce(or_, axes), max(depths))

@@ -20,8 +20,9 @@ from glassrt.ir.reader import Element
 from glassrt.plan.precisions import Narrowing
 from glassrt.support import dtypes
 from glassrt.symbolic import Dim, Symbol
-from glassrt.symbolic.expr import terms_of
+from glassrt.symbolic.expr import from_terms, terms_of
 from glassrt.symbolic.indexing import Index, Within, ravel
+from glassrt.symbolic.memo import remembered
 
 _WIDEST_VECTOR = 16  # elements
 OVERHANG = 1024  # more than any tile reaches past its tensor
@@ -47,7 +48,6 @@ class CudaWriter(KernelWriter):
         self._hole_depth = 0
         self._after_hole: list[str] = []
         self.trip: Dim = 0  # of the vector's loop
-        self._width = 1
         # For each window and its mask: the array that gathers it, and the slots that are filled.
         self._stores: dict[tuple[Value, _Window, str], tuple[str, set[int]]] = {}
 
@@ -83,12 +83,11 @@ class CudaWriter(KernelWriter):
         count = sym.exact_quotient(extent, width)
         first = None if count is None else self.inside(f"{name}_vector", number, count) * width
         with self.unrolled("e", width) as self.trip:
-            self._width = width
             if first is None:
                 yield self.inside(name, number * width + self.trip, extent)
             else:
                 yield first + self.trip
-        self.trip, self._width = 0, 1
+        self.trip = 0
         for (value, window, inside), (array, slots) in self._stores.items():
             address = self._address(value, window.first)
             if len(slots) == window.size:
@@ -170,20 +169,10 @@ class CudaWriter(KernelWriter):
 
     def _window(self, position: Dim) -> _Window | None:
         """The one that holds the position throughout the vector's loop, if that is small."""
-        trips = sym.symbols_in(self.trip)
-        if trips.isdisjoint(sym.symbols_in(position)):
+        if sym.symbols_in(self.trip).isdisjoint(sym.symbols_in(position)):
             return None
-        places = [sym.substitute(position, dict.fromkeys(trips, e)) for e in range(self._width)]
-        steps = [place - places[0] for place in places]
-        if sym.symbols_in(*steps) or min(sym.fixed(steps)) < 0:
-            return None
-        size = power_of_two_above(max(sym.fixed(steps)) + 1)
-        skipped = terms_of(places[0]).get((), 0) % size
-        first, slots = places[0] - skipped, frozenset(skipped + n for n in sym.fixed(steps))
-        if not max(slots) < size <= _WIDEST_VECTOR or sym.modulo(first, size) != 0:
-            return None
-        ahead = self.format(first).depth < self.depth
-        return _Window(first, size, position - first, slots) if ahead else None
+        window = _window_over(position, self.trip)
+        return window if window and self.format(window.first).depth < self.depth else None
 
     def _vector_access(self, value: Value, offset: Dim, mask: Code | None) -> _Window | None:
         window = None if mask and mask.depth == self.depth else self._window(offset)
@@ -208,6 +197,24 @@ class CudaWriter(KernelWriter):
         status, alarm = self._fault_pointers()
         report = f"report({status}, {alarm}, {self._fault(fault)})"
         self._after_hole.append(f"if ({condition}) {report};")
+
+
+@remembered
+def _window_over(position: Dim, trip: Dim) -> _Window | None:
+    trips, width = sym.symbols_in(trip), int(sym.span(trip)[1]) + 1
+    moving = from_terms(
+        {m: c for m, c in terms_of(position).items() if any(x.symbols & trips for x in m)}
+    )
+    places = [sym.substitute(moving, dict.fromkeys(trips, e)) for e in range(width)]
+    steps = [place - places[0] for place in places]
+    if sym.symbols_in(*steps) or min(sym.fixed(steps)) < 0:
+        return None
+    size, start = power_of_two_above(max(sym.fixed(steps)) + 1), position - moving + places[0]
+    skipped = terms_of(start).get((), 0) % size
+    first, slots = start - skipped, frozenset(skipped + n for n in sym.fixed(steps))
+    if not max(slots) < size <= _WIDEST_VECTOR or sym.modulo(first, size) != 0:
+        return None
+    return _Window(first, size, position - first, slots)
 
 
 def holds_code(mask: Code | None) -> str:
