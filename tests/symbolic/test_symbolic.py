@@ -240,3 +240,9 @@ def test_contiguous_accesses_look_contiguous():
         ITEM,
         4 * ROW + LANE,
     )
+
+
+def test_what_is_remembered_of_an_index_holds_only_for_its_own_bounds():
+    extents = [4, 9, *(sym.symbol("n", high=high) for high in (4, 9))]
+    below_four = [sym.floordiv(sym.index("i", extent), 4) == 0 for extent in extents]
+    assert below_four == [True, False, True, False]
