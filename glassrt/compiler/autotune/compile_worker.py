@@ -32,6 +32,7 @@ def compile_kernel(request: tuple[Kernel, int, Assembler | None]) -> dict[str, A
 
 def _warm_up() -> None:
     importlib.import_module("triton.compiler.code_generator")
+    nvrtc.obstacle(None)  # loads it
 
 
 def _compile_triton(

@@ -128,6 +128,9 @@ def compile_cuda(kernel: Kernel, architecture: int, assembler: Assembler | None)
     options = [*kernel.options, *(f"-I{folder}" for folder in _toolkit_headers())]
     if kernel.from_plugin:
         options.append("-lineinfo")
+    if nvrtc.nvrtcVersion()[1:] >= (12, 9):
+        # Its own cache would start the driver in every worker. Only plugins may use CUDA's runtime.
+        options += ["--no-cache"] if kernel.from_plugin else ["--no-cache", "--minimal"]
     if not any(option.startswith(("-arch", "--gpu-architecture")) for option in options):
         # A plan runs only on its own architecture, so it may use all of that one's instructions.
         options.append(f"-arch=sm_{architecture}{'a' if architecture >= 90 else ''}")
