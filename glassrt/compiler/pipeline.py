@@ -39,6 +39,7 @@ from glassrt.plan.options import BuildOptions
 from glassrt.plan.plan import Plan, Runs
 from glassrt.plan.source import SourceModel
 from glassrt.support import progress
+from glassrt.support.busy_python import busy_python
 from glassrt.support.errors import BuildError, notice
 
 _EXAMINING = "Examining weights"
@@ -46,7 +47,7 @@ _EXAMINING = "Examining weights"
 
 def replan(source: SourceModel, options: BuildOptions, target: Target, previous: Plan) -> Plan:
     """The plan for a model with other weights. It keeps the tactics, and times nothing."""
-    return make_plan(import_for(source, options, target), options, target, previous)
+    return make_plan(source, options, target, previous=previous)
 
 
 def import_for(
@@ -63,11 +64,18 @@ def import_for(
     return with_io_layouts(model, options.io_layouts)
 
 
+@busy_python()
 def make_plan(
-    model: ImportedModel, options: BuildOptions, target: Target, previous: Plan | None = None
+    source: SourceModel,
+    options: BuildOptions,
+    target: Target,
+    fixed: Mapping[str, np.ndarray] | None = None,
+    refuted: frozenset[str] = frozenset(),
+    previous: Plan | None = None,
 ) -> Plan:
     level = 0 if previous else options.opt_level
     with contextlib.closing(Autotuner(target, level, options.memory_limit)) as autotuner:
+        model = import_for(source, options, target, fixed, refuted)  # while workers start
         choose: Choose = autotuner.choose
         if previous and target.name != "emulator":
             autotuner.compiler.remember(previous.kernels)
@@ -80,7 +88,7 @@ def make_plan(
             model = dataclasses.replace(model, graph=with_formats(model.graph, formats))
         with noting_removals() as removals:
             builder = start_plan(model, options, autotuner.hardware, formats)
-        plan = finish_plan(builder, options, choose)
+        plan = finish_plan(builder, options, choose, autotuner.level > 0)
         history = History(model.nodes, removals)
         plan.account = account_for(history, builder.schedule, builder.stored_values())
         return plan
@@ -118,8 +126,10 @@ def plan_schedule(graph: Graph, options: BuildOptions) -> Schedule:
     return share_output_buffers(schedule_graph(graph, options.precisions))
 
 
-def finish_plan(builder: PlanBuilder, options: BuildOptions, choose: Choose) -> Plan:
-    choose_variants(builder, choose, options)
+def finish_plan(
+    builder: PlanBuilder, options: BuildOptions, choose: Choose, timing: bool = False
+) -> Plan:
+    choose_variants(builder, choose, options, timing)
     sizes = builder.plan.signature.typical_sizes()
     # Streaming packs its own arena, in list order.
     lanes = [] if options.memory_limit else plan_branches(builder)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import os
 import re
+import threading
 
 from glassrt.plan.plan import Runs
 from glassrt.runner import sanitizer
@@ -45,6 +46,7 @@ class Runner:
         self.gpu, self._emulator = gpu, emulator
         self._worker = Worker(WORKER, {"TRITON_INTERPRET": "0"})
         self._starting = False
+        self.cancelled = threading.Event()  # ends a request that another thread waits for
 
     def close(self) -> None:
         """Ends the worker. The next run starts another."""
@@ -78,7 +80,7 @@ class Runner:
         self._start()
         try:
             outcome = self._worker.ask(
-                ("run", gpu, case, request), _PATIENCE, on_note, dump=case.dump
+                ("run", gpu, case, request), _PATIENCE, on_note, self.cancelled, case.dump
             )
         except WorkerFailure as failure:
             self.close()  # a fault spoils the whole CUDA context
@@ -121,7 +123,7 @@ class Runner:
         if self._starting:
             self._starting = False
             try:
-                self._worker.answer(_PATIENCE)
+                self._worker.answer(_PATIENCE, cancel=self.cancelled)
             except WorkerFailure as failure:
                 self.close()
                 raise DeviceError(

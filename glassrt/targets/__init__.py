@@ -68,10 +68,11 @@ def compile_program(
     from glassrt.targets.cpu import CpuProgram
 
     with showing(target.progress):
-        model = import_for(source, options, target, fixed, refuted)
         if target.name == "cpu":
+            model = import_for(source, options, target, fixed, refuted)
             with noting_removals() as removals:
                 schedule = cpu_schedule(model.graph, options)
             history = History(model.nodes, removals)
             return CpuProgram(schedule, model.signature, target.emulator, history)
-        return PlanProgram(make_plan(model, options, target), source, target, options.memory_limit)
+        plan = make_plan(source, options, target, fixed, refuted)
+        return PlanProgram(plan, source, target, options.memory_limit)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from concurrent import futures
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 
 from glassrt.compiler.autotune import nvrtc
 from glassrt.compiler.autotune.cache import Cache, key_of
@@ -13,6 +14,7 @@ from glassrt.compiler.autotune.compiler import KernelCompiler, usable_cores
 from glassrt.compiler.autotune.finals import finalists, is_clear_win, ranking
 from glassrt.compiler.autotune.search import EFFORTS, Search, weights_of
 from glassrt.compiler.autotune.tactic_workload import TacticWorkload
+from glassrt.compiler.autotune.tasks import Task, interleaved
 from glassrt.compiler.autotune.workload import Workload
 from glassrt.compiler.codegen.candidate import Candidate
 from glassrt.compiler.codegen.hardware import Hardware
@@ -27,7 +29,8 @@ from glassrt.support.progress import Progress
 
 # With few multiprocessors the cost model picks large tiles, which the interpreter runs fastest.
 EMULATED_HARDWARE = Hardware(90, multiprocessors=1, shared_bytes=227 << 10)
-_QUEUED_FOR_EACH_CORE = 6  # kernels, which keep the cores busy while a round is timed
+# Enough to keep the cores busy. More would only hold up the later rounds of the longest searches.
+_QUEUED_FOR_EACH_CORE = 2
 _MOST_ATTEMPTS = 12
 # A shorter step would not hide the time that the host needs to call a library.
 _LEAST_FOR_LIBRARIES = 90  # microseconds in a burst
@@ -71,15 +74,20 @@ class Autotuner:
         self.runner = Runner(self.card.number if self.card else None, target.emulator)
         folder = target.cache_folder or default_folder()
         self.compiler = KernelCompiler(self.hardware, folder)
-        if self.level:
+        if self.level and self.compiler.is_cold:  # so all workers will be needed
             self.compiler.prepare()
+            self.runner.prepare()
         self._interprets = target.name == "emulator"
         self._progress = Progress(target.progress)
         self._cache = Cache(folder, "timings")
         self._callers_cache = {} if target.timing_cache is None else target.timing_cache._entries
         self._trials: dict[str, list[Trial]] = {}
+        self._runs: dict[str, Future[list[Trial]]] = {}
+        self._runners_thread = ThreadPoolExecutor(1)
 
     def close(self) -> None:
+        self.runner.cancelled.set()
+        self._runners_thread.shutdown(cancel_futures=True)
         self.compiler.cancel()
         self.runner.close()
         self._progress.close()
@@ -99,7 +107,7 @@ class Autotuner:
         new = {key: x for key, x in zip(keys, workloads) if not self._recall(key, x)}
         self.compile([x for workload in new.values() for x in _with_helpers(workload)])
         for done, (key, workload) in enumerate(new.items(), 1):
-            self._time(key, workload)
+            self._keep(key, workload, partial(self._run, workload, self._failures_of(workload)))
             if advance:
                 advance(done, len(new))
         return [self._trials_of(key, workload) for key, workload in zip(keys, workloads)]
@@ -127,45 +135,41 @@ class Autotuner:
                 choice.call = None
 
     def _search(self, choices: Sequence[Choice]) -> list[TacticWorkload]:
-        """Times a step's round as soon as it has compiled, while those of others compile."""
-        timed = [choice for choice in choices if choice.timed and len(choice.tactics) > 1]
+        """This thread writes a round's kernels, while other rounds compile and one is timed."""
+        timed = [choice for choice in choices if choice.is_searched]
         if not (self.card and self.level and timed):
             return []
         weights, advance = weights_of(choices, self.hardware), self._progress.stage("Timing")
+        effort, room = EFFORTS[self.level], self.card.room
+
+        def search_for(choice: Choice) -> Task[Search]:
+            search = Search(choice, effort, weights[choice], room)
+            while search.round:
+                search.record((yield from self._measure_in_background(search.round)))
+            return search
+
         # The steps that matter most have the most rounds, so they start first.
-        waiting = sorted(timed, key=lambda choice: weights[choice].share)
+        tasks = map(search_for, sorted(timed, key=lambda choice: -weights[choice].share))
         searches: dict[Choice, Search] = {}
-        compiling: dict[Search, tuple[str, list[futures.Future[None]]]] = {}
-
-        def go_on(search: Search) -> None:
-            while search.round and self._recall(key := self._key(search.round), search.round):
-                search.record(self._trials_of(key, search.round))
-            if search.round:
-                self.runner.prepare()
-                kernels = [k for x in _with_helpers(search.round) for k in x.kernels]
-                compiling[search] = key, [] if self._interprets else self.compiler.start(kernels)
-            else:
-                advance(len(searches) - len(compiling), len(timed))
-
-        while waiting or compiling:
-            left = {
-                x: [job for job in jobs if not job.done()] for x, (_, jobs) in compiling.items()
-            }
-            queued = [job for jobs in left.values() for job in jobs]
-            if waiting and max(len(queued), len(left)) < _QUEUED_FOR_EACH_CORE * usable_cores():
-                choice = waiting.pop()
-                effort, room = EFFORTS[self.level], self.card.room
-                searches[choice] = Search(choice, effort, weights[choice], room)
-                go_on(searches[choice])
-            elif search := next((x for x in left if not left[x]), None):
-                key, _ = compiling.pop(search)
-                assert search.round is not None
-                if key not in self._trials:
-                    self._time(key, search.round)
-                go_on(search)
-            else:
-                futures.wait(queued, return_when=futures.FIRST_COMPLETED)
+        for search in interleaved(tasks, _QUEUED_FOR_EACH_CORE * usable_cores()):
+            searches[search.choice] = search
+            advance(len(searches), len(timed))
         return [workload for choice in timed if (workload := searches[choice].outcome())]
+
+    def _measure_in_background(self, workload: Workload) -> Task[list[Trial]]:
+        key = self._key(workload)
+        if not self._recall(key, workload):
+            if not self._runs:  # after that, the runner is its thread's
+                self.runner.prepare()
+            kernels = [k for x in _with_helpers(workload) for k in x.kernels]
+            yield [] if self._interprets else self.compiler.start(kernels)
+            failures = self._failures_of(workload)
+            if key not in self._runs:
+                self._runs[key] = self._runners_thread.submit(self._run, workload, failures)
+            yield [self._runs[key]]
+            if key not in self._trials:
+                self._keep(key, workload, self._runs[key].result)
+        return self._trials_of(key, workload)
 
     def _with_libraries(self, workloads: list[TacticWorkload]) -> dict[Choice, TacticWorkload]:
         """Times the calls for long steps, and gives those steps' workloads with the calls added.
@@ -226,26 +230,30 @@ class Autotuner:
     def _trials_of(self, key: str, workload: Workload) -> list[Trial]:
         return [dataclasses.replace(trial, point=workload.point) for trial in self._trials[key]]
 
-    def _time(self, key: str, workload: Workload) -> None:
+    def _failures_of(self, workload: Workload) -> dict[Candidate, str | None]:
+        """Compiles its candidates."""
         helpers, *failures = self.compile(_with_helpers(workload))
         if helpers:
             raise BuildError(f"the kernel that checks outputs failed: {helpers}")
-        trials = self._trials[key] = self._run(workload, dict(zip(workload.candidates, failures)))
-        if trials and workload.worth_keeping(trials):
-            self._callers_cache[key] = list(map(dataclasses.asdict, trials))
-            self._cache.put(key, self._callers_cache[key])
+        return dict(zip(workload.candidates, failures))
 
     def _run(self, workload: Workload, failures: dict[Candidate, str | None]) -> list[Trial]:
-        try:
-            runnable = [candidate for candidate in workload.candidates if not failures[candidate]]
-            ran = iter(workload.run(self.runner, runnable))
-        except NotRun as error:
-            notice(f"{error}. So it is neither checked nor timed at its {workload.point} shape")
-            return []
+        runnable = [candidate for candidate in workload.candidates if not failures[candidate]]
+        ran = iter(workload.run(self.runner, runnable))
         return [
             Trial(workload.point, x.label, None, failures[x]) if failures[x] else next(ran)
             for x in workload.candidates
         ]
+
+    def _keep(self, key: str, workload: Workload, run: Callable[[], list[Trial]]) -> None:
+        try:
+            trials = self._trials[key] = run()
+        except NotRun as error:
+            notice(f"{error}. So it is neither checked nor timed at its {workload.point} shape")
+            trials = self._trials[key] = []
+        if trials and workload.worth_keeping(trials):
+            self._callers_cache[key] = list(map(dataclasses.asdict, trials))
+            self._cache.put(key, self._callers_cache[key])
 
     def _take_first_that_compiles(
         self, choices: list[Choice], ranked: dict[Choice, list[Candidate]]

@@ -9,7 +9,7 @@ import re
 import shutil
 import tempfile
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -26,6 +26,13 @@ from glassrt.support.errors import BuildError
 _DEADLINE = 180.0
 _LINGER = 10.0
 _ROOM_TO_COMPILE = 16 << 20
+_WORKER = "glassrt.compiler.autotune.compile_worker"
+_ENVIRONMENT = {
+    "TRITON_INTERPRET": "0",
+    # Else glibc returns a compiler's memory after each kernel, and faults it in for the next.
+    "MALLOC_TRIM_THRESHOLD_": str(256 << 20),
+    "MALLOC_MMAP_THRESHOLD_": str(16 << 20),
+}
 
 
 def usable_cores() -> int:
@@ -40,38 +47,37 @@ class _WorkerPool:
     """Workers take a second to start, so they stay for a while in case another build follows."""
 
     def __init__(self) -> None:
-        self._idle: list[tuple[Worker, threading.Timer]] = []
+        self._idle: list[Worker] = []
         self._lock = threading.Lock()
+        self._retirement: threading.Timer | None = None
 
     def ask(
         self, request: tuple[Kernel, int, Assembler | None] | None, cancel: threading.Event
     ) -> Any:
         with self._lock:
-            worker, timer = self._idle.pop() if self._idle else (None, None)
-        if timer:
-            timer.cancel()
-        worker = worker or Worker(
-            "glassrt.compiler.autotune.compile_worker", {"TRITON_INTERPRET": "0"}
-        )
+            self._call_off_retirement()
+            worker = self._idle.pop() if self._idle else Worker(_WORKER, _ENVIRONMENT)
         try:
             return worker.ask(request, _DEADLINE, cancel=cancel)
         finally:
-            timer = threading.Timer(_LINGER, self._retire, [worker])
-            timer.daemon = True
             with self._lock:
-                self._idle.append((worker, timer))
-            timer.start()
+                self._idle.append(worker)
 
     def retire_idle(self) -> None:
-        for worker, timer in list(self._idle):
-            timer.cancel()
-            self._retire(worker)
-
-    def _retire(self, worker: Worker) -> None:
         with self._lock:
-            if any(idle is worker for idle, _ in self._idle):
-                self._idle = [entry for entry in self._idle if entry[0] is not worker]
-                worker.stop()
+            while self._idle:
+                self._idle.pop().stop()
+
+    def retire_soon(self) -> None:
+        with self._lock:
+            self._call_off_retirement()
+            self._retirement = threading.Timer(_LINGER, self.retire_idle)
+            self._retirement.daemon = True
+            self._retirement.start()
+
+    def _call_off_retirement(self) -> None:
+        if self._retirement:
+            self._retirement.cancel()
 
 
 _workers = _WorkerPool()
@@ -129,15 +135,23 @@ class KernelCompiler:
         request |= {name: getattr(kernel, name) for name in fields}
         return key_of(self._tools(kernel.language).versions, request, *nvrtc.own_headers(kernel))
 
+    @property
+    def is_cold(self) -> bool:
+        return not self._cache.folder.exists()
+
     def prepare(self) -> None:
-        """With nothing cached, all workers will be needed, so they start while passes run."""
-        for _ in range(0 if self._cache.folder.exists() else usable_cores()):
+        """Starts all workers, and asks the assemblers for their versions, in the background."""
+        self._threads().submit(assemblers.installed)
+        for _ in range(usable_cores()):
             self._threads().submit(_workers.ask, None, self._cancelled)
 
     def start(self, kernels: Sequence[Kernel]) -> list[Future[None]]:
         """Compiles in the background. Gives the jobs of those that are not ready yet."""
+        return self._start({self.key(kernel): kernel for kernel in kernels})
+
+    def _start(self, by_key: Mapping[str, Kernel]) -> list[Future[None]]:
         jobs = []
-        for key, kernel in {self.key(kernel): kernel for kernel in kernels}.items():
+        for key, kernel in by_key.items():
             if key in self._known:
                 continue
             if key not in self._jobs:
@@ -156,6 +170,7 @@ class KernelCompiler:
             self._cancelled.set()
             pool.shutdown(cancel_futures=True)
             self._cancelled.clear()
+            _workers.retire_soon()
         self._jobs.clear()
         if interrupted:
             _workers.retire_idle()
@@ -166,7 +181,7 @@ class KernelCompiler:
         """Fills in each kernel's cubin. Returns, for each group, why one failed or None."""
         keyed = [[(self.key(kernel), kernel) for kernel in group] for group in groups]
         try:
-            jobs = self.start([kernel for group in groups for kernel in group])
+            jobs = self._start(dict(pair for group in keyed for pair in group))
             for done, job in enumerate(as_completed(jobs), 1):
                 job.result()
                 progress(done, len(jobs))

@@ -84,7 +84,8 @@ def weights_of(choices: Sequence[Choice], hardware: Hardware) -> dict[Choice, We
         runs = max(1, choice.uses) * (_TRIPS if id(choice.step.step) in looped else 1)
         found[choice] = runs, runs * (_LAUNCH_MICROSECONDS + busy / hardware.multiprocessors)
         totals[choice.point] += found[choice][1]
-    return {choice: Weight(*found[choice], totals[choice.point]) for choice in choices}
+    wholes = {x: max(totals[x.point], totals[(x.replaces or x).point]) for x in choices}
+    return {choice: Weight(*found[choice], wholes[choice]) for choice in choices}
 
 
 class Search:

@@ -28,11 +28,17 @@ class Choice:
     make: Callable[[Tactic], Candidate | None]  # None if the tactic cannot serve here
     timed: bool = True
     uses: int = 0  # how many steps share it
+    replaces: Choice | None = None  # if it also does the work of the step before
     winner: Candidate | None = None
     trials: list[Trial] = field(default_factory=list)
     # Calls of libraries. One that wins goes before `winner`, which runs where it cannot.
     calls: Callable[[], list[Candidate]] = list
     call: Candidate | None = None
+
+    @property
+    def is_searched(self) -> bool:
+        """In a build that times anything."""
+        return self.timed and len(self.tactics) > 1
 
     def candidates(self, count: int, skip: int = 0) -> list[Candidate]:
         return list(

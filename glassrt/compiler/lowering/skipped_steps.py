@@ -7,33 +7,72 @@ whose guard is all of theirs together.
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
+from glassrt.compiler.codegen.template import size_at
+from glassrt.compiler.lowering.choice import Choice
 from glassrt.compiler.lowering.steps import OpenStep, PlanBuilder
 from glassrt.compiler.templates.normed_operand import NormedOperandTemplate, lone_norm
-from glassrt.compiler.templates.windowed_operand import WindowedOperandTemplate, has_small_windows
+from glassrt.compiler.templates.windowed_operand import (
+    WINDOWS_LABEL,
+    WindowedOperandTemplate,
+    has_small_windows,
+)
 from glassrt.plan.plan import Place, Step, Trial, Variant, walk
+from glassrt.plan.signature import Sizes
 from glassrt.symbolic import Dim
 
 SKIPPED_LABEL = "done by the matmuls that read it"
 
 
 @dataclass(eq=False)
-class SkippableStep:
+class SkippableStep(ABC):
+    point: ClassVar[str]  # of its readers' trials
+    label: ClassVar[str] = ""  # after their tactics
+    needs_times: ClassVar[bool]  # or else it is skipped unless times speak against that
     first: OpenStep
     readers: dict[OpenStep, OpenStep]  # each product, and the same step with the first inlined
 
-    @property
-    def is_norm(self) -> bool:
-        return not has_small_windows(self.first.template)
+    @abstractmethod
+    def is_worth_trying(self, reader: OpenStep, plain: Choice, timed: bool) -> bool:
+        """Unless it is `timed`, the reader's plain choice has its winner."""
+
+    def limits(self, reader: OpenStep, sizes: Sizes) -> list[Dim]:
+        """The guard on a variant that was chosen at these sizes, besides its kernel's own."""
+        return []
 
     def skip_under(self, guard: Sequence[Dim]) -> None:
         first = self.first.step
         first.variants.insert(0, Variant(list(dict.fromkeys(guard)), SKIPPED_LABEL, []))
         for reader in self.readers:  # so that the arena keeps them
             reader.step.reads += [n for n in first.reads if n not in reader.step.reads]
+
+
+class _Norm(SkippableStep):
+    point, needs_times = "few rows", False
+
+    def is_worth_trying(self, reader: OpenStep, plain: Choice, timed: bool) -> bool:
+        template, winner = self.readers[reader].template, plain.winner
+        assert isinstance(template, NormedOperandTemplate)
+        takes = timed or (winner is not None and template.takes(winner.tactic, plain.sizes))
+        return takes and bool(template.tactics(plain.sizes))
+
+
+class _Windows(SkippableStep):
+    point, label, needs_times = "with the windows", WINDOWS_LABEL, True
+
+    def is_worth_trying(self, reader: OpenStep, plain: Choice, timed: bool) -> bool:
+        """Only Hopper's short matmul shares the windows' work among enough blocks."""
+        return timed and any(x.tactics(plain.sizes) for x in self.readers[reader].sources)
+
+    def limits(self, reader: OpenStep, sizes: Sizes) -> list[Dim]:
+        """The timings say nothing about much larger images."""
+        work = reader.template.work()
+        return [2 * size_at(work, sizes) - work]
 
 
 def skippable_steps(builder: PlanBuilder) -> Iterator[SkippableStep]:
@@ -55,9 +94,7 @@ def skippable_steps(builder: PlanBuilder) -> Iterator[SkippableStep]:
             result = step.writes[0]
             readers = readers_of[result]
             if plan.buffers[result].place is Place.ARENA and _lasts_for(readers, block[position:]):
-                inlined = _inlined(first, readers, free)
-                if inlined:
-                    yield SkippableStep(first, inlined)
+                yield from filter(None, [_inlined(first, readers, free)])
 
 
 def best_time(trials: Sequence[Trial]) -> float | None:
@@ -79,13 +116,13 @@ def _lasts_for(readers: Sequence[Step], steps: Sequence[Step]) -> bool:
 
 def _inlined(
     first: OpenStep, readers: Sequence[Step], free: Mapping[int, OpenStep]
-) -> dict[OpenStep, OpenStep]:
-    """Empty unless every reader can."""
-    found = {}
-    kind = WindowedOperandTemplate if has_small_windows(first.template) else NormedOperandTemplate
+) -> SkippableStep | None:
+    """If every reader can do its work."""
+    found, windows = {}, has_small_windows(first.template)
+    kind = WindowedOperandTemplate if windows else NormedOperandTemplate
     for reader in (free.get(id(step)) for step in readers):
         template = reader and kind.of(reader.template, first.template.group)
         if not (reader and template):
-            return {}
+            return None
         found[reader] = OpenStep(reader.step, template)
-    return found
+    return (_Windows if windows else _Norm)(first, found) if found else None

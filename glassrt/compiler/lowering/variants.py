@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import TypeAlias
@@ -18,9 +19,7 @@ from glassrt.compiler.lowering.skipped_steps import SkippableStep, best_time, sk
 from glassrt.compiler.lowering.steps import OpenStep, PlanBuilder
 from glassrt.compiler.lowering.tuning_points import are_valid, points_for, tuning_points
 from glassrt.compiler.templates.libraries.source import LibraryTactic
-from glassrt.compiler.templates.normed_operand import NormedOperandTemplate
 from glassrt.compiler.templates.sources import libraries_for, with_tactics_of
-from glassrt.compiler.templates.windowed_operand import WINDOWS_LABEL
 from glassrt.ir import Value
 from glassrt.plan.options import BuildOptions
 from glassrt.plan.plan import KernelLaunch, KernelStep, Plan, walk
@@ -31,13 +30,15 @@ from glassrt.runtime.libraries.calls import is_installed
 _LARGE_TENSOR = 1 << 26
 # With fewer multiply-adds, a step is too short for a library on any card.
 _LEAST_FOR_LIBRARIES = 1 << 28
-_NORMED_POINT, _WINDOWS_POINT = "few rows", "with the windows"
 
 
 Entries: TypeAlias = dict[OpenStep, list[Choice]]  # each step's choices, by rising work
 
 
-def choose_variants(builder: PlanBuilder, choose: Choose, options: BuildOptions) -> None:
+def choose_variants(
+    builder: PlanBuilder, choose: Choose, options: BuildOptions, timing: bool
+) -> None:
+    """With `timing`, `choose` is known to time its choices."""
     variants = _Variants(builder, options)
     points = tuning_points(builder)
     entries = {step: variants.choices_for(step, points) for step in builder.open_steps}
@@ -49,6 +50,8 @@ def choose_variants(builder: PlanBuilder, choose: Choose, options: BuildOptions)
             entries[step] = variants.choices_for(step, points)
     for choice in itertools.chain(*entries.values()):
         choice.uses += 1
+    # Where they do not depend on the others' winners, all choices are searched together.
+    skippable = {x: variants.choices_with(x, entries, timing) for x in skippable_steps(builder)}
     choose(variants.take_new_choices())
 
     fallbacks, defers_wide = {}, _defers_wide_kernels(builder.plan, options)
@@ -58,7 +61,7 @@ def choose_variants(builder: PlanBuilder, choose: Choose, options: BuildOptions)
             continue
         if last.guard or not last.tactic.portable:
             fallbacks[step] = variants.fallbacks_for(step, choices[-1])
-    skippable = {step: variants.choices_with(step, entries) for step in skippable_steps(builder)}
+    skippable = {x: own or variants.choices_with(x, entries) for x, own in skippable.items()}
     choose(variants.take_new_choices())
 
     for step, choices in entries.items():
@@ -95,6 +98,9 @@ class _Variants:
         self._choices: dict[Hashable, Choice] = {}
         self._fallbacks: dict[Choice, list[Choice]] = {}
         self._new: list[Choice] = []
+        self._written: defaultdict[OpenStep, dict[tuple[Tactic, bool], Candidate]] = defaultdict(
+            dict
+        )
 
     def take_new_choices(self) -> list[Choice]:
         new, self._new = self._new, []
@@ -103,16 +109,26 @@ class _Variants:
     def drop_choices_of(self, steps: Sequence[OpenStep]) -> None:
         self._choices = {key: c for key, c in self._choices.items() if c.step not in steps}
         self._new = [choice for choice in self._new if choice.step not in steps]
+        for step in steps:
+            self._written[step].clear()
 
     def choices_for(self, step: OpenStep, points: dict[str, Sizes]) -> list[Choice]:
         return [self._choice(step, *point) for point in points_for(step.template, points).items()]
 
-    def choices_with(self, skippable: SkippableStep, entries: Entries) -> dict[OpenStep, Choice]:
+    def choices_with(
+        self, skippable: SkippableStep, entries: Entries, timing: bool = False
+    ) -> dict[OpenStep, Choice]:
         """For its readers with it inlined, at their least sizes; or none, if one has none."""
-        readers, point = skippable.readers, _NORMED_POINT if skippable.is_norm else _WINDOWS_POINT
-        if not all(_is_worth_trying(readers[x], entries[x][0]) for x in readers):
-            return {}
-        return {x: self._choice(readers[x], point, entries[x][0].sizes) for x in readers}
+        plain, found = {reader: entries[reader][0] for reader in skippable.readers}, {}
+        for reader, choice in plain.items():
+            timed = (timing and choice.is_searched) or best_time(choice.trials) is not None
+            if not skippable.is_worth_trying(reader, choice, timed):
+                return {}
+        for reader, inlined in skippable.readers.items():
+            found[reader] = self._choice(inlined, skippable.point, plain[reader].sizes)
+            found[reader].uses += 1
+            found[reader].replaces = plain[reader]
+        return found
 
     def skip_if_faster(
         self, skippable: SkippableStep, inlined: dict[OpenStep, Choice], entries: Entries
@@ -124,23 +140,20 @@ class _Variants:
         together = [best_time(choice.trials) or 0 for choice in inlined.values()]
         if not inlined or (all(apart) and sum(together) > sum(apart)):
             return
-        if not (skippable.is_norm or all(apart + together)):
+        if skippable.needs_times and not all(apart + together):
             return
         readers = skippable.readers
         winners = {x: self._own_winner(readers[x], choice) for x, choice in inlined.items()}
         # A streamed step takes a variant that can run in slabs, which must not be a plain one.
         if any(step.step.variants[-1].slicing and not x.tiles for step, x in winners.items()):
             return
-        guards = {reader: list(candidate.guard) for reader, candidate in winners.items()}
         for reader, candidate in winners.items():
-            self.builder.add_variant(readers[reader], candidate, guards[reader])
-            variant = reader.step.variants.pop()
-            reader.step.variants.insert(0, variant)
-            if not skippable.is_norm:  # the timings say nothing about much larger images
-                work = reader.template.work()
-                variant.tactic += WINDOWS_LABEL
-                variant.guard.append(2 * size_at(work, inlined[reader].sizes) - work)
-        skippable.skip_under([dim for guard in guards.values() for dim in guard])
+            guard = [*candidate.guard, *skippable.limits(reader, inlined[reader].sizes)]
+            self.builder.add_variant(readers[reader], candidate, guard)
+            variants = reader.step.variants
+            variants.insert(0, variants.pop())
+            variants[0].tactic += skippable.label
+        skippable.skip_under([dim for x in winners for dim in x.step.variants[0].guard])
 
     def fallbacks_for(self, step: OpenStep, last: Choice) -> list[Choice]:
         """Triton kernels, for streaming and for whatever the tuned variants' guards leave over."""
@@ -206,6 +219,12 @@ class _Variants:
         return candidate
 
     def _generate(self, step: OpenStep, tactic: Tactic, wide: bool) -> Candidate:
+        """A step's sample is often its witness too, and then its fallback."""
+        if (tactic, wide) not in self._written[step]:
+            self._written[step][tactic, wide] = self._write(step, tactic, wide)
+        return self._written[step][tactic, wide]
+
+    def _write(self, step: OpenStep, tactic: Tactic, wide: bool) -> Candidate:
         template, options = step.template, self.options
         if isinstance(tactic, LibraryTactic):
             library = next(
@@ -262,16 +281,6 @@ class _Variants:
     def _add(self, key: Hashable, choice: Choice) -> None:
         self._choices[key] = choice
         self._new.append(choice)
-
-
-def _is_worth_trying(inlined: OpenStep, plain: Choice) -> bool:
-    template, timed = inlined.template, best_time(plain.trials) is not None
-    assert plain.winner is not None
-    if isinstance(template, NormedOperandTemplate):
-        takes = timed or template.takes(plain.winner.tactic, plain.sizes)
-        return takes and bool(template.tactics(plain.sizes))
-    # Only Hopper's short matmul shares the windows' work among enough blocks.
-    return timed and any(source.tactics(plain.sizes) for source in inlined.sources)
 
 
 def _has_remainder(dim: sym.Dim) -> bool:

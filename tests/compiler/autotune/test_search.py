@@ -1,20 +1,26 @@
 """Which tactics are timed. Times come from a formula, so that the best tactic is known."""
 
 import contextlib
+import gc
 import math
+import signal
+import sys
+import threading
 
 import pytest
 
 from glassrt.compiler import pipeline
 from glassrt.compiler.autotune.autotuner import Autotuner, Card
-from glassrt.compiler.autotune.search import EFFORTS
+from glassrt.compiler.autotune.search import EFFORTS, Search
 from glassrt.compiler.autotune.tactic_workload import DISAGREES, TacticWorkload
 from glassrt.compiler.codegen.hardware import Hardware
 from glassrt.compiler.frontend.importer import import_model
 from glassrt.compiler.frontend.model_file import read_model
 from glassrt.plan.options import BuildOptions
 from glassrt.plan.plan import Trial
+from glassrt.runner.process import Worker
 from glassrt.runner.runner import Runner
+from glassrt.support.busy_python import busy_python
 from glassrt.targets import resolve_target
 from tests.support.models import model
 
@@ -105,3 +111,34 @@ def test_one_triton_kernel_checks_a_first_round_of_hoppers(rounds, tmp_path, mon
     tuned(model("(float16[4096,1024] a) => (y) { y = Gemm<transB=1>(a, a) }"), tmp_path)
     assert [label.startswith("Hopper") for label in rounds[0]] == [True, False, True, True]
     assert all(later[0] == rounds[0][1] for later in rounds[1:]) and rounds[1:]
+
+
+def test_other_steps_kernels_are_written_while_a_round_is_timed(rounds, tmp_path, monkeypatch):
+    run, first_round, written = TacticWorkload.run, Search._first_round, threading.Semaphore(0)
+    monkeypatch.setattr(Search, "_first_round", lambda x: [first_round(x), written.release()][0])
+
+    def run_once_both_are_written(self, runner, candidates):
+        assert rounds or all(written.acquire(timeout=60) for _ in range(2))
+        return run(self, runner, candidates)
+
+    monkeypatch.setattr(TacticWorkload, "run", run_once_both_are_written)
+    assert all(step.trials for step in tuned(TWO, tmp_path))
+
+
+def test_ctrl_c_ends_the_round_that_is_being_timed(tmp_path, monkeypatch):
+    """The emulator would take hours over it."""
+    workers, send = [], Worker.send
+
+    def interrupting(self, request, *arguments):
+        send(self, request, *arguments)
+        if request[0] == "run":
+            workers.append(self._process)
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    monkeypatch.setattr(Worker, "send", interrupting)
+    settings = sys.getswitchinterval(), gc.get_threshold()
+    with pytest.raises(KeyboardInterrupt), busy_python():
+        tuned(ONE, tmp_path)
+    (worker,) = workers
+    assert worker.poll() is not None
+    assert (sys.getswitchinterval(), gc.get_threshold()) == settings

@@ -5,7 +5,7 @@ import pytest
 
 import glassrt
 from glassrt.compiler.autotune.autotuner import Autotuner
-from glassrt.compiler.lowering import variants
+from glassrt.compiler.lowering import skipped_steps
 from glassrt.compiler.templates.windowed_operand import WINDOWS_LABEL, WindowedOperandTemplate
 from glassrt.plan.plan import Trial
 from tests.compiler.lowering.test_skipped_norms import skips, variants_for
@@ -28,7 +28,7 @@ def timing(monkeypatch):
                 ]
 
         monkeypatch.setattr(Autotuner, "choose", timed)
-        monkeypatch.setattr(variants, "_is_worth_trying", lambda inlined, plain: True)
+        monkeypatch.setattr(skipped_steps._Windows, "is_worth_trying", lambda *arguments: True)
 
     return install
 
