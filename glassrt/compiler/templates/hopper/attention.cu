@@ -1,9 +1,9 @@
 // Flash attention. One warp feeds queries, keys and values by TMA, and each warpgroup has 64 queries.
-// Warpgroups use the tensor cores in turn, and each runs its softmax under its own next product.
+// Warpgroups use the tensor cores in turn, and each runs its softmax under the others' products.
 
 constexpr int QUERIES = 64 * GROUPS, KEY_PANELS = (WIDTH + 63) / 64, VALUE_PANELS = (VALUE_WIDTH + 63) / 64;
 constexpr int PANEL_BYTES = KEYS * 128, QUERY_BYTES = QUERIES * 128 * KEY_PANELS;
-constexpr float LOG2_E = 1.4426950408889634f;
+constexpr float LOG2_E = 1.4426950408889634f, LARGEST_WEIGHT = 32768, STEEP_DECAY = 1.f / 256;
 using KeyRing = Ring<STAGES, PANEL_BYTES * (KEY_PANELS > VALUE_PANELS ? KEY_PANELS : VALUE_PANELS)>;
 
 extern "C" __global__ void __launch_bounds__(128 * GROUPS + 128, 1)
@@ -41,7 +41,7 @@ $signature
   $after_wait
 
   if (warp >= 4 * GROUPS) {
-    give_up_registers<GROUPS == 3 ? 32 : 40>();
+    give_up_registers<FEEDER_REGISTERS[GROUPS]>();
     for (u32 round = 0; warp == 4 * GROUPS && tile_in(round) < tiles; round++) {
       const auto [head, query_tile] = place_of(tile_in(round));
       int first = keys, end = 0;
@@ -73,7 +73,7 @@ $signature
       __syncwarp();
     }
   } else {
-    take_registers<GROUPS == 3 ? 160 : 232>();
+    take_registers<MULTIPLIER_REGISTERS[GROUPS]>();
     const int group = warp / 4, thread_row = 16 * warp + lane / 4, quad = lane % 4;
     auto release = [&](Barrier empty) { if (lane == 0) empty.arrive(); };
     if (group == GROUPS - 1) pass_tensor_cores_to(0);
@@ -84,7 +84,7 @@ $signature
       UNROLL for (int r = 0; r < 2; r++) spans[r] = span_of(head, min(query_tile * QUERIES + thread_row + 8 * r, queries - 1));
       const bool plain = spans[0].plain && spans[1].plain;
       const float factor = plain ? SCALE * LOG2_E : LOG2_E;
-      float scores[KEYS / 2], total[VALUE_WIDTH / 2] = {}, peak[2] = {-INFINITY, -INFINITY}, mass[2] = {}, decay[2];
+      float scores[KEYS / 2], total[VALUE_WIDTH / 2] = {}, peak[2] = {-INFINITY, -INFINITY}, mass[2] = {}, shift[2];
       u32 weights[KEYS / 4];
 
       auto multiply_keys = [&] {
@@ -100,7 +100,7 @@ $signature
           mma_values(total, weights + 4 * i, matrix_at(values.data() + i * 16 * 128, PANEL_BYTES), true);
         mma_commit();
       };
-      auto softmax = [&](int first_key) {
+      auto mask = [&](int first_key) {
         pin(scores);
         if (!plain) {
           $masks
@@ -112,36 +112,49 @@ $signature
               if (offset + i / 2 * 8 + i % 2 >= length) scores[i / 2 * 4 + 2 * r + i % 2] = -INFINITY;
           }
         }
-        float shift[2];
+      };
+      // Moves the peaks up to this step's scores. Says whether the next step had better do so too.
+      auto raise_peaks = [&] {
+        bool unsettled = false;
         UNROLL for (int r = 0; r < 2; r++) {
           float top = peak[r];
           UNROLL for (int i = 0; i < KEYS / 4; i++) top = fmaxf(top, scores[i / 2 * 4 + 2 * r + i % 2]);
           top = fmaxf(top, __shfl_xor_sync(~0u, top, 1)), top = fmaxf(top, __shfl_xor_sync(~0u, top, 2));
-          shift[r] = top == -INFINITY ? 0 : top;
-          decay[r] = quick_exp2((peak[r] - shift[r]) * factor), peak[r] = top;
+          const float base = top == -INFINITY ? 0 : top, decay = quick_exp2((peak[r] - base) * factor);
+          unsettled |= top == -INFINITY || (peak[r] > -INFINITY && decay < STEEP_DECAY);
+          peak[r] = top, shift[r] = base, mass[r] *= decay;
+          UNROLL for (int i = 0; i < VALUE_WIDTH / 4; i++) total[i / 2 * 4 + 2 * r + i % 2] *= decay;
         }
         // A large peak, such as a mask's, would lose its digits in the multiply-add below.
         if (fmaxf(fabsf(shift[0]), fabsf(shift[1])) * factor > 1024) {
           UNROLL for (int i = 0; i < KEYS / 2; i++) scores[i] -= shift[i / 2 % 2];
-          shift[0] = shift[1] = 0;
+          shift[0] = shift[1] = 0, unsettled = true;
         }
-        UNROLL for (int r = 0; r < 2; r++) {
-          mass[r] *= decay[r];
-          UNROLL for (int i = 0; i < KEYS / 4; i++) {
-            float& score = scores[i / 2 * 4 + 2 * r + i % 2];
-            score = quick_exp2(fmaf(score, factor, -shift[r] * factor)), mass[r] += score;
-          }
-        }
+        return __any_sync(~0u, unsettled);
       };
-      auto round_weights = [&] {
-        UNROLL for (int i = 0; i < KEYS / 4; i++) weights[i] = Operand::pack(scores[2 * i], scores[2 * i + 1]);
+      // Any shift gives the same softmax, as long as the weights fit their type. So a step first tries
+      // the earlier peaks, and looks for its own only if that fails.
+      bool unsettled = true;
+      auto softmax = [&] {
+        float sums[2];
+        for (bool raises = unsettled;; raises = true) {
+          if (raises) unsettled = raise_peaks();
+          sums[0] = sums[1] = 0;
+          UNROLL for (int i = 0; i < KEYS / 4; i++) {
+            const float offset = -shift[i % 2] * factor;
+            const float left = quick_exp2(fmaf(scores[2 * i], factor, offset)), right = quick_exp2(fmaf(scores[2 * i + 1], factor, offset));
+            weights[i] = Operand::pack(left, right), sums[i % 2] += left + right;
+          }
+          if (raises || __all_sync(~0u, sums[0] + sums[1] < LARGEST_WEIGHT)) break;
+        }
+        mass[0] += sums[0], mass[1] += sums[1];
       };
 
       q_full.wait(round % 2);
       const int first = __shfl_sync(~0u, visible_keys.x, 0), steps = __shfl_sync(~0u, visible_keys.y, 0);
       ring.wait_until_full(), multiply_keys(), mma_wait<0>(), release(ring.empty());
       if (steps == 1) release(q_empty);
-      softmax(first), round_weights();
+      mask(first), softmax();
       for (int step = 1; step < steps; step++) {
         ring.advance();
         const KeyRing values = ring;
@@ -149,10 +162,9 @@ $signature
         wait_for_tensor_cores(group), multiply_keys(), multiply_values(values), pass_tensor_cores_to((group + 1) % GROUPS);
         mma_wait<1>(), release(ring.empty());
         if (step == steps - 1) release(q_empty);
-        softmax(first + step * KEYS);
+        mask(first + step * KEYS);
         mma_wait<0>(), pin(total), release(values.empty());
-        UNROLL for (int i = 0; i < VALUE_WIDTH / 2; i++) total[i] *= decay[i / 2 % 2];
-        round_weights();
+        softmax();
       }
       ring.advance(), ring.wait_until_full(), multiply_values(ring);
       mma_wait<0>(), pin(total), release(ring.empty()), ring.advance();

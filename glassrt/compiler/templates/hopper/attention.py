@@ -36,10 +36,12 @@ from glassrt.symbolic import Dim, Source
 from glassrt.symbolic.indexing import Index, unravel
 
 # Registers for scores, weights and sums, by the number of warpgroups.
-_MOST_REGISTERS = {2: 196, 3: 128}
+_MOST_REGISTERS = {2: 196, 3: 128, 4: 80}
 _MOST_STAGES = 8
 _MOST_TACTICS = 5
 _NARROW_HEADS = 128  # the width of a key and a value together
+# The time of a score, by the number of warpgroups. More of them hide more of each other's softmax.
+_NARROW_PACE, _WIDE_PACE = {2: 1, 3: 0.8, 4: 0.68}, {2: 1, 3: 0.9, 4: 0.9}
 _BARRIER_BYTES = 16  # for each stage
 _OTHER_BYTES = 32  # the queries' barriers, and their range of keys
 _LEAST_SCORES = 1 << 19
@@ -98,6 +100,7 @@ class HopperAttention:
         if queries < 64 or heads * queries * keys < _LEAST_SCORES or not self.applies:
             return []
         multiprocessors = self.template.hardware.multiprocessors
+        pace = _NARROW_PACE if self.width + self.value_width <= _NARROW_HEADS else _WIDE_PACE
 
         def cost(tactic: HopperAttentionTactic) -> float:
             rounds = heads * ceil_div(queries, 64 * tactic.groups) / multiprocessors
@@ -106,14 +109,11 @@ class HopperAttention:
                 rounds, steps = max(1, rounds), (keys + 64 * tactic.groups) / 2 / tactic.keys + 0.5
             else:
                 rounds = math.ceil(rounds)
-            step: float = (tactic.keys + 24) * tactic.groups
-            if tactic.groups == 3 and self.width + self.value_width <= _NARROW_HEADS:
-                step *= 0.8  # the softmax sets the pace, and a third warpgroup hides more of it
-            return rounds * (steps + 1) * step
+            return rounds * (steps + 1) * (tactic.keys + 24) * tactic.groups * pace[tactic.groups]
 
         ranked = sorted(self.possible_tactics(), key=cost)
-        other_size = next((t for t in ranked if t.groups != ranked[0].groups), ranked[0])
-        chosen = [ranked[0], replace(ranked[0], persistent=False), other_size, *ranked[1:]]
+        best_of_size = sorted({t.groups: t for t in reversed(ranked)}.values(), key=cost)
+        chosen = [*best_of_size, replace(ranked[0], persistent=False), *ranked]
         return list(dict.fromkeys(chosen))[:_MOST_TACTICS]
 
     def leads(self, sizes: Sizes) -> bool:

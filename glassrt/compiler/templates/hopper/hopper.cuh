@@ -5,6 +5,8 @@ struct __align__(64) TensorMap { u64 opaque[16]; };
 DEVICE void launch_dependents() { asm volatile("griddepcontrol.launch_dependents;"); }
 DEVICE void wait_for_earlier_kernels() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 DEVICE void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+// For each thread, by the number of warpgroups that multiply. One more warpgroup feeds them.
+constexpr int FEEDER_REGISTERS[] = {0, 0, 40, 32, 24}, MULTIPLIER_REGISTERS[] = {0, 0, 232, 160, 112};
 template <int count> DEVICE void give_up_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" :: "n"(count)); }
 template <int count> DEVICE void take_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" :: "n"(count)); }
 

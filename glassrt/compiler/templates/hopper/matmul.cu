@@ -33,7 +33,7 @@ $signature
   $after_wait
 
   if (warp >= 4 * GROUPS) {
-    give_up_registers<GROUPS == 3 ? 32 : 40>();
+    give_up_registers<FEEDER_REGISTERS[GROUPS]>();
     if (threadIdx.x == 128 * GROUPS) {
       for (u32 tile = first_tile; tile < tiles; tile += stride) {
         const auto [batch, row_tile, column_tile] = place_of(tile);
@@ -46,7 +46,7 @@ $signature
     }
     __syncwarp();
   } else {
-    take_registers<GROUPS == 3 ? 160 : 232>();
+    take_registers<MULTIPLIER_REGISTERS[GROUPS]>();
     const int group = warp / 4, first_block = PINGPONG ? 0 : group * BLOCKS;
     auto release = [&](Barrier empty) {
       if (CLUSTER == 1 && lane == 0) empty.arrive();
