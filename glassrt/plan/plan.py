@@ -94,9 +94,6 @@ class Kernel:
     multiples_of_16: list[int] = field(default_factory=list)  # positions of integer parameters
     # For a plugin's kernel: from each line of `source` on, the file and line that it came from.
     origins: list[tuple[int, str, int]] = field(default_factory=list)
-    # Its blocks wait for each other, so the driver must start all of them at once. It overlaps
-    # with neither the kernel before it nor the one after it.
-    cooperative: bool = False
     # Whether it asks for the largest carveout, so that the next kernel finds room beside it.
     prefers_shared_memory: bool = False
 

@@ -28,7 +28,6 @@ class Kernels(Memory, Graphs):
         self.static_shared_bytes = 0  # of each CUDA C++ kernel, which can be queued but not run
         self.early_launches = 0
         self.carveouts = []  # in percent, for each function that asked for one
-        self.cooperative_launches = 0  # into a stream, or as a node
         self.encoded = []  # each tensor map's address, sizes, strides and box
         self._kernels, self._entries, self._tensor_maps = {}, {}, {}
         self._windows = {}  # of the launch being made, by their addresses
@@ -90,20 +89,14 @@ class Kernels(Memory, Graphs):
 
     def cuLaunchKernelEx(self, config, function, pointers, extra):
         for attribute in config.attrs[: config.numAttrs]:
-            if attribute.id == cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_COOPERATIVE:
-                self.cooperative_launches += attribute.value.cooperative
-            else:
-                require(self.architecture >= 90, "NOT_SUPPORTED")
-                self.early_launches += 1
+            require(attribute.id.name.endswith("_PROGRAMMATIC_STREAM_SERIALIZATION"))
+            require(self.architecture >= 90, "NOT_SUPPORTED")
+            self.early_launches += 1
         self._queue(config.hStream, self._kernel(config, function, pointers), is_kernel=True)
 
     def cuGraphAddKernelNode(self, graph, after, count, parameters):
         action = self._kernel(parameters, parameters.func, parameters.kernelParams)
         return self._add_node(graph, after, count, action, is_kernel=True)
-
-    def cuGraphKernelNodeSetAttribute(self, node, attribute, value):
-        require(self._nodes[int(node)].is_kernel and attribute.name.endswith("_COOPERATIVE"))
-        self.cooperative_launches += value.cooperative
 
     def cuGraphAddMemcpyNode(self, graph, after, count, row, context):
         require(row.Height == row.Depth == 1 and self._context(context))

@@ -200,10 +200,6 @@ class Bridge:
         assert node.type == cu.CUgraphNodeType.CU_GRAPH_NODE_TYPE_CONDITIONAL
         _put(out, self.call("cuGraphAddNode", graph, _items(after, count), None, count, node))
 
-    def cuGraphKernelNodeSetAttribute(self, node, attribute, value, *_):
-        attribute, value = cu.CUkernelNodeAttrID(_low(attribute)), cu.CUkernelNodeAttrValue(value)
-        self.call("cuGraphKernelNodeSetAttribute", node, attribute, value)
-
     def cuGraphAddDependencies_v2(self, graph, sources, targets, edges, count, *_):
         edges = [cu.CUgraphEdgeData(_ptr=edges + 8 * i) for i in range(count)]
         nodes = _items(sources, count), _items(targets, count)

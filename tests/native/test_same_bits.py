@@ -122,15 +122,11 @@ def test_branches_get_the_same_edges_and_may_run_in_any_order(native_on_mock):
 
 
 @pytest.mark.parametrize("graphs", [True, False])
-def test_launches_are_early_or_cooperative_as_in_python(native_on_mock, graphs):
+def test_launches_are_early_as_in_python(native_on_mock, graphs):
     native, (proto, feed) = native_on_mock(), two_steps()
     engine, gpu = build(proto), native.mock
     native.load(engine).context(graphs).run(feed)
     assert (gpu.early_edges, gpu.early_launches) == ((1, 0) if graphs else (0, 1))
-    for kernel in engine._programs.general.plan.kernels:
-        kernel.cooperative = True
-    native.load(engine).context(graphs).run(feed)
-    assert (gpu.early_edges + gpu.early_launches, gpu.cooperative_launches) == (1, 2)
 
 
 @pytest.mark.gpu

@@ -74,17 +74,14 @@ def _microseconds(step: Step, hardware: Hardware) -> float:
 
 
 def _needs_order(plan: Plan, step: Step, group: Group | None) -> bool:
-    """Whether it depends on more than its tensors, or cannot share the card."""
+    """Whether it depends on more than its tensors."""
     if group is None or not isinstance(step, KernelStep) or step.host_calls or step.commits:
         return True
     # A kernel with device dims leaves at once after a fault, so none may be reported while it runs.
     if on_device(*(symbol.expr for node in group.nodes for symbol in node.symbols)):
         return True
-    return (
-        any(plan.buffers[n].place is Place.STATE for n in step.writes)
-        or any(plan.buffers[n].place is Place.GENERATOR for x in step.variants for n in x.buffers)
-        or any(plan.kernels[n].cooperative for x in step.variants for n in x.kernels)
-    )
+    draws = any(plan.buffers[n].place is Place.GENERATOR for x in step.variants for n in x.buffers)
+    return draws or any(plan.buffers[n].place is Place.STATE for n in step.writes)
 
 
 def _hazards(steps: Sequence[Step]) -> list[list[int]]:

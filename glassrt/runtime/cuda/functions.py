@@ -47,7 +47,6 @@ class KernelCall:
     shared_bytes: int
     arguments: Arguments
     doing: str  # for an error
-    cooperative: bool = False
     waits: bool = False  # as its Function does
 
     def sized(self, launch: Any) -> Any:
@@ -82,8 +81,7 @@ class Function:
         except DeviceError:
             cu.cuModuleUnload(module)
             raise
-        threads = 32 * kernel.launch_warps
-        waits = kernel.dependent_launch and not kernel.cooperative
+        threads, waits = 32 * kernel.launch_warps, kernel.dependent_launch
         return cls(module, handle, threads, kernel.shared_bytes, waits, kernel, static_bytes)
 
     def call(self, grid: int, words: Sequence[int], name: str) -> KernelCall:
@@ -121,7 +119,6 @@ def step_call(launch: Launch) -> KernelCall:
         launch.shared_bytes or function.shared_bytes,
         Arguments(array("Q", words), tensor_maps),
         f'launching "{launch.name}" with the grid {launch.grid} and the block {block}',
-        kernel.cooperative,
         function.waits,
     )
 

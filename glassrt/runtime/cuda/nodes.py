@@ -41,11 +41,6 @@ class GraphSink(Sink):
         ended = [x for x in self.last if not (early and int(x) in self._waiting_kernels)]
         added = cu.cuGraphAddKernelNode(self._graph, ended, len(ended), parameters)
         node = check(added, call.doing)
-        if call.cooperative:
-            value = cu.CUkernelNodeAttrValue()
-            value.cooperative = 1
-            attribute = cu.CUkernelNodeAttrID.CU_LAUNCH_ATTRIBUTE_COOPERATIVE
-            check(cu.cuGraphKernelNodeSetAttribute(node, attribute, value), call.doing)
         if call.waits:
             self._waiting_kernels.add(int(node))
         for kernel in running:

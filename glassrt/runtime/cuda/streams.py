@@ -52,8 +52,8 @@ class StreamSink(Sink):
     def launch(self, call: KernelCall, early: bool = False) -> None:
         config = call.sized(cu.CUlaunchConfig())
         config.hStream = self._stream
-        if early or call.cooperative:
-            config.attrs, config.numAttrs = [_early_launch() if early else _cooperative()], 1
+        if early:
+            config.attrs, config.numAttrs = [_early_launch()], 1
         check(cu.cuLaunchKernelEx(config, call.handle, call.arguments.address, 0), call.doing)
 
     def copy(self, target: int, source: Region) -> None:
@@ -128,12 +128,4 @@ def _early_launch() -> Any:
     attribute = cu.CUlaunchAttribute()
     attribute.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
     attribute.value.programmaticStreamSerializationAllowed = 1
-    return attribute
-
-
-@functools.cache
-def _cooperative() -> Any:
-    attribute = cu.CUlaunchAttribute()
-    attribute.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_COOPERATIVE
-    attribute.value.cooperative = 1
     return attribute

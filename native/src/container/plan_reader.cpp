@@ -123,7 +123,6 @@ class PlanReader {
     kernel.cubin = arrays_[cubin].bytes.copy();
     kernel.is_triton = fields["language"].string() == "triton";
     kernel.dependent_launch = flag(fields, "dependent_launch");
-    kernel.cooperative = flag(fields, "cooperative");
     kernel.prefers_shared_memory = flag(fields, "prefers_shared_memory");
     kernel.warps = small_number(fields, "launch_warps");
     kernel.shared_bytes = small_number(fields, "shared_bytes");

@@ -20,9 +20,9 @@ struct KernelNode {
   void* unused[3] = {};
 };
 
+// The only attribute that a launch is given here: programmatic stream serialization.
 struct LaunchAttribute {
-  enum Id : int { cooperative = 2, programmatic_serialization = 6 };  // NOLINT(*-enum-size)
-  Id id;
+  int id = 6;
   alignas(8) int value[16] = {1};
 };
 
@@ -138,7 +138,6 @@ struct alignas(128) EncodedTensorMap {
   X(GraphAddKernelNode, _v2, Handle*, Handle, const Handle*, size_t, const KernelNode*)          \
   X(GraphAddMemcpyNode, , Handle*, Handle, const Handle*, size_t, const CopyNode*, Handle)       \
   X(GraphAddMemsetNode, , Handle*, Handle, const Handle*, size_t, const FillNode*, Handle)       \
-  X(GraphKernelNodeSetAttribute, , Handle, int, const int*)                                      \
   X(GraphInstantiateWithFlags, , Handle*, Handle, uint64_t)                                      \
   X(GraphExecDestroy, , Handle)                                                                  \
   X(GraphLaunch, , Handle, Handle)

@@ -30,7 +30,6 @@ struct KernelCall {
   Triple grid = {1, 1, 1}, block = {1, 1, 1};
   unsigned shared_bytes = 0;
   bool waits = false;  // for the kernel before it, and so may be launched early
-  bool cooperative = false;
   std::vector<uint64_t> words;
   std::map<size_t, EncodedTensorMap> tensor_maps;  // passed in place of some words
 };

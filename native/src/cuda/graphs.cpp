@@ -22,10 +22,6 @@ class GraphSink final : public Sink {
     Handle node = nullptr;
     adding(cu.GraphAddKernelNode(&node, graph_, early ? nullptr : earlier(),
                                  early ? 0 : last_.size(), &kernel));
-    if (call.cooperative) {
-      const LaunchAttribute attribute{LaunchAttribute::cooperative};
-      adding(cu.GraphKernelNodeSetAttribute(node, attribute.id, attribute.value));
-    }
     const ProgrammaticEdge edge;
     if (early) adding(cu.GraphAddDependencies(graph_, earlier(), &node, &edge, 1));
     last_ = {node};

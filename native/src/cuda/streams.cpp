@@ -12,10 +12,8 @@ class StreamSink final : public Sink {
   StreamSink(const Gpu& gpu, Handle stream) : Sink(gpu), stream_(stream) {}
 
   void launch(const KernelCall& call, bool early, const char* name) override {
-    const LaunchAttribute attribute{early ? LaunchAttribute::programmatic_serialization
-                                          : LaunchAttribute::cooperative};
-    const LaunchConfig config{call.grid, call.block, call.shared_bytes,
-                              stream_,   &attribute, early || call.cooperative};
+    const LaunchAttribute attribute;
+    const LaunchConfig config{call.grid, call.block, call.shared_bytes, stream_, &attribute, early};
     check(cu.LaunchKernelEx(&config, call.function, call.pointers().data(), nullptr),
           "launching \"", name, "\"");
   }

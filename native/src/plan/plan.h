@@ -37,7 +37,6 @@ struct Kernel {
   std::string cubin;
   bool is_triton;
   bool dependent_launch;
-  bool cooperative;
   bool prefers_shared_memory;
   int warps;
   int shared_bytes;

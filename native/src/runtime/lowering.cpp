@@ -167,8 +167,7 @@ class Lowering {
     const int64_t shared_bytes = sizes_(launch.shared_bytes);
     module.allow_shared_memory(shared_bytes);
     call.shared_bytes = shared_bytes > 0 ? shared_bytes : kernel.shared_bytes;
-    call.cooperative = kernel.cooperative;
-    call.waits = kernel.dependent_launch && !kernel.cooperative;
+    call.waits = kernel.dependent_launch;
     for (size_t i = 0; i < launch.arguments.size(); i++) {
       const Argument& x = launch.arguments[i];
       if (x.kind == Argument::tensor_map) {

@@ -108,22 +108,6 @@ def test_all_launches_of_a_candidate_are_checked_timed_and_run(any_gpu, generati
     assert_negates(glassrt.load(engine.serialize(), rebuild=False))
 
 
-def test_a_cooperative_kernel_is_launched_as_one_and_never_early(mock_gpu, generating):
-    gpu = mock_gpu()
-
-    def fill(candidate, x, y):
-        in_two_launches(candidate, x, y)
-        for kernel in candidate.kernels:
-            kernel.cooperative = True
-
-    generating(fill)
-    built = glassrt.build(model(NEGATE), target="cuda", opt_level=0)
-    engine, x = glassrt.load(built.serialize(), rebuild=False), normal(2, 8, 64)
-    for graphs in (True, False):
-        assert_matches(engine.context(graphs).run({"x": x}), {"y": -x}, 0)
-    assert (gpu.cooperative_launches, gpu.early_launches, gpu.early_edges) == (4, 0, 0)
-
-
 def test_generated_cuda_is_launched_as_its_generator_says(mock_gpu, generating, monkeypatch):
     needs_nvrtc()
     gpu, launches = mock_gpu(), []
