@@ -28,6 +28,7 @@ from glassrt.compiler.lowering.arena import plan_arena
 from glassrt.compiler.lowering.branches import plan_branches, separate_counters
 from glassrt.compiler.lowering.choice import Choose, preferring_choices_of
 from glassrt.compiler.lowering.shared_outputs import share_output_buffers
+from glassrt.compiler.lowering.spreading import spread_blocks
 from glassrt.compiler.lowering.steps import PlanBuilder
 from glassrt.compiler.lowering.variants import choose_variants
 from glassrt.compiler.lowering.verify import verify_plan
@@ -135,5 +136,6 @@ def finish_plan(
     lanes = [] if options.memory_limit else plan_branches(builder)
     if plan_arena(builder.plan, sizes):
         separate_counters(builder.plan, lanes)
+    spread_blocks(builder.plan, builder.hardware)
     verify_plan(builder.plan, sizes)
     return builder.plan

@@ -96,6 +96,9 @@ class Kernel:
     origins: list[tuple[int, str, int]] = field(default_factory=list)
     # Whether it asks for the largest carveout, so that the next kernel finds room beside it.
     prefers_shared_memory: bool = False
+    # Whether each block wants a multiprocessor. Warps beyond its own idle, and only take room.
+    spreads: bool = False
+    registers: int = 0  # of each thread; compiling sets it for a kernel that spreads
 
     @property
     def from_plugin(self) -> bool:

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import statistics
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -90,8 +91,12 @@ class Bench:
         with watched(exposed=exposed):
             self.device.execute(self.commands(addresses, capturable=False))
 
-    def commands(self, addresses: Mapping[int, int], capturable: bool) -> list[Command]:
-        plan, sizes = self.case.plan, self.case.sizes
+    def commands(
+        self, addresses: Mapping[int, int], capturable: bool, turn: int = 0
+    ) -> list[Command]:
+        step, sizes = self.case.step, self.case.sizes
+        step = replace(step, variants=[step.variants[turn % len(step.variants)]])
+        plan = replace(self.case.plan, steps=[step])
 
         def region_of(number: int) -> Region:
             buffer = plan.buffers[number]
@@ -145,7 +150,7 @@ class Bench:
                 t.buffer: self.addresses[t.buffer] + repeat % _copies(t) * aligned(t.nbytes)
                 for t in self.case.tensors
             }
-            commands += self.commands(addresses, capturable=True)
+            commands += self.commands(addresses, capturable=True, turn=repeat)
         return commands
 
     def time(self) -> float:

@@ -25,7 +25,7 @@ Contents = dict[int, np.ndarray]  # flat arrays, by buffer
 class Case:
     """One step, at one set of sizes, on one set of tensors."""
 
-    plan: Plan  # has only this step, and the step has only one variant
+    plan: Plan  # has only this step. Its first variant runs, but a timed chain takes all in turn
     sizes: Sizes
     tensors: list[StepTensor]
     contents: Contents = field(default_factory=dict)  # what is read and has none gets zeros

@@ -123,12 +123,13 @@ class KernelCompiler:
                 "descriptors": [[x.itemsize, x.swizzle, *x.box] for x in kernel.tma_tiles],
                 "entry": kernel.entry,
                 "parameters": kernel.parameters,
+                "registers": kernel.registers,
             }
 
     def key(self, kernel: Kernel) -> str:
         fields = ["name", "source", "parameters", "warps", "stages"]
         if kernel.language == "cuda":
-            fields = ["name", "source", "options"]
+            fields = ["name", "source", "options", *["spreads"] * kernel.spreads]
         if kernel.from_plugin:
             fields += ["from_plugin", "constants", "multiples_of_16"]
         request = {"architecture": self.hardware.architecture}
@@ -215,7 +216,7 @@ class KernelCompiler:
             if mismatch := nvrtc.mismatch(kernel, result["parameters"]):
                 return mismatch
             kernel.entry, kernel.parameters = result["entry"], result["parameters"]
-            kernel.launch_warps = kernel.warps
+            kernel.launch_warps, kernel.registers = kernel.warps, result.get("registers", 0)
         else:
             kernel.launch_warps, kernel.shared_bytes = result["warps"], result["shared_bytes"]
             kernel.tma_tiles = [TmaTile(x[0], x[1], tuple(x[2:])) for x in result["descriptors"]]

@@ -128,6 +128,8 @@ def compile_cuda(kernel: Kernel, architecture: int, assembler: Assembler | None)
     options = [*kernel.options, *(f"-I{folder}" for folder in _toolkit_headers())]
     if kernel.from_plugin:
         options.append("-lineinfo")
+    if kernel.spreads:
+        options.append("--ptxas-options=-v")
     if nvrtc.nvrtcVersion()[1:] >= (12, 9):
         # Its own cache would start the driver in every worker. Only plugins may use CUDA's runtime.
         options += ["--no-cache"] if kernel.from_plugin else ["--no-cache", "--minimal"]
@@ -151,8 +153,10 @@ def compile_cuda(kernel: Kernel, architecture: int, assembler: Assembler | None)
         cubin = assembler.assemble(filled("PTX"), passed_on) if assembler else filled("CUBIN")
         if isinstance(cubin, str):
             return {"failure": cubin}
+        used = re.search(rb"Used (\d+) registers", filled("ProgramLog"))
         return {
             "cubin": cubin,
+            "registers": int(used[1]) if used else 0,
             "entry": nvrtc.nvrtcGetLoweredName(program, name.encode())[1].decode(),
             "parameters": [_KINDS[code - 1] for code in codes if code],
         }

@@ -17,6 +17,7 @@ from glassrt.compiler.autotune.workload import Workload
 from glassrt.compiler.codegen.candidate import Candidate
 from glassrt.compiler.codegen.writer import FaultStatus, Scratch
 from glassrt.compiler.lowering.choice import Choice
+from glassrt.compiler.lowering.spreading import with_claim
 from glassrt.ir import Value
 from glassrt.ir.ops.linear import SUM_TYPES, Contraction
 from glassrt.ir.ops.moments import PartialMoments
@@ -138,8 +139,14 @@ class TacticWorkload(Workload):
         return round(microseconds / self._shares.get(candidate, 1) + calls * _CALL_MICROSECONDS, 2)
 
     def _case(self, candidate: Candidate) -> Case:
-        variant = Variant([], candidate.label, self._launches[candidate])
-        step = KernelStep(name=self.choice.step.step.name, variants=[variant])
+        launches, hardware = self._launches[candidate], self.choice.step.template.hardware
+        # In a plan too, a kernel's neighbours make the claim that it does not.
+        turns = (
+            [with_claim(x, candidate.kernels, hardware, avoids_shared) for x in launches]
+            for avoids_shared in (False, True)
+        )
+        variants = [Variant([], candidate.label, turn) for turn in turns]
+        step = KernelStep(name=self.choice.step.step.name, variants=variants)
         buffers = [Buffer(Place.ARENA, tensor.dtype, tensor.size) for tensor in self._tensors]
         plan = Plan(0, Signature([], []), buffers, kernels=candidate.kernels, steps=[step])
         words = {n: np.array(b["words"]) for n, b in enumerate(self.buffers) if "words" in b}

@@ -20,6 +20,7 @@ _ARCHITECTURES = {
     120: (170, 99),
     121: (48, 99),
 }
+RESERVED_SHARED_BYTES = 1024  # that the driver adds to each block's
 
 
 @dataclass(frozen=True)

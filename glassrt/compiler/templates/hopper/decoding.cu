@@ -41,18 +41,18 @@ $signature
   for (int first_key = first + own_part * WARP_KEYS; first_key < end; first_key += PARTS * WARP_KEYS) {
     // Beyond its end a cache may hold NaN, which no weight hides. So those keys are not read.
     auto key_at = [&](int offset) { return first_key + offset < end ? first_key + offset : keys; };
-    Operand k[2 * CHUNKS][KEY_PIECES][8], v[4 * CHUNKS][VALUE_PANELS][8];
+    Operand k[2 * CHUNKS][KEY_PIECES][8], v[2 * CHUNKS][2 * VALUE_PANELS][8] = {};
     UNROLL for (int j = 0; j < 2 * CHUNKS; j++) {
       const int position = key_at(8 * j + g);
       $keys
     }
-    UNROLL for (int j = 0; j < 4 * CHUNKS; j++) {
-      const int position = key_at(j / 2 * 8 + 2 * quad + j % 2);
+    UNROLL for (int j = 0; j < 2 * CHUNKS; j++) {
+      const int position = key_at(8 * j + g);
       $values
     }
     __syncwarp();  // or the assembler delays the values' loads to save registers
 
-    float scores[4 * CHUNKS], top = peak;  // of the keys whose values this thread has
+    float scores[4 * CHUNKS], top = peak;
     UNROLL for (int j = 0; j < 2 * CHUNKS; j++) {
       float sums[4] = {};
       UNROLL for (int i = 0; i < 2 * KEY_PIECES; i++)
@@ -78,13 +78,12 @@ $signature
     peak = top, mass *= decay;
     UNROLL for (int j = 0; j < 4 * CHUNKS; j++) scores[j] = quick_exp2((scores[j] - shift) * LOG2_E), mass += scores[j];
 
-    // Column g of product i is column 64 * (i / 8) + 8 * g + i % 8 of the values.
+    // A thread's sum e of product i is column 32 * (i / 4) + 8 * quad + 2 * (i % 4) + e of the values.
     UNROLL for (int i = 0; i < 8 * VALUE_PANELS; i++) {
       total[i][0] *= decay, total[i][1] *= decay;
       UNROLL for (int j = 0; j < 4 * CHUNKS; j += 4) {
         const uint2 weights = {Operand::pack(scores[j], scores[j + 1]), Operand::pack(scores[j + 2], scores[j + 3])};
-        const Operand column[] = {v[j][i / 8][i % 8], v[j + 1][i / 8][i % 8], v[j + 2][i / 8][i % 8], v[j + 3][i / 8][i % 8]};
-        warp_mma(Operand(), total[i], weights, {}, four_of(column));
+        warp_mma(Operand(), total[i], weights, {}, transposed(v[j / 2][i / 4] + i % 4 * 2, v[j / 2 + 1][i / 4] + i % 4 * 2));
       }
     }
   }
@@ -94,10 +93,8 @@ $signature
   if (first_row + g < rows) {
     Part& part = parts[g / BLOCKS][own_part];
     if (quad == 0) send(&part.peak_and_mass, g % BLOCKS, {peak, mass});
-    UNROLL for (int i = 0; i < 8 * VALUE_PANELS; i += 4) {
-      UNROLL for (int e = 0; e < 2; e++)
-        send(part.total + i / 8 * 16 + 4 * quad + 2 * e + i % 8 / 4, g % BLOCKS, {total[i][e], total[i + 1][e], total[i + 2][e], total[i + 3][e]});
-    }
+    UNROLL for (int i = 0; i < 8 * VALUE_PANELS; i += 2)
+      send(part.total + i / 4 * 8 + 2 * quad + i % 4 / 2, g % BLOCKS, {total[i][0], total[i][1], total[i + 1][0], total[i + 1][1]});
   }
   sync_cluster();
 

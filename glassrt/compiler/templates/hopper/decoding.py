@@ -121,11 +121,11 @@ class HopperDecoding:
         return kernel.inside("key", kernel.variable("position", self.keys + 1), self.keys)
 
     def _write_operands(self, kernel: CudaWriter) -> None:
-        def load(array: str, x: Value, row: Index, lane: str, lanes: int) -> None:
-            """Each of the lanes takes every so-manyth vector of the row."""
+        def load(array: str, x: Value, row: Index) -> None:
+            """Four neighbouring threads take the row's vectors in turn."""
             width = sym.hint(x.shape[-1])
-            with kernel.unrolled("i", ceil_div(width, VECTOR * lanes)) as i:
-                number = i * lanes + kernel.variable(lane, lanes)
+            with kernel.unrolled("i", ceil_div(width, 4 * VECTOR)) as i:
+                number = 4 * i + kernel.variable("quad", 4)
                 with kernel.vector("column", number, VECTOR, width) as column:
                     inside = Within(row[-1], 0, x.shape[-2]), Within(column, 0, width)
                     element = kernel.masked(kernel.read(x, (*row, column), *inside), 0, *inside)
@@ -133,14 +133,11 @@ class HopperDecoding:
                     kernel.line(f"{array}[i][e] = {element.code};")
 
         with kernel.hole("queries"):
-            load("q", self.q, self._query(kernel), "quad", 4)
-        for hole, array, x, lane, lanes in (
-            ("keys", "k[j]", self.k, "quad", 4),
-            ("values", "v[j]", self.v, "g", 8),
-        ):
+            load("q", self.q, self._query(kernel))
+        for hole, array, x in (("keys", "k[j]", self.k), ("values", "v[j]", self.v)):
             with kernel.hole(hole):
                 batch = unravel(self._first_head(kernel), self.q.shape[:-2])
-                load(array, x, (*batch, self._key(kernel)), lane, lanes)
+                load(array, x, (*batch, self._key(kernel)))
 
     def _write_scores(self, kernel: CudaWriter) -> None:
         score = Element("scores[j]", dtypes.FLOAT32)

@@ -84,7 +84,7 @@ class ShortAttention(HopperDecoding):
         kernel.extents.update([self.keys + trip, self.rows + rows, blocks])
         part_bytes = 256 * ceil_div(self.value_width, 64) + 64
         candidate = module.candidate(kernel, tactic, blocks, rows * tactic.warps * part_bytes)
-        candidate.kernels[0].prefers_shared_memory = True
+        candidate.kernels[0].spreads = candidate.kernels[0].prefers_shared_memory = True
         return candidate
 
     def _blocks(self, tiles: int) -> sym.Dim:

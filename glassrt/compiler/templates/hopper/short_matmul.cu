@@ -35,7 +35,7 @@ template <class T> DEVICE T* place_in_tile(char* shared, u32 row, u32 vector) {
   return (T*)(shared + vector / 8 * STAGE_BYTES + row * 128 + (vector ^ row) % 8 * 16);
 }
 
-extern "C" __global__ void __launch_bounds__(32 * (WARPS + !COMPUTES), 2) CLUSTER_DIMS
+extern "C" __global__ void __maxnreg__(WARPS > 4 ? 96 : 168) CLUSTER_DIMS
 $signature
 {
   extern __shared__ __align__(1024) char shared[];
@@ -51,7 +51,7 @@ $signature
     publish_barriers();
   }
   $prefetch_maps
-  if (COMPUTES) {  // a last step may reach past the rows' end
+  if (COMPUTES && any_warp < WARPS) {  // a last step may reach past the rows' end
     for (int row = thread / 8; row < TILE_M; row += 4 * WARPS) *place_in_tile<int4>(shared, row, 8 * (STAGES - 1) + thread % 8) = {};
   }
   $sizes
@@ -59,6 +59,7 @@ $signature
   // Only the barriers need to be seen, and a release would wait for all of memory.
   if (SPLITS > 1) asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
 
+  if (any_warp >= WARPS + !COMPUTES) return wait_for_earlier_kernels();  // it only keeps other blocks away
   if (any_warp == (COMPUTES ? 0 : WARPS)) {  // a further warp would cost the others their registers
     auto load_weights = [&](const Operands& stage, int step) {
       $weights

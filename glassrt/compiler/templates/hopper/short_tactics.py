@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, replace
 
-from glassrt.compiler.codegen.hardware import Hardware
+from glassrt.compiler.codegen.hardware import RESERVED_SHARED_BYTES, Hardware
 from glassrt.compiler.codegen.template import Tactic, ceil_div
 from glassrt.compiler.codegen.tensor_maps import ROW_BYTES
 
@@ -19,7 +19,6 @@ THREADS = 128  # that compute rows
 LEAST_MULTIPROCESSORS = 8  # short kernels gain by spreading their work thinly
 _FRAGMENT_BYTES = 4 * FRAGMENT_ROWS * FRAGMENT_COLUMNS
 _BARRIER_BYTES = 16
-_RESERVED_BYTES = 1024  # that the driver adds to each block's shared memory
 _LARGEST_CLUSTER = 8
 _LEAST_STAGES, _MOST_STAGES = 3, 32
 _MOST_TACTICS = 48
@@ -132,7 +131,7 @@ def _tactics(problem: ShortProblem, hardware: Hardware) -> Iterator[ShortTactic]
             bare = ShortTactic(m, n, splits, strip, warps=warps, stages=0)
             # With half of a multiprocessor, it leaves room for a kernel like itself to start early.
             for sharing in (blocks, 2 * blocks):
-                room = (hardware.shared_bytes + _RESERVED_BYTES) // sharing - _RESERVED_BYTES
+                room = (hardware.shared_bytes - (sharing - 1) * RESERVED_SHARED_BYTES) // sharing
                 stages = min(steps, _MOST_STAGES, (room - bare.shared_bytes) // bare.stage_bytes)
                 if stages >= (steps if strip else min(steps, _LEAST_STAGES)):
                     yield replace(bare, stages=stages)

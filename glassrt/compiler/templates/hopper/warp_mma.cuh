@@ -19,3 +19,11 @@ WARP_MMA(half, "f16")
 WARP_MMA(bfloat16, "bf16")
 
 template <class T> DEVICE uint2 four_of(const T* x) { return {pair_of(x[0], x[1]), pair_of(x[2], x[3])}; }
+
+// Takes two neighbouring columns of row g, in each of two blocks of 8 rows, and gives the b of those 16 rows.
+// Its column 2 * quad + e is the one that was column e of the threads with that quad.
+template <class T> DEVICE uint2 transposed(const T* upper, const T* lower) {
+  uint2 b = {pair_of(upper[0], upper[1]), pair_of(lower[0], lower[1])};
+  asm("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0; movmatrix.sync.aligned.m8n8.trans.b16 %1, %1;" : "+r"(b.x), "+r"(b.y));
+  return b;
+}
