@@ -135,6 +135,13 @@ def _cover(shape: Shape, flat: range) -> list[slice]:
     return box
 
 
+def _concat_shape(*pieces: np.ndarray, axis: int) -> Shape:
+    """NumPy would visit even elements of no bytes, so it gets none along the axis."""
+    shape = list(np.concatenate([_hollow(x).take([], axis) for x in pieces], axis).shape)
+    shape[axis] = sum(x.shape[axis] for x in pieces)
+    return tuple(shape)
+
+
 def _concat(read: Read, box: Box, *pieces: np.ndarray, axis: int) -> np.ndarray:
     parts, start, axis = [], 0, axis % len(box)
     for piece in pieces:
@@ -216,9 +223,7 @@ ACTIONS: dict[str, Action] = {
     "reshape": Action(lambda x, shape: _hollow(x).reshape(shape).shape, _reshape, ("shape",)),
     "transpose": Action(lambda x, perm: _hollow(x).transpose(perm).shape, _transpose, ("perm",)),
     "slice": Action(_slice_shape, _slice, ("starts", "steps", "shape")),
-    "concat": Action(
-        lambda *xs, axis: np.concatenate([*map(_hollow, xs)], axis).shape, _concat, ("axis",)
-    ),
+    "concat": Action(_concat_shape, _concat, ("axis",)),
     "pad": Action(_pad_shape, _pad, ("before", "after", "fill")),
     "gather": Action(_gather_shape, _gather, ("axis",)),
     "cast": elementwise(lambda x: x, widens=False),
