@@ -23,6 +23,7 @@ from glassrt.ir.ops.assemble import Concat
 from glassrt.ir.ops.quantized import Scaling
 from glassrt.ir.ops.reductions import Normalize
 from glassrt.ir.ops.state import WriteRows, buffer_of
+from glassrt.ir.ops.views import Slice
 from glassrt.ir.reader import Element
 from glassrt.plan.plan import EARLY_STATUS, FIRST_FAULT
 from glassrt.plan.precisions import Narrowing
@@ -33,6 +34,10 @@ from glassrt.symbolic.indexing import Index, Within, ravel
 
 # Below 2**31 by enough that a tile which overhangs its tensor cannot wrap around.
 MAX_32BIT_EXTENT = (1 << 31) - (1 << 20)
+# Equal layers often read their own slices of one merged product, such as all time embeddings.
+# Where a slice is this small a part, its start is an argument, so that they share their kernels.
+_MANY_SLICES = 8
+_START_UNIT = 16  # elements, so that the compiler still sees what is aligned
 
 
 class Duty(enum.Enum):
@@ -93,6 +98,7 @@ class KernelWriter(SourceWriter, ABC):
         # a matrix-vector program knows its row.
         self.inlined: dict[Value, Callable[[Index], Element]] = {}
         self.begin_vector: Callable[[Dim], None] = lambda row: None
+        self._starts: dict[Value, int] = {}  # of the first small slice of each, in units
         self._conditions: tuple[Within, ...] = ()
         self._operands: Mapping[Value, Placement] = {}  # of the member that is being computed
         scalings = (node for node in group.nodes if isinstance(node.op, Scaling))
@@ -310,7 +316,23 @@ class KernelWriter(SourceWriter, ABC):
             return self.inlined[value](index)
         if value in self._narrowings.casts:
             self._watch(value, self._narrowings.casts, self.read(value.inputs[0], index), index)
+        if isinstance(value.op, Slice):
+            self._note_start(value, value.op)
         return value.op.element(self, value.node, index)
+
+    def _note_start(self, part: Value, op: Slice) -> None:
+        (whole,) = part.inputs
+        start = ravel(op.starts, whole.shape)
+        if isinstance(start, int) and sym.provably_le(_MANY_SLICES * part.size, whole.size):
+            self._starts.setdefault(whole, start // _START_UNIT)
+
+    def _rebased(self, value: Value, offset: Dim) -> tuple[str, Dim]:
+        """A pointer into the value, and the offset from there."""
+        if value not in self._starts:
+            return self.pointer(value), offset
+        start = self.host_dim(self._starts[value], self.wide).text
+        pointer = self.assign("p", Code(f"{self.pointer(value)} + {start} * {_START_UNIT}"))
+        return pointer.text, offset - self._starts[value] * _START_UNIT
 
     def _fault(self, number: int) -> str:
         return self.faults.setdefault(FaultStatus(FIRST_FAULT - number), f"fault{len(self.faults)}")

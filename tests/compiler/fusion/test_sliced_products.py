@@ -228,3 +228,24 @@ def test_compare_names_a_gated_kernel_that_is_wrong(kernel_target, monkeypatch, 
 @pytest.mark.parametrize("name", ["swiglu", "activation", "neighbours"])
 def test_in_slabs(name, kernel_target):
     run_streamed(MODELS[name][0](), feed(1, 1500), 700 * KIB, kernel_target)
+
+
+@pytest.mark.parametrize("wide", [False, True])
+def test_steps_that_read_small_slices_of_one_tensor_share_a_kernel(wide, kernel_target):
+    starts = (0, 32, 208)
+    body = " ".join(
+        f"s{n} = Slice(x, from{n}, to{n}, axis) m{n} = MatMul(a{n}, w) y{n} = Add(m{n}, s{n})"
+        for n in starts
+    )
+    inputs = ", ".join(f"float[3,8] a{n}" for n in starts)
+    bounds = {f"from{n}": np.array([n]) for n in starts}
+    bounds |= {f"to{n}": np.array([n + 24]) for n in starts}
+    proto = model(
+        f"(float[3,240] x, {inputs}) => (y0, y32, y208) {{ {body} }}",
+        w=normal(8, 24),
+        axis=np.array([1]),
+        **bounds,
+    )
+    feed = {"x": normal(3, 240)} | {f"a{n}": normal(3, 8) + n / 100 for n in starts}
+    described = check(proto, feed, target=kernel_target, force_64bit_indices=wide).describe()
+    assert (len(described["steps"]), len(described["kernels"])) == (3, 1)

@@ -165,7 +165,8 @@ class CudaWriter(KernelWriter):
         return Element(self.assign("v", code).text, dtype, zero_outside=True)
 
     def _address(self, value: Value, offset: Dim) -> str:
-        return f"{self.pointer(value)} + ({self.format(offset).text})"
+        pointer, offset = self._rebased(value, offset)
+        return f"{pointer} + ({self.format(offset).text})"
 
     def _window(self, position: Dim) -> _Window | None:
         """The one that holds the position throughout the vector's loop, if that is small."""

@@ -197,7 +197,8 @@ class TritonWriter(KernelWriter):
             return Element(self.assign("v", Code(copied, 0b11, self.depth)).text, dtype, 0b11)
         self._touch(value, offset)
         mask = self.all_of(self._active_tests(offset))
-        pointer, other = self.pointer(value), (", other=0" if mask is not None else "")
+        pointer, offset = self._rebased(value, offset)
+        other = ", other=0" if mask is not None else ""
         if self._is_native_float8(value):
             pointer = self.assign("p", Code(f"{pointer}.to(tl.pointer_type(tl.float8e4nv))")).text
             if other:
