@@ -18,8 +18,9 @@ _LEAST_MULTIPLY_ADDS_PER_BYTE = 40
 # A model does if such steps take this long together, and this share of its time.
 _LEAST_MODEL_MICROSECONDS = 600
 _LEAST_MODEL_SHARE = 0.4
-_LEAST_STEP_SHARE = 0.005
-# For all races of a build, by optimization level. Estimates are charged, so builds repeat.
+# These two are by optimization level. A race gains about 2% of its step, and takes half a second.
+_LEAST_STEP_SHARE = (1, 1, 0.05, 0.025, 0.005, 0.005)
+# For all races of a build. Estimates are charged, so builds repeat.
 _BUDGET_SECONDS = (0, 0, 3, 6, 30, 90)
 
 
@@ -47,7 +48,8 @@ def finalists(choices: Sequence[Choice], level: int) -> Mapping[Choice, list[int
         near = [i for i, time in bursts[choice].items() if time <= _NEAR * best[choice]]
         near = near[:_MOST_FINALISTS]
         seconds = race_seconds([bursts[choice][i] for i in near])
-        if len(near) > 1 and seconds <= left and spent[choice] >= _LEAST_STEP_SHARE * total:
+        matters = spent[choice] >= _LEAST_STEP_SHARE[level] * total
+        if len(near) > 1 and seconds <= left and matters:
             found[choice], left = near, left - seconds
     return found
 

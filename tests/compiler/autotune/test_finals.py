@@ -53,9 +53,14 @@ def test_a_model_that_leaves_the_card_cool_has_no_races(steps):
 
 def test_races_keep_to_their_budget():
     steps = [Step(50, 51, 52, uses=200 - n) for n in range(100)]
-    found = finalists(steps, level=3)
+    found = finalists(steps, level=4)
     assert list(found) == steps[: len(found)]
-    assert 5 < len(found) * race_seconds([50, 51, 52]) <= 6
+    assert 29 < len(found) * race_seconds([50, 51, 52]) <= 30
+
+
+def test_only_higher_levels_race_a_small_share_of_a_run():
+    steps = [Step(100, 101, uses=99), Step(100, 101)]
+    assert [len(finalists(steps, level)) for level in (3, 4)] == [1, 2]
 
 
 def test_the_sustained_time_decides():
