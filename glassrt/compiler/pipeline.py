@@ -26,7 +26,7 @@ from glassrt.compiler.fusion import Schedule, schedule_graph
 from glassrt.compiler.lowering.account import History, account_for
 from glassrt.compiler.lowering.arena import plan_arena
 from glassrt.compiler.lowering.branches import plan_branches, separate_counters
-from glassrt.compiler.lowering.choice import Choose, preferring_choices_of
+from glassrt.compiler.lowering.choice import Choose, Expect, preferring_choices_of
 from glassrt.compiler.lowering.shared_outputs import share_output_buffers
 from glassrt.compiler.lowering.spreading import spread_blocks
 from glassrt.compiler.lowering.steps import PlanBuilder
@@ -89,7 +89,7 @@ def make_plan(
             model = dataclasses.replace(model, graph=with_formats(model.graph, formats))
         with noting_removals() as removals:
             builder = start_plan(model, options, autotuner.hardware, formats)
-        plan = finish_plan(builder, options, choose, autotuner.level > 0)
+        plan = finish_plan(builder, options, choose, autotuner.expect if autotuner.level else None)
         history = History(model.nodes, removals)
         plan.account = account_for(history, builder.schedule, builder.stored_values())
         return plan
@@ -128,9 +128,9 @@ def plan_schedule(graph: Graph, options: BuildOptions) -> Schedule:
 
 
 def finish_plan(
-    builder: PlanBuilder, options: BuildOptions, choose: Choose, timing: bool = False
+    builder: PlanBuilder, options: BuildOptions, choose: Choose, expect: Expect | None = None
 ) -> Plan:
-    choose_variants(builder, choose, options, timing)
+    choose_variants(builder, choose, options, expect)
     sizes = builder.plan.signature.typical_sizes()
     # Streaming packs its own arena, in list order.
     lanes = [] if options.memory_limit else plan_branches(builder)

@@ -14,7 +14,7 @@ from glassrt.compiler.autotune.compiler import KernelCompiler, usable_cores
 from glassrt.compiler.autotune.finals import finalists, is_clear_win, ranking
 from glassrt.compiler.autotune.search import EFFORTS, Search, weights_of
 from glassrt.compiler.autotune.tactic_workload import TacticWorkload
-from glassrt.compiler.autotune.tasks import Task, interleaved
+from glassrt.compiler.autotune.tasks import Jobs, Task, interleaved
 from glassrt.compiler.autotune.workload import Workload
 from glassrt.compiler.codegen.candidate import Candidate
 from glassrt.compiler.codegen.hardware import Hardware
@@ -112,6 +112,12 @@ class Autotuner:
                 advance(done, len(new))
         return [self._trials_of(key, workload) for key, workload in zip(keys, workloads)]
 
+    def expect(self, choice: Choice) -> None:
+        """Its first round compiles while the caller makes the other choices."""
+        first = self._new_search(choice).round if choice.is_searched else None
+        if first and not self._recall(self._key(first), first):
+            self._start_compiling(first)
+
     def choose(self, choices: Sequence[Choice]) -> None:
         """Sets the winners: by timing where there is a GPU, else by the cost model's order."""
         workloads = self._search(choices)
@@ -140,12 +146,12 @@ class Autotuner:
         if not (self.card and self.level and timed):
             return []
         weights, advance = weights_of(choices, self.hardware), self._progress.stage("Timing")
-        effort, room = EFFORTS[self.level], self.card.room
 
         def search_for(choice: Choice) -> Task[Search]:
-            search = Search(choice, effort, weights[choice], room)
+            search = self._new_search(choice)
             while search.round:
-                search.record((yield from self._measure_in_background(search.round)))
+                trials = yield from self._measure_in_background(search.round)
+                search.record(trials, weights[choice])
             return search
 
         # The steps that matter most have the most rounds, so they start first.
@@ -156,13 +162,20 @@ class Autotuner:
             advance(len(searches), len(timed))
         return [workload for choice in timed if (workload := searches[choice].outcome())]
 
+    def _new_search(self, choice: Choice) -> Search:
+        assert self.card is not None
+        return Search(choice, EFFORTS[self.level], self.card.room)
+
+    def _start_compiling(self, workload: Workload) -> Jobs:
+        kernels = [k for x in _with_helpers(workload) for k in x.kernels]
+        return [] if self._interprets else self.compiler.start(kernels)
+
     def _measure_in_background(self, workload: Workload) -> Task[list[Trial]]:
         key = self._key(workload)
         if not self._recall(key, workload):
             if not self._runs:  # after that, the runner is its thread's
                 self.runner.prepare()
-            kernels = [k for x in _with_helpers(workload) for k in x.kernels]
-            yield [] if self._interprets else self.compiler.start(kernels)
+            yield self._start_compiling(workload)
             failures = self._failures_of(workload)
             if key not in self._runs:
                 self._runs[key] = self._runners_thread.submit(self._run, workload, failures)

@@ -91,9 +91,9 @@ def weights_of(choices: Sequence[Choice], hardware: Hardware) -> dict[Choice, We
 class Search:
     """`round` is the workload to time next, and None once the search is over."""
 
-    def __init__(self, choice: Choice, effort: Effort, weight: Weight, room: int) -> None:
+    def __init__(self, choice: Choice, effort: Effort, room: int) -> None:
         """`room` is the most bytes that a workload may take."""
-        self.choice, self._weight, self._room = choice, weight, room
+        self.choice, self._room = choice, room
         if choice.step.template.group.kind is not Kind.ANCHOR:
             first = max(effort.first // 2, min(effort.first, 3))
             effort = effort._replace(first=first, most=max(first, effort.most // 2))
@@ -105,7 +105,7 @@ class Search:
         self._positions = self._first_round()
         self.round = self._workload(self._positions)
 
-    def record(self, trials: Sequence[Trial]) -> None:
+    def record(self, trials: Sequence[Trial], weight: Weight) -> None:
         """Takes the round's trials, of which there are none if it could not be run."""
         found = dict(zip(self._positions, trials))
         witness = None if self._witness is None else found.pop(self._witness, None)
@@ -119,7 +119,7 @@ class Search:
                 self._voted = True
                 everyone = sorted({*self._trials, *found, *self._leading(_VOTERS)})
                 self._positions = everyone if len(everyone) > len(trials) else []
-            elif challengers := self._challengers():
+            elif challengers := self._challengers(weight):
                 self._witness = self._best_own()
                 assert self._witness is not None
                 self._positions = [self._witness, *challengers]
@@ -155,8 +155,8 @@ class Search:
                 return sorted(found)
         return self._leading(count)
 
-    def _challengers(self) -> list[int]:
-        effort, weight = self._effort, self._weight
+    def _challengers(self, weight: Weight) -> list[int]:
+        effort = self._effort
         count = min(effort.later, effort.most - len(self._trials))
         times = {i: trial.microseconds for i, trial in self._trials.items() if i < _CONSIDERED}
         if count <= 0 or not any(times.values()):

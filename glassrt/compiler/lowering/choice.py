@@ -48,6 +48,8 @@ class Choice:
 
 # Sets the winner of each.
 Choose: TypeAlias = Callable[[Sequence[Choice]], None]
+# Hears of a choice ahead of `Choose`. Only a build that times its choices has one.
+Expect: TypeAlias = Callable[[Choice], None]
 
 
 def preferring_choices_of(previous: Plan, choose: Choose) -> Choose:

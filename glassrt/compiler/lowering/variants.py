@@ -14,7 +14,7 @@ from glassrt.compiler.codegen.candidate import WIDE_LABEL, Candidate
 from glassrt.compiler.codegen.generate import generate
 from glassrt.compiler.codegen.template import Tactic, size_at
 from glassrt.compiler.codegen.writer import FaultStatus
-from glassrt.compiler.lowering.choice import Choice, Choose
+from glassrt.compiler.lowering.choice import Choice, Choose, Expect
 from glassrt.compiler.lowering.skipped_steps import SkippableStep, best_time, skippable_steps
 from glassrt.compiler.lowering.steps import OpenStep, PlanBuilder
 from glassrt.compiler.lowering.tuning_points import are_valid, points_for, tuning_points
@@ -30,16 +30,17 @@ from glassrt.runtime.libraries.calls import is_installed
 _LARGE_TENSOR = 1 << 26
 # With fewer multiply-adds, a step is too short for a library on any card.
 _LEAST_FOR_LIBRARIES = 1 << 28
+# Finding the choices of so many steps takes about as long as compiling one choice's first round.
+_STEPS_FOR_EACH_HEAD_START = 20
 
 
 Entries: TypeAlias = dict[OpenStep, list[Choice]]  # each step's choices, by rising work
 
 
 def choose_variants(
-    builder: PlanBuilder, choose: Choose, options: BuildOptions, timing: bool
+    builder: PlanBuilder, choose: Choose, options: BuildOptions, expect: Expect | None
 ) -> None:
-    """With `timing`, `choose` is known to time its choices."""
-    variants = _Variants(builder, options)
+    variants = _Variants(builder, options, expect)
     points = tuning_points(builder)
     entries = {step: variants.choices_for(step, points) for step in builder.open_steps}
     # Only writing the kernels shows whether any can report a fault.
@@ -51,7 +52,9 @@ def choose_variants(
     for choice in itertools.chain(*entries.values()):
         choice.uses += 1
     # Where they do not depend on the others' winners, all choices are searched together.
-    skippable = {x: variants.choices_with(x, entries, timing) for x in skippable_steps(builder)}
+    skippable = {
+        x: variants.choices_with(x, entries, bool(expect)) for x in skippable_steps(builder)
+    }
     choose(variants.take_new_choices())
 
     fallbacks, defers_wide = {}, _defers_wide_kernels(builder.plan, options)
@@ -92,8 +95,9 @@ def _turn_guards_into_limits(plan: Plan, steps: Sequence[KernelStep]) -> None:
 
 
 class _Variants:
-    def __init__(self, builder: PlanBuilder, options: BuildOptions) -> None:
+    def __init__(self, builder: PlanBuilder, options: BuildOptions, expect: Expect | None) -> None:
         self.builder = builder
+        self._expect = expect
         self.options = options
         self._choices: dict[Hashable, Choice] = {}
         self._fallbacks: dict[Choice, list[Choice]] = {}
@@ -265,7 +269,15 @@ class _Variants:
                 for tactic in calls
                 if is_installed(tactic.call.library) and (candidate := make(tactic))
             ]
+            self._give_head_start(self._choices[key])
         return self._choices[key]
+
+    def _give_head_start(self, choice: Choice) -> None:
+        """Not to the first two steps, whose kernels change if they come to reset the status."""
+        steps = self.builder.open_steps
+        is_early = len(self._choices) * _STEPS_FOR_EACH_HEAD_START <= len(steps)
+        if self._expect and is_early and choice.step not in steps[:2]:
+            self._expect(choice)
 
     def _library_tactics(self, step: OpenStep, sizes: Sizes) -> list[LibraryTactic]:
         """None inside an If or a Loop, whose conditions the host would then have to read."""
