@@ -5,7 +5,7 @@
 
 constexpr int TILE_M = 64 * BLOCKS * (PINGPONG ? 1 : GROUPS), CLUSTER = CLUSTER_M * CLUSTER_N;
 constexpr int LEFT_BYTES = TILE_M * 128, RIGHT_BYTES = TILE_N * 128;
-constexpr int BAND = 2048 / (TILE_M * CLUSTER_M);  // rows of tiles that run together, and share L2
+constexpr u32 BAND = 2048 / (TILE_M * CLUSTER_M);  // about so many rows of tiles run together, and share L2
 using Operands = Ring<STAGES, LEFT_BYTES + RIGHT_BYTES>;
 
 extern "C" __global__ void __launch_bounds__(128 * GROUPS + 128, 1) CLUSTER_DIMS
@@ -22,11 +22,12 @@ $signature
   $sizes
   const u32 down = (rows - 1) / (TILE_M * CLUSTER_M) + 1, across = (columns - 1) / (TILE_N * CLUSTER_N) + 1;
   const u32 tiles = batches * down * across * SPLITS, first_tile = blockIdx.x / CLUSTER, stride = gridDim.x / CLUSTER;
+  const u32 band = (down - 1) / max(1u, (down + BAND / 2) / BAND) + 1;  // each band loads all the weights anew
   struct Place { int batch, row_tile, column_tile; };
   auto place_of = [&](u32 tile) {
     tile /= SPLITS;
     const u32 batch = batches > 1 ? tile / (down * across) : 0, within = tile - batch * down * across;
-    const u32 top = within / (BAND * across) * BAND, height = min(BAND, down - top), rest = within - top * across;
+    const u32 top = within / (band * across) * band, height = min(band, down - top), rest = within - top * across;
     return Place{int(batch), int((top + rest % height) * CLUSTER_M + rank % CLUSTER_M), int(rest / height * CLUSTER_N + rank % CLUSTER_N)};
   };
   wait_for_earlier_kernels();
@@ -61,6 +62,8 @@ $signature
         const u64 a = matrix_at(ring.data() + (first_block + block) * 64 * 128), b = matrix_at(ring.data() + LEFT_BYTES);
         UNROLL for (int i = 0; i < 4; i++) mma(sums, a + 2 * i, b + 2 * i, accumulate || i);
       };
+      if (FETCHES) ring.wait_until_full();  // so that the first products wait for nothing else
+      $fetch
       if (PINGPONG) wait_for_tensor_cores(group);
       if constexpr (PROMOTE) {
         // Tensor cores keep about 14 bits of a sum of FP8 products, so each step's sum moves to FP32.
