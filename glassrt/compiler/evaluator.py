@@ -140,8 +140,8 @@ class Evaluator:
         for node in group.nodes:
             operands = [known[value] for value in node.inputs]
             if node.op.role is Role.ANCHOR:
-                dtype = schedule.precision.operand_type(node)
                 for i, value in enumerate(node.inputs):
+                    dtype = schedule.precision.multiplied_as(node, value)
                     if value in matrix_operands(node) and schedule.storage(value) != dtype:
                         _require_fit(operands[i], watched.operands.get(value))
                         operands[i] = _rounded(operands[i], dtype)

@@ -13,7 +13,7 @@ from tests.support.models import model, normal
 from tests.support.volume_models import conv_then_norm, filters, image, same
 
 
-def build(proto, feeds, target, precision="fp16"):
+def build(proto, feeds, target, precision="fp16", **options):
     """With inputs as TMA takes them, and tuned for the first feed."""
     floats = [name for name, x in feeds[0].items() if x.dtype == np.float32 and name != "mask"]
     images = [name for name in floats if any(node.op_type == "Conv" for node in proto.graph.node)]
@@ -26,6 +26,7 @@ def build(proto, feeds, target, precision="fp16"):
         io_dtypes=dict.fromkeys(floats, precision),
         io_layouts=dict.fromkeys(images, "channels_last"),
         opt_level=0,
+        **options,
     )
 
 

@@ -18,7 +18,7 @@ from glassrt.compiler.codegen.candidate import Candidate
 from glassrt.compiler.codegen.writer import FaultStatus, Scratch
 from glassrt.compiler.lowering.choice import Choice
 from glassrt.compiler.lowering.spreading import with_claim
-from glassrt.ir import Value
+from glassrt.ir import Role, Value
 from glassrt.ir.ops.linear import SUM_TYPES, Contraction
 from glassrt.ir.ops.moments import PartialMoments
 from glassrt.ir.ops.packed import packed_behind
@@ -63,9 +63,7 @@ class TacticWorkload(Workload):
         self.choice, self.point, self.candidates = choice, choice.point, candidates
         self._group = choice.step.template.group
         root = self._group.root
-        self._multiplies_bytes = (
-            isinstance(root.op, Contraction) and root.inputs[0].dtype in SUM_TYPES
-        )
+        self._multiplies_bytes = root.op.role is Role.ANCHOR and root.inputs[0].dtype in SUM_TYPES
         self._packed = packed_behind(root.inputs[-1]) if isinstance(root.op, Contraction) else None
         self._buffers: dict[Any, dict[str, Any]] = {}
         self._given: dict[Any, np.ndarray] = choice.step.template.trial_contents(choice.sizes)

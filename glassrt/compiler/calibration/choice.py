@@ -22,9 +22,10 @@ from glassrt.compiler.frontend.model_file import proto_of
 from glassrt.compiler.frontend.order import all_nodes, node_name
 from glassrt.compiler.frontend.plugin_call import plugin_nodes
 from glassrt.compiler.passes import simplify
+from glassrt.compiler.passes.quantize_attention import OPERAND_SUFFIXES
 from glassrt.compiler.target import Target
 from glassrt.plan.options import BuildOptions
-from glassrt.plan.precisions import Precisions, matches
+from glassrt.plan.precisions import EIGHT_BIT, Precisions, matches
 from glassrt.plan.source import SourceModel
 from glassrt.support import dtypes
 from glassrt.support.arguments import NUMBER, PATH, SWITCH, TEXT, Kind, optional, require
@@ -90,7 +91,7 @@ class _Chooser:
         chosen = dataclasses.replace(
             self.precisions,
             peaks=found.peaks if self.request.promote else {},
-            reaches=found.reaches if self.method else {},
+            reaches=self._wanted(found.reaches) if self.method else {},
             per_token=self.precisions.uses_8_bits and self.method is None,
             calibration=calibration if self.precisions.uses_8_bits else None,
             promote=bool(self.request.promote),
@@ -121,6 +122,12 @@ class _Chooser:
     def model(self) -> ImportedModel:
         model = simulation.import_for(self.feeds, self.source, self.options, self.target)
         return ImportedModel(simplify(model.graph, self.precisions), model.signature)
+
+    def _wanted(self, reaches: dict[str, float]) -> dict[str, float]:
+        """An attention's ranges serve only if a pattern asks for 8 bits."""
+        if not EIGHT_BIT.keys().isdisjoint(self.precisions.overrides.values()):
+            return reaches
+        return {name: x for name, x in reaches.items() if not name.endswith(OPERAND_SUFFIXES)}
 
     def _method(self) -> str | None:
         """None where no activation needs a measured range."""

@@ -23,6 +23,7 @@ from glassrt.compiler.evaluator import PreparedSchedule
 from glassrt.compiler.frontend.model_file import graph_of
 from glassrt.compiler.frontend.order import node_name
 from glassrt.compiler.passes.quantize import why_not_quantized
+from glassrt.compiler.passes.quantize_attention import OPERAND_SUFFIXES, can_quantize_scores
 from glassrt.ir import Node
 from glassrt.plan.source import SourceModel
 from glassrt.support import dtypes
@@ -71,6 +72,9 @@ def measure(reference: PreparedSchedule, feeds: Sequence[Feed], method: str | No
                 note(node.origins[-1], result)
             if method and not why_not_quantized(node):
                 histograms[node.origins[0]].add(operands[0])
+            if method and can_quantize_scores(node):
+                for suffix, operand in zip(OPERAND_SUFFIXES, operands):
+                    histograms[node.origins[0] + suffix].add(operand)
 
     for feed in feeds:
         for name, array in feed.items():

@@ -105,9 +105,9 @@ def operand_matrix(
     read: Callable[[Any, Dim, Dim], object],
     rows: Dim,
     columns: Dim,
+    dtype: DType | None = None,
 ) -> Matrix | None:
     """An operand of the group's product, if TMA can load it as tensor cores take it.
-
 
     `read` takes a Reader, a row and a column.
     """
@@ -121,7 +121,7 @@ def operand_matrix(
         matrix = matrix_at(locate, rows, columns)
     except _NotPlain:
         return None
-    dtype = precision.operand_type(group.root)
+    dtype = dtype or precision.operand_type(group.root)
     fits = matrix and precision.storage(matrix.value) == dtype and can_describe(matrix, dtype)
     return matrix if fits else None
 

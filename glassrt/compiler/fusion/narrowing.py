@@ -44,7 +44,8 @@ def narrowings_of(group: Group, precision: Precision) -> Narrowings:
     root = group.root
     if root.op.role is Role.ANCHOR and precision.chooses_half_operands(root):
         narrowing = Narrowing(name_of(root), operands=True)
-        found.operands = {x: narrowing for x in matrix_operands(root) if not fits(x)}
+        wide = (x for x in matrix_operands(root) if x.dtype == dtypes.FLOAT32)
+        found.operands = {x: narrowing for x in wide if not fits(x)}
     if isinstance(root.op, Recurrence) and precision.chooses_half_operands(root):
         state = root.op.operands(root.inputs).initial[0]  # it stands for the later ones too
         found.operands = {state: Narrowing(name_of(root), operands=True)}

@@ -24,10 +24,11 @@ from glassrt.compiler.fusion.ranges import (
 )
 from glassrt.ir import Graph, Node, Role, Value
 from glassrt.ir.graph import on_device
+from glassrt.ir.ops.attention import Attention
 from glassrt.ir.ops.control import While
 from glassrt.ir.ops.elementwise import COMPARISONS, Cast, Copy, is_function
 from glassrt.ir.ops.external import ExternalCall
-from glassrt.ir.ops.linear import MatMul
+from glassrt.ir.ops.linear import SUM_TYPES, MatMul
 from glassrt.ir.ops.quantized import Quantize
 from glassrt.ir.ops.recurrence import Recurrence
 from glassrt.ir.ops.reductions import Reduce, Softmax
@@ -72,16 +73,20 @@ class Precision:
         return self._storage.get(value, value.dtype)
 
     def operand_type(self, anchor: Node) -> DType:
-        """What an anchor's tensor cores multiply."""
-        if self.half is None or anchor.inputs[0].dtype != dtypes.FLOAT32:
-            return anchor.inputs[0].dtype
+        """What an anchor's tensor cores multiply, but for an attention's operands in 8 bits."""
+        if self.half is None or _own_type(anchor) != dtypes.FLOAT32:
+            return _own_type(anchor)
         if self._is_asked_to_be_half(anchor):
             return self.half
-        outgrown = any(map(self._ranges.is_outgrown, matrix_operands(anchor)))
+        floats = (x for x in matrix_operands(anchor) if x.dtype not in SUM_TYPES)
+        outgrown = any(map(self._ranges.is_outgrown, floats))
         outgrown |= self.choices.widens_operands(name_of(anchor))
         wide = outgrown or self._ranges.of_operands(anchor) >= Range.WIDE
         wide |= anchor in self._predictors
         return dtypes.FLOAT32 if wide or self._is_asked_to_be_wide(anchor) else self.half
+
+    def multiplied_as(self, anchor: Node, operand: Value) -> DType:
+        return operand.dtype if operand.dtype in SUM_TYPES else self.operand_type(anchor)
 
     def mode_of(self, anchor: Node) -> str:
         """The mode that an anchor multiplies in. TF32 has no more digits than FP16."""
@@ -97,7 +102,7 @@ class Precision:
         return narrowed and not asked
 
     def chooses_half_operands(self, anchor: Node) -> bool:
-        narrowed = self.operand_type(anchor) != anchor.inputs[0].dtype
+        narrowed = self.operand_type(anchor) != _own_type(anchor)
         return narrowed and not self._is_asked_to_be_half(anchor)
 
     def converts_for_plugin(self, node: Node) -> bool:
@@ -257,6 +262,10 @@ class Precision:
             if node.output in found and through(node):
                 found.update(node.inputs)
         return found
+
+
+def _own_type(anchor: Node) -> DType:
+    return anchor.inputs[2 if isinstance(anchor.op, Attention) else 0].dtype
 
 
 def _with_their_state(halves: list[Value], graph: Graph) -> set[Value]:

@@ -54,7 +54,7 @@ def _multiply_adds(node: Node) -> int:
 def _operand_type(node: Node, schedule: Schedule) -> str | None:
     if node.op.role is not Role.ANCHOR:
         return None
-    dtype = schedule.precision.operand_type(node)
+    dtype = schedule.precision.multiplied_as(node, node.inputs[0])
     if dtype != dtypes.FLOAT32:
         return dtype.name
     return "tf32x3" if schedule.precision.mode_of(node) == "fp32" else "tf32"

@@ -12,6 +12,7 @@ from glassrt.compiler.passes.fold_into_weights import fold_into_weights
 from glassrt.compiler.passes.legalize import give_results_buffers, legalize
 from glassrt.compiler.passes.overrides import check_overrides
 from glassrt.compiler.passes.quantize import quantize
+from glassrt.compiler.passes.quantize_attention import quantize_attention
 from glassrt.compiler.passes.quantize_weights import announce_if_unused, quantize_weights
 from glassrt.compiler.passes.recover import recover_functions
 from glassrt.compiler.passes.rewrite import share_equal_values
@@ -59,6 +60,7 @@ def specialize(graph: Graph, precisions: Precisions) -> Graph:
     packed = partial(quantize_weights, precisions=precisions)
     return _run(
         graph,
+        partial(quantize_attention, precisions=precisions),
         quantized,
         packed,
         avoid_concats,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from glassrt.compiler.passes.quantize import why_not_quantized
+from glassrt.compiler.passes.quantize_attention import can_quantize_scores
 from glassrt.ir import Graph, Node, Role
 from glassrt.plan.precisions import EIGHT_BIT, HALF_TYPES, Precisions, matches
 from glassrt.support import dtypes
@@ -30,7 +31,7 @@ def _why_not(node: Node, pattern: str, wanted: str, precisions: Precisions) -> s
         if rivals:
             return f'it is fused with "{rivals[0]}", which is set to another precision'
     if wanted in EIGHT_BIT:
-        return why_not_quantized(node)
+        return None if can_quantize_scores(node) else why_not_quantized(node)
     own = node.inputs[0].dtype if node.op.role is Role.ANCHOR else node.output.dtype
     if own != dtypes.FLOAT32 and own != HALF_TYPES.get(wanted):
         return f"the model itself gives it {own}"

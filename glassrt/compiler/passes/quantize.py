@@ -16,7 +16,7 @@ from glassrt.ir.ops.elementwise import is_function
 from glassrt.ir.ops.linear import Contraction, Conv, MatMul, is_finite
 from glassrt.ir.ops.packed import packed_behind
 from glassrt.ir.ops.quantized import LARGEST, Quantize, dequantize, scaled
-from glassrt.ir.ops.views import Reshape, Slice, Transpose
+from glassrt.ir.ops.views import Broadcast, Reshape, Slice, Transpose
 from glassrt.plan.precisions import EIGHT_BIT, Precisions
 from glassrt.support import dtypes
 from glassrt.support.dtypes import DType
@@ -27,7 +27,7 @@ _FEWEST_CHANNELS = 16
 
 def why_not_quantized(node: Node) -> str | None:
     if not isinstance(node.op, Contraction):
-        return "only matmuls and convolutions multiply in 8 bits"
+        return "only matmuls, convolutions and attentions multiply in 8 bits"
     w = node.inputs[1]
     if w.dtype.itemsize == 1 or packed_behind(w):
         return "the model already quantizes it"
@@ -72,7 +72,7 @@ def _activation(x: Value, dtype: DType, reach: float | None, image: bool) -> tup
     """The steps, and the size of one; with no `reach`, the size of each token's largest."""
     if reach:
         scale = ops.constant(reach / LARGEST[dtype], dtypes.FLOAT32)
-        return _before_views(x, dtype, LARGEST[dtype] / reach), scale
+        return rounded_before_views(x, dtype, LARGEST[dtype] / reach), scale
     wide = ops.cast(x, dtypes.FLOAT32)
     largest = ops.reduce("max", abs(wide), range(1, x.rank) if image else [-1])
     largest = ops.maximum(largest, 1e-30)
@@ -80,10 +80,11 @@ def _activation(x: Value, dtype: DType, reach: float | None, image: bool) -> tup
     return steps, largest
 
 
-def _before_views(x: Value, dtype: DType, gain: float) -> Value:
+def rounded_before_views(x: Value, dtype: DType, gain: float) -> Value:
     """So that the views move bytes, and the producer's kernel can do the rounding."""
-    if isinstance(x.op, Reshape | Transpose | Slice) and x.size == x.inputs[0].size:
-        return apply(x.op, _before_views(x.inputs[0], dtype, gain))
+    moves = isinstance(x.op, Reshape | Transpose | Slice) and x.size == x.inputs[0].size
+    if moves or isinstance(x.op, Broadcast):
+        return apply(x.op, rounded_before_views(x.inputs[0], dtype, gain))
     wide = ops.cast(x, dtypes.FLOAT32)
     return scaled(Quantize(dtype, inverse=True), wide, ops.constant(gain, dtypes.FLOAT32))
 

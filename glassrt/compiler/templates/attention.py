@@ -11,9 +11,12 @@ from functools import cached_property
 import numpy as np
 
 from glassrt import symbolic as sym
+from glassrt.compiler.codegen.hardware import Hardware
 from glassrt.compiler.codegen.template import Sizes, Template, power_of_two_above, size_at
 from glassrt.compiler.codegen.triton.types import register_type
 from glassrt.compiler.codegen.triton.writer import TritonWriter
+from glassrt.compiler.fusion import Group
+from glassrt.compiler.fusion.precision import Precision
 from glassrt.compiler.templates.attention_blocks import VisibleBlocks
 from glassrt.compiler.templates.attention_tactics import (
     FEW_KEYS,
@@ -35,9 +38,16 @@ from glassrt.compiler.templates.decoding import (
     with_total,
 )
 from glassrt.compiler.templates.partial_results import PartialResults
-from glassrt.compiler.templates.tensor_cores import dot_options, operand_tile, query_tile_bytes
+from glassrt.compiler.templates.tensor_cores import (
+    EIGHT_BIT_SUFFIXES,
+    added_product,
+    dot_options,
+    operand_tile,
+    query_tile_bytes,
+)
 from glassrt.ir import Value
 from glassrt.ir.ops.attention import Attention, Spans, heads_that_share
+from glassrt.ir.ops.linear import SUM_TYPES
 from glassrt.ir.reader import Element
 from glassrt.support import dtypes
 from glassrt.symbolic import Dim, Symbol
@@ -45,11 +55,17 @@ from glassrt.symbolic.indexing import Index, Within, unravel
 
 _LOG2_E = math.log2(math.e)
 _HEADS_IN_CACHE = 16  # whose keys L2 is taken to hold at once
+_SHORTEST_DOT_BYTES = 32
 _MERGED_PER_THREAD = 64  # registers for the parts of split keys
 
 
 class AttentionTemplate(Template):
     name = "attention"
+
+    def __init__(self, group: Group, precision: Precision, hardware: Hardware) -> None:
+        super().__init__(group, precision, hardware)
+        self.score_type = precision.multiplied_as(group.root, group.root.inputs[0])  # of q and k
+        self.name += EIGHT_BIT_SUFFIXES.get(self.score_type, "")
 
     def work(self) -> Dim:
         queries, keys = self._lengths
@@ -128,10 +144,12 @@ class _AttentionWriter:
         self.op = template.op
         self.skips = self.op.has_spans and not tactic.all_keys
         self.dtype = template.precision.operand_type(node)
+        self.score_type, self.hardware = template.score_type, template.hardware
         self.options = dot_options(template.precision.mode_of(node), self.dtype)
         q, k, v = node.inputs[:3]
         self.rows, self.keys = q.shape[-2] * tactic.heads, k.shape[-2]
-        self.width, self.value_width = _padded(q.shape[-1]), _padded(v.shape[-1])
+        self.width = max(_padded(q.shape[-1]), _SHORTEST_DOT_BYTES // self.score_type.itemsize)
+        self.value_width = _padded(v.shape[-1])
 
         count = sym.floordiv(sym.product(q.shape[:-2]), tactic.heads)
         head, block, self.split = self._programs(count, sym.ceildiv(self.rows, tactic.queries))
@@ -249,7 +267,7 @@ class _AttentionWriter:
         v_at = (*self.key_batch, value_row, self.channel)
         v_tile = self._matrix(2, v_at, size, self.value_width)
         product = kernel.fresh("product")
-        kernel.line(f"{product} = tl.dot({self.q_tile}, {k_tile}{self.options})")
+        kernel.line(f"{product} = {self._product(k_tile, size)}")
         scores = Element(product, dtypes.FLOAT32, 0b11)
         if not self._defers_scale(masked):
             scores = self.op.scaled(kernel, scores)
@@ -273,8 +291,18 @@ class _AttentionWriter:
         kernel, x = self.kernel, self.node.inputs[operand]
         along = Within(at[-2], 0, x.shape[-2]) if operand else Within(self.row, 0, self.rows)
         inside = along, Within(at[-1], 0, x.shape[-1])
-        element = kernel.read(x, at, *inside)
-        return operand_tile(kernel, element, self.dtype, (rows, columns), *inside)
+        dtype = kernel.precision.multiplied_as(self.node, x)
+        with kernel.loading_operands() if dtype in SUM_TYPES else contextlib.nullcontext():
+            element = kernel.read(x, at, *inside)
+        return operand_tile(kernel, element, dtype, (rows, columns), *inside)
+
+    def _product(self, k_tile: str, size: int) -> str:
+        dtype = self.score_type
+        if dtype not in SUM_TYPES:
+            return f"tl.dot({self.q_tile}, {k_tile}{self.options})"
+        zeros = f"tl.zeros([{self.tactic.queries}, {size}], {register_type(SUM_TYPES[dtype])})"
+        sums = added_product(zeros, self.q_tile, k_tile, self.width, "", dtype, self.hardware)
+        return f"({sums}).to(tl.float32)"
 
     def _merge(self, parts: PartialResults) -> None:
         """Many parts at a time: each change of layout has barriers, which no load can overtake."""

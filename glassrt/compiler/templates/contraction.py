@@ -36,6 +36,7 @@ from glassrt.compiler.templates.partial_results import PartialResults
 from glassrt.compiler.templates.prefetching import prefetch
 from glassrt.compiler.templates.product_tiles import Accumulator, split_pairs, sum_over_runs
 from glassrt.compiler.templates.tensor_cores import (
+    EIGHT_BIT_SUFFIXES,
     SHORT_SUM,
     added_product,
     operand_tile,
@@ -80,7 +81,7 @@ class ContractionTemplate(Template):
         self.sizes = self.op.product(self.a, self.b)
         self.dtype = precision.operand_type(group.root)
         self.sum_type = SUM_TYPES.get(self.dtype, dtypes.FLOAT32)
-        self.name += {dtypes.INT8: "_int8", dtypes.FLOAT8: "_fp8"}.get(self.dtype, "")
+        self.name += EIGHT_BIT_SUFFIXES.get(self.dtype, "")
 
     @cached_property
     def segments(self) -> list[Segment]:

@@ -11,6 +11,7 @@ from glassrt.symbolic.indexing import Within
 
 # The most FP8 products that are summed in a short accumulator before they move to FP32.
 SHORT_SUM = 128
+EIGHT_BIT_SUFFIXES = {dtypes.INT8: "_int8", dtypes.FLOAT8: "_fp8"}  # of a kernel's name
 
 
 def sums_in_two_stages(dtype: DType, hardware: Hardware) -> bool:

@@ -53,6 +53,7 @@ class Masks(Generic[T]):
 class Attention(Op):
     """softmax(where(keep, scale * q k^T, 0) + bias) v, over q, k, v of [..., length, width].
 
+    q and k may both be in 8 bits, and `scale` then includes the sizes of their steps.
     Optional operands follow in this order: `bias` and `keep`, of the scores' shape; `sinks`,
     as [..., queries, 1], each a further score whose value is zero; and the Spans.
     """
@@ -80,14 +81,14 @@ class Attention(Op):
         return Masks(bias, keep, sinks, Spans(*rest) if self.has_spans else None)
 
     def infer(self, q: Value, k: Value, v: Value, *masks: Value) -> TensorType:
-        return TensorType(q.dtype, (*q.shape[:-1], v.shape[-1]))
+        return TensorType(v.dtype, (*q.shape[:-1], v.shape[-1]))
 
     def scratch_elements(self, q: Value, k: Value, *others: Value) -> int:
         return sym.hint(sym.product(q.shape[:-1]) * k.shape[-2])
 
     def evaluate(self, *arrays: np.ndarray) -> np.ndarray:
         (q, k, v), masks = arrays[:3], self.masks(arrays)
-        scores = q @ k.swapaxes(-1, -2)
+        scores = q.astype(v.dtype, copy=False) @ k.astype(v.dtype, copy=False).swapaxes(-1, -2)
         scores *= self.scale
         if self.softcap:
             scores = np.tanh(scores / self.softcap) * self.softcap

@@ -18,6 +18,7 @@ from glassrt.compiler.templates.hopper.few_rows import HopperFewRows
 from glassrt.ir.functions import FUNCTIONS
 from glassrt.support import dtypes
 from tests.compiler.calibration.test_eight_bit import LOSS, long_fp8_sum, residual_net
+from tests.compiler.passes.test_quantize_attention import TYPE_NAMES, on_the_grid_of
 from tests.support import hopper_models
 from tests.support.hopper_models import ATTENTIONS, PRODUCTS, linear, rounded
 from tests.support.marks import thorough
@@ -47,11 +48,8 @@ def preferring(monkeypatch):
             ]
             if own and isinstance(own[0], attention.HopperAttention):
                 found = list(own[0].possible_tactics())
-                choices = (
-                    found[0],
-                    found[2],
-                    replace(found[-1], persistent=False),
-                )
+                middle = [x for x in found if x.groups < found[-1].groups] or found
+                choices = found[0], middle[-1], replace(found[-1], persistent=False)
                 return [dict(zip(SCHEDULES, choices))[schedule], *tactics]
             found = own[0].tactics(sizes) if own else []
             chosen = sorted(filter(SCHEDULES[schedule], found), key=lambda t: (-t.splits, -t.n))
@@ -145,6 +143,44 @@ def test_large_scores_keep_their_digits(hopper, preferring):
     assert_right(build(proto, [feed], "cuda"), proto, [feed])
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("schedule", SCHEDULES)
+@pytest.mark.parametrize("rise", [6, 14, 200, -200])
+def test_scores_may_rise_far_above_the_earlier_ones(rise, schedule, hopper, preferring):
+    """In some rows only. Earlier peaks serve a rise of 6, and at 200 its weights are infinite."""
+    preferring(schedule)
+    proto, (feed, *_) = ATTENTIONS["width-64"]()
+    feed = {name: x[:, :2].copy() for name, x in feed.items()}
+    feed["q"][..., 0], feed["k"][..., 0] = np.arange(397) % 41 == 3, 0
+    feed["k"][:, 0, 300:, 0] = 8 * rise
+    feed["k"][:, 1, :, 0] = np.arange(534) // 64 * 8 * rise
+    assert_right(build(proto, [feed], "cuda"), proto, [feed])
+
+
+def with_scores_in(precision, name, target):
+    proto, (feed, *_) = ATTENTIONS[name]()
+    feed = on_the_grid_of(precision, feed)
+    options = {"samples": [feed], "node_precisions": {"*": precision}}
+    engine = hopper_models.build(proto, [feed], target, **options)
+    assert [step["operand_type"] for step in hopper_steps(engine)] == [TYPE_NAMES[precision]]
+    return engine, proto, [feed]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("schedule", SCHEDULES)
+@pytest.mark.parametrize("name", ["width-80", "causal", "holes", "shared-keys"])
+@pytest.mark.parametrize("precision", ["int8", "fp8"])
+def test_scores_in_8_bits(precision, name, schedule, hopper, preferring):
+    preferring(schedule)
+    assert_right(*with_scores_in(precision, name, "cuda"))
+
+
+@pytest.mark.parametrize(("precision", "form"), [("int8", "s32.s8.s8"), ("fp8", "f32.e4m3.e4m3")])
+def test_scores_in_8_bits_compile(precision, form, preferring):
+    preferring("three")
+    assert form in source_of(with_scores_in(precision, "causal", "sm_90")[0])
+
+
 QUICK = ("long-sum", "odd-columns", "lookup", "conv-moments", "neighbours-rms", "holes")
 
 
@@ -156,6 +192,15 @@ def test_compiles_and_keeps_a_triton_variant(name, preferring):
         last = step["variants"][-1]
         assert "@triton.jit" in engine.describe()["kernels"][last["kernel"]]["source"]
     assert "wgmma" in source_of(engine)
+
+
+@pytest.mark.parametrize(("schedule", "fetched"), [("cooperative", True), ("ping-pong", False)])
+def test_a_residual_is_loaded_once(schedule, fetched, preferring, monkeypatch):
+    """Ahead of the products, unless other products hide its wait."""
+    preferring(schedule)
+    monkeypatch.setattr("glassrt.compiler.autotune.autotuner.Autotuner.compile", no_compiling)
+    before, _, after = source_of(build(*MODELS["residual"](), "sm_90")).rpartition("mma_wait<0>")
+    assert [part.count("load_vector<8>(in") for part in (before, after)] == [fetched, not fetched]
 
 
 @pytest.mark.parametrize("name", ["residual", "rotary", "neighbours-rms"])

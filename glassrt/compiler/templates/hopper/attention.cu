@@ -1,7 +1,7 @@
 // Flash attention. One warp feeds queries, keys and values by TMA, and each warpgroup has 64 queries.
 // Warpgroups use the tensor cores in turn, and each runs its softmax under the others' products.
 
-constexpr int QUERIES = 64 * GROUPS, KEY_PANELS = (WIDTH + 63) / 64, VALUE_PANELS = (VALUE_WIDTH + 63) / 64;
+constexpr int QUERIES = 64 * GROUPS, KEY_PANELS = (KEY_BYTES + 127) / 128, VALUE_PANELS = (VALUE_WIDTH + 63) / 64;
 constexpr int PANEL_BYTES = KEYS * 128, QUERY_BYTES = QUERIES * 128 * KEY_PANELS;
 constexpr float LOG2_E = 1.4426950408889634f, LARGEST_WEIGHT = 32768, STEEP_DECAY = 1.f / 256;
 using KeyRing = Ring<STAGES, PANEL_BYTES * (KEY_PANELS > VALUE_PANELS ? KEY_PANELS : VALUE_PANELS)>;
@@ -59,11 +59,11 @@ $signature
         visible_keys = {first, steps};
         q_full.arrive_expecting(QUERY_BYTES);
         UNROLL for (int panel = 0; panel < KEY_PANELS; panel++)
-          load_tile(q_tile + panel * QUERIES * 128, q, q_full, 64 * panel, query_tile * QUERIES, q_slab);
+          load_tile(q_tile + panel * QUERIES * 128, q, q_full, PANEL_WIDTH * panel, query_tile * QUERIES, q_slab);
         for (int key = first; key < first + steps * KEYS; key += KEYS) {
           ring.begin_filling(KEY_PANELS * PANEL_BYTES);
           UNROLL for (int panel = 0; panel < KEY_PANELS; panel++)
-            load_tile(ring.data() + panel * PANEL_BYTES, k, ring.full(), 64 * panel, key, k_slab);
+            load_tile(ring.data() + panel * PANEL_BYTES, k, ring.full(), PANEL_WIDTH * panel, key, k_slab);
           ring.advance(), ring.begin_filling(VALUE_PANELS * PANEL_BYTES);
           UNROLL for (int panel = 0; panel < VALUE_PANELS; panel++)
             load_tile(ring.data() + panel * PANEL_BYTES, v, ring.full(), 64 * panel, key, v_slab);
@@ -85,12 +85,13 @@ $signature
       const bool plain = spans[0].plain && spans[1].plain;
       const float factor = plain ? SCALE * LOG2_E : LOG2_E;
       float scores[KEYS / 2], total[VALUE_WIDTH / 2] = {}, peak[2] = {-INFINITY, -INFINITY}, mass[2] = {}, shift[2];
+      Sum products[KEYS / 2];
       u32 weights[KEYS / 4];
 
       auto multiply_keys = [&] {
         mma_fence();
-        UNROLL for (int i = 0; i < (WIDTH + 15) / 16; i++)
-          mma_scores(scores, matrix_at(q_tile + (i / 4 * QUERIES + 64 * group) * 128) + i % 4 * 2,
+        UNROLL for (int i = 0; i < (KEY_BYTES + 31) / 32; i++)
+          mma_scores(products, matrix_at(q_tile + (i / 4 * QUERIES + 64 * group) * 128) + i % 4 * 2,
                      matrix_at(ring.data() + i / 4 * PANEL_BYTES) + i % 4 * 2, i > 0);
         mma_commit();
       };
@@ -101,7 +102,8 @@ $signature
         mma_commit();
       };
       auto mask = [&](int first_key) {
-        pin(scores);
+        pin(products);
+        UNROLL for (int i = 0; i < KEYS / 2; i++) scores[i] = products[i];
         if (!plain) {
           $masks
         }

@@ -27,9 +27,11 @@ from glassrt.compiler.templates.hopper.epilogue import (
     can_write,
     most_sums,
 )
+from glassrt.compiler.templates.tensor_cores import SHORT_SUM
 from glassrt.ir import Node, Value
 from glassrt.ir.graph import on_device
 from glassrt.ir.ops.attention import Attention
+from glassrt.ir.ops.linear import SUM_TYPES
 from glassrt.ir.reader import Element
 from glassrt.support import dtypes
 from glassrt.symbolic import Dim, Source
@@ -80,15 +82,16 @@ class HopperAttention:
         self.template, self.group, self.op = template, template.group, template.op
         self.node = node = template.group.root
         q, k, v = node.inputs[:3]
-        self.dtype = template.precision.operand_type(node)
+        self.dtype, self.score_type = template.precision.operand_type(node), template.score_type
         self.heads, self.queries, self.keys = sym.product(q.shape[:-2]), q.shape[-2], k.shape[-2]
         self.width, self.value_width = sym.fixed((q.shape[-1], v.shape[-1]))
+        self.key_bytes = self.width * self.score_type.itemsize
         head = 0 if self.heads == 1 else sym.symbol("head", Source.INDEX, 0, self.heads - 1, 0)
         self._batch = unravel(head, q.shape[:-2])
 
     @cached_property
     def applies(self) -> bool:
-        if self.op.has_sinks:
+        if self.op.has_sinks or (self.score_type == dtypes.FLOAT8 and self.width > SHORT_SUM):
             return False
         short = self.value_width // 2 <= most_sums(self.group)
         return (
@@ -130,22 +133,24 @@ class HopperAttention:
 
     def candidate(self, tactic: HopperAttentionTactic, state: State) -> Candidate:
         kernel = CudaWriter(self.group, self.template.precision, state)
-        rows, itemsize, renderer = 64 * tactic.groups, self.dtype.itemsize, kernel.renderer
+        rows, renderer = 64 * tactic.groups, kernel.renderer
         query_tiles = sym.ceildiv(self.queries, rows)
 
         module = CudaModule(self.template.name, source_file(__package__, "attention.cu"))
         module.definitions = [
             source_file(__package__, "hopper.cuh"),
-            instructions.mma("mma_scores", tactic.keys, self.dtype),
+            instructions.mma("mma_scores", tactic.keys, self.score_type),
             instructions.mma("mma_values", self.value_width, self.dtype, from_registers=True),
             instructions.tma_load("load_tile", 3),
             f"using Operand = {renderer.type_name(self.dtype)};\n"
+            f"using Sum = {renderer.type_name(SUM_TYPES.get(self.score_type, dtypes.FLOAT32))};\n"
             f"constexpr float SCALE = {self.op.scale!r};",
         ]
         module.constants = {
             "GROUPS": tactic.groups,
             "KEYS": tactic.keys,
-            "WIDTH": self.width,
+            "KEY_BYTES": self.key_bytes,
+            "PANEL_WIDTH": ROW_BYTES // self.score_type.itemsize,
             "VALUE_WIDTH": self.value_width,
             "STAGES": tactic.stages,
             "ZERO_MASKED_ROWS": self.op.zero_masked_rows,
@@ -165,6 +170,7 @@ class HopperAttention:
             at_head()
             for name, matrix, box in zip("qkv", self._matrices, (rows, tactic.keys, tactic.keys)):
                 assert matrix is not None
+                itemsize = kernel.precision.storage(matrix.value).itemsize
                 module.maps[name] = tensor_maps.boxes_of_rows(matrix, itemsize, box)
                 slab = kernel.format(tensor_maps.slab_of(matrix, itemsize)).text
                 kernel.line(f"const int {name}_slab = {slab};")
@@ -235,7 +241,7 @@ class HopperAttention:
         """With spans, heads take turns, so that the longest tiles of all of them go first."""
         if not self.op.has_spans:
             return 1
-        row_bytes = (self.width + self.value_width) * self.dtype.itemsize
+        row_bytes = self.key_bytes + self.value_width * self.dtype.itemsize
         fitting = sym.floordiv(
             _CACHED_BYTES // row_bytes, sym.maximum(sym.upper_bound(self.keys), 1)
         )
@@ -250,14 +256,15 @@ class HopperAttention:
                 lambda reader, row, column: reader.read(x, (*self._batch, row, column)),
                 sym.upper_bound(x.shape[-2]),
                 x.shape[-1],
+                self.template.precision.multiplied_as(self.node, x),
             )
 
         return list(map(matrix, self.node.inputs[:3]))
 
     def _stage_bytes(self, keys: int) -> int:
-        panels = ceil_div(max(self.width, self.value_width), 64)
+        panels = ceil_div(max(self.key_bytes, self.value_width * self.dtype.itemsize), ROW_BYTES)
         return keys * ROW_BYTES * panels + _BARRIER_BYTES
 
     def _shared_bytes(self, tactic: HopperAttentionTactic) -> int:
-        queries = 64 * tactic.groups * ROW_BYTES * ceil_div(self.width, 64)
+        queries = 64 * tactic.groups * ROW_BYTES * ceil_div(self.key_bytes, ROW_BYTES)
         return queries + tactic.stages * self._stage_bytes(tactic.keys) + _OTHER_BYTES

@@ -57,7 +57,7 @@ class HopperDecoding:
     @property
     def applies(self) -> bool:
         narrow = max(self.width, self.value_width) <= _WIDEST
-        return narrow and self.dtype in dtypes.HALVES and has_known_sizes(self.group)
+        return narrow and self.template.score_type in dtypes.HALVES and has_known_sizes(self.group)
 
     def tactics(self, sizes: Sizes) -> list[DecodingTactic]:
         rows, keys, clusters = (size_at(n, sizes) for n in (self.rows, self.keys, self.clusters))

@@ -29,8 +29,7 @@ class CudnnAttention(LibrarySource):
     algorithms = 1
 
     def call_at(self, layouts: Layouts) -> tuple[LibraryCall, Tensors] | None:
-        op = self.template.op
-        dtype = self.template.precision.operand_type(self.group.root)
+        op, dtype = self.template.op, self.template.score_type
         if dtype not in dtypes.HALVES or op.softcap or op.has_sinks or op.scale <= 0:
             return None
         if not (self._is_causal(layouts) if op.has_spans else not op.has_masks):
