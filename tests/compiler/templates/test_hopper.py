@@ -194,15 +194,6 @@ def test_compiles_and_keeps_a_triton_variant(name, preferring):
     assert "wgmma" in source_of(engine)
 
 
-@pytest.mark.parametrize(("schedule", "fetched"), [("cooperative", True), ("ping-pong", False)])
-def test_a_residual_is_loaded_once(schedule, fetched, preferring, monkeypatch):
-    """Ahead of the products, unless other products hide its wait."""
-    preferring(schedule)
-    monkeypatch.setattr("glassrt.compiler.autotune.autotuner.Autotuner.compile", no_compiling)
-    before, _, after = source_of(build(*MODELS["residual"](), "sm_90")).rpartition("mma_wait<0>")
-    assert [part.count("load_vector<8>(in") for part in (before, after)] == [fetched, not fetched]
-
-
 @pytest.mark.parametrize("name", ["residual", "rotary", "neighbours-rms"])
 def test_an_epilogue_moves_whole_vectors(name, preferring, monkeypatch):
     preferring("cooperative")

@@ -157,16 +157,14 @@ class CudaWriter(KernelWriter):
         dtype, offset = self.precision.storage(value), ravel(index, value.shape)
         mask = self.all_of(self._active_tests(offset))
         if window := self._vector_access(value, offset, mask):
-            load = self._vector_load(value, window.first, window.size, mask)
+            address = self._address(value, window.first)
+            load = f"load_vector<{window.size}>({address}, {holds_code(mask)})"
             vector = self.assign("vector", Code(load, 0, self.depth - 1)).text
             code = Code(f"{vector}[{self.format(window.slot).text}]", 0, self.depth)
         else:
             depth = max(self._hole_depth, self.format(offset).depth, mask.depth if mask else 0)
             code = Code(f"load({self._address(value, offset)}, {holds_code(mask)})", 0, depth)
         return Element(self.assign("v", code).text, dtype, zero_outside=True)
-
-    def _vector_load(self, value: Value, first: Dim, size: int, mask: Code | None) -> str:
-        return f"load_vector<{size}>({self._address(value, first)}, {holds_code(mask)})"
 
     def _address(self, value: Value, offset: Dim) -> str:
         pointer, offset = self._rebased(value, offset)

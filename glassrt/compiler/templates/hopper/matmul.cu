@@ -62,8 +62,6 @@ $signature
         const u64 a = matrix_at(ring.data() + (first_block + block) * 64 * 128), b = matrix_at(ring.data() + LEFT_BYTES);
         UNROLL for (int i = 0; i < 4; i++) mma(sums, a + 2 * i, b + 2 * i, accumulate || i);
       };
-      if (FETCHES) ring.wait_until_full();  // so that the first products wait for nothing else
-      $fetch
       if (PINGPONG) wait_for_tensor_cores(group);
       if constexpr (PROMOTE) {
         // Tensor cores keep about 14 bits of a sum of FP8 products, so each step's sum moves to FP32.

@@ -10,7 +10,6 @@ from typing import Any, ClassVar
 from glassrt import symbolic as sym
 from glassrt.compiler.codegen import tensor_maps
 from glassrt.compiler.codegen.candidate import Candidate
-from glassrt.compiler.codegen.cuda.fetching_writer import FetchingWriter
 from glassrt.compiler.codegen.cuda.module import CudaModule, source_file
 from glassrt.compiler.codegen.cuda.writer import CudaWriter
 from glassrt.compiler.codegen.descriptors import Matrix, operand_matrix
@@ -33,7 +32,6 @@ from glassrt.compiler.templates.hopper.matmul_tactics import (
     ranked_tactics,
 )
 from glassrt.compiler.templates.hopper.moments import EpilogueWithMoments
-from glassrt.ir import Value
 from glassrt.ir.ops.linear import Conv, NormedMatMul, is_finite
 from glassrt.ir.ops.moments import PartialMoments
 from glassrt.plan.plan import COUNTER_SLOTS, Im2col
@@ -124,11 +122,11 @@ class HopperMatmul:
 
     def candidate(self, tactic: HopperMatmulTactic, state: State) -> Candidate:
         template, p, (down, across) = self.template, self.sizes, tactic.cluster
-        kernel, residuals = (
-            FetchingWriter(self.group, template.precision, state),
-            self._fetched(tactic),
+        kernel = CudaWriter(self.group, template.precision, state)
+        stored = (
+            sym.hint(x.size) * template.precision.storage(x).itemsize for x in self.group.stores
         )
-        kernel.streams_stores = self._stored_bytes >= _BEYOND_L2
+        kernel.streams_stores = sum(stored) >= _BEYOND_L2
         row_tiles = sym.ceildiv(p.m, tactic.m * down) * down
         column_tiles = sym.ceildiv(p.n, tactic.n * across) * across
         pairs_apart = tactic.holds_pairs_apart(self.group.pair_distance)
@@ -145,7 +143,6 @@ class HopperMatmul:
             "STAGES": tactic.stages,
             "PROMOTE": template.dtype == dtypes.FLOAT8,
             "VECTORS_FROM_TMA": self._interleaves,
-            "FETCHES": bool(residuals),
         }
         steps = self._total_steps // tactic.splits
         module.sizes = {"batches": p.batch, "rows": p.m, "columns": p.n, "steps": steps}
@@ -155,35 +152,27 @@ class HopperMatmul:
             row_tile = kernel.variable("row_tile", row_tiles)
             return batch, row_tile, kernel.variable("column_tile", column_tiles)
 
-        def accumulator(batch: Dim, row_tile: Dim, column_tile: Dim) -> Accumulator:
-            thread_row = kernel.variable("thread_row", tactic.m - 64 * tactic.blocks + 56)
-            return Accumulator(
-                "total[block]",
-                template.sum_type,
-                tactic.blocks,
-                tactic.n,
-                pairs_apart,
-                row_tile * tactic.m + thread_row,
-                column_tile,
-                p.m,
-                sym.floordiv(p.n, self.group.sides),
-                lambda row, column: self.op.result_index(self.a, self.b, (batch, row, column)),
-            )
-
         with kernel.hole("loads"):
             self._write_loads(kernel, module, tactic, pairs_apart, *place()[1:])
         tiles = p.batch * row_tiles * column_tiles
         if tactic.splits > 1:
             with kernel.hole("splits"):
                 self._write_splits(kernel, tactic, tiles)
-        if residuals:
-            loops = {"part": tactic.n // CHUNK, "block": tactic.blocks, "r": 2}
-            with kernel.fetching(residuals, loops):
-                stores = [x for x in self.group.stores if x is not self.moments]
-                Epilogue(kernel, accumulator(*place())).write(stores)
         with kernel.hole("epilogue"):
             batch, row_tile, column_tile = place()
-            tile = accumulator(batch, row_tile, column_tile)
+            tile = Accumulator(
+                "total[block]",
+                template.sum_type,
+                tactic.blocks,
+                tactic.n,
+                pairs_apart,
+                row_tile * tactic.m
+                + kernel.variable("thread_row", tactic.m - 64 * tactic.blocks + 56),
+                column_tile,
+                p.m,
+                sym.floordiv(p.n, self.group.sides),
+                lambda row, column: self.op.result_index(self.a, self.b, (batch, row, column)),
+            )
             if self.moments is None:
                 Epilogue(kernel, tile).write(self.group.stores)
             else:
@@ -199,21 +188,6 @@ class HopperMatmul:
         return module.candidate(
             kernel, tactic, blocks, tactic.shared_bytes(self.moments is not None)
         )
-
-    def _fetched(self, tactic: HopperMatmulTactic) -> list[Value]:
-        """The residuals that wait in registers. All blocks would else ask for theirs at once."""
-        group, storage = self.group, self.template.precision.storage
-        if tactic.pingpong or tactic.splits > 1 or group.takes_slices or group.head_width:
-            return []
-        operands = {matrix.value for matrix in (*self._lefts, self._right) if matrix}
-        large = (x for x in group.reads if x.array is None and x.size == group.root.output.size)
-        found = [x for x in large if x not in operands and storage(x) in dtypes.HALVES]
-        return found[: tactic.room_for_residuals(self.template.dtype == dtypes.FLOAT8)]
-
-    @cached_property
-    def _stored_bytes(self) -> int:
-        storage = self.template.precision.storage
-        return sum(sym.hint(x.size) * storage(x).itemsize for x in self.group.stores)
 
     def _write_splits(self, kernel: CudaWriter, tactic: HopperMatmulTactic, tiles: Dim) -> None:
         most = COUNTER_SLOTS // (4 * tactic.groups)  # each warp has a counter

@@ -20,7 +20,7 @@ _BARRIER_BYTES = 16  # for each stage
 _NOTE_BYTES = 8  # of a warp's moments, for each column
 # Registers for sums, by the number of warpgroups that multiply. The rest are the epilogue's.
 _MOST_SUMS = {2: 160, 3: 96}
-_MOST_WHILE_MULTIPLYING = {2: 192, 3: 128}  # with a step's own sums, or fetched residuals
+_MOST_PROMOTED_SUMS = {2: 192, 3: 128}  # a step's own sums are dead by the epilogue
 
 
 @dataclass(frozen=True)
@@ -44,11 +44,6 @@ class HopperMatmulTactic(Tactic):
     def shared_bytes(self, gathers_moments: bool) -> int:
         notes = 4 * self.groups * self.n * _NOTE_BYTES if gathers_moments else 0
         return self.stages * self.stage_bytes + notes
-
-    def room_for_residuals(self, promotes: bool) -> int:
-        """For how many tiles of 16 bits its threads have registers left, during the products."""
-        taken = (self.blocks + promotes) * self.n // 2
-        return max(0, _MOST_WHILE_MULTIPLYING[self.groups] - taken) // (self.blocks * self.n // 4)
 
     def holds_pairs_apart(self, distance: int) -> bool:
         """Whether a tile's two halves lie apart in the weights, one for each side of its pairs."""
@@ -123,7 +118,7 @@ def _tactics(problem: HopperProblem, hardware: Hardware) -> Iterator[HopperMatmu
     ):
         fits = blocks * n // 2 <= min(_MOST_SUMS[groups], problem.most_sums)
         if problem.promotes:  # alone on the tensor cores, a warpgroup would leave them idle
-            fits &= (blocks + 1) * n // 2 <= _MOST_WHILE_MULTIPLYING[groups] and not pingpong
+            fits &= (blocks + 1) * n // 2 <= _MOST_PROMOTED_SUMS[groups] and not pingpong
         if fits:
             bare = HopperMatmulTactic(groups, blocks, n, pingpong, cluster, stages=0)
             room = hardware.shared_bytes - bare.shared_bytes(problem.moments_over > 0)
