@@ -39,6 +39,7 @@ extern "C" __global__ void __maxnreg__(WARPS > 4 ? 96 : 168) CLUSTER_DIMS
 $signature
 {
   extern __shared__ __align__(1024) char shared[];
+  if (LEAVES_ROOM) launch_dependents();
   Operands ring = {__shfl_sync(~0u, (u32)__cvta_generic_to_shared(shared), 0)};
   const Barrier received = {ring.base + Operands::BYTES};
   const int any_warp = __shfl_sync(~0u, threadIdx.x / 32, 0), warp = u32(any_warp) % WARPS;
@@ -93,7 +94,7 @@ $signature
   }
 
   $constants
-  // Started sooner, the next kernel's blocks would pile up wherever the last one's have left room.
+  // Started sooner, the next kernel's blocks would pile up in what little room the last two have left.
   wait_for_earlier_kernels(), launch_dependents();
   $operands
   $after_wait

@@ -13,7 +13,7 @@ from glassrt.compiler.codegen import tensor_maps
 from glassrt.compiler.codegen.candidate import Candidate
 from glassrt.compiler.codegen.cuda.early_writer import EarlyWriter
 from glassrt.compiler.codegen.cuda.module import CudaModule
-from glassrt.compiler.codegen.template import Sizes, Tactic, ceil_div, size_at
+from glassrt.compiler.codegen.template import Sizes, Tactic, size_at
 from glassrt.compiler.codegen.writer import State
 from glassrt.compiler.templates.contraction import Segment
 from glassrt.compiler.templates.hopper import instructions
@@ -39,7 +39,6 @@ from glassrt.symbolic.indexing import Within, unravel
 
 _MOST_WORK = 1 << 30  # multiply-adds
 _LEAST_ROWS = 5
-_LEAST_BYTES_TO_SPREAD = 64 << 10  # that a block loads
 
 
 class ShortMatmul(HopperMatmul):
@@ -100,6 +99,9 @@ class ShortMatmul(HopperMatmul):
         }
         counts = sym.ceildiv(p.m, tactic.m), sym.ceildiv(p.n, tactic.n)
         blocks = sym.product(counts) * tactic.splits
+        spreads = tactic.spreads(self._total_steps)
+        leaves_half = sym.provably_le(2 * blocks, template.hardware.multiprocessors)
+        module.constants["LEAVES_ROOM"] = spreads and leaves_half
         row_tile, column_tile = unravel(kernel.outermost("tile", sym.product(counts)), counts)
         self._write_weights(kernel, module, tactic, column_tile * tactic.n)
         if self.computes_rows:
@@ -116,8 +118,7 @@ class ShortMatmul(HopperMatmul):
             kernel.guard += matrix.limits
             kernel.extents.add(matrix.value.size)
         candidate = module.candidate(kernel, tactic, blocks, tactic.shared_bytes)
-        steps = ceil_div(self._total_steps, tactic.splits)
-        candidate.kernels[0].spreads = steps * tactic.stage_bytes >= _LEAST_BYTES_TO_SPREAD
+        candidate.kernels[0].spreads = spreads
         candidate.kernels[0].prefers_shared_memory = True
         return candidate
 

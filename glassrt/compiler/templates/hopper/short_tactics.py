@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import heapq
 import itertools
+import math
 from collections import Counter
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, replace
@@ -21,8 +22,11 @@ _FRAGMENT_BYTES = 4 * FRAGMENT_ROWS * FRAGMENT_COLUMNS
 _BARRIER_BYTES = 16
 _LARGEST_CLUSTER = 8
 _LEAST_STAGES, _MOST_STAGES = 3, 32
+_LEAST_BYTES_TO_SPREAD = 64 << 10
 _MOST_TACTICS = 48
 _MOST_BLOCKS = 3  # for each multiprocessor
+# A cluster lies within one group of multiprocessors. Those outside whole groups take only pairs.
+_GROUP, _GROUPED_SHARE = 16, 0.91
 
 
 @dataclass(frozen=True)
@@ -62,6 +66,10 @@ class ShortTactic(Tactic):
         overhang = (-self.m % 64 - self.n) * ROW_BYTES  # of the last stage's 64 rows
         rest = max(_BARRIER_BYTES + slots * _FRAGMENT_BYTES, overhang)
         return self.stages * self.stage_bytes + rest
+
+    def spreads(self, steps: int) -> bool:
+        """Whether its blocks load so much that two would hold each other up."""
+        return ceil_div(steps, self.splits) * self.stage_bytes >= _LEAST_BYTES_TO_SPREAD
 
     def __str__(self) -> str:
         parts = [f"short tile {self.m}x{self.n}"]
@@ -125,7 +133,10 @@ def _tactics(problem: ShortProblem, hardware: Hardware) -> Iterator[ShortTactic]
         for m, strip in _heights(problem, steps):
             count = ceil_div(problem.m, m) * ceil_div(problem.n, n) * splits
             blocks = ceil_div(count, hardware.multiprocessors)
-            if blocks > (1 if splits > 1 and not strip else _MOST_BLOCKS):
+            clustered = splits > 1 and not strip
+            if blocks > _MOST_BLOCKS or (
+                clustered and count > _room_for_clusters(splits, hardware)
+            ):
                 continue
             warps = 4 * ceil_div(m, 64) + (not strip)
             bare = ShortTactic(m, n, splits, strip, warps=warps, stages=0)
@@ -137,16 +148,33 @@ def _tactics(problem: ShortProblem, hardware: Hardware) -> Iterator[ShortTactic]
                     yield replace(bare, stages=stages)
 
 
+def _room_for_clusters(size: int, hardware: Hardware) -> int:
+    """How many of their blocks can each have a multiprocessor."""
+    if size <= 2:
+        return hardware.multiprocessors
+    groups, rest = divmod(round(hardware.multiprocessors * _GROUPED_SHARE), _GROUP)
+    return (groups * (_GROUP // size) + rest // size) * size
+
+
 def _cycles(tactic: ShortTactic, problem: ShortProblem, hardware: Hardware) -> float:
-    """From the end of the kernel before it. The constants are fitted by hand to 300 trials."""
+    """From the end of the kernel before it. The constants are fitted to 335 trials on an H200."""
     m, n, steps = tactic.m, tactic.n, ceil_div(problem.steps, tactic.splits)
-    blocks = ceil_div(_blocks(tactic, problem), hardware.multiprocessors)
-    # Early weights still take most of their turn on the way from L2.
-    loading = (steps * (m + n) - 0.3 * tactic.stages * n) * ROW_BYTES / 50
-    loading = max(loading, 1200 * (steps / tactic.stages - 1))
-    multiplying = steps * ceil_div(m, 64) * max(2 * n, 110 + n)
-    busy = 200 + 300 * tactic.strip + multiplying if tactic.strip else max(loading, multiplying)
-    epilogue = tactic.passes * ceil_div(m, 64) * (110 if problem.heavy_epilogue else 70)
-    exchange = 400 + tactic.fragments * _FRAGMENT_BYTES / 10 if tactic.splits > 1 else 0
+    share = _blocks(tactic, problem) / hardware.multiprocessors
+    blocks = math.ceil(share)
+    # The next kernel's early weights take the same way from L2.
+    loading = (steps * (m + n) + 0.7 * tactic.stages * n) * ROW_BYTES / 100 * (1 + 0.18 * share)
+    loading = max(loading, 700 * (steps / tactic.stages - 1))
+    multiplying = steps * ceil_div(m, 64) * max(2 * n, 64 + n)
+    busy = max(loading, multiplying) + 0.3 * min(loading, multiplying)  # both use shared memory
+    if tactic.strip:
+        busy = 200 + 300 * tactic.strip + 1.5 * multiplying
+    epilogue = tactic.passes * ceil_div(m, 64) * (170 if problem.heavy_epilogue else 73)
+    exchange = 190 + tactic.fragments * _FRAGMENT_BYTES / 11.6 if tactic.splits > 1 else 0
+    # The next kernel needs room beside it. It starts sooner still if half of the card is free.
     crowds = 2 * blocks * tactic.shared_bytes > hardware.shared_bytes
-    return 2100 + blocks * (busy + epilogue) + exchange + 1200 * crowds
+    delay = (
+        160 * crowds
+        if share > 0.5
+        else -450 * (tactic.spreads(problem.steps) and steps == tactic.stages)
+    )
+    return 2260 + blocks * (busy + epilogue) + exchange + delay
