@@ -12,7 +12,7 @@ from glassrt.compiler.autotune import nvrtc
 from glassrt.compiler.autotune.cache import Cache, key_of
 from glassrt.compiler.autotune.compiler import KernelCompiler, usable_cores
 from glassrt.compiler.autotune.finals import finalists, is_clear_win, ranking
-from glassrt.compiler.autotune.search import EFFORTS, Search, weights_of
+from glassrt.compiler.autotune.search import EFFORTS, Search, longest_first, weights_of
 from glassrt.compiler.autotune.tactic_workload import TacticWorkload
 from glassrt.compiler.autotune.tasks import Jobs, Task, interleaved
 from glassrt.compiler.autotune.workload import Workload
@@ -154,8 +154,7 @@ class Autotuner:
                 search.record(trials, weights[choice])
             return search
 
-        # The steps that matter most have the most rounds, so they start first.
-        tasks = map(search_for, sorted(timed, key=lambda choice: -weights[choice].share))
+        tasks = map(search_for, longest_first(timed, weights))
         searches: dict[Choice, Search] = {}
         for search in interleaved(tasks, _QUEUED_FOR_EACH_CORE * usable_cores()):
             searches[search.choice] = search

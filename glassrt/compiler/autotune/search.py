@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from glassrt.compiler.autotune.finals import ranking
@@ -86,6 +86,16 @@ def weights_of(choices: Sequence[Choice], hardware: Hardware) -> dict[Choice, We
         totals[choice.point] += found[choice][1]
     wholes = {x: max(totals[x.point], totals[(x.replaces or x).point]) for x in choices}
     return {choice: Weight(*found[choice], wholes[choice]) for choice in choices}
+
+
+def longest_first(choices: Sequence[Choice], weights: Mapping[Choice, Weight]) -> list[Choice]:
+    """Steps that matter have the most rounds, and those of Triton's products compile slowest."""
+
+    def length(choice: Choice) -> tuple[bool, float]:
+        is_product = choice.step.template.group.kind is Kind.ANCHOR
+        return is_product and all(x.portable for x in choice.tactics), weights[choice].share
+
+    return sorted(choices, key=length, reverse=True)
 
 
 class Search:

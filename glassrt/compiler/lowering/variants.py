@@ -31,7 +31,7 @@ _LARGE_TENSOR = 1 << 26
 # With fewer multiply-adds, a step is too short for a library on any card.
 _LEAST_FOR_LIBRARIES = 1 << 28
 # Finding the choices of so many steps takes about as long as compiling one choice's first round.
-_STEPS_FOR_EACH_HEAD_START = 20
+_STEPS_FOR_EACH_HEAD_START = 10
 
 
 Entries: TypeAlias = dict[OpenStep, list[Choice]]  # each step's choices, by rising work
