@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 import glassrt
-from benchmarks import floor, timing
+from benchmarks import bfloat16, floor, timing
 from benchmarks.rows import feed_for, is_heavy, model_name
 from tests.support.models import oracle, relative_error
 from zoo import reference, zoo
@@ -31,6 +31,11 @@ def model_of(model):
 
 
 @functools.cache
+def twin_in_bf16(model):
+    return zoo.write_filled(bfloat16.twin_of(model), Path(_folder().name, f"{model}-bf16.onnx"))
+
+
+@functools.cache
 def answers_for(name, batch, device="cuda"):
     if not is_heavy(name):
         return oracle(model_of(name))(feed_for(name, batch))
@@ -41,11 +46,13 @@ def answers_for(name, batch, device="cuda"):
 
 def build(name, batches, cache, opt_level=3, precision="fp16", samples=None, device="cuda"):
     """The engine, and the seconds it took."""
-    model, feeds = model_of(model_name(name)), [feed_for(name, batch) for batch in batches]
+    half = "bf16" if precision == "bf16" else "fp16"
+    model = (twin_in_bf16 if is_heavy(name) and half == "bf16" else model_of)(model_name(name))
+    feeds = [feed_for(name, batch) for batch in batches]
     halves = None
     if not is_heavy(name):
         floats = [key for key, array in feeds[0].items() if array.dtype == np.float32]
-        halves = dict.fromkeys([*floats, *zoo.manifest()[name]["outputs"]], "fp16")
+        halves = dict.fromkeys([*floats, *zoo.manifest()[name]["outputs"]], half)
     shapes = {key: [feed[key].shape for feed in feeds] for key in feeds[0]}
     start = time.perf_counter()
     options = {"io_dtypes": halves, "cache_dir": cache, "opt_level": opt_level, "samples": samples}
@@ -54,7 +61,7 @@ def build(name, batches, cache, opt_level=3, precision="fp16", samples=None, dev
 
 
 def largest_error(outputs, answers):
-    errors = [relative_error(outputs[key].cpu().numpy(), answers[key]) for key in answers]
+    errors = [relative_error(outputs[key].float().cpu().numpy(), answers[key]) for key in answers]
     return float(f"{np.max(errors):.1e}")  # unlike max, np.max keeps a NaN
 
 
