@@ -9,8 +9,8 @@ residual adds no bias. `--target cpu --shrink 32` only tries the benchmark out.
 import argparse
 import functools
 import json
+import math
 import statistics
-import time
 
 import numpy as np
 import torch
@@ -22,7 +22,7 @@ from benchmarks import timing
 from tests.support.models import model, normal, relative_error
 
 IN_A_GRAPH = 10
-SECONDS = 0.06
+SECONDS = 0.08  # of warming, and then of timing
 
 
 def halves(*shape, **keywords):
@@ -90,11 +90,14 @@ def captured(launch):
 
 def sustained(graph):
     """Microseconds for one launch, once the card has met its power limit."""
-    end = time.perf_counter() + SECONDS
-    while time.perf_counter() < end:
-        graph.replay()
-        torch.cuda.synchronize()
-    return timing.microseconds(graph.replay, 1) / IN_A_GRAPH
+    replays = math.ceil(SECONDS * 1e6 / timing.microseconds(graph.replay, 1))
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(2)]
+    for event in events:
+        for _ in range(replays):
+            graph.replay()
+        event.record()
+    events[1].synchronize()
+    return events[0].elapsed_time(events[1]) * 1000 / (replays * IN_A_GRAPH)
 
 
 def measure(name, target, shrink):
