@@ -110,6 +110,8 @@ def test_each_model_has_cases(cases):
 def test_it_finds_nothing(tool, cases, hopper):
     program = find_sanitizer() or pytest.skip("this needs compute-sanitizer")
     command = [program, f"--tool={tool}", "--error-exitcode=1", "--print-limit=6"]
+    command += ["--report-api-errors=no"]  # the runtime asks questions that may fail
+    command += ["--padding=65536"] if tool == "memcheck" else []
     command += [sys.executable, "-m", "tests.support.run_cases", cases]
     done = subprocess.run(command, capture_output=True, text=True)
     print(done.stdout, done.stderr)

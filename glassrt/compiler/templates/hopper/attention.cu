@@ -153,7 +153,8 @@ $signature
       };
 
       q_full.wait(round % 2);
-      const int first = __shfl_sync(~0u, visible_keys.x, 0), steps = __shfl_sync(~0u, visible_keys.y, 0);
+      const int2 visible = lane == 0 ? visible_keys : int2{};  // in the lane that releases it
+      const int first = __shfl_sync(~0u, visible.x, 0), steps = __shfl_sync(~0u, visible.y, 0);
       ring.wait_until_full(), multiply_keys(), mma_wait<0>(), release(ring.empty());
       if (steps == 1) release(q_empty);
       mask(first), softmax();
