@@ -27,6 +27,7 @@ from glassrt.compiler.lowering.account import History, account_for
 from glassrt.compiler.lowering.arena import plan_arena
 from glassrt.compiler.lowering.branches import plan_branches, separate_counters
 from glassrt.compiler.lowering.choice import Choose, Expect, preferring_choices_of
+from glassrt.compiler.lowering.directions import alternate_directions
 from glassrt.compiler.lowering.shared_outputs import share_output_buffers
 from glassrt.compiler.lowering.spreading import spread_blocks
 from glassrt.compiler.lowering.steps import PlanBuilder
@@ -124,7 +125,7 @@ def plan_schedule(graph: Graph, options: BuildOptions) -> Schedule:
     graph = optimize(graph, options.precisions)
     if plugin_nodes(graph):
         graph = with_operands_in_memory(with_results_watched(graph))
-    return share_output_buffers(schedule_graph(graph, options.precisions))
+    return alternate_directions(share_output_buffers(schedule_graph(graph, options.precisions)))
 
 
 def finish_plan(

@@ -47,6 +47,7 @@ class Group:
     pair_distance: int = 0
     # If set, some members normalize over heads of this many columns, which no tile may cut.
     head_width: int = 0
+    backwards: bool = False  # whether its kernel should begin with its last tile
     stores: list[Value] = field(default_factory=list)
     reads: list[Value] = field(default_factory=list)
     # Members, and the ops that they pull in on the way from `reads`; in order.

@@ -94,6 +94,19 @@ def test_matches_onnx_runtime(name, schedule, hopper, preferring):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("schedule", SCHEDULES)
+@pytest.mark.parametrize("name", ["long-sum", "conv-moments"])
+def test_from_the_last_tile(name, schedule, hopper, preferring, monkeypatch):
+    def all_backwards(planned):
+        for group in planned.groups:
+            group.backwards = True
+        return planned
+
+    monkeypatch.setattr("glassrt.compiler.pipeline.alternate_directions", all_backwards)
+    test_matches_onnx_runtime(name, schedule, hopper, preferring)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("name", ["residual", "conv", "causal"])
 def test_bf16(name, hopper, preferring):
     preferring("cooperative")

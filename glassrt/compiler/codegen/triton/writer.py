@@ -66,7 +66,7 @@ class TritonWriter(KernelWriter):
             "program", Code(code + (" + first_tile" if self.tiles else "")), self.grid
         )
         self._count_tiles(program, self.grid)
-        return unravel(program, limits)
+        return unravel(self._in_its_direction(program, self.grid), limits)
 
     @contextmanager
     def persistent_programs(self, resident: int, *counts: Dim) -> Iterator[Index]:
@@ -79,7 +79,13 @@ class TritonWriter(KernelWriter):
             counter = Code(f"tl.cast(tile_trip, {self.index_type})", 0, self.depth)
             tile = self.declare("work_tile", counter, tiles)
             self._count_tiles(tile, tiles)
-            yield unravel(tile, limits)
+            yield unravel(self._in_its_direction(tile, tiles), limits)
+
+    def _in_its_direction(self, turn: Dim, tiles: Dim) -> Dim:
+        """The tile of that turn. Slabs are planned for ascending tiles."""
+        if self.tiles or not self.group.backwards:
+            return turn
+        return self.declare(self.fresh("from_the_end"), self.format(tiles - 1 - turn), tiles)
 
     @contextmanager
     def loading_operands(self) -> Iterator[None]:

@@ -26,6 +26,7 @@ $signature
   struct Place { int batch, row_tile, column_tile; };
   auto place_of = [&](u32 tile) {
     tile /= SPLITS;
+    $direction
     const u32 batch = batches > 1 ? tile / (down * across) : 0, within = tile - batch * down * across;
     const u32 top = within / (band * across) * band, height = min(band, down - top), rest = within - top * across;
     return Place{int(batch), int((top + rest % height) * CLUSTER_M + rank % CLUSTER_M), int(rest / height * CLUSTER_N + rank % CLUSTER_N)};

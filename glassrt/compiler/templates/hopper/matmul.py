@@ -152,6 +152,8 @@ class HopperMatmul:
             row_tile = kernel.variable("row_tile", row_tiles)
             return batch, row_tile, kernel.variable("column_tile", column_tiles)
 
+        if self.group.backwards:
+            kernel.holes["direction"] = ["tile = tiles / SPLITS - 1 - tile;"]
         with kernel.hole("loads"):
             self._write_loads(kernel, module, tactic, pairs_apart, *place()[1:])
         tiles = p.batch * row_tiles * column_tiles
