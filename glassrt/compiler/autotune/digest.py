@@ -71,7 +71,9 @@ def majority(
             .transpose(2, 0, 1)
         )
         tolerance = _TOLERANCE.get(dtype, _FULL_PRECISION_TOLERANCE)
-        room = (_8_BIT_TOLERANCE if in_8_bits else tolerance) * np.sqrt(squares)[:, None]
+        room = (_8_BIT_TOLERANCE if in_8_bits or dtype == dtypes.FLOAT8 else tolerance) * np.sqrt(
+            squares
+        )[:, None]
         agree &= (np.abs(signed[:, None] - signed) <= room + 1e-6).all(-1)
         agree &= (strange[:, None] == strange).all(-1)
     votes = np.array(voters if any(voters) else [True] * len(digests))

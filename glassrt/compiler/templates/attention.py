@@ -26,6 +26,7 @@ from glassrt.compiler.templates.attention_tactics import (
 )
 from glassrt.compiler.templates.attention_trials import (
     lengths_behind_spans,
+    realistic_scales,
     realistic_spans,
     waits_for_spans,
 )
@@ -97,7 +98,7 @@ class AttentionTemplate(Template):
         return sym.symbols_in(self._lengths[0]) if self.past else frozenset()
 
     def trial_contents(self, sizes: Sizes) -> dict[Value, np.ndarray]:
-        return realistic_spans(self.group, sizes)
+        return realistic_spans(self.group, sizes) | realistic_scales(self.group, sizes)
 
     @property
     def op(self) -> Attention:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 
 from glassrt.compiler.codegen.template import Sizes, size_at
@@ -11,7 +13,10 @@ from glassrt.ir import Role, Value
 from glassrt.ir.graph import ancestors
 from glassrt.ir.ops.attention import Attention, Spans
 from glassrt.ir.ops.elementwise import is_function
+from glassrt.ir.ops.quantized import Quantize
 from glassrt.support import dtypes
+
+_STEPS_OF_NOISE = 100  # that its whole range takes
 
 
 def waits_for_spans(group: Group) -> bool:
@@ -49,6 +54,16 @@ def realistic_spans(group: Group, sizes: Sizes) -> dict[Value, np.ndarray]:
     if spans.plain is not None:
         known = spans.plain.array
         fill(spans.plain, skips and (known is None or bool(known.mean() >= 0.5)))
+    return contents
+
+
+def realistic_scales(group: Group, sizes: Sizes) -> dict[Value, np.ndarray]:
+    """For a result in 8 bits. A mean of noise is tiny, and would round to its last bit or to 0."""
+    gain = _STEPS_OF_NOISE * math.sqrt(max(1, size_at(group.root.inputs[1].shape[-2], sizes)))
+    contents = {}
+    for value in group.members:
+        if isinstance(op := value.op, Quantize) and (scale := value.inputs[1]).array is not None:
+            contents[scale] = np.full_like(scale.array, gain if op.inverse else 1 / gain)
     return contents
 
 

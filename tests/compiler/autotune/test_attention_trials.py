@@ -1,5 +1,6 @@
 """Attention is timed on spans and sizes like those of real runs."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -57,6 +58,23 @@ def test_spans_that_the_run_computes_are_causal(kernel_target):
     first, end, plain = trial(proto, shapes, kernel_target, TACTICS)
     assert not first.any() and plain.all()
     np.testing.assert_array_equal(end, np.arange(45, 301))
+
+
+def with_result_in(dtype):
+    text = f"""(float[1,2,n,24] q, float[1,2,m,24] k, float[1,2,m,24] v) => (codes) {{
+        {PRODUCT} z = Identity(a) {MIX} codes = QuantizeLinear(y, step, zero) }}"""
+    return model(text, 21, scale=0.2, step=0.01, zero=np.zeros((), dtype))
+
+
+def test_a_result_in_8_bits_has_digits_to_compare(kernel_target):
+    (step,) = trial(with_result_in(np.int8), shapes_of(128, 2500), kernel_target, TACTICS)
+    spread_of_a_mean = 12**-0.5 / 50  # of 2,500 numbers between -0.5 and 0.5
+    assert 10 < spread_of_a_mean / step.item() < 127 / 4
+
+
+def test_candidates_agree_on_a_result_in_fp8(kernel_target):
+    proto = with_result_in(ml_dtypes.float8_e4m3fn)
+    assert trial(proto, shapes_of(128, 2500), kernel_target, TACTICS) == []
 
 
 def test_constant_spans_are_the_real_ones(kernel_target):
