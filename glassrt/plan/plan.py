@@ -216,7 +216,7 @@ class Trial:
     microseconds: float | None  # in a short burst
     failure: str | None = None
     uncapturable: str | None = None  # why its host code cannot be part of a CUDA graph
-    sustained: float | None = None  # microseconds at the power limit; where measured, they decide
+    sustained: float | None = None  # microseconds at the power limit, for a finalist
 
 
 @dataclass(frozen=True)

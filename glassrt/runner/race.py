@@ -19,7 +19,8 @@ from glassrt.support import dtypes
 _CHAINS = 60
 _CHAIN_MICROSECONDS = 1000
 _MOST_REPEATS = 64
-_WARMING_TURNS = 2
+# After a pause the card first runs fast, and then for a while slower than it settles at.
+_WARMING_TURNS = 5
 _WEIGHT_SPREAD = 1 / 32
 _INT8_SPREAD = 32
 

@@ -11,6 +11,7 @@ from glassrt.runner.race import race_seconds
 
 _NEAR = 1.12  # of the best burst
 _MOST_FINALISTS = 4
+_BURST_WEIGHT = 1 / 3
 _MARGIN = 1.03  # by which a library has to win
 # A step can hold the card at its power limit if it is this long, and not bound by memory.
 _LEAST_MICROSECONDS = 20
@@ -27,7 +28,7 @@ _BUDGET_SECONDS = (0, 0, 3, 6, 30, 90)
 def ranking(trials: Sequence[Trial]) -> list[int]:
     """The positions of those that passed, the best first. Finalists go before the others."""
     passed = [(t, i) for i, t in enumerate(trials) if t.microseconds]
-    return [i for *_, i in sorted((t.sustained or math.inf, t.microseconds, i) for t, i in passed)]
+    return [i for *_, i in sorted((_final_time(t), t.microseconds, i) for t, i in passed)]
 
 
 def finalists(choices: Sequence[Choice], level: int) -> Mapping[Choice, list[int]]:
@@ -58,6 +59,13 @@ def is_clear_win(challenger: Trial, holder: Trial) -> bool:
     if challenger.sustained and holder.sustained:
         return challenger.sustained * _MARGIN < holder.sustained
     return (challenger.microseconds or math.inf) * _MARGIN < (holder.microseconds or 0)
+
+
+def _final_time(trial: Trial) -> float:
+    """A sustained time wavers by some percent with the clock, so the burst steadies it."""
+    if not (trial.sustained and trial.microseconds):
+        return math.inf
+    return float(trial.sustained ** (1 - _BURST_WEIGHT) * trial.microseconds**_BURST_WEIGHT)
 
 
 def _is_bound_by_arithmetic(choice: Choice) -> bool:

@@ -68,6 +68,11 @@ def test_the_sustained_time_decides():
     assert ranking([Trial("opt", "", a, sustained=b) for a, b in times]) == [2, 0, 3]
 
 
+def test_a_narrow_lead_in_a_race_does_not_outweigh_a_far_better_burst():
+    times = [(106, 119), (100, 120)]
+    assert ranking([Trial("opt", "", a, sustained=b) for a, b in times]) == [1, 0]
+
+
 def plan_with_races(folder, timings=None):
     """On the emulator, as if it were a card."""
     options = BuildOptions.parse("fp16")
@@ -93,7 +98,8 @@ def test_a_race_decides_and_caches_keep_it(all_race, tmp_path, monkeypatch):
     timings = glassrt.TimingCache()
     step = plan_with_races(tmp_path / "first", timings)
     assert [bool(trial.sustained) for trial in step.trials] == [False, True, True, False]
-    assert step.variants[0].tactic == min(step.trials[1:3], key=lambda t: t.sustained).tactic
+    best = min(step.trials[1:3], key=lambda t: t.sustained**2 * t.microseconds)
+    assert step.variants[0].tactic == best.tactic
     monkeypatch.setattr(Runner, "_start", None)
     assert plan_with_races(tmp_path / "first").trials == step.trials
     carried = glassrt.TimingCache(timings.serialize())
