@@ -48,15 +48,14 @@ template <int n, class T> DEVICE Vector<T, n> load_vector(const T* from, bool in
   if (inside) vector = *(const Vector<T, n>*)from;
   return vector;
 }
-template <int n, class T, class From> DEVICE void store_vector(T* to, const From (&values)[n], bool inside, bool streams = false) {
+template <int n, class T, class From> DEVICE void store_vector(T* to, const From (&values)[n], bool inside) {
   Vector<T, n> vector;
   if constexpr (sizeof(T) == sizeof(From)) {
     memcpy(&vector, values, sizeof vector);
   } else {
     UNROLL for (int i = 0; i < n / 2; i++) vector.words[i] = T::pack(values[2 * i], values[2 * i + 1]);
   }
-  if (inside && streams && sizeof vector == 16) __stcs((int4*)to, *(const int4*)&vector);
-  else if (inside) *(Vector<T, n>*)to = vector;
+  if (inside) *(Vector<T, n>*)to = vector;
 }
 
 [[maybe_unused]] constexpr float FP16_OVERFLOW = 65520;  // the least number that rounds to infinity

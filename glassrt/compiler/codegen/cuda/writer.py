@@ -41,7 +41,6 @@ class _Window:
 class CudaWriter(KernelWriter):
     renderer = CudaRenderer()
     restricts_pointers = True
-    streams_stores = False  # whether L2 should give up what it stores first
 
     def __init__(self, group: Group, precision: Precision, state: State) -> None:
         super().__init__(group, precision, state, wide=False)
@@ -92,8 +91,7 @@ class CudaWriter(KernelWriter):
         for (value, window, inside), (array, slots) in self._stores.items():
             address = self._address(value, window.first)
             if len(slots) == window.size:
-                streams = ", true" if self.streams_stores else ""
-                self.line(f"store_vector({address}, {array}, {inside}{streams});")
+                self.line(f"store_vector({address}, {array}, {inside});")
             else:
                 for slot in sorted(slots):
                     self.line(f"store({address} + {slot}, {array}[{slot}], {inside});")

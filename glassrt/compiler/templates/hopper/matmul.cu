@@ -5,7 +5,7 @@
 
 constexpr int TILE_M = 64 * BLOCKS * (PINGPONG ? 1 : GROUPS), CLUSTER = CLUSTER_M * CLUSTER_N;
 constexpr int LEFT_BYTES = TILE_M * 128, RIGHT_BYTES = TILE_N * 128;
-constexpr u32 BAND = 2048 / (TILE_M * CLUSTER_M);  // about so many rows of tiles run together, and share L2
+constexpr int BAND = 2048 / (TILE_M * CLUSTER_M);  // rows of tiles that run together, and share L2
 using Operands = Ring<STAGES, LEFT_BYTES + RIGHT_BYTES>;
 
 extern "C" __global__ void __launch_bounds__(128 * GROUPS + 128, 1) CLUSTER_DIMS
@@ -22,13 +22,12 @@ $signature
   $sizes
   const u32 down = (rows - 1) / (TILE_M * CLUSTER_M) + 1, across = (columns - 1) / (TILE_N * CLUSTER_N) + 1;
   const u32 tiles = batches * down * across * SPLITS, first_tile = blockIdx.x / CLUSTER, stride = gridDim.x / CLUSTER;
-  const u32 band = (down - 1) / max(1u, (down + BAND / 2) / BAND) + 1;  // each band loads all the weights anew
   struct Place { int batch, row_tile, column_tile; };
   auto place_of = [&](u32 tile) {
     tile /= SPLITS;
     $direction
     const u32 batch = batches > 1 ? tile / (down * across) : 0, within = tile - batch * down * across;
-    const u32 top = within / (band * across) * band, height = min(band, down - top), rest = within - top * across;
+    const u32 top = within / (BAND * across) * BAND, height = min(BAND, down - top), rest = within - top * across;
     return Place{int(batch), int((top + rest % height) * CLUSTER_M + rank % CLUSTER_M), int(rest / height * CLUSTER_N + rank % CLUSTER_N)};
   };
   wait_for_earlier_kernels();

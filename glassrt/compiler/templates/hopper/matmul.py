@@ -43,7 +43,6 @@ from glassrt.symbolic.indexing import unravel
 _LEAST_WORK = 1 << 27
 _LARGE_WORK = 1 << 31
 _HEAVY_EPILOGUE = 10  # in the unit of FUNCTIONS
-_BEYOND_L2 = 64 << 20  # bytes of results, which would only push the operands out of it
 _LONGEST_STRIDE = 8
 _CORNER_BITS = {1: 16, 2: 8, 3: 5}  # that im2col has for padding and taps, by the image's rank
 
@@ -123,10 +122,6 @@ class HopperMatmul:
     def candidate(self, tactic: HopperMatmulTactic, state: State) -> Candidate:
         template, p, (down, across) = self.template, self.sizes, tactic.cluster
         kernel = CudaWriter(self.group, template.precision, state)
-        stored = (
-            sym.hint(x.size) * template.precision.storage(x).itemsize for x in self.group.stores
-        )
-        kernel.streams_stores = sum(stored) >= _BEYOND_L2
         row_tiles = sym.ceildiv(p.m, tactic.m * down) * down
         column_tiles = sym.ceildiv(p.n, tactic.n * across) * across
         pairs_apart = tactic.holds_pairs_apart(self.group.pair_distance)
