@@ -145,7 +145,7 @@ def _cycles(tactic: HopperMatmulTactic, problem: HopperProblem, hardware: Hardwa
     step = max(multiplying, loading) + (m / across + n / down) * 0.4
     epilogue = m * n / (6 if problem.heavy_epilogue else 10)
     if tactic.splits > 1:  # each share is stored, and one block loads them all
-        epilogue += 1500 + (1 + tactic.splits) * m * n * 4 / 50
+        epilogue += 1500 + (1 + tactic.splits) * m * n * 4 / 22
     products = problem.steps / tactic.splits * step
     if tactic.pingpong:
         # With half the threads, but under the other warpgroup's products, save the last time.
