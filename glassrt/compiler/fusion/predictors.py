@@ -66,5 +66,4 @@ def _rounds(value: Value) -> bool:
 def _multiply_adds(node: Node) -> int:
     if not isinstance(node.op, Contraction):
         return sum(_multiply_adds(inner) for graph in node.op.subgraphs() for inner in graph.nodes)
-    product = node.op.product(*node.inputs[:2])
-    return max(0, sym.hint(product.batch * product.m * product.n * product.k))
+    return max(0, sym.hint(node.op.product(*node.inputs[:2]).multiply_adds))

@@ -43,8 +43,7 @@ def _typical(dim: Dim) -> int:
 
 def _multiply_adds(node: Node) -> int:
     if isinstance(node.op, Contraction):
-        product = node.op.product(*node.inputs[:2])
-        return _typical(product.batch * product.m * product.n * product.k)
+        return _typical(node.op.product(*node.inputs[:2]).multiply_adds)
     if isinstance(node.op, Attention):
         q, k = node.inputs[:2]
         return round(_typical(k.shape[-2] * (q.size + node.output.size)) * visible_share(node))

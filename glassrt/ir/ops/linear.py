@@ -41,6 +41,10 @@ class Product:
     n: Dim
     k: Dim
 
+    @property
+    def multiply_adds(self) -> Dim:
+        return self.batch * self.m * self.n * self.k
+
 
 @dataclass(frozen=True)
 class Contraction(Op):

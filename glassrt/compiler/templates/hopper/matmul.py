@@ -72,8 +72,7 @@ class HopperMatmul:
         return self._work(sizes) >= _LARGE_WORK and sym.hint(self.sizes.k) >= 256
 
     def _work(self, sizes: Sizes) -> int:
-        p = self.sizes
-        return size_at(p.batch * p.m * p.n * p.k, sizes)
+        return size_at(self.sizes.multiply_adds, sizes)
 
     def problem(self, sizes: Sizes) -> HopperProblem:
         p, group = self.sizes, self.group

@@ -25,7 +25,7 @@ _LEAST_STAGES, _MOST_STAGES = 3, 32
 _LEAST_BYTES_TO_SPREAD = 64 << 10
 _MOST_TACTICS = 48
 _MOST_BLOCKS = 3  # for each multiprocessor
-# A cluster lies within one group of multiprocessors. Those outside whole groups take only pairs.
+# A cluster lies within one group of multiprocessors, and some of those can only be used in pairs.
 _GROUP, _GROUPED_SHARE = 16, 0.91
 
 
