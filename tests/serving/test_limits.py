@@ -262,8 +262,9 @@ def test_a_replica_with_a_cuda_fault_is_replaced(server, gate):
                 eventually(lambda: in_flight(server) == 1 + len(queued))
         status, message = queued[0].result()
         assert status == 500 and "illegal address" in message
-        assert queued[1].result() == (200, None)  # it waits for the new replica
-    assert not harness.alive([faulty])
+        # It waits for the new replica, unless its front end has overtaken the other.
+        assert queued[1].result() == (200, None)
+    eventually(lambda: not harness.alive([faulty]))
     eventually(lambda: server.call("/v2/health/ready")[0] == 200)
 
 
