@@ -172,9 +172,6 @@ def _cycles(tactic: ShortTactic, problem: ShortProblem, hardware: Hardware) -> f
     exchange = 190 + tactic.fragments * _FRAGMENT_BYTES / 11.6 if tactic.splits > 1 else 0
     # The next kernel needs room beside it. It starts sooner still if half of the card is free.
     crowds = 2 * blocks * tactic.shared_bytes > hardware.shared_bytes
-    delay = (
-        160 * crowds
-        if share > 0.5
-        else -450 * (tactic.spreads(problem.steps) and steps == tactic.stages)
-    )
+    holds_all = tactic.spreads(problem.steps) and steps == tactic.stages
+    delay = 160 * crowds if share > 0.5 else -450 * holds_all
     return 2260 + blocks * (busy + epilogue) + exchange + delay
