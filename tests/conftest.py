@@ -1,5 +1,6 @@
 import contextlib
 import functools
+import signal
 
 import pytest
 
@@ -60,6 +61,14 @@ def any_gpu(request):
 def hopper():
     if gpu_architecture(0) != 90:
         pytest.skip("these kernels are for sm_90")
+
+
+@pytest.fixture
+def ctrl_c():
+    """A background job, such as CI, ignores Ctrl-C, and its children would inherit that."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
 
 
 @pytest.fixture

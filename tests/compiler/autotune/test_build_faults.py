@@ -44,19 +44,16 @@ def undisturbed(tmp_path_factory):
 
 
 @pytest.fixture
-def start():
+def start(ctrl_c):
     """Starts Python with temporary files of its own, as a terminal's foreground job would be."""
     started = []
 
     def run(*arguments):
         paths = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
         variables = {"PYTHONPATH": paths, "TMPDIR": os.path.abspath("tmp"), "GLASSRT_JOBS": "1"}
-        # A background job, such as CI, ignores Ctrl-C, and its children would inherit that.
-        before = signal.signal(signal.SIGINT, signal.default_int_handler)
         pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
         command = [sys.executable, *arguments]
         started.append(subprocess.Popen(command, env=os.environ | variables, text=True, **pipes))
-        signal.signal(signal.SIGINT, before)
         return started[-1]
 
     yield run

@@ -125,7 +125,7 @@ def test_other_steps_kernels_are_written_while_a_round_is_timed(rounds, tmp_path
     assert all(step.trials for step in tuned(TWO, tmp_path))
 
 
-def test_ctrl_c_ends_the_round_that_is_being_timed(tmp_path, monkeypatch):
+def test_ctrl_c_ends_the_round_that_is_being_timed(tmp_path, monkeypatch, ctrl_c):
     """The emulator would take hours over it."""
     workers, send = [], Worker.send
 
