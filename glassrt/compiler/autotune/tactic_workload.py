@@ -15,7 +15,7 @@ from glassrt.compiler.autotune.digest import digest_kernel, majority
 from glassrt.compiler.autotune.first_slab import first_slab
 from glassrt.compiler.autotune.workload import Workload
 from glassrt.compiler.codegen.candidate import Candidate
-from glassrt.compiler.codegen.writer import FaultStatus, Scratch
+from glassrt.compiler.codegen.writer import FaultStatus, Incidental, Scratch
 from glassrt.compiler.lowering.choice import Choice
 from glassrt.compiler.lowering.spreading import with_claim
 from glassrt.ir import Role, Value
@@ -159,8 +159,7 @@ class TacticWorkload(Workload):
             x.renumbered(range(len(candidate.kernels)), buffers) for x in candidate.launches
         ]
         for launch in launches:
-            # Which fault a step reports must not keep equal steps from sharing cached timings.
-            launch.arguments = [1 if isinstance(x, FaultStatus) else x for x in launch.arguments]
+            launch.arguments = list(map(_for_trial, launch.arguments))
         if slab and candidate.tiles:
             (launch,), self._shares[candidate] = launches, slab.share
             launch.arguments[candidate.tiles.argument + 1] = slab.tiles
@@ -208,6 +207,11 @@ class TacticWorkload(Workload):
                 entry["words"], count = [*words, 0][: plan.state_words], plan.state_words
         entry.update(dtype=dtype.name, count=max(count, entry["count"]))
         return list(self._buffers).index(key)
+
+
+def _for_trial(x: Argument) -> Argument:
+    """Which fault a step reports must not keep equal steps from sharing cached timings."""
+    return 1 if isinstance(x, FaultStatus) else int(x) if isinstance(x, Incidental) else x
 
 
 def _tensor(number: int, entry: dict[str, Any]) -> StepTensor:

@@ -14,7 +14,7 @@ from typing import Protocol
 from glassrt import symbolic as sym
 from glassrt.compiler.codegen.source import Code, SourceWriter
 from glassrt.compiler.codegen.triton.types import memory_type
-from glassrt.compiler.fusion import Group
+from glassrt.compiler.fusion import Group, Kind
 from glassrt.compiler.fusion.narrowing import narrowings_of
 from glassrt.compiler.fusion.placement import Placement
 from glassrt.compiler.fusion.precision import Precision
@@ -47,8 +47,12 @@ class Duty(enum.Enum):
     RELAY = enum.auto()
 
 
-class FaultStatus(int):
-    """An argument that says which fault a kernel reports. Equal layers differ in nothing else."""
+class Incidental(int):
+    """An argument in which equal layers differ, such as a slice's start. They are tuned as one."""
+
+
+class FaultStatus(Incidental):
+    """Says which fault a kernel reports."""
 
 
 class State(Protocol):
@@ -324,7 +328,10 @@ class KernelWriter(SourceWriter, ABC):
         (whole,) = part.inputs
         start = ravel(op.starts, whole.shape)
         if isinstance(start, int) and sym.provably_le(_MANY_SLICES * part.size, whole.size):
-            self._starts.setdefault(whole, start // _START_UNIT)
+            # Other tactics may load an operand by TMA, with its start in their source.
+            is_operand = self.group.kind is Kind.ANCHOR and not self.providers
+            units = start // _START_UNIT
+            self._starts.setdefault(whole, units if is_operand else Incidental(units))
 
     def _rebased(self, value: Value, offset: Dim) -> tuple[str, Dim]:
         """A pointer into the value, and the offset from there."""

@@ -14,7 +14,7 @@ from glassrt.compiler.codegen.candidate import Candidate
 from glassrt.compiler.codegen.hardware import Hardware
 from glassrt.compiler.codegen.plugins.candidates import PluginCandidate
 from glassrt.compiler.codegen.template import CandidateSource, Template
-from glassrt.compiler.codegen.writer import Duty, FaultStatus, Scratch
+from glassrt.compiler.codegen.writer import Duty, Incidental, Scratch
 from glassrt.compiler.frontend.plugin_call import PluginCall, PluginInstance
 from glassrt.compiler.fusion import Group, Schedule
 from glassrt.compiler.fusion.work import work_of
@@ -165,7 +165,7 @@ class PlanBuilder:
         launches = [launch.renumbered(kernels, buffers) for launch in candidate.launches]
         for launch in launches:
             launch.arguments = [
-                int(x) if isinstance(x, FaultStatus) else x for x in launch.arguments
+                int(x) if isinstance(x, Incidental) else x for x in launch.arguments
             ]
         return launches
 

@@ -13,7 +13,7 @@ from glassrt import symbolic as sym
 from glassrt.compiler.codegen.candidate import WIDE_LABEL, Candidate
 from glassrt.compiler.codegen.generate import generate
 from glassrt.compiler.codegen.template import Tactic, size_at
-from glassrt.compiler.codegen.writer import FaultStatus
+from glassrt.compiler.codegen.writer import Incidental
 from glassrt.compiler.lowering.choice import Choice, Choose, Expect
 from glassrt.compiler.lowering.skipped_steps import SkippableStep, best_time, skippable_steps
 from glassrt.compiler.lowering.steps import OpenStep, PlanBuilder
@@ -305,6 +305,6 @@ def _extents(candidate: Candidate, step: OpenStep) -> list[Hashable]:
     extents += [x.shape for x in candidate.buffers if isinstance(x, Value)]
     extents += [(kernel.source, *kernel.parameters) for kernel in candidate.kernels]
     for launch in candidate.launches:
-        extents += [x for x in launch.arguments if not isinstance(x, FaultStatus)]
+        extents += [x for x in launch.arguments if not isinstance(x, Incidental)]
         extents += launch.grid if isinstance(launch, KernelLaunch) else [launch.code]
     return extents

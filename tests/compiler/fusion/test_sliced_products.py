@@ -8,6 +8,7 @@ import pytest
 from onnxruntime import quantization
 
 import glassrt
+from glassrt.compiler.autotune.autotuner import Autotuner
 from glassrt.compiler.codegen.hardware import Hardware
 from glassrt.compiler.codegen.renderer import Spelling
 from glassrt.compiler.codegen.triton.renderer import TritonRenderer
@@ -231,7 +232,11 @@ def test_in_slabs(name, kernel_target):
 
 
 @pytest.mark.parametrize("wide", [False, True])
-def test_steps_that_read_small_slices_of_one_tensor_share_a_kernel(wide, kernel_target):
+def test_steps_that_read_small_slices_of_one_tensor_are_tuned_as_one(
+    wide, kernel_target, monkeypatch
+):
+    chosen, choose = [], Autotuner.choose
+    monkeypatch.setattr(Autotuner, "choose", lambda x, new: chosen.extend(new) or choose(x, new))
     starts = (0, 32, 208)
     body = " ".join(
         f"s{n} = Slice(x, from{n}, to{n}, axis) m{n} = MatMul(a{n}, w) y{n} = Add(m{n}, s{n})"
@@ -249,3 +254,16 @@ def test_steps_that_read_small_slices_of_one_tensor_share_a_kernel(wide, kernel_
     feed = {"x": normal(3, 240)} | {f"a{n}": normal(3, 8) + n / 100 for n in starts}
     described = check(proto, feed, target=kernel_target, force_64bit_indices=wide).describe()
     assert (len(described["steps"]), len(described["kernels"])) == (3, 1)
+    assert [choice.uses for choice in chosen if choice.timed] == [3]
+
+
+def test_slices_that_are_operands_are_tuned_apart():
+    """Hopper's kernel has a batched operand's start in its source, unlike Triton's."""
+    body = " ".join(f"y{n} = Attention(s{n}, w, w)" for n in range(4))
+    proto = model(
+        "(float16[2,4,16384,128] x, float16[2,4,1024,128] w) => (y0, y1, y2, y3) {"
+        f"s0, s1, s2, s3, s4, s5, s6, s7 = Split<axis=2, num_outputs=8>(x) {body} }}",
+        23,
+    )
+    steps = glassrt.build(proto, "fp16", target="sm_90").describe()["steps"]
+    assert ["Hopper" in step["tactic"] for step in steps] == [True] * 4
