@@ -12,7 +12,7 @@ import numpy as np
 
 from glassrt.compiler.fusion.bounds import largest_magnitude, reach_of_packed
 from glassrt.ir import Graph, Node, Role, Value
-from glassrt.ir.ops.assemble import Pad
+from glassrt.ir.ops.assemble import Concat, Pad
 from glassrt.ir.ops.control import Control, If
 from glassrt.ir.ops.elementwise import Cast, is_function
 from glassrt.ir.ops.linear import MatMul, NormedMatMul
@@ -151,6 +151,8 @@ class Ranges:
     def _is_variance(self, value: Value) -> bool:
         if _is_square(value) or isinstance(value.op, PartialMoments):
             return True
+        if isinstance(value.op, Concat):  # of the moments of a concat's pieces
+            return self._variances.issuperset(value.inputs)
         keeps = value.op.role is Role.VIEW or isinstance(value.op, Reduce | Cast)
         if is_function(value, "add", "mul", "div", "maximum"):
             keeps = value.inputs[1].size == 1

@@ -97,6 +97,20 @@ def test_a_group_norm_of_a_concat_has_its_moments_from_the_convolutions(target, 
     assert len(titles) == 8
 
 
+@pytest.mark.parametrize("side", [64, 96])
+def test_a_group_norm_of_a_concat_leaves_the_next_convolution_in_fp16(side):
+    """The larger image's groups have more elements than FP16 can count."""
+    text = f"""(float[1, 8, {side}, {side}] x) => (y) {{ a = Conv(x, wa) b = Conv(a, wb)
+        c = Concat<axis=1>(b, a) g = Reshape(c, groups) i = InstanceNormalization(g, gain, gain)
+        s = Shape(c) r = Reshape(i, s) m = Conv<pads=[1, 1, 1, 1]>(r, wc) y = Conv(m, wa) }}"""
+    weights = {"wa": normal(16, 8, 1, 1), "wb": normal(32, 16, 1, 1), "wc": normal(8, 48, 3, 3)}
+    proto = model(text, groups=np.array([0, 4, -1]), gain=normal(4), **weights)
+    check(proto, {"x": normal(1, 8, side, side)}, target="cpu", precision="fp16")
+    steps = glassrt.build(proto, "fp16", target="emulator").describe()["steps"]
+    assert {step["operand_type"] for step in steps if "conv" in step["name"]} == {"float16"}
+    assert [step["outputs"][0]["dtype"] for step in steps[-3:-1]] == ["float16"] * 2
+
+
 def test_a_half_model_stores_a_residual_once(target):
     text = """(float16[n, 16] x) => (y) { h = MatMul(x, w) l = LayerNormalization(h, gain)
         p = MatMul(l, w) y = Add(p, h) }"""
