@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections import defaultdict
 from collections.abc import Iterator
 
@@ -47,7 +48,9 @@ def _hoisted(value: Value, rewriter: Rewriter) -> Value | None:
         return rows
 
     for x, axis in reversed(region.items()):
-        op = Reshape(ops.with_dim(x.shape, axis, length)) if isinstance(x.op, Reshape) else x.op
+        op = x.op
+        if isinstance(op, Reshape | Slice):
+            op = dataclasses.replace(op, shape=ops.with_dim(x.shape, axis, length))
         narrow[x] = apply(op, *map(rows_of, x.inputs, _operand_axes(x, axis)))
         if narrow[x].node.origins is None:
             narrow[x].node.origins = x.node.origins
@@ -79,6 +82,9 @@ def _operand_axes(x: Value, axis: int) -> Iterator[int | None]:
         yield axis
     elif isinstance(op, MatMul) and x.inputs[1].rank - 2 <= axis < x.rank - 1:
         yield from (axis, None)
+    elif isinstance(op, Slice):  # such as one half of a gated MLP's single projection
+        if (op.starts[axis], op.steps[axis], op.shape[axis]) == (0, 1, x.inputs[0].shape[axis]):
+            yield axis
     elif isinstance(op, Transpose):
         yield op.perm[axis]
     elif isinstance(op, Reshape):

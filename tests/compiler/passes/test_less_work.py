@@ -39,6 +39,11 @@ def test_only_the_rows_that_are_kept_are_computed(cut, target):
     assert multiply_adds(mlp(text, target)) == 2 * rows * 2 * 16 * 48
 
 
+def test_rows_are_left_out_in_front_of_a_split_of_the_columns(target):
+    gated = "g, v = Split<axis=2, num_outputs=2>(u)  m = Mul(g, v)  y = Slice(m, back, end, one)"
+    assert multiply_adds(mlp(gated, target)) == 2 * 16 * 48
+
+
 def test_rows_that_something_else_reads_are_still_computed():
     engine = mlp(CUTS["last"][0], "cpu", outputs="y, a")
     assert multiply_adds(engine) == 2 * (12 + 1) * 16 * 48
