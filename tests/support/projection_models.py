@@ -67,6 +67,12 @@ ROTATIONS = {
         X_ac = Mul(X_a, half_cos) X_bs = Mul(X_b, half_sin) X_re = Sub(X_ac, X_bs)
         X_as = Mul(X_a, half_sin) X_bc = Mul(X_b, half_cos) X_im = Add(X_as, X_bc)
         X_out = Concat<axis=-1>(X_re, X_im)""",
+    "assigned": """X_a = Slice(X, {0}, {9999}, {-1}, {2}) X_b = Slice(X, {1}, {9999}, {-1}, {2})
+        X_ac = Mul(X_a, half_cos) X_bs = Mul(X_b, half_sin) X_re = Sub(X_ac, X_bs)
+        X_as = Mul(X_a, half_sin) X_bc = Mul(X_b, half_cos) X_im = Add(X_as, X_bc)
+        X_old = Transpose<perm=[3, 1, 2, 0]>(X) X_l = Transpose<perm=[3, 1, 2, 0]>(X_re)
+        X_r = Transpose<perm=[3, 1, 2, 0]>(X_im) X_one = ScatterND(X_old, evens, X_l)
+        X_both = ScatterND(X_one, odds, X_r) X_out = Transpose<perm=[3, 1, 2, 0]>(X_both)""",
     "matrices": """X_p = Reshape(X, {0, 0, 0, HALF, 1, 2})
         X_a, X_b = Split<axis=-1, num_outputs=2>(X_p)
         X_l = Reshape(cos, {0, HALF, 2, 1}) X_r = Reshape(sin, {0, HALF, 2, 1})
@@ -107,6 +113,7 @@ def rotary(spelling, width, norm=None, turned=None, packed=False):
         body += " " + steps.replace("X", x)
     constants = {"rates": normal(part), "half_rates": normal(part // 2), "epsilon": 1e-5}
     constants |= {"gain": normal(width), "shift": normal(width, seed=1)}
+    constants |= {"evens": np.arange(0, part, 2)[:, None], "odds": np.arange(1, part, 2)[:, None]}
     return _model(body, "q_all, k_all, v_flat", **weights, **constants)
 
 
@@ -128,5 +135,6 @@ MODELS = {
     "neighbours-layer": (lambda: rotary("neighbours", 64, "layer", packed=True), 1, 64),
     "flipped": (lambda: rotary("flipped", 16), 1, 0),
     "strided": (lambda: rotary("strided", 40), 1, 0),
+    "assigned": (lambda: rotary("assigned", 24), 1, 0),
     "matrices": (lambda: rotary("matrices", 32), 1, 0),
 }

@@ -1,4 +1,4 @@
-"""Recognizes index tensors that only count through a box, as exporters write x[:, a:b] = y."""
+"""Recognizes index tensors that only count through a box, as exporters write x[:, a:b:c] = y."""
 
 from __future__ import annotations
 
@@ -24,6 +24,7 @@ _LARGEST_SEARCHED = 1 << 22  # elements of a constant
 class Box(NamedTuple):
     starts: list[Dim]
     lengths: list[Dim]
+    steps: list[int]
 
 
 def box_of(indices: Sequence[Value], shape: Sequence[Dim]) -> Box | None:
@@ -34,21 +35,25 @@ def box_of(indices: Sequence[Value], shape: Sequence[Dim]) -> Box | None:
         for axis, size in enumerate(own)
     )
     unused = [(at, size) for at, size in zip(position, own) if size != 1]
-    box = Box([], [])
+    box = Box([], [], [])
     for index, size in zip(indices, shape):
         start = _formula(index, position, _DEEPEST)
         length: Dim = 1
+        step: Dim = 1
         if start is not None and _moves(start) and unused:
             at, length = unused.pop(0)
-            start -= at
-        if start is None or _moves(start):
+            step = sym.substitute(start, dict.fromkeys(sym.symbols_in(at), at + 1)) - start
+            start -= step * at
+        if start is None or _moves(start) or not isinstance(step, int) or step < 1:
             return None
-        if sym.provably_le(start + length, 0) and start != 0:
+        reach = step * (length - 1) + 1
+        if sym.provably_le(start + reach, 0) and start != 0:
             start += size
-        if not (sym.provably_le(0, start) and sym.provably_le(start + length, size)):
+        if not (sym.provably_le(0, start) and sym.provably_le(start + reach, size)):
             return None
         box.starts.append(start)
         box.lengths.append(length)
+        box.steps.append(step)
     return None if unused else box
 
 
@@ -74,7 +79,7 @@ def _formula(x: Value, index: Index, depth: int) -> Dim | None:
 
 
 def _progression(array: np.ndarray, index: Index) -> Dim | None:
-    """For a constant that is the same everywhere, or counts up along one axis."""
+    """For a constant that is the same everywhere, or counts in even steps along one axis."""
     if not 0 < array.size <= _LARGEST_SEARCHED:
         return None
     array = np.asarray(array)
@@ -83,6 +88,7 @@ def _progression(array: np.ndarray, index: Index) -> Dim | None:
     if not offsets.any():
         return first
     for counts, at in zip(np.ix_(*map(range, array.shape)), index):
-        if (offsets == counts).all():
-            return first + at
+        step = int(offsets.flat[-1]) // max(1, counts.size - 1)
+        if (offsets == step * counts).all():
+            return first + step * at
     return None

@@ -12,7 +12,7 @@ from glassrt.ir.apply import apply
 from glassrt.ir.functions import FUNCTIONS
 from glassrt.ir.graph import Op, Role, TensorType, Value
 from glassrt.ir.ops import views
-from glassrt.ir.ops.assemble import pad
+from glassrt.ir.ops.assemble import concat, pad
 from glassrt.ir.ops.compaction import selection_behind
 from glassrt.ir.ops.effects import check
 from glassrt.ir.ops.elementwise import cast, equal, pointwise, where
@@ -132,10 +132,28 @@ def _without_scatter(x: Value, updates: Value, indices: Sequence[Value]) -> Valu
     if (box := box_of(indices, sizes)) is None:
         return None
     shape, before = (*box.lengths, *inner), (*box.starts, *[0] * len(inner))
+    updates = views.reshape(updates, shape)
+    for axis, (start, step) in enumerate(zip(box.starts, box.steps)):
+        if step > 1:
+            is_phase = views.with_dim(shape, axis, step * shape[axis]) == x.shape
+            return _with_phase(x, updates, axis, start, step) if is_phase else None
     after = [whole - start - part for whole, start, part in zip(x.shape, before, shape)]
     narrow = [1 if part == whole else part for part, whole in zip(shape, x.shape)]
     inside = pad(views.full(narrow, True, dtypes.BOOL), before, after, False)
-    return where(inside, pad(views.reshape(updates, shape), before, after), x)
+    return where(inside, pad(updates, before, after), x)
+
+
+def _with_phase(x: Value, updates: Value, axis: int, start: Dim, step: int) -> Value:
+    """x[start::step] = updates along an axis. Once all phases are written, that is their stack."""
+    if isinstance(turn := updates.op, views.Transpose):  # an exporter's, to bring the axis first
+        back = views.transpose(x, views.inverse(turn.perm))
+        result = _with_phase(back, updates.inputs[0], turn.perm[axis], start, step)
+        return views.transpose(result, turn.perm)
+    updates = views.unsqueeze(updates, axis + 1)
+    phases = views.reshape(x, views.with_dim(updates.shape, axis + 1, step))
+    before = views.slice_axis(phases, axis + 1, 0, start)
+    after = views.slice_axis(phases, axis + 1, start + 1, step - start - 1)
+    return views.reshape(concat([before, updates, after], axis + 1), x.shape)
 
 
 def _flat_positions(indices: Sequence[Value], sizes: Sequence[Dim]) -> Value:

@@ -45,10 +45,10 @@ def test_positions_from_a_mask_of_another_shape(target):
         engine.run({"m": everywhere, "x": normal(3, 2)})
 
 
-def assignment(columns):
+def assignment(columns, size=5):
     """As PyTorch exports x[:, columns] = new."""
     return model(
-        f"""(float[n,5,2] x, float[n,{len(columns)},2] new) => (y) {{
+        f"""(float[n,{size},2] x, float[n,{len(columns)},2] new) => (y) {{
         size = Shape<end=1>(x)  n = Squeeze(size)  counted = Range(zero, n, one)
         rows = Unsqueeze(counted, axis)  grid = Add(rows, columns)  shape = Shape(grid)
         i = Expand(rows, shape)  j = Expand(columns, shape)
@@ -66,6 +66,24 @@ def assignment(columns):
 def test_assigning_to_a_slice(target, columns, fuses):
     feeds = [{"x": normal(n, 5, 2), "new": normal(n, len(columns), 2)} for n in (3, 1)]
     engine = check(assignment(columns), *feeds, target=target)
+    assert (len(step_titles(engine)) == 1) == fuses
+
+
+@pytest.mark.parametrize(
+    "columns, fuses",
+    [
+        ([0, 2, 4], True),
+        ([-5, -3, -1], True),
+        ([1, 4], True),
+        ([0, 2], False),
+        ([2, 4], False),
+        ([5, 3, 1], False),
+        ([0, 1, 4], False),
+    ],
+)
+def test_assigning_in_steps_fuses_if_they_span_the_axis(target, columns, fuses):
+    feeds = [{"x": normal(n, 6, 2), "new": normal(n, len(columns), 2)} for n in (3, 1, 0)]
+    engine = check(assignment(columns, size=6), *feeds, target=target)
     assert (len(step_titles(engine)) == 1) == fuses
 
 
