@@ -150,6 +150,8 @@ PRODUCTS = {
     "activation-on-a-slice": lambda: sliced(projection_models.activation_on_a_slice(72, 200)),
     "rotary": lambda: sliced(projection_models.rotary("halves", 128)),
     "rotary-partial": lambda: sliced(projection_models.rotary("halves", 128, turned=64)),
+    "rotary-96": lambda: sliced(projection_models.rotary("halves", 96, packed=True)),
+    "rotary-quarter": lambda: sliced(projection_models.rotary("halves", 128, "rms", turned=32)),
     "rotary-rms": lambda: sliced(projection_models.rotary("halves", 64, "rms")),
     "neighbours-rms": lambda: sliced(projection_models.rotary("neighbours", 128, "rms")),
     "neighbours-layer": lambda: sliced(projection_models.rotary("neighbours", 64, "layer")),

@@ -194,7 +194,15 @@ def test_scores_in_8_bits_compile(precision, form, preferring):
     assert form in source_of(with_scores_in(precision, "causal", "sm_90")[0])
 
 
-QUICK = ("long-sum", "odd-columns", "lookup", "conv-moments", "neighbours-rms", "holes")
+QUICK = (
+    "long-sum",
+    "odd-columns",
+    "lookup",
+    "conv-moments",
+    "neighbours-rms",
+    "rotary-96",
+    "holes",
+)
 
 
 @pytest.mark.parametrize("name", [thorough(name, unless=name in QUICK) for name in MODELS])

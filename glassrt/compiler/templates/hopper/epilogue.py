@@ -56,13 +56,18 @@ def has_known_sizes(group: Group) -> bool:
 
 
 def can_write(group: Group) -> bool:
-    """Whether a thread holds both sides of each pair, and no slice cuts through its vectors."""
+    """Whether a thread can hold both sides of each pair, and no slice cuts through its vectors."""
     if not has_known_sizes(group):
         return False
-    if group.pair_distance % CHUNK and VECTOR % (2 * group.pair_distance):
+    if group.pair_distance % (CHUNK // 2) and VECTOR % (2 * group.pair_distance):
         return False
     ends = [end for part in group.sections() for end in (part.start, part.stop)]
     return not group.takes_slices or all(end % _vector_width(group) == 0 for end in ends)
+
+
+def trades_pairs(distance: int) -> bool:
+    """Whether the sides of a pair are summed in different threads."""
+    return distance % CHUNK == CHUNK // 2
 
 
 def most_sums(group: Group) -> int:
@@ -88,6 +93,9 @@ class Epilogue:
         if not group.takes_slices:
             self._section(0, self.tile.width, {x: list(group.members[x]) for x in stores})
             return
+        if trades_pairs(group.pair_distance):
+            with kernel.unrolled("block", self.tile.blocks):
+                kernel.line(f"gather_pairs<{group.pair_distance}>({self.tile.array}, quad);")
         span = self.vectors * self.width
         for section, placements in group.sections().items():
             ends = section.start - span + 1, section.stop
@@ -146,6 +154,8 @@ class Epilogue:
             e = group.column_at(e, side)
         elif self.tile.pairs_apart:
             chunk += side * self.tile.columns // (2 * CHUNK)
+        elif trades_pairs(group.pair_distance):
+            chunk = 2 * chunk + side
         else:
             chunk = sym.floordiv(group.column_at(chunk * CHUNK, side), CHUNK)
         register = self.kernel.format(16 * chunk + 4 * sym.floordiv(e, 2) + sym.modulo(e, 2)).text

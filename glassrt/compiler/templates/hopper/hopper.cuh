@@ -84,6 +84,28 @@ template <class T, int n> DEVICE void gather_vectors(T (&sums)[n], int quad) {
   }
 }
 
+// Columns that are an odd multiple of 16 apart lie in threads that are two apart. This trades sums between those,
+// so that chunks 2c and 2c + 1 hold the two sides of the pairs from 32c on.
+template <int distance, class T, int n> DEVICE void gather_pairs(T (&sums)[n], int quad) {
+  constexpr int APART = distance / 16;
+  // Where 16 pairs have one of their sides, in half chunks.
+  auto at = [](int pairs, int side) { return pairs / APART * 2 * APART + pairs % APART + side * APART; };
+  const bool upper = quad & 2;
+  T paired[n];
+  UNROLL for (int c = 0; c < n / 32; c++) {
+    const int lower_has = at(2 * c, 0) % 2, upper_has = at(2 * c + 1, 0) % 2 ^ 1;  // the side that needs no trade
+    UNROLL for (int i = 0; i < 16; i++) {
+      auto held = [&](int pairs, int side) { return sums[at(pairs, side) / 2 * 16 + i]; };
+      const T lower_own = held(2 * c, lower_has), lower_lacks = held(2 * c, lower_has ^ 1);
+      const T upper_own = held(2 * c + 1, upper_has), upper_lacks = held(2 * c + 1, upper_has ^ 1);
+      const T own = upper ? upper_own : lower_own, received = __shfl_xor_sync(~0u, upper ? lower_lacks : upper_lacks, 2);
+      const bool swapped = upper ? upper_has : lower_has;
+      paired[32 * c + i] = swapped ? received : own, paired[32 * c + 16 + i] = swapped ? own : received;
+    }
+  }
+  UNROLL for (int i = 0; i < n; i++) sums[i] = paired[i];
+}
+
 DEVICE float sum_over_quad(float x) {
   x += __shfl_xor_sync(~0u, x, 1);
   return x + __shfl_xor_sync(~0u, x, 2);

@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from glassrt.compiler.codegen.hardware import Hardware
 from glassrt.compiler.codegen.template import Tactic, ceil_div
 from glassrt.compiler.codegen.tensor_maps import ROW_BYTES
+from glassrt.compiler.templates.hopper.epilogue import trades_pairs
 from glassrt.ir.ops.moments import PIXELS_PER_SLOT
 
 _MOST_STAGES = 8
@@ -83,6 +84,8 @@ class HopperProblem:
     def allows(self, tactic: HopperMatmulTactic) -> bool:
         apart = tactic.holds_pairs_apart(self.pair_distance)
         if (apart or tactic.cluster[0] > 1) and tactic.n % 64:  # each half is whole blocks of 32
+            return False
+        if trades_pairs(self.pair_distance) and (apart or tactic.n % 64):
             return False
         if self.moments_over and (tactic.m % PIXELS_PER_SLOT or self.moments_over % tactic.m):
             return False
