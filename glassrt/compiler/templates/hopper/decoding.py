@@ -7,13 +7,13 @@ from typing import ClassVar
 
 from glassrt import symbolic as sym
 from glassrt.compiler.codegen.candidate import Candidate
-from glassrt.compiler.codegen.cuda.module import CudaModule, source_file
 from glassrt.compiler.codegen.cuda.writer import CudaWriter
 from glassrt.compiler.codegen.template import Sizes, Tactic, ceil_div, size_at
 from glassrt.compiler.codegen.writer import State
 from glassrt.compiler.templates.attention import AttentionTemplate
 from glassrt.compiler.templates.hopper.attention import write_span
 from glassrt.compiler.templates.hopper.epilogue import VECTOR, has_known_sizes
+from glassrt.compiler.templates.hopper.warp_mma import start_kernel
 from glassrt.ir import Value
 from glassrt.ir.reader import Element
 from glassrt.support import dtypes
@@ -82,13 +82,7 @@ class HopperDecoding:
         return True
 
     def candidate(self, tactic: DecodingTactic, state: State) -> Candidate:
-        kernel = CudaWriter(self.group, self.template.precision, state)
-        kernel.restricts_pointers = False  # no load may move above the wait
-        module = CudaModule(self.template.name, source_file(__package__, "decoding.cu"))
-        module.definitions = [
-            *(source_file(__package__, name) for name in ("hopper.cuh", "warp_mma.cuh")),
-            f"using Operand = {kernel.renderer.type_name(self.dtype)};",
-        ]
+        kernel, module = start_kernel("decoding.cu", self.template, self.dtype, state)
         module.constants = {
             "BLOCKS": tactic.blocks,
             "WARPS": tactic.warps,

@@ -9,12 +9,12 @@ from typing import ClassVar
 
 from glassrt import symbolic as sym
 from glassrt.compiler.codegen.candidate import Candidate
-from glassrt.compiler.codegen.cuda.module import CudaModule, source_file
 from glassrt.compiler.codegen.cuda.writer import CudaWriter
 from glassrt.compiler.codegen.template import Sizes, Tactic, ceil_div, size_at
 from glassrt.compiler.codegen.writer import State
 from glassrt.compiler.templates.contraction import ContractionTemplate
 from glassrt.compiler.templates.hopper.epilogue import VECTOR, has_known_sizes
+from glassrt.compiler.templates.hopper.warp_mma import start_kernel
 from glassrt.compiler.templates.matrix_vector import MOST_VECTORS
 from glassrt.compiler.templates.normed_operand import NORMED_LABEL, NormedOperandTemplate
 from glassrt.ir.ops.linear import MatMul
@@ -112,17 +112,11 @@ class HopperFewRows:
         return short and size_at(self.sizes.m, sizes) <= MOST_VECTORS
 
     def candidate(self, tactic: FewRowsTactic, state: State) -> Candidate:
-        kernel = CudaWriter(self.group, self.template.precision, state)
-        kernel.restricts_pointers = False  # no load may move above the wait
+        kernel, module = start_kernel("few_rows.cu", self.template, self.template.dtype, state)
         staged, per_trip = tactic.takes_norms, 4 * tactic.chunks * tactic.warps
         spans = ceil_div(self.spans, per_trip) * per_trip
 
-        module = CudaModule(self.template.name, source_file(__package__, "few_rows.cu"))
-        module.definitions = [
-            *(source_file(__package__, name) for name in ("hopper.cuh", "warp_mma.cuh")),
-            f"using Operand = {kernel.renderer.type_name(self.template.dtype)};",
-            self.write_unpacking(kernel),
-        ]
+        module.definitions.append(self.write_unpacking(kernel))
         module.constants = {
             "FIELDS": self.fields,
             "WARPS": tactic.warps,

@@ -7,12 +7,11 @@ from typing import Any, ClassVar
 
 from glassrt import symbolic as sym
 from glassrt.compiler.codegen.candidate import Candidate
-from glassrt.compiler.codegen.cuda.module import CudaModule, source_file
-from glassrt.compiler.codegen.cuda.writer import CudaWriter
 from glassrt.compiler.codegen.template import Sizes, Tactic, ceil_div, size_at
 from glassrt.compiler.codegen.writer import State
 from glassrt.compiler.templates.hopper.decoding import MOST_ROWS, HopperDecoding
 from glassrt.compiler.templates.hopper.short_tactics import LEAST_MULTIPROCESSORS
+from glassrt.compiler.templates.hopper.warp_mma import start_kernel
 from glassrt.ir.ops.attention import NO_LIMITS
 
 _TILE_ROWS, _CHUNK_KEYS = 16, 16
@@ -56,13 +55,8 @@ class ShortAttention(HopperDecoding):
         return False
 
     def candidate(self, tactic: Any, state: State) -> Candidate:
-        kernel, op = CudaWriter(self.group, self.template.precision, state), self.op
-        kernel.restricts_pointers = False  # no load may move above the wait
-        module = CudaModule(self.template.name, source_file(__package__, "short_attention.cu"))
-        module.definitions = [
-            *(source_file(__package__, name) for name in ("hopper.cuh", "warp_mma.cuh")),
-            f"using Operand = {kernel.renderer.type_name(self.dtype)};",
-        ]
+        kernel, module = start_kernel("short_attention.cu", self.template, self.dtype, state)
+        op = self.op
         trip = _CHUNK_KEYS * tactic.chunks * tactic.warps
         module.constants = {
             "TILES": tactic.tiles,
