@@ -18,7 +18,7 @@ def least_work(proto, shapes):
     for node in graph.nodes:
         if isinstance(node.op, Contraction):
             p = node.op.product(*node.inputs)
-            operations += 2 * p.batch * p.m * p.n * p.k
+            operations += 2 * p.multiply_adds
         elif isinstance(node.op, Attention):
             q, k = node.inputs[:2]
             operations += 2 * k.shape[-2] * (q.size + node.output.size)

@@ -10,7 +10,7 @@ from glassrt import symbolic as sym
 from glassrt.plan import recipes
 from glassrt.plan.lazy_array import LazyArray
 from glassrt.plan.library_calls import library_call
-from glassrt.plan.plan import KernelLaunch, KernelStep, Place, Plan, Step, walk
+from glassrt.plan.plan import KernelLaunch, KernelStep, Place, Plan, Step, blocks_of, walk
 
 # Above whatever folding can afford; see ir/allowance.py.
 _BASE_ELEMENTS = 1 << 28
@@ -23,7 +23,7 @@ def check_plan(plan: Plan, weights: Mapping[str, np.ndarray]) -> None:
         raise ValueError("its plan is missing")
     for step in walk(plan.steps):
         _check_step(plan, step)
-    for block in (plan.steps, *(block for step in walk(plan.steps) for block in step.blocks)):
+    for block in blocks_of(plan):
         _check_waits(block)
     _check_buffers(plan)
     _check_weights(plan, weights)

@@ -421,3 +421,8 @@ def walk(steps: list[Step]) -> Iterator[Step]:
         yield step
         for block in step.blocks:
             yield from walk(block)
+
+
+def blocks_of(plan: Plan) -> list[list[Step]]:
+    """Its own list of steps, and each that is nested in one of them."""
+    return [plan.steps, *(block for step in walk(plan.steps) for block in step.blocks)]

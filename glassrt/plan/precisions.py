@@ -69,7 +69,11 @@ class Precisions:
 
     @property
     def uses_8_bits(self) -> bool:
-        return not EIGHT_BIT.keys().isdisjoint({self.default, *self.overrides.values()})
+        return self.default in EIGHT_BIT or self.overrides_to_8_bits
+
+    @property
+    def overrides_to_8_bits(self) -> bool:
+        return not EIGHT_BIT.keys().isdisjoint(self.overrides.values())
 
     @property
     def uses_fp8(self) -> bool:

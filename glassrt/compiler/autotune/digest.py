@@ -12,11 +12,11 @@ from glassrt.plan.plan import Kernel
 from glassrt.support import dtypes
 from glassrt.support.dtypes import DType
 
-# Summing in another order flips the last bit of a few results. A wrong element moves more.
-_TOLERANCE = {dtypes.FLOAT16: 2e-3, dtypes.BFLOAT16: 1.6e-2}
-_FULL_PRECISION_TOLERANCE = 1e-3
 # Tensor cores add FP8 products with few digits, and one step of an 8-bit result is large.
 _8_BIT_TOLERANCE = 3e-2
+# Summing in another order flips the last bit of a few results. A wrong element moves more.
+_TOLERANCE = {dtypes.FLOAT16: 2e-3, dtypes.BFLOAT16: 1.6e-2, dtypes.FLOAT8: _8_BIT_TOLERANCE}
+_FULL_PRECISION_TOLERANCE = 1e-3
 
 _SOURCE = """import triton
 import triton.language as tl
@@ -71,9 +71,7 @@ def majority(
             .transpose(2, 0, 1)
         )
         tolerance = _TOLERANCE.get(dtype, _FULL_PRECISION_TOLERANCE)
-        room = (_8_BIT_TOLERANCE if in_8_bits or dtype == dtypes.FLOAT8 else tolerance) * np.sqrt(
-            squares
-        )[:, None]
+        room = (_8_BIT_TOLERANCE if in_8_bits else tolerance) * np.sqrt(squares)[:, None]
         agree &= (np.abs(signed[:, None] - signed) <= room + 1e-6).all(-1)
         agree &= (strange[:, None] == strange).all(-1)
     votes = np.array(voters if any(voters) else [True] * len(digests))

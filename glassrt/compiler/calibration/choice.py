@@ -25,7 +25,7 @@ from glassrt.compiler.passes import simplify
 from glassrt.compiler.passes.quantize_attention import OPERAND_SUFFIXES
 from glassrt.compiler.target import Target
 from glassrt.plan.options import BuildOptions
-from glassrt.plan.precisions import EIGHT_BIT, Precisions, matches
+from glassrt.plan.precisions import Precisions, matches
 from glassrt.plan.source import SourceModel
 from glassrt.support import dtypes
 from glassrt.support.arguments import NUMBER, PATH, SWITCH, TEXT, Kind, optional, require
@@ -125,7 +125,7 @@ class _Chooser:
 
     def _wanted(self, reaches: dict[str, float]) -> dict[str, float]:
         """An attention's ranges serve only if a pattern asks for 8 bits."""
-        if not EIGHT_BIT.keys().isdisjoint(self.precisions.overrides.values()):
+        if self.precisions.overrides_to_8_bits:
             return reaches
         return {name: x for name, x in reaches.items() if not name.endswith(OPERAND_SUFFIXES)}
 

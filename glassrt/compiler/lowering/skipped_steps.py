@@ -22,7 +22,7 @@ from glassrt.compiler.templates.windowed_operand import (
     WindowedOperandTemplate,
     has_small_windows,
 )
-from glassrt.plan.plan import Place, Step, Trial, Variant, walk
+from glassrt.plan.plan import Place, Step, Trial, Variant, blocks_of, walk
 from glassrt.plan.signature import Sizes
 from glassrt.symbolic import Dim
 
@@ -84,7 +84,7 @@ def skippable_steps(builder: PlanBuilder) -> Iterator[SkippableStep]:
         for number in set(step.reads):
             readers_of[number].append(step)
 
-    for block in (plan.steps, *(block for step in walk(plan.steps) for block in step.blocks)):
+    for block in blocks_of(plan):
         for position, step in enumerate(block):
             first = free.get(id(step))
             if first is None:

@@ -15,7 +15,7 @@ from typing import TypeGuard
 from glassrt import symbolic as sym
 from glassrt.compiler.codegen.hardware import RESERVED_SHARED_BYTES, Hardware
 from glassrt.compiler.codegen.template import ceil_div
-from glassrt.plan.plan import Kernel, KernelLaunch, KernelStep, Launch, Plan, Step, walk
+from glassrt.plan.plan import Kernel, KernelLaunch, KernelStep, Launch, Plan, Step, blocks_of
 from glassrt.symbolic import Dim
 
 _SHARED_UNIT, _REGISTER_UNIT = 128, 8  # that they are allocated in
@@ -29,7 +29,7 @@ def spread_blocks(plan: Plan, hardware: Hardware) -> None:
     if not hardware.hopper_kernels:
         return
     sizes = plan.signature.typical_sizes()
-    for block in (plan.steps, *(block for step in walk(plan.steps) for block in step.blocks)):
+    for block in blocks_of(plan):
         typical = [(step, step.variant_for(sizes)) for step in filter(_is_generated, block)]
         running = [(step, variant) for step, variant in typical if variant.kernels]
         kernels = [plan.kernels[variant.kernels[0]] for _, variant in running]

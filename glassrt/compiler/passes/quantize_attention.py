@@ -29,7 +29,7 @@ def can_quantize_scores(node: Node) -> bool:
 
 
 def quantize_attention(graph: Graph, precisions: Precisions) -> Graph:
-    if EIGHT_BIT.keys().isdisjoint(precisions.overrides.values()):
+    if not precisions.overrides_to_8_bits:
         return graph
     layers = [x for n in graph.all_nodes() if not why_not_quantized(n) for x in n.origins or ()]
     overrides = {

@@ -20,6 +20,7 @@ from glassrt.plan.plan import (
     PluginInfo,
     Runs,
     Step,
+    blocks_of,
     walk,
 )
 from glassrt.plan.signature import Sizes, TensorSpec
@@ -59,7 +60,7 @@ def describe_plan(program: PlanProgram) -> dict[str, Any]:
     steps = [_step(plan, step, sizes, parents.get(id(step))) for step in walk(plan.steps)]
     waits = {
         step.name: [block[position].name for position in own]
-        for block in (plan.steps, *(block for step in walk(plan.steps) for block in step.blocks))
+        for block in blocks_of(plan)
         for step, own in zip(block, direct_waits(block))
     }
     branches = {

@@ -34,7 +34,7 @@ from glassrt.ir.ops.attention import Attention
 from glassrt.ir.ops.linear import SUM_TYPES
 from glassrt.ir.reader import Element
 from glassrt.support import dtypes
-from glassrt.symbolic import Dim, Source
+from glassrt.symbolic import Dim
 from glassrt.symbolic.indexing import Index, unravel
 
 # Registers for scores, weights and sums, by the number of warpgroups.
@@ -86,7 +86,7 @@ class HopperAttention:
         self.heads, self.queries, self.keys = sym.product(q.shape[:-2]), q.shape[-2], k.shape[-2]
         self.width, self.value_width = sym.fixed((q.shape[-1], v.shape[-1]))
         self.key_bytes = self.width * self.score_type.itemsize
-        head = 0 if self.heads == 1 else sym.symbol("head", Source.INDEX, 0, self.heads - 1, 0)
+        head = 0 if self.heads == 1 else sym.index("head", self.heads)
         self._batch = unravel(head, q.shape[:-2])
 
     @cached_property

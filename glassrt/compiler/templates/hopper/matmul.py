@@ -36,7 +36,7 @@ from glassrt.ir.ops.linear import Conv, NormedMatMul, is_finite
 from glassrt.ir.ops.moments import PartialMoments
 from glassrt.plan.plan import COUNTER_SLOTS, Im2col
 from glassrt.support import dtypes
-from glassrt.symbolic import Dim, Source
+from glassrt.symbolic import Dim
 from glassrt.symbolic.indexing import unravel
 
 # Below this many multiply-adds, a kernel that takes a whole multiprocessor starts too slowly.
@@ -61,7 +61,7 @@ class HopperMatmul:
             (x for x in self.group.stores if isinstance(x.op, PartialMoments)), None
         )
         batches = self.sizes.batch
-        self._batch = 0 if batches == 1 else sym.symbol("batch", Source.INDEX, 0, batches - 1, 0)
+        self._batch = 0 if batches == 1 else sym.index("batch", batches)
 
     def tactics(self, sizes: Sizes) -> list[HopperMatmulTactic]:
         if self._work(sizes) < _LEAST_WORK or size_at(self.sizes.m, sizes) < 64 or not self.applies:
