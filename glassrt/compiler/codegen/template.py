@@ -40,6 +40,11 @@ class Tactic:
         """If one of a family needs a guard, the others are taken to need one too."""
         return self
 
+    @property
+    def without_sharing(self) -> Tactic | None:
+        """The same tactic with blocks that each load their own operands, if its blocks share."""
+        return None
+
 
 class Template:
     name: str

@@ -12,7 +12,7 @@ from glassrt.compiler.autotune.digest import majority
 from glassrt.compiler.codegen.cuda.renderer import CudaRenderer
 from glassrt.compiler.codegen.triton.renderer import TritonRenderer
 from glassrt.compiler.lowering import variants
-from glassrt.compiler.templates.hopper import attention, matmul
+from glassrt.compiler.templates.hopper import attention, matmul, matmul_tactics
 from glassrt.compiler.templates.hopper.decoding import HopperDecoding
 from glassrt.compiler.templates.hopper.few_rows import HopperFewRows
 from glassrt.ir.functions import FUNCTIONS
@@ -31,6 +31,7 @@ SCHEDULES = {
     "cooperative": lambda t: (t.groups, t.pingpong, t.cluster) == (2, False, (2, 1)),
     "ping-pong": lambda t: t.pingpong and (t.blocks, t.cluster) == (2, (1, 2)),
     "three": lambda t: (t.groups, t.cluster) == (3, (1, 1)),
+    "large": lambda t: (t.blocks, t.cluster) == (3, (2, 1)),
 }
 
 
@@ -38,6 +39,8 @@ SCHEDULES = {
 def preferring(monkeypatch):
     """Makes a Hopper tactic the first, at any size, in each step that has one."""
     monkeypatch.setattr(matmul, "_LEAST_WORK", 0)
+    monkeypatch.setattr(matmul_tactics, "_STEPS_OF_LARGE_TILE", 0)
+    monkeypatch.setattr(matmul, "ranked_tactics", matmul_tactics.ranked_tactics.__wrapped__)
     monkeypatch.setattr(attention, "_LEAST_SCORES", 0)
 
     def install(schedule):
@@ -49,7 +52,8 @@ def preferring(monkeypatch):
             if own and isinstance(own[0], attention.HopperAttention):
                 found = list(own[0].possible_tactics())
                 middle = [x for x in found if x.groups < found[-1].groups] or found
-                choices = found[0], middle[-1], replace(found[-1], persistent=False)
+                paired = own[0].clustered(found[len(found) // 3])
+                choices = found[0], middle[-1], replace(found[-1], persistent=False), paired
                 return [dict(zip(SCHEDULES, choices))[schedule], *tactics]
             found = own[0].tactics(sizes) if own else []
             chosen = sorted(filter(SCHEDULES[schedule], found), key=lambda t: (-t.splits, -t.n))

@@ -63,6 +63,13 @@ BUILDS = {
 }
 
 
+def tactics_of(source, sizes):
+    found = list(unlike(source.tactics(sizes)))
+    if found and isinstance(source, attention.HopperAttention):
+        found[0] = source.clustered(found[0])
+    return found
+
+
 def unlike(tactics):
     """A few, each with the most traits that those before it lack."""
 
@@ -86,7 +93,7 @@ def cases(request, monkeypatch, tmp_path):
 
     def writing(autotuner, choices):
         for choice in (x for x in choices if x.timed):
-            tactics = [x for own in choice.step.sources for x in unlike(own.tactics(choice.sizes))]
+            tactics = [x for own in choice.step.sources for x in tactics_of(own, choice.sizes)]
             made = filter(None, map(choice.make, tactics))
             candidates = [x for x in made if x.kernels[-1].language == "cuda"]
             assert not any(autotuner.compile(candidates))

@@ -1,34 +1,36 @@
 // Flash attention. One warp feeds queries, keys and values by TMA, and each warpgroup has 64 queries.
 // Warpgroups use the tensor cores in turn, and each runs its softmax under the others' products.
+// The two blocks of a cluster have the same keys and values, and each loads half of them.
 
 constexpr int QUERIES = 64 * GROUPS, KEY_PANELS = (KEY_BYTES + 127) / 128, VALUE_PANELS = (VALUE_WIDTH + 63) / 64;
-constexpr int PANEL_BYTES = KEYS * 128, QUERY_BYTES = QUERIES * 128 * KEY_PANELS;
+constexpr int PANEL_BYTES = KEYS * 128, QUERY_BYTES = QUERIES * 128 * KEY_PANELS, CLUSTER = CLUSTER_HEADS * CLUSTER_QUERIES;
 constexpr float LOG2_E = 1.4426950408889634f, LARGEST_WEIGHT = 32768, STEEP_DECAY = 1.f / 256;
 using KeyRing = Ring<STAGES, PANEL_BYTES * (KEY_PANELS > VALUE_PANELS ? KEY_PANELS : VALUE_PANELS)>;
 
-extern "C" __global__ void __launch_bounds__(128 * GROUPS + 128, 1)
+extern "C" __global__ void __launch_bounds__(128 * GROUPS + 128, 1) CLUSTER_DIMS
 $signature
 {
   extern __shared__ __align__(1024) char shared[];
   launch_dependents();
-  const u32 q_tile = __cvta_generic_to_shared(shared);
+  const u32 q_tile = __shfl_sync(~0u, (u32)__cvta_generic_to_shared(shared), 0);  // for a uniform register
   KeyRing ring = {q_tile + QUERY_BYTES};
   const Barrier q_full = {ring.base + KeyRing::BYTES}, q_empty = {q_full.address + 8};
   int2& visible_keys = *(int2*)(shared + QUERY_BYTES + KeyRing::BYTES + 16);  // first key, and steps
-  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
-  if (threadIdx.x == 0) ring.init(4 * GROUPS), q_full.init(1), q_empty.init(4 * GROUPS), publish_barriers();
+  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32, rank = blockIdx.x % CLUSTER;
+  if (threadIdx.x == 0) ring.init(CLUSTER * 4 * GROUPS), q_full.init(1), q_empty.init(4 * GROUPS), publish_barriers();
   if (threadIdx.x == 32) prefetch(q), prefetch(k), prefetch(v);
-  __syncthreads();
+  if (CLUSTER > 1) sync_cluster(); else __syncthreads();
 
   $sizes
-  const u32 query_tiles = (queries - 1) / QUERIES + 1, tiles = heads * query_tiles;
+  const u32 down = (queries - 1) / (QUERIES * CLUSTER_QUERIES) + 1, across = heads / CLUSTER_HEADS, tiles = down * across;
+  const u32 cluster = blockIdx.x / CLUSTER, clusters = gridDim.x / CLUSTER, band = (heads_together - 1) / CLUSTER_HEADS + 1;
   // Late queries tend to see the most keys, so they go first, and blocks take rounds in a zigzag.
-  auto tile_in = [&](u32 round) { return round * gridDim.x + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x); };
+  auto tile_in = [&](u32 round) { return round * clusters + (round % 2 ? clusters - 1 - cluster : cluster); };
   struct Place { int head, query_tile; };
-  auto place_of = [&](u32 tile) {
-    const u32 first = tile / (heads_together * query_tiles) * heads_together, count = min(u32(heads_together), heads - first);
-    const u32 rest = tile - first * query_tiles;
-    return Place{int(first + rest % count), int(query_tiles - 1 - rest / count)};
+  auto place_of = [&](u32 tile, int rank) {
+    const u32 first = tile / (band * down) * band, count = min(band, across - first), rest = tile - first * down;
+    return Place{int((first + rest % count) * CLUSTER_HEADS + rank % CLUSTER_HEADS),
+                 int((down - 1 - rest / count) * CLUSTER_QUERIES + rank % CLUSTER_QUERIES)};
   };
   // The keys that a query sees. `plain` says that the mask adds nothing to their scores.
   struct Span { int first, end; bool plain; };
@@ -43,10 +45,11 @@ $signature
   if (warp >= 4 * GROUPS) {
     give_up_registers<FEEDER_REGISTERS[GROUPS]>();
     for (u32 round = 0; warp == 4 * GROUPS && tile_in(round) < tiles; round++) {
-      const auto [head, query_tile] = place_of(tile_in(round));
+      const auto [head, query_tile] = place_of(tile_in(round), rank);
       int first = keys, end = 0;
-      UNROLL for (int row = 0; row < QUERIES; row += 32) {
-        const Span span = span_of(head, min(query_tile * QUERIES + row + lane, queries - 1));
+      UNROLL for (int row = 0; row < CLUSTER * QUERIES; row += 32) {
+        const Place place = place_of(tile_in(round), row / QUERIES);
+        const Span span = span_of(place.head, min(place.query_tile * QUERIES + row % QUERIES + lane, queries - 1));
         first = min(first, span.first), end = max(end, span.end);
       }
       first = __reduce_min_sync(~0u, first) / 8 * 8, end = __reduce_max_sync(~0u, end);
@@ -59,14 +62,15 @@ $signature
         visible_keys = {first, steps};
         q_full.arrive_expecting(QUERY_BYTES);
         UNROLL for (int panel = 0; panel < KEY_PANELS; panel++)
-          load_tile(q_tile + panel * QUERIES * 128, q, q_full, PANEL_WIDTH * panel, query_tile * QUERIES, q_slab);
-        for (int key = first; key < first + steps * KEYS; key += KEYS) {
+          load_queries(q_tile + panel * QUERIES * 128, q, q_full, PANEL_WIDTH * panel, query_tile * QUERIES, q_slab);
+        const int own = KEYS / CLUSTER * rank;
+        for (int key = first + own; key < first + steps * KEYS; key += KEYS) {
           ring.begin_filling(KEY_PANELS * PANEL_BYTES);
           UNROLL for (int panel = 0; panel < KEY_PANELS; panel++)
-            load_tile(ring.data() + panel * PANEL_BYTES, k, ring.full(), PANEL_WIDTH * panel, key, k_slab);
+            load_keys(ring.data() + panel * PANEL_BYTES + own * 128, k, ring.full(), PANEL_WIDTH * panel, key, k_slab);
           ring.advance(), ring.begin_filling(VALUE_PANELS * PANEL_BYTES);
           UNROLL for (int panel = 0; panel < VALUE_PANELS; panel++)
-            load_tile(ring.data() + panel * PANEL_BYTES, v, ring.full(), 64 * panel, key, v_slab);
+            load_keys(ring.data() + panel * PANEL_BYTES + own * 128, v, ring.full(), 64 * panel, key, v_slab);
           ring.advance();
         }
       }
@@ -75,10 +79,9 @@ $signature
   } else {
     take_registers<MULTIPLIER_REGISTERS[GROUPS]>();
     const int group = warp / 4, thread_row = 16 * warp + lane / 4, quad = lane % 4;
-    auto release = [&](Barrier empty) { if (lane == 0) empty.arrive(); };
     if (group == GROUPS - 1) pass_tensor_cores_to(0);
     for (u32 round = 0; tile_in(round) < tiles; round++) {
-      const auto [head, query_tile] = place_of(tile_in(round));
+      const auto [head, query_tile] = place_of(tile_in(round), rank);
       // A thread has two rows, 8 apart. Element 4 * j + 2 * r + e is column 8 * j + 2 * quad + e of row r.
       Span spans[2];
       UNROLL for (int r = 0; r < 2; r++) spans[r] = span_of(head, min(query_tile * QUERIES + thread_row + 8 * r, queries - 1));
@@ -91,14 +94,14 @@ $signature
       auto multiply_keys = [&] {
         mma_fence();
         UNROLL for (int i = 0; i < (KEY_BYTES + 31) / 32; i++)
-          mma_scores(products, matrix_at(q_tile + (i / 4 * QUERIES + 64 * group) * 128) + i % 4 * 2,
-                     matrix_at(ring.data() + i / 4 * PANEL_BYTES) + i % 4 * 2, i > 0);
+          mma_scores(products, matrix_at(q_tile + 64 * group * 128) + (i / 4 * QUERIES * 128 + i % 4 * 32),
+                     matrix_at(ring.data()) + (i / 4 * PANEL_BYTES + i % 4 * 32), i > 0);
         mma_commit();
       };
       auto multiply_values = [&](const KeyRing& values) {
         mma_fence();
         UNROLL for (int i = 0; i < KEYS / 16; i++)
-          mma_values(total, weights + 4 * i, matrix_at(values.data() + i * 16 * 128, PANEL_BYTES), true);
+          mma_values(total, weights + 4 * i, matrix_at(values.data(), PANEL_BYTES) + i * 16 * 128, true);
         mma_commit();
       };
       auto mask = [&](int first_key) {
@@ -155,22 +158,22 @@ $signature
       q_full.wait(round % 2);
       const int2 visible = lane == 0 ? visible_keys : int2{};  // in the lane that releases it
       const int first = __shfl_sync(~0u, visible.x, 0), steps = __shfl_sync(~0u, visible.y, 0);
-      ring.wait_until_full(), multiply_keys(), mma_wait<0>(), release(ring.empty());
-      if (steps == 1) release(q_empty);
+      ring.wait_until_full(), multiply_keys(), mma_wait<0>(), ring.empty().release<CLUSTER>(lane);
+      if (steps == 1) q_empty.release(lane);
       mask(first), softmax();
       for (int step = 1; step < steps; step++) {
         ring.advance();
         const KeyRing values = ring;
         ring.advance(), values.wait_until_full(), ring.wait_until_full();
         wait_for_tensor_cores(group), multiply_keys(), multiply_values(values), pass_tensor_cores_to((group + 1) % GROUPS);
-        mma_wait<1>(), release(ring.empty());
-        if (step == steps - 1) release(q_empty);
+        mma_wait<1>(), ring.empty().release<CLUSTER>(lane);
+        if (step == steps - 1) q_empty.release(lane);
         mask(first + step * KEYS);
-        mma_wait<0>(), pin(total), release(values.empty());
+        mma_wait<0>(), pin(total), values.empty().release<CLUSTER>(lane);
         softmax();
       }
       ring.advance(), ring.wait_until_full(), multiply_values(ring);
-      mma_wait<0>(), pin(total), release(ring.empty()), ring.advance();
+      mma_wait<0>(), pin(total), ring.empty().release<CLUSTER>(lane), ring.advance();
 
       float result[(VALUE_WIDTH + 31) / 32 * 16] = {};
       UNROLL for (int r = 0; r < 2; r++) {
@@ -185,4 +188,5 @@ $signature
       $epilogue
     }
   }
+  if (CLUSTER > 1) sync_cluster();  // the other block may still arrive at this one's barriers
 }

@@ -40,7 +40,7 @@ from glassrt.symbolic.indexing import Index, unravel
 # Registers for scores, weights and sums, by the number of warpgroups.
 _MOST_REGISTERS = {2: 196, 3: 128, 4: 80}
 _MOST_STAGES = 8
-_MOST_TACTICS = 5
+_MOST_TACTICS = 6
 _NARROW_HEADS = 128  # the width of a key and a value together
 # The time of a score, by the number of warpgroups. More of them hide more of each other's softmax.
 _NARROW_PACE, _WIDE_PACE = {2: 1, 3: 0.8, 4: 0.68}, {2: 1, 3: 0.9, 4: 0.9}
@@ -48,6 +48,7 @@ _BARRIER_BYTES = 16  # for each stage
 _OTHER_BYTES = 32  # the queries' barriers, and their range of keys
 _LEAST_SCORES = 1 << 19
 _MANY_SCORES = 1 << 23
+_MANY_KEYS = 2048  # from which shared loads tend to repay a cluster's slower start
 _CACHED_BYTES = 32 << 20  # of keys and values, for the heads that run together
 
 
@@ -57,9 +58,16 @@ class HopperAttentionTactic(Tactic):
     groups: int  # warpgroups, with 64 queries each
     keys: int
     persistent: bool = True
+    cluster: tuple[int, int] = (1, 1)  # heads and tiles of queries that share their loads
+
+    @property
+    def without_sharing(self) -> Tactic | None:
+        return replace(self, cluster=(1, 1)) if self.cluster != (1, 1) else None
 
     def __str__(self) -> str:
         tile = f"Hopper tile {64 * self.groups}x{self.keys}, {self.stages} stages"
+        if self.cluster != (1, 1):
+            tile += ", cluster of 2 heads" if self.cluster[0] > 1 else ", cluster of 2 tiles"
         return f"{tile}, persistent" if self.persistent else tile
 
 
@@ -116,8 +124,19 @@ class HopperAttention:
 
         ranked = sorted(self.possible_tactics(), key=cost)
         best_of_size = sorted({t.groups: t for t in reversed(ranked)}.values(), key=cost)
-        chosen = [*best_of_size, replace(ranked[0], persistent=False), *ranked]
+        # The best tile is tried both ways. The others go as is likely to be faster.
+        paired = [self.clustered(tactic) for tactic in (*best_of_size, *ranked)]
+        alone = [*best_of_size, *ranked]
+        # With spans, two tiles of queries both take the keys that either of them sees.
+        suits = not self.op.has_spans or (pace is _WIDE_PACE and self.template.sharing % 2 == 0)
+        likely, other = (paired, alone) if suits and keys >= _MANY_KEYS else (alone, paired)
+        first = likely[: len(best_of_size)]
+        chosen = [*first, other[0], replace(ranked[0], persistent=False), *likely]
         return list(dict.fromkeys(chosen))[:_MOST_TACTICS]
+
+    def clustered(self, tactic: HopperAttentionTactic) -> HopperAttentionTactic:
+        """Heads that share their keys pair best, since they tend to skip the same ones."""
+        return replace(tactic, cluster=(1, 2) if self.template.sharing % 2 else (2, 1))
 
     def leads(self, sizes: Sizes) -> bool:
         return size_at(self.heads * self.queries * self.keys, sizes) >= _MANY_SCORES
@@ -134,14 +153,17 @@ class HopperAttention:
     def candidate(self, tactic: HopperAttentionTactic, state: State) -> Candidate:
         kernel = CudaWriter(self.group, self.template.precision, state)
         rows, renderer = 64 * tactic.groups, kernel.renderer
-        query_tiles = sym.ceildiv(self.queries, rows)
+        (across, down), cluster = tactic.cluster, math.prod(tactic.cluster)
+        query_tiles = sym.ceildiv(self.queries, rows * down) * down
 
         module = CudaModule(self.template.name, source_file(__package__, "attention.cu"))
         module.definitions = [
             source_file(__package__, "hopper.cuh"),
             instructions.mma("mma_scores", tactic.keys, self.score_type),
             instructions.mma("mma_values", self.value_width, self.dtype, from_registers=True),
-            instructions.tma_load("load_tile", 3),
+            instructions.tma_load("load_queries", 3),
+            instructions.tma_load("load_keys", 3, multicast=cluster > 1),
+            instructions.cluster_dims(cluster),
             f"using Operand = {renderer.type_name(self.dtype)};\n"
             f"using Sum = {renderer.type_name(SUM_TYPES.get(self.score_type, dtypes.FLOAT32))};\n"
             f"constexpr float SCALE = {self.op.scale!r};",
@@ -153,6 +175,8 @@ class HopperAttention:
             "PANEL_WIDTH": ROW_BYTES // self.score_type.itemsize,
             "VALUE_WIDTH": self.value_width,
             "STAGES": tactic.stages,
+            "CLUSTER_HEADS": across,
+            "CLUSTER_QUERIES": down,
             "ZERO_MASKED_ROWS": self.op.zero_masked_rows,
             "KEYS_GROW": on_device(self.keys),
         }
@@ -168,7 +192,8 @@ class HopperAttention:
 
         with kernel.hole("slabs"):
             at_head()
-            for name, matrix, box in zip("qkv", self._matrices, (rows, tactic.keys, tactic.keys)):
+            keys = tactic.keys // cluster
+            for name, matrix, box in zip("qkv", self._matrices, (rows, keys, keys)):
                 assert matrix is not None
                 itemsize = kernel.precision.storage(matrix.value).itemsize
                 module.maps[name] = tensor_maps.boxes_of_rows(matrix, itemsize, box)
@@ -204,7 +229,8 @@ class HopperAttention:
         blocks = self.heads * query_tiles
         kernel.extents.add(2 * blocks)
         if tactic.persistent:
-            blocks = sym.minimum(blocks, self.template.hardware.multiprocessors)
+            resident = max(1, self.template.hardware.multiprocessors // cluster) * cluster
+            blocks = sym.minimum(blocks, resident)
         return module.candidate(kernel, tactic, blocks, self._shared_bytes(tactic))
 
     @property

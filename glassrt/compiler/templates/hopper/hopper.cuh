@@ -26,6 +26,11 @@ struct Barrier {
     asm volatile("{ .reg .b32 remote; mapa.shared::cluster.u32 remote, %0, %1;"
                  "  mbarrier.arrive.shared::cluster.b64 _, [remote]; }" :: "r"(address), "r"(rank) : "memory");
   }
+  // A warp is done with a stage, which so many blocks of its cluster fill together.
+  template <int blocks = 1> DEVICE void release(int lane) const {
+    if (blocks == 1 && lane == 0) arrive();
+    if (blocks > 1 && lane < blocks) arrive_in_block(lane);
+  }
   DEVICE void arrive_expecting(u32 bytes) const {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" :: "r"(address), "r"(bytes) : "memory");
   }
@@ -67,9 +72,13 @@ DEVICE void pin(int& x) { asm volatile("" : "+r"(x) :: "memory"); }
 template <class T, int n> DEVICE void pin(T (&values)[n]) { UNROLL for (int i = 0; i < n; i++) pin(values[i]); }
 
 // wgmma's descriptor of swizzled rows of 128 bytes. Further columns lie `panel_bytes` on.
-DEVICE u64 matrix_at(u32 address, u32 panel_bytes = 16) {
-  return (address & 0x3FFFF) >> 4 | panel_bytes >> 4 << 16 | 64ull << 32 | 1ull << 62;
-}
+// It counts in 16 bytes. Only its low word varies, so moving it on takes one instruction.
+struct Matrix {
+  u32 low;
+  DEVICE Matrix operator+(u32 bytes) const { return {low + bytes / 16}; }
+  DEVICE u64 descriptor() const { return low | 64ull << 32 | 1ull << 62; }
+};
+DEVICE Matrix matrix_at(u32 address, u32 panel_bytes = 16) { return {(address & 0x3FFFF) >> 4 | panel_bytes >> 4 << 16}; }
 
 // wgmma leaves a thread two rows, 8 apart: sum 4 * j + 2 * r + e is column 8 * j + 2 * quad + e of row r.
 // This trades sums within each four threads, so that it is column 32 * (j / 4) + 8 * quad + 2 * (j % 4) + e.

@@ -24,7 +24,7 @@ def mma(name: str, columns: int, dtype: DType, from_registers: bool = False) -> 
     """
     count = columns // 2
     sum_type, constraint = ("int", "r") if dtype == dtypes.INT8 else ("float", "f")
-    left = [f'"r"(a[{i}])' for i in range(4)] if from_registers else ['"l"(a)']
+    left = [f'"r"(a[{i}])' for i in range(4)] if from_registers else ['"l"(a.descriptor())']
     a = f"{{{_numbered(count, 4)}}}" if from_registers else f"%{count}"
     b = count + len(left)
     signs = "" if dtype == dtypes.INT8 else ", 1, 1"
@@ -34,12 +34,12 @@ def mma(name: str, columns: int, dtype: DType, from_registers: bool = False) -> 
         f"wgmma.mma_async.sync.aligned.m64n{columns}{_FORMS[dtype]} "
         f"{{{_numbered(0, count)}}}, {a}, %{b}, p{signs}{transposed}; }}"
     )
-    parameters = f"{sum_type} (&sums)[{count}], {'const u32*' if from_registers else 'u64'} a"
+    parameters = f"{sum_type} (&sums)[{count}], {'const u32*' if from_registers else 'Matrix'} a"
     return _function(
-        f"{name}({parameters}, u64 b, int accumulate)",
+        f"{name}({parameters}, Matrix b, int accumulate)",
         instruction,
         [f'"+{constraint}"(sums[{i}])' for i in range(count)],
-        [*left, '"l"(b)', '"r"(accumulate)'],
+        [*left, '"l"(b.descriptor())', '"r"(accumulate)'],
     )
 
 
@@ -62,6 +62,10 @@ def tma_load(name: str, rank: int, multicast: bool = False, im2col: bool = False
         [],
         inputs,
     )
+
+
+def cluster_dims(blocks: int) -> str:
+    return f"#define CLUSTER_DIMS {f'__cluster_dims__({blocks}, 1, 1)' if blocks > 1 else ''}"
 
 
 def _numbered(first: int, count: int) -> str:

@@ -109,11 +109,11 @@ class HopperMatmul:
         return can_write(self.group) and all([*self._lefts, self._right])
 
     def _module(self, file: str, kernel: CudaWriter, columns: int, cluster: int) -> CudaModule:
-        template, dims = self.template, f"__cluster_dims__({cluster}, 1, 1)" if cluster > 1 else ""
+        template = self.template
         definitions = [
             source_file(__package__, "hopper.cuh"),
             instructions.mma("mma", columns, template.dtype),
-            f"#define CLUSTER_DIMS {dims}\n"
+            instructions.cluster_dims(cluster),
             f"using Sum = {kernel.renderer.type_name(template.sum_type)};",
         ]
         return CudaModule(template.name, source_file(__package__, file), definitions)

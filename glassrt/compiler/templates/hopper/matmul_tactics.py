@@ -21,6 +21,9 @@ _BARRIER_BYTES = 16  # for each stage
 _NOTE_BYTES = 8  # of a warp's moments, for each column
 # Registers for sums, by the number of warpgroups that multiply. The rest are the epilogue's.
 _MOST_SUMS = {2: 160, 3: 96}
+# This leaves an epilogue few registers, which matters little while ping-pong hides it.
+_SUMS_OF_LARGE_TILE = 192
+_STEPS_OF_LARGE_TILE = 12  # at least
 _MOST_PROMOTED_SUMS = {2: 192, 3: 128}  # a step's own sums are dead by the epilogue
 
 
@@ -41,6 +44,10 @@ class HopperMatmulTactic(Tactic):
     @property
     def stage_bytes(self) -> int:
         return (self.m + self.n) * ROW_BYTES + _BARRIER_BYTES
+
+    @property
+    def without_sharing(self) -> Tactic | None:
+        return replace(self, cluster=(1, 1)) if self.cluster != (1, 1) else None
 
     def shared_bytes(self, gathers_moments: bool) -> int:
         notes = 4 * self.groups * self.n * _NOTE_BYTES if gathers_moments else 0
@@ -74,6 +81,10 @@ class HopperProblem:
     most_sums: int  # for each thread
     gathers_pixels: bool  # through im2col
     moments_over: int  # the pixels of one image, if the epilogue gathers their moments
+
+    @property
+    def suits_large_tiles(self) -> bool:
+        return self.steps >= _STEPS_OF_LARGE_TILE and not self.moments_over
 
     def tiles(self, tactic: HopperMatmulTactic) -> int:
         """With those past the edge that fill a cluster."""
@@ -117,9 +128,11 @@ def _tactics(problem: HopperProblem, hardware: Hardware) -> Iterator[HopperMatmu
     schedules = (2, False), (2, True), (3, False)
     clusters = (1, 1), (2, 1), (1, 2)
     for (groups, pingpong), blocks, n, cluster in itertools.product(
-        schedules, (1, 2), range(32, 257, 32), clusters
+        schedules, (1, 2, 3), range(32, 257, 32), clusters
     ):
-        fits = blocks * n // 2 <= min(_MOST_SUMS[groups], problem.most_sums)
+        sums = blocks * n // 2
+        large = pingpong and sums == _SUMS_OF_LARGE_TILE and problem.suits_large_tiles
+        fits = sums <= problem.most_sums and (large or (blocks < 3 and sums <= _MOST_SUMS[groups]))
         if problem.promotes:  # alone on the tensor cores, a warpgroup would leave them idle
             fits &= (blocks + 1) * n // 2 <= _MOST_PROMOTED_SUMS[groups] and not pingpong
         if fits:

@@ -106,9 +106,9 @@ $signature
   Barrier previous = ring.empty();
   _Pragma("unroll 24") for (int step = 0; step < MOST_STEPS; step++, ring.advance()) {
     if (step == MOST_STEPS - 1 && steps < MOST_STEPS) break;
-    const u64 a = matrix_at(ring.data()), b = matrix_at(ring.data() + LEFT_BYTES);
+    const Matrix a = matrix_at(ring.data()), b = a + LEFT_BYTES;
     ring.wait_until_full(), mma_fence();
-    UNROLL for (int i = 0; i < 4; i++) mma(total, a + warp / 4 * 512 + 2 * i, b + 2 * i, step > 0 || i);
+    UNROLL for (int i = 0; i < 4; i++) mma(total, a + (warp / 4 * 64 * 128 + 32 * i), b + 32 * i, step > 0 || i);
     mma_commit();
     if (REFILLS) {
       mma_wait<1>();
