@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 
@@ -12,6 +13,7 @@ from glassrt.runner.race import race_seconds
 _NEAR = 1.12  # of the best burst
 _MOST_FINALISTS = 4
 _BURST_WEIGHT = 1 / 3
+_TWIN_MARGIN = 1.015
 _MARGIN = 1.03  # by which a library has to win
 # A step can hold the card at its power limit if it is this long, and not bound by memory.
 _LEAST_MICROSECONDS = 20
@@ -47,11 +49,12 @@ def finalists(choices: Sequence[Choice], level: int) -> Mapping[Choice, list[int
     found, left = {}, float(_BUDGET_SECONDS[level])
     for choice in sorted(hot, key=lambda x: -spent[x]):
         near = [i for i, time in bursts[choice].items() if time <= _NEAR * best[choice]]
-        near = near[:_MOST_FINALISTS]
-        seconds = race_seconds([bursts[choice][i] for i in near])
+        wasteful = _wasteful(choice, bursts[choice])
+        entrants = [i for i in near if i not in wasteful][:_MOST_FINALISTS]
+        seconds = race_seconds([bursts[choice][i] for i in entrants])
         matters = spent[choice] >= _LEAST_STEP_SHARE[level] * total
         if len(near) > 1 and seconds <= left and matters:
-            found[choice], left = near, left - seconds
+            found[choice], left = entrants, left - seconds
     return found
 
 
@@ -59,6 +62,20 @@ def is_clear_win(challenger: Trial, holder: Trial) -> bool:
     if challenger.sustained and holder.sustained:
         return challenger.sustained * _MARGIN < holder.sustained
     return (challenger.microseconds or math.inf) * _MARGIN < (holder.microseconds or 0)
+
+
+def _wasteful(choice: Choice, bursts: Mapping[int, float]) -> set[int]:
+    """Those whose twin shares its loads, and is about as fast in a burst.
+
+    The twin draws less power, which gains a few percent. A race could miss so little.
+    """
+    twins = {str(x): str(x.without_sharing) for x in choice.tactics if x.without_sharing}
+    labels = {i: choice.trials[i].tactic for i in bursts}
+    return {
+        i
+        for i, j in itertools.permutations(bursts, 2)
+        if twins.get(labels[j]) == labels[i] and bursts[j] <= _TWIN_MARGIN * bursts[i]
+    }
 
 
 def _final_time(trial: Trial) -> float:

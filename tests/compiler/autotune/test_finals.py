@@ -2,6 +2,7 @@
 
 import contextlib
 import types
+from dataclasses import replace
 
 import pytest
 
@@ -12,6 +13,7 @@ from glassrt.compiler.autotune.finals import finalists, ranking
 from glassrt.compiler.autotune.tactic_workload import TacticWorkload
 from glassrt.compiler.frontend.importer import import_model
 from glassrt.compiler.frontend.model_file import read_model
+from glassrt.compiler.templates.hopper.matmul_tactics import HopperMatmulTactic
 from glassrt.plan.options import BuildOptions
 from glassrt.plan.plan import Trial
 from glassrt.plan.work import Work
@@ -24,7 +26,7 @@ from tests.support.models import model, normal
 class Step:
     def __init__(self, *bursts, uses=1, per_byte=300, point="opt"):
         self.trials = [Trial(point, str(i), time) for i, time in enumerate(bursts)]
-        self.uses, self.point = uses, point
+        self.uses, self.point, self.tactics = uses, point, []
         work = Work(per_byte * 1000, "float16", 1000, "linear")
         self.step = types.SimpleNamespace(step=types.SimpleNamespace(work=work))
 
@@ -40,6 +42,14 @@ def test_only_the_near_candidates_of_heavy_steps_meet_again():
     ]
     found = finalists([crowded, *left_out, heavy], level=3)
     assert list(found.items()) == [(heavy, [2, 0, 4]), (crowded, [5, 4, 3, 2])]
+
+
+@pytest.mark.parametrize(("shared", "entrants"), [(101, [1, 2]), (104, [0, 2, 1])])
+def test_a_tile_that_shares_its_loads_at_no_cost_takes_its_twins_place(shared, entrants):
+    step, alone = Step(100, shared, 102, uses=16), HopperMatmulTactic(2, 1, 256)
+    step.tactics = [alone, replace(alone, cluster=(2, 1)), replace(alone, n=128)]
+    step.trials = [replace(x, tactic=str(y)) for x, y in zip(step.trials, step.tactics)]
+    assert finalists([step], level=3) == {step: entrants}
 
 
 @pytest.mark.parametrize(
