@@ -20,6 +20,7 @@ from glassrt.compiler.passes.sampling import interleave_sampled_channels, merge_
 from glassrt.compiler.passes.siblings import merge_sibling_matmuls
 from glassrt.compiler.passes.single_taps import multiply_single_taps
 from glassrt.compiler.passes.state import update_state_in_place
+from glassrt.compiler.passes.summed_products import merge_summed_products
 from glassrt.compiler.passes.unused_rows import skip_unused_rows
 from glassrt.compiler.passes.upsampling import convolve_before_upsampling
 from glassrt.compiler.passes.verify import verify
@@ -63,6 +64,7 @@ def specialize(graph: Graph, precisions: Precisions) -> Graph:
         partial(quantize_attention, precisions=precisions),
         quantized,
         packed,
+        partial(merge_summed_products, precisions=precisions),
         avoid_concats,
         find_spans,
         legalize,

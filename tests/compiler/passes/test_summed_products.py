@@ -1,0 +1,95 @@
+"""Two products that are added become one."""
+
+import numpy as np
+import pytest
+
+import glassrt
+from glassrt.compiler.passes import summed_products
+from tests.support.models import assert_matches, check, model, normal, oracle, step_titles
+
+
+@pytest.fixture(autouse=True)
+def at_any_size(monkeypatch):
+    monkeypatch.setattr(summed_products, "_LEAST_RESULTS", 0)
+
+
+def bottleneck(stride=1, filters=160, taps=1, more="", outputs="y", seed=0, dtype=np.float32):
+    name, pads = {np.float32: "float", np.float16: "float16"}[dtype], [taps // 2] * 4
+    text = f"""({name}[b, 8, h, w] image) => ({outputs}) {{
+        c = Conv(image, first)  x = Relu(c)
+        d = Conv<strides=[{stride},{stride}], pads=[1,1,1,1]>(x, inner)  r = Relu(d)
+        p = Conv<pads={pads}>(r, last, bias)
+        s = Conv<strides=[{stride},{stride}]>(x, shortcut)  z = Add(p, s)  y = Relu(z) {more} }}"""
+    shapes = {"first": (64, 8, 1, 1), "inner": (64, 64, 3, 3), "bias": (filters,)}
+    shapes |= {"last": (filters, 64, taps, taps), "shortcut": (filters, 64, 1, 1)}
+    weights = {
+        key: normal(*shape, scale=0.1, seed=seed + number, dtype=dtype)
+        for number, (key, shape) in enumerate(shapes.items())
+    }
+    return model(text, **weights)
+
+
+IMAGES = [{"image": normal(*shape)} for shape in ((2, 8, 9, 12), (1, 8, 1, 2))]
+
+
+def merged(engine):
+    return [title for title in step_titles(engine) if "concat" in title]
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+@pytest.mark.parametrize("stride", [1, 2, 3])
+def test_a_shortcut_joins_the_last_convolution(stride, precision, target):
+    engine = check(bottleneck(stride), *IMAGES, target=target, precision=precision)
+    assert merged(engine) and sum("conv" in title for title in step_titles(engine)) == 3
+
+
+def test_in_a_model_exported_in_fp16():
+    engine = glassrt.build(bottleneck(2, dtype=np.float16), "fp16", target="cpu")
+    image = IMAGES[0]["image"].astype(np.float16)
+    result = engine.run({"image": image})["y"].astype(np.float32)
+    assert_matches({"y": result}, oracle(bottleneck(2))(IMAGES[0]), 5e-3)
+    assert merged(engine)
+
+
+@pytest.mark.parametrize(
+    "proto",
+    [
+        bottleneck(taps=3),
+        bottleneck(2, filters=64),
+        bottleneck(more="other = Tanh(s)", outputs="y, other"),
+        bottleneck(outputs="y, p"),
+    ],
+    ids=["a window", "a costly copy", "another reader", "an output"],
+)
+def test_where_they_stay_apart(proto):
+    assert not merged(check(proto, *IMAGES, target="cpu"))
+
+
+def parallel_block(second="z"):
+    text = f"""(float[b, s, 64] x, float[b, s, 128] z, float[b, 1, 128] row) => (y) {{
+        [left] p = MatMul(x, w)  a = Add(p, u)  q = MatMul({second}, v)  c = Add(t, q)
+        y = Add(a, c) }}"""
+    weights = {"w": normal(64, 40), "v": normal(128, 40, seed=1)}
+    return model(text, u=normal(40), t=normal(40, seed=1), **weights)
+
+
+TOKENS = {"x": normal(2, 37, 64), "z": normal(2, 37, 128, seed=1), "row": normal(2, 1, 128)}
+
+
+def test_two_matmuls_with_their_biases(target):
+    assert len(step_titles(check(parallel_block(), TOKENS, target=target))) == 1
+
+
+def test_a_broadcast_product_stays_apart():
+    assert not merged(check(parallel_block("row"), TOKENS, target="cpu"))
+
+
+def test_each_keeps_a_precision_of_its_own():
+    engine = glassrt.build(parallel_block(), "fp16", target="cpu", node_precisions={"left": "fp32"})
+    assert not merged(engine)
+
+
+def test_a_refit_reaches_both_weights():
+    engine, other = glassrt.build(bottleneck(2), target="cpu"), bottleneck(2, seed=9)
+    engine.refit(other)
+    assert_matches(engine.run(IMAGES[0]), oracle(other)(IMAGES[0]))
