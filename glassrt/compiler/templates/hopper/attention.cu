@@ -5,6 +5,8 @@
 constexpr int QUERIES = 64 * GROUPS, KEY_PANELS = (KEY_BYTES + 127) / 128, VALUE_PANELS = (VALUE_WIDTH + 63) / 64;
 constexpr int PANEL_BYTES = KEYS * 128, QUERY_BYTES = QUERIES * 128 * KEY_PANELS, CLUSTER = CLUSTER_HEADS * CLUSTER_QUERIES;
 constexpr float LOG2_E = 1.4426950408889634f, LARGEST_WEIGHT = 32768, STEEP_DECAY = 1.f / 256;
+// So many of a step's keys are weighed while the step before still multiplies its last values.
+constexpr int EARLY_KEYS = GROUPS < 4 ? KEYS / 40 * 16 : 0;
 using KeyRing = Ring<STAGES, PANEL_BYTES * (KEY_PANELS > VALUE_PANELS ? KEY_PANELS : VALUE_PANELS)>;
 
 extern "C" __global__ void __launch_bounds__(128 * GROUPS + 128, 1) CLUSTER_DIMS
@@ -100,8 +102,10 @@ $signature
       };
       auto multiply_values = [&](const KeyRing& values) {
         mma_fence();
-        UNROLL for (int i = 0; i < KEYS / 16; i++)
+        UNROLL for (int i = 0; i < KEYS / 16; i++) {
           mma_values(total, weights + 4 * i, matrix_at(values.data(), PANEL_BYTES) + i * 16 * 128, true);
+          if (16 * (i + 1) == EARLY_KEYS) mma_commit();
+        }
         mma_commit();
       };
       auto mask = [&](int first_key) {
@@ -140,16 +144,19 @@ $signature
       // Any shift gives the same softmax, as long as the weights fit their type. So a step first tries
       // the earlier peaks, and looks for its own only if that fails.
       bool unsettled = true;
+      float sums[2];
+      auto weigh = [&](int first, int end) {
+        if (first == 0) sums[0] = sums[1] = 0;
+        UNROLL for (int i = first / 4; i < end / 4; i++) {
+          const float offset = -shift[i % 2] * factor;
+          const float left = quick_exp2(fmaf(scores[2 * i], factor, offset)), right = quick_exp2(fmaf(scores[2 * i + 1], factor, offset));
+          weights[i] = Operand::pack(left, right), sums[i % 2] += left + right;
+        }
+      };
       auto softmax = [&] {
-        float sums[2];
         for (bool raises = unsettled;; raises = true) {
-          if (raises) unsettled = raise_peaks();
-          sums[0] = sums[1] = 0;
-          UNROLL for (int i = 0; i < KEYS / 4; i++) {
-            const float offset = -shift[i % 2] * factor;
-            const float left = quick_exp2(fmaf(scores[2 * i], factor, offset)), right = quick_exp2(fmaf(scores[2 * i + 1], factor, offset));
-            weights[i] = Operand::pack(left, right), sums[i % 2] += left + right;
-          }
+          if (raises) unsettled = raise_peaks(), weigh(0, EARLY_KEYS);
+          weigh(EARLY_KEYS, KEYS);
           if (raises || __all_sync(~0u, sums[0] + sums[1] < LARGEST_WEIGHT)) break;
         }
         mass[0] += sums[0], mass[1] += sums[1];
@@ -166,9 +173,13 @@ $signature
         const KeyRing values = ring;
         ring.advance(), values.wait_until_full(), ring.wait_until_full();
         wait_for_tensor_cores(group), multiply_keys(), multiply_values(values), pass_tensor_cores_to((group + 1) % GROUPS);
-        mma_wait<1>(), ring.empty().release<CLUSTER>(lane);
+        mma_wait<EARLY_KEYS ? 2 : 1>(), ring.empty().release<CLUSTER>(lane);
         if (step == steps - 1) q_empty.release(lane);
         mask(first + step * KEYS);
+        if (EARLY_KEYS) {
+          mma_wait<1>();
+          if (!unsettled) weigh(0, EARLY_KEYS);
+        }
         mma_wait<0>(), pin(total), values.empty().release<CLUSTER>(lane);
         softmax();
       }
