@@ -19,8 +19,8 @@ from glassrt.support import dtypes
 _CHAINS = 60
 _CHAIN_MICROSECONDS = 1000
 _MOST_REPEATS = 64
-# After a pause the card first runs fast, and then for a while slower than it settles at.
-_WARMING_TURNS = 5
+_WARMING_TURNS = 2  # after a pause the card first runs fast
+_TURNS = 3  # of each case
 _WEIGHT_SPREAD = 1 / 32
 _INT8_SPREAD = 32
 
@@ -56,12 +56,12 @@ def race(bench: Bench, cases: Sequence[Case], bursts: Sequence[float]) -> list[f
     finally:
         bench.functions += functions  # the next load frees them
         bench.release()  # the next case must not find this noise
-    return [round(statistics.mean(own[-2:]), 2) for own in turns]
+    return [round(statistics.median(own[-_TURNS:]), 2) for own in turns]
 
 
 def _order(count: int) -> list[int]:
-    """There and back, so that a card that goes on warming favours none."""
-    return [0] * _WARMING_TURNS + [*range(count), *reversed(range(count))]
+    """A case's turns lie apart, so that one swing of the clock meets few of them."""
+    return [0] * _WARMING_TURNS + [*range(count)] * _TURNS
 
 
 def _repeats(burst: float) -> int:

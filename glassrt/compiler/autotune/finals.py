@@ -12,7 +12,7 @@ from glassrt.runner.race import race_seconds
 
 _NEAR = 1.12  # of the best burst
 _MOST_FINALISTS = 4
-_BURST_WEIGHT = 1 / 3
+_BURST_WEIGHT = 2 / 3
 _TWIN_MARGIN = 1.015
 _MARGIN = 1.03  # by which a library has to win
 # A step can hold the card at its power limit if it is this long, and not bound by memory.
@@ -79,7 +79,7 @@ def _wasteful(choice: Choice, bursts: Mapping[int, float]) -> set[int]:
 
 
 def _final_time(trial: Trial) -> float:
-    """A sustained time wavers by some percent with the clock, so the burst steadies it."""
+    """The clock swings by some 6% about once a second, so a sustained time alone would mislead."""
     if not (trial.sustained and trial.microseconds):
         return math.inf
     return float(trial.sustained ** (1 - _BURST_WEIGHT) * trial.microseconds**_BURST_WEIGHT)

@@ -74,7 +74,7 @@ def test_only_higher_levels_race_a_small_share_of_a_run():
 
 
 def test_the_sustained_time_decides():
-    times = [(100, 120), (None, None), (104, 115), (101, None)]
+    times = [(100, 120), (None, None), (102, 112), (101, None)]
     assert ranking([Trial("opt", "", a, sustained=b) for a, b in times]) == [2, 0, 3]
 
 
@@ -108,7 +108,7 @@ def test_a_race_decides_and_caches_keep_it(all_race, tmp_path, monkeypatch):
     timings = glassrt.TimingCache()
     step = plan_with_races(tmp_path / "first", timings)
     assert [bool(trial.sustained) for trial in step.trials] == [False, True, True, False]
-    best = min(step.trials[1:3], key=lambda t: t.sustained**2 * t.microseconds)
+    best = min(step.trials[1:3], key=lambda t: t.sustained * t.microseconds**2)
     assert step.variants[0].tactic == best.tactic
     monkeypatch.setattr(Runner, "_start", None)
     assert plan_with_races(tmp_path / "first").trials == step.trials
