@@ -10,7 +10,7 @@ import pytest
 import glassrt
 from glassrt.compiler.fusion import Kind, demand, joining
 from glassrt.compiler.fusion.grouping import _Grouper
-from glassrt.compiler.passes import attention_spans, long_rows
+from glassrt.compiler.passes import attention_spans, long_rows, summed_products
 from glassrt.compiler.passes.rewrite import Rewriter
 from glassrt.compiler.templates import attention, windows
 from glassrt.ir import Role
@@ -30,6 +30,7 @@ LEAST_SIZES = {
         (demand, "LARGE_OPERAND"),
         (windows, "_LEAST_SHARE"),
         (attention_spans, "_LONG"),
+        (summed_products, "_LEAST_RESULTS"),
         (attention, "FEW_KEYS"),
         (joining, "_FEWEST_ROWS_FOR_HEADS"),
     ]

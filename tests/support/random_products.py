@@ -68,9 +68,12 @@ def rotated(g, x):
 
 
 def by_pieces(g, x):
-    """A concat that grows, as in a dense block."""
+    """A concat that grows, as in a dense block, or a sum that is a product over a concat."""
     if not can_project(x):
         return None
+    if g.chance(0.3):
+        terms = [project(g, g.node("Tanh", project(g, x, 64)), 5) for _ in range(2)]
+        return g.node("Add", *terms)
     pieces = [project(g, x, 16), project(g, x, g.pick([16, 32]))]
     for _ in range(g.between(1, 4)):
         whole = join(g, pieces)
