@@ -13,7 +13,7 @@ from glassrt.runner.race import race_seconds
 _NEAR = 1.12  # of the best burst
 _MOST_FINALISTS = 4
 _BURST_WEIGHT = 2 / 3
-_TWIN_MARGIN = 1.015
+_AS_FAST, _LESS_TRAFFIC = 1.015, 0.85
 _MARGIN = 1.03  # by which a library has to win
 # A step can hold the card at its power limit if it is this long, and not bound by memory.
 _LEAST_MICROSECONDS = 20
@@ -65,16 +65,16 @@ def is_clear_win(challenger: Trial, holder: Trial) -> bool:
 
 
 def _wasteful(choice: Choice, bursts: Mapping[int, float]) -> set[int]:
-    """Those whose twin shares its loads, and is about as fast in a burst.
+    """Those that load clearly more than another, which is about as fast in a burst.
 
-    The twin draws less power, which gains a few percent. A race could miss so little.
+    That one draws less power, which gains a few percent. A race could miss so little.
     """
-    twins = {str(x): str(x.without_sharing) for x in choice.tactics if x.without_sharing}
-    labels = {i: choice.trials[i].tactic for i in bursts}
+    by_label = {str(tactic): tactic.traffic for tactic in choice.tactics}
+    traffic = {i: amount for i in bursts if (amount := by_label.get(choice.trials[i].tactic))}
     return {
         i
-        for i, j in itertools.permutations(bursts, 2)
-        if twins.get(labels[j]) == labels[i] and bursts[j] <= _TWIN_MARGIN * bursts[i]
+        for i, j in itertools.permutations(traffic, 2)
+        if traffic[j] < _LESS_TRAFFIC * traffic[i] and bursts[j] <= _AS_FAST * bursts[i]
     }
 
 

@@ -41,8 +41,8 @@ class Tactic:
         return self
 
     @property
-    def without_sharing(self) -> Tactic | None:
-        """The same tactic with blocks that each load their own operands, if its blocks share."""
+    def traffic(self) -> float | None:
+        """The elements that it loads from L2 for each multiply-add, if that is known."""
         return None
 
 

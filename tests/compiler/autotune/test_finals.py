@@ -44,8 +44,8 @@ def test_only_the_near_candidates_of_heavy_steps_meet_again():
     assert list(found.items()) == [(heavy, [2, 0, 4]), (crowded, [5, 4, 3, 2])]
 
 
-@pytest.mark.parametrize(("shared", "entrants"), [(101, [1, 2]), (104, [0, 2, 1])])
-def test_a_tile_that_shares_its_loads_at_no_cost_takes_its_twins_place(shared, entrants):
+@pytest.mark.parametrize(("shared", "entrants"), [(101, [1]), (104, [0, 1])])
+def test_a_tile_that_loads_more_for_no_gain_in_a_burst_is_left_out(shared, entrants):
     step, alone = Step(100, shared, 102, uses=16), HopperMatmulTactic(2, 1, 256)
     step.tactics = [alone, replace(alone, cluster=(2, 1)), replace(alone, n=128)]
     step.trials = [replace(x, tactic=str(y)) for x, y in zip(step.trials, step.tactics)]

@@ -61,8 +61,8 @@ class HopperAttentionTactic(Tactic):
     cluster: tuple[int, int] = (1, 1)  # heads and tiles of queries that share their loads
 
     @property
-    def without_sharing(self) -> Tactic | None:
-        return replace(self, cluster=(1, 1)) if self.cluster != (1, 1) else None
+    def traffic(self) -> float:
+        return 1 / (64 * self.groups * math.prod(self.cluster))
 
     def __str__(self) -> str:
         tile = f"Hopper tile {64 * self.groups}x{self.keys}, {self.stages} stages"

@@ -46,8 +46,9 @@ class HopperMatmulTactic(Tactic):
         return (self.m + self.n) * ROW_BYTES + _BARRIER_BYTES
 
     @property
-    def without_sharing(self) -> Tactic | None:
-        return replace(self, cluster=(1, 1)) if self.cluster != (1, 1) else None
+    def traffic(self) -> float:
+        down, across = self.cluster
+        return 1 / (self.m * down) + 1 / (self.n * across)
 
     def shared_bytes(self, gathers_moments: bool) -> int:
         notes = 4 * self.groups * self.n * _NOTE_BYTES if gathers_moments else 0
