@@ -122,7 +122,10 @@ def needs_own_kernel(node: Node, cost: int, demand: Demand) -> bool:
     if _is_free(node) or demand.by_piece or packed_behind(node.output):
         return demand.captured
     if demand.seldom and not demand.from_memory:
-        return cost > _LARGEST_INLINED and node.output.shape[-1:] != (1,)  # a span is read once
+        # A mask with holes is read for every score after all, and one row costs little to store.
+        one_row = demand.as_mask and node.output.shape[-2:-1] in ((), (1,))
+        most = _CHEAP_TO_REPEAT if one_row else _LARGEST_INLINED
+        return cost > most and node.output.shape[-1:] != (1,)  # a span is read once
     return (
         demand.from_memory
         or cost > _LARGEST_INLINED

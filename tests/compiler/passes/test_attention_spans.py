@@ -303,3 +303,22 @@ def test_a_comparison_finds_no_fault_in_the_spans(kernel_target, monkeypatch):
     engine = glassrt.build(proto, "fp16", target=kernel_target, opt_level=0)
     culprit = glassrt.compare(engine, feed).culprit
     assert (culprit.cause, culprit.nodes) == ("kernel", ["total", "last"])
+
+
+def test_a_mask_that_is_looked_up_is_stored_first(target, monkeypatch):
+    """As DETR resizes its mask of pixels, which has a hole in each row of a padded image."""
+    monkeypatch.setattr(attention_spans, "_LONG", 0)
+    proto = model(
+        f"""(float[1, 2, 40, 16] q, float[1, 2, 40, 16] k, float[1, 2, 40, 16] v, bool[200] pixels)
+            => (y) {{ some = Gather(pixels, picked)  seen = Gather(some, turned)
+            mask = Where(seen, zero, lowest)
+            {PRODUCT} z = Add(a, mask) {MIX} }}""",
+        picked=np.arange(40) ** 2 // 8,
+        turned=np.arange(40) * 7 % 40,
+        scale=0.25,
+        zero=0.0,
+        lowest=LOWEST,
+    )
+    feed = {name: normal(1, 2, 40, 16, seed=ord(name)) for name in "qkv"}
+    engine = check(proto, feed | {"pixels": np.arange(200) % 7 < 5}, target=target)
+    assert step_titles(engine)[-1] == "attention"
