@@ -29,15 +29,19 @@ class _Term(NamedTuple):
     bias: Value | None
 
     @property
+    def strides(self) -> tuple[int, ...]:
+        return self.product.op.strides if isinstance(self.product.op, Conv) else ()
+
+    @property
     def is_strided(self) -> bool:
-        return isinstance(self.product.op, Conv) and set(self.product.op.strides) != {1}
+        return any(stride != 1 for stride in self.strides)
 
     def rows(self) -> Value:
-        x, op = self.product.inputs[0], self.product.op
-        if not (isinstance(op, Conv) and self.is_strided):
+        x = self.product.inputs[0]
+        if not self.is_strided:
             return x
         shape = *self.product.shape[:-1], x.shape[-1]
-        return ops.copy(apply(Slice((0,) * x.rank, (1, *op.strides, 1), shape), x))
+        return ops.copy(apply(Slice((0,) * x.rank, (1, *self.strides, 1), shape), x))
 
 
 def merge_summed_products(graph: Graph, precisions: Precisions) -> Graph:

@@ -125,8 +125,8 @@ class HopperAttention:
         ranked = sorted(self.possible_tactics(), key=cost)
         best_of_size = sorted({t.groups: t for t in reversed(ranked)}.values(), key=cost)
         # The best tile is tried both ways. The others go as is likely to be faster.
-        paired = [self.clustered(tactic) for tactic in (*best_of_size, *ranked)]
         alone = [*best_of_size, *ranked]
+        paired = list(map(self.clustered, alone))
         # With spans, two tiles of queries both take the keys that either of them sees.
         suits = not self.op.has_spans or (pace is _WIDE_PACE and self.template.sharing % 2 == 0)
         likely, other = (paired, alone) if suits and keys >= _MANY_KEYS else (alone, paired)
