@@ -8,24 +8,42 @@ from __future__ import annotations
 
 import functools
 import operator
+from typing import NamedTuple
 
 from glassrt import symbolic as sym
 from glassrt.compiler.passes.rewrite import Rewriter, rewrite
 from glassrt.ir import Graph, Value, ops
 from glassrt.ir.apply import apply
 from glassrt.ir.graph import on_device
+from glassrt.ir.ops.assemble import Concat
+from glassrt.ir.ops.elementwise import is_function
 from glassrt.ir.ops.linear import TENSOR_CORE_TYPES, Conv
 from glassrt.ir.ops.views import View
 from glassrt.support import dtypes
 from glassrt.support.slabs import any_in
-from glassrt.symbolic import Source
+from glassrt.symbolic import Dim, Shape, Source
 
 _LARGEST_WEIGHT = 4096  # so that a sum of eight fits FP16
 _FEWEST_CHANNELS = 16  # below that, memory takes the time
 
 
+class _Phases(NamedTuple):
+    blocks: Value  # [batch, *blocks, *phases, filters]
+    starts: list[Dim]  # of the image, on each axis
+
+    def image(self, shape: Shape) -> Value:
+        rank = len(self.starts)
+        batch, *sizes, filters = self.blocks.shape
+        pairs = [axis for n in range(1, rank + 1) for axis in (n, n + rank)]
+        whole = (batch, *map(operator.mul, sizes[:rank], sizes[rank:]), filters)
+        result = ops.reshape(ops.transpose(self.blocks, (0, *pairs, -1)), whole)
+        for axis, start in enumerate(self.starts, 1):
+            result = ops.slice_axis(result, axis, start, shape[axis])
+        return result
+
+
 def convolve_before_upsampling(graph: Graph) -> Graph:
-    return rewrite(graph, _by_phases)
+    return rewrite(graph, _by_phases, _bias_by_phases)
 
 
 def _by_phases(value: Value, rewriter: Rewriter) -> Value | None:
@@ -53,14 +71,26 @@ def _by_phases(value: Value, rewriter: Rewriter) -> Value | None:
     for axis, factor in enumerate(factors, 1):
         x = ops.slice_axis(x, axis, 0, sym.floordiv(x.shape[axis], factor), factor)
     blocks = apply(Conv(op.strides, op.dilations, before, after), x, _phase_filters(w, factors))
-    batch, *counts, _ = blocks.shape
-    blocks = ops.reshape(blocks, (batch, *counts, *factors, w.shape[0]))
-    pairs = [axis for n in range(1, len(factors) + 1) for axis in (n, n + len(factors))]
-    shape = (batch, *map(operator.mul, counts, factors), w.shape[0])
-    result = ops.reshape(ops.transpose(blocks, (0, *pairs, -1)), shape)
-    for axis, start in enumerate(starts, 1):
-        result = ops.slice_axis(result, axis, start, value.shape[axis])
+    phases = _Phases(ops.reshape(blocks, (*blocks.shape[:-1], *factors, w.shape[0])), starts)
+    result = phases.image(value.shape)
+    rewriter.notes[result] = phases
     return result
+
+
+def _bias_by_phases(value: Value, rewriter: Rewriter) -> Value | None:
+    """The convolution's own kernel adds it, so that the result is rounded only once."""
+    if not is_function(value, "add"):
+        return None
+    x, bias = value.inputs
+    phases = rewriter.notes.get(x)
+    if not isinstance(phases, _Phases) or rewriter.uses(x) > 1 or x.shape != value.shape:
+        return None
+    if bias.array is None or set(bias.shape[:-1]) - {1}:
+        return None
+    result = phases._replace(blocks=phases.blocks + ops.reshape(bias, [-1])).image(value.shape)
+    # Tensor cores load a cropped image more slowly than a copy of it.
+    readers = rewriter.graph.users[rewriter.old.output]
+    return ops.copy(result) if any(isinstance(n.op, Conv | Concat) for n in readers) else result
 
 
 def _is_doubled(x: Value, axis: int) -> bool:

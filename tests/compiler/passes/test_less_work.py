@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import glassrt
 from tests.support.marks import thorough
 from tests.support.models import check, model, normal
 
@@ -87,3 +88,20 @@ def test_a_convolution_runs_before_its_upsampling(scales, kernel, pads, taps, ta
         if len(t["shape"]) > 2 and t["place"] == "weight"
     )
     assert np.prod(weights[1:-1]) == taps
+
+
+def test_the_bias_after_an_upsampling_is_added_before_any_rounding(target):
+    """The bias cancels all but a part of the sum that FP16 could not hold beside it."""
+    w = np.zeros((16, 16, 3, 3), np.float16)
+    w[:, :2, 1, 1] = 1024, 0.25
+    proto = model(
+        """(float16[1, 16, 4, 5] x) => (y) {
+            big = Resize<mode="nearest", coordinate_transformation_mode="asymmetric",
+                         nearest_mode="floor">(x, "", scales)
+            y = Conv<pads=[1, 1, 1, 1]>(big, w, b) }""",
+        scales=np.float32([1, 1, 2, 2]),
+        w=w,
+        b=np.full(16, -1024, np.float16),
+    )
+    engine = glassrt.build(proto, "fp16", target=target, opt_level=0)
+    assert (engine.run({"x": np.ones((1, 16, 4, 5), np.float16)})["y"] == 0.25).all()
