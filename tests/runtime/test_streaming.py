@@ -13,6 +13,7 @@ from glassrt.plan.options import parse_memory_limit
 from glassrt.runtime.streaming import streamer
 from glassrt.support.errors import OutOfMemoryError
 from tests.support.command_line import glassrt_command
+from tests.support.hopper_models import residual_block
 from tests.support.marks import thorough
 from tests.support.models import TOLERANCE, assert_matches, model, normal, oracle
 from tests.support.volume_models import conv_then_norm, filters, image, same, unet
@@ -52,6 +53,13 @@ def test_a_streamed_unet_gives_the_bits_of_the_whole_run(shape, limit, kernel_ta
     described = engine.describe()
     assert described["arena_bytes"] <= limit < whole.describe()["arena_bytes"]
     assert described["host_bytes"] and max(s.get("slabs", 0) for s in described["steps"]) > 2
+
+
+def test_a_convolution_with_its_shortcut_runs_in_slabs(kernel_target):
+    proto, (feed,) = residual_block(2, same(2), 16, (16, 32), (1, 96, 12), count=48)
+    layouts = dict.fromkeys(feed, "channels_last")
+    engine, _ = run_streamed(proto, feed, 192 * KIB, kernel_target, io_layouts=layouts)
+    assert len(engine.describe()["steps"]) == 1
 
 
 @pytest.mark.parametrize("planes", [0, 16])

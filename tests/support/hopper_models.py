@@ -96,6 +96,25 @@ def skip_connection():
     return proto, [{"x": rounded(3, 32, 13, 10), "z": rounded(3, 80, 13, 10)}]
 
 
+def residual_block(rank, window, channels, skips, *shapes, count=96):
+    """A convolution, plus a shortcut's over the concatenated `skips`."""
+    inputs = {"x": channels} | {f"z{number}": width for number, width in enumerate(skips)}
+    declared = ", ".join(f"{image(width, rank)} {name}" for name, width in inputs.items())
+    proto = model(
+        f"""({declared}) => (y) {{
+            both = Concat<axis=1>({", ".join(list(inputs)[1:])})  s = Conv(both, shortcut, a)
+            c = Conv<{window}>(x, w, b)  y = Add(s, c) }}""",
+        w=filters(count, channels, rank),
+        shortcut=filters(count, sum(skips), rank, 1),
+        a=normal(count),
+        b=normal(count, seed=1),
+    )
+    return proto, [
+        {x: rounded(n, width, *space, seed=width) for x, width in inputs.items()}
+        for n, *space in shapes
+    ]
+
+
 def separable(channels, width, stride, *shapes, windows="Conv<group={channels}, {at}>(e, taps, b)"):
     """The windows come third, since the first two steps of a plan may have to reset its status."""
     at = f"kernel_shape=[3, 3], pads=[1, 1, 1, 1], strides=[{stride}, {stride}]"
@@ -143,6 +162,10 @@ PRODUCTS = {
     "conv-1d": lambda: convolution(1, 136, 5, "strides=[2], pads=[3,1]", (3, 1001)),
     "conv-3d": lambda: convolution(3, 32, 3, "strides=[2,1,1], pads=[1,0,1,1,1,0]", (2, 9, 7, 12)),
     "conv-concatenated": skip_connection,
+    "conv-shortcut": lambda: residual_block(2, same(2), 128, (192, 64), (9, 57, 43), (1, 1, 2)),
+    "conv-shortcut-uneven": lambda: residual_block(
+        3, "dilations=[1,2,1], pads=[2,1,0,0,3,2]", 48, (80,), (2, 5, 7, 12)
+    ),
     "conv-moments": normalized_image,
     "swiglu": lambda: sliced(projection_models.two_projections(160)),
     "geglu": lambda: sliced(projection_models.one_projection(256)),

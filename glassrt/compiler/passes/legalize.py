@@ -67,7 +67,7 @@ def _copy(x: Value) -> Value:
 
 def _convolution(value: Value, rewriter: Rewriter) -> Value | None:
     op = value.op
-    if not isinstance(op, Conv):
+    if type(op) is not Conv:
         return None
     x, w = value.inputs
     if op.skips_padding and is_finite(w):

@@ -20,6 +20,7 @@ from glassrt.compiler.templates.scatter import (
     ScatterTemplate,
     WriteRowTemplate,
 )
+from glassrt.compiler.templates.shortcut import ShortcutTemplate
 from glassrt.compiler.templates.sorting import SortTemplate
 from glassrt.compiler.templates.state import CommitTemplate, OpenStateTemplate
 from glassrt.compiler.templates.suppression import SuppressTemplate
@@ -35,6 +36,7 @@ from glassrt.ir.ops.random import NextRun
 from glassrt.ir.ops.recurrence import Recurrence
 from glassrt.ir.ops.sampling import Sample
 from glassrt.ir.ops.scatter import Scatter, ScatterFold
+from glassrt.ir.ops.shortcut import ConvWithShortcut
 from glassrt.ir.ops.sorting import MergeRuns
 from glassrt.ir.ops.state import Commit, OpenState
 from glassrt.ir.ops.suppression import Suppress
@@ -43,6 +45,7 @@ from glassrt.ir.ops.suppression import Suppress
 TEMPLATES: dict[type, type[Template]] = {
     Contraction: ContractionTemplate,
     Conv: ConvolutionTemplate,
+    ConvWithShortcut: ShortcutTemplate,
     PartialMoments: MomentsTemplate,
     Attention: AttentionTemplate,
     Scatter: ScatterTemplate,

@@ -61,6 +61,8 @@ class Segment(NamedTuple):
     run: Dim
     first: Dim
     period: Dim
+    channel: Dim = 0  # the left operand's first
+    is_shortcut: bool = False  # it reads the result's own pixel, where others read a window
 
     def place(self, position: Dim) -> Dim:
         if self.run == self.period:
@@ -91,7 +93,7 @@ class ContractionTemplate(Template):
         widths = [channels] if whole else [piece.shape[-1] for piece in pieces]
         taps = sym.product(self.b.shape[1:-1]) if isinstance(self.op, Conv) else 1
         starts = itertools.accumulate(widths, initial=0)
-        return [Segment(taps * n, n, first, channels) for n, first in zip(widths, starts)]
+        return [Segment(taps * n, n, at, channels, at) for n, at in zip(widths, starts)]
 
     @cached_property
     def left_matrices(self) -> dict[Segment, Matrix | None]:

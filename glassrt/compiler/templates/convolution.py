@@ -49,7 +49,7 @@ class ConvolutionTemplate(ContractionTemplate):
         flat = super().tactics(sizes)
         if self.minds_filler:  # a branch would keep a persistent program's loads from running ahead
             flat = [t for t in flat if isinstance(t, ContractionTactic) and not t.resident]
-        if not self._can_stack_planes():
+        if not self.can_stack_planes():
             return flat
         _, depth, *plane, _ = (size_at(dim, sizes) for dim in self.group.shape)
         reach = size_at(self.b.shape[1], sizes)
@@ -59,7 +59,7 @@ class ConvolutionTemplate(ContractionTemplate):
         pairs = itertools.zip_longest(*((stacked, flat) if problem.n <= 32 else (flat, stacked)))
         return [tactic for pair in pairs for tactic in pair if tactic is not None]
 
-    def _can_stack_planes(self) -> bool:
+    def can_stack_planes(self) -> bool:
         op, reach = self.op, self.b.shape[1]
         plain = (op.groups, op.strides[0], op.dilations[0]) == (1, 1, 1) and len(op.strides) > 1
         return plain and isinstance(reach, int) and reach > 1 and not on_device(*self.group.shape)

@@ -143,6 +143,9 @@ class Conv(Contraction):
         filler = tuple(step.map_sizes(visit) for step in self.filler)
         return dataclasses.replace(super().map_attributes(kind, change), filler=filler)
 
+    def kernel(self, w: Value) -> Shape:
+        return w.shape[1:-1]
+
     def positions(self, space: Sequence[Dim], kernel: Sequence[Dim]) -> Shape:
         padded = [a + size + b for a, size, b in zip(self.before, space, self.after, strict=True)]
         return views.window_counts(padded, tuple(kernel), self.strides, self.dilations)

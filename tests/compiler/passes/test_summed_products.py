@@ -5,6 +5,7 @@ import pytest
 
 import glassrt
 from glassrt.compiler.passes import summed_products
+from tests.support.hopper_models import residual_block
 from tests.support.models import assert_matches, check, model, normal, oracle, step_titles
 
 
@@ -37,9 +38,9 @@ def merged(engine):
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
-@pytest.mark.parametrize("stride", [1, 2, 3])
-def test_a_shortcut_joins_the_last_convolution(stride, precision, target):
-    engine = check(bottleneck(stride), *IMAGES, target=target, precision=precision)
+@pytest.mark.parametrize(("stride", "taps"), [(1, 1), (2, 1), (3, 1), (1, 3), (2, 3)])
+def test_a_shortcut_joins_the_last_convolution(stride, taps, precision, target):
+    engine = check(bottleneck(stride, taps=taps), *IMAGES, target=target, precision=precision)
     assert merged(engine) and sum("conv" in title for title in step_titles(engine)) == 3
 
 
@@ -54,15 +55,59 @@ def test_in_a_model_exported_in_fp16():
 @pytest.mark.parametrize(
     "proto",
     [
-        bottleneck(taps=3),
+        bottleneck(taps=3, filters=32),
         bottleneck(2, filters=64),
         bottleneck(more="other = Tanh(s)", outputs="y, other"),
         bottleneck(outputs="y, p"),
     ],
-    ids=["a window", "a costly copy", "another reader", "an output"],
+    ids=["a window with few filters", "a costly copy", "another reader", "an output"],
 )
 def test_where_they_stay_apart(proto):
     assert not merged(check(proto, *IMAGES, target="cpu"))
+
+
+WINDOWS = {
+    "a UNet's": (2, "pads=[1,1,1,1]", 32, (48, 16), (2, 5, 6), (1, 1, 1)),
+    "causal": (2, "pads=[4,1,0,1], dilations=[2,1]", 16, (32,), (2, 7, 3)),
+    "uneven": (3, "dilations=[1,2,1], pads=[2,1,0,0,3,2]", 16, (16, 16, 32), (1, 3, 4, 5)),
+}
+
+
+def block_engine(proto, feeds, target, precision="fp32", **options):
+    layouts = dict.fromkeys(feeds[0], "channels_last")
+    shapes = {name: [feed[name].shape for feed in feeds] for name in feeds[0]}
+    shapes = {name: (np.min(x, 0).tolist(), x[0], x[0]) for name, x in shapes.items()}
+    options |= {"io_layouts": layouts, "shapes": shapes}
+    return check(proto, *feeds, target=target, precision=precision, **options)
+
+
+@pytest.mark.parametrize("name", WINDOWS)
+def test_a_shortcut_joins_a_window(name, target):
+    engine = block_engine(*residual_block(*WINDOWS[name], count=40), target)
+    assert step_titles(engine) == merged(engine) and len(merged(engine)) == 1
+
+
+def test_a_shortcut_of_many_pieces_stays_apart():
+    block = residual_block(2, "pads=[1,1,1,1]", 16, (16, 32, 48, 64), (1, 4, 5))
+    assert sum("conv" in title for title in step_titles(block_engine(*block, "cpu"))) == 2
+
+
+def test_the_shortcut_reads_no_neighbour(target):
+    proto, feeds = residual_block(*WINDOWS["a UNet's"], count=40)
+    engine, feed = block_engine(proto, feeds, target), feeds[0]
+    feed["z1"][1, 3, 2, 2] = np.inf
+    assert (np.isfinite(engine.run(feed)["y"]) == np.isfinite(oracle(proto)(feed)["y"])).all()
+
+
+def test_a_shortcut_is_not_rounded_on_its_own():
+    """The two terms cancel, so a rounding of either would be all that is left."""
+    w = normal(48, 16, 1, 1, dtype=np.float16)
+    text = """(float16[1, 16, 4, 5] image) => (y) {
+        x = Relu(image)  s = Conv(x, w)  c = Conv<pads=[1,1,1,1]>(x, window)  y = Add(c, s) }"""
+    proto = model(text, w=w, window=np.pad(-w, [(0, 0), (0, 0), (1, 1), (1, 1)]))
+    feed = {"image": normal(1, 16, 4, 5, dtype=np.float16)}
+    engine = glassrt.build(proto, "fp16", target="cpu", io_layouts={"image": "channels_last"})
+    assert abs(engine.run(feed)["y"]).max() < 1e-5
 
 
 def parallel_block(second="z"):
@@ -89,7 +134,9 @@ def test_each_keeps_a_precision_of_its_own():
     assert not merged(engine)
 
 
-def test_a_refit_reaches_both_weights():
-    engine, other = glassrt.build(bottleneck(2), target="cpu"), bottleneck(2, seed=9)
+@pytest.mark.parametrize("taps", [1, 3])
+def test_a_refit_reaches_both_weights(taps):
+    engine = glassrt.build(bottleneck(2, taps=taps), target="cpu")
+    other = bottleneck(2, taps=taps, seed=9)
     engine.refit(other)
     assert_matches(engine.run(IMAGES[0]), oracle(other)(IMAGES[0]))

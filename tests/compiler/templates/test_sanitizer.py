@@ -46,6 +46,7 @@ BUILDS = {
         name: lambda name=name: at(PRODUCTS[name])
         for name in ("odd-columns", "long-sum", "conv-strided", "conv-moments", "rotary-rms")
     },
+    "shortcut": lambda: at(PRODUCTS["conv-shortcut-uneven"]),
     "traded-pairs": lambda: at(PRODUCTS["rotary-96"]),
     **{
         f"short-{name}": lambda name=name: at(test_short_matmul.MODELS[name])

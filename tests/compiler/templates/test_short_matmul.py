@@ -43,6 +43,7 @@ MODELS = {
     ),
     "conv-3d": lambda: convolution(3, 32, 3, "strides=[2,1,1], pads=[1,0,1,1,1,0]", (1, 5, 5, 6)),
     "conv-concatenated": hopper_models.skip_connection,
+    "conv-shortcut": hopper_models.PRODUCTS["conv-shortcut-uneven"],
 }
 WINDOWED = {
     "depthwise": lambda: separable(144, 24, 1, (1, 8, 12)),

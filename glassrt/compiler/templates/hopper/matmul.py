@@ -240,7 +240,7 @@ class HopperMatmul:
             matrix = self._lefts[number]
             assert matrix is not None
             row = row_tile * tactic.m + left_half * rows
-            at = self._left_coordinates(matrix, row, tap)
+            at = self._left_coordinates(matrix, row, segment, tap)
             load("left", f"left{number}", left_half * rows, [channel, *at])
             k = tap * segment.period + segment.first + channel
             for half in halves:
@@ -268,15 +268,15 @@ class HopperMatmul:
                 yield number, segment, tap, part * self.depth
             first += count
 
-    def _left_coordinates(self, matrix: Matrix, row: Dim, tap: Dim) -> list[Dim]:
+    def _left_coordinates(self, matrix: Matrix, row: Dim, part: Segment, tap: Dim) -> list[Dim]:
         """All but the first, the innermost first. For im2col, the tap's offsets follow them."""
         op = self.op
         if not (self._im2col and isinstance(op, Conv)):
             return [row, tensor_maps.slab_of(matrix, self.itemsize)]
         image, *pixel = unravel(row, (2, *self.group.root.output.shape[1:-1]))
         corner = [at * stride - pad for at, stride, pad in zip(pixel, op.strides, op.before)]
-        offsets = [at * gap for at, gap in zip(unravel(tap, self.b.shape[1:-1]), op.dilations)]
-        return [*reversed(corner), image, *reversed(offsets)]
+        offsets = [at * gap for at, gap in zip(unravel(tap, op.kernel(self.b)), op.dilations)]
+        return [*reversed(corner), image, *reversed(op.before if part.is_shortcut else offsets)]
 
     def _steps(self, segment: Segment) -> int:
         length, run = sym.fixed((segment.length, segment.run))
@@ -298,7 +298,7 @@ class HopperMatmul:
             return None
         if sym.symbols_in(*op.before, *op.after, *self.b.shape) or len(op.strides) > 3:
             return None
-        reach = [(n - 1) * gap for n, gap in zip(sym.fixed(self.b.shape[1:-1]), op.dilations)]
+        reach = [(n - 1) * gap for n, gap in zip(sym.fixed(op.kernel(self.b)), op.dilations)]
         lower = tuple(-pad for pad in sym.fixed(op.before))
         upper = tuple(pad - n for pad, n in zip(sym.fixed(op.after), reach))
         half = 1 << _CORNER_BITS[len(op.strides)] - 1
@@ -318,7 +318,7 @@ class HopperMatmul:
             if self._im2col:
                 return self._matrix(
                     lambda reader, row, k: reader.read(
-                        self.a, (*unravel(row, pixels), part.first + k)
+                        self.a, (*unravel(row, pixels), part.channel + k)
                     ),
                     sym.product(pixels),
                     part.run,

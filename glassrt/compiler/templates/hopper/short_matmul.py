@@ -163,7 +163,7 @@ class ShortMatmul(HopperMatmul):
     ) -> None:
         pixels, im2col = self.a.shape[:-1], self._im2col
         with kernel.hole("box_of_rows"):
-            for number, _, tap, channel in self._each_segment(kernel):
+            for number, segment, tap, channel in self._each_segment(kernel):
                 matrix, name = self._lefts[number], f"left{number}"
                 assert matrix is not None
                 module.maps[name] = (
@@ -171,7 +171,7 @@ class ShortMatmul(HopperMatmul):
                     if im2col
                     else tensor_maps.boxes_of_rows(matrix, self.itemsize, tactic.m)
                 )
-                at = [channel, *self._left_coordinates(matrix, first_row, tap)]
+                at = [channel, *self._left_coordinates(matrix, first_row, segment, tap)]
                 kernel.line(f"return {{&{name}, {{{_listed(kernel, *at)}}}}};")
         module.constants["COORDINATES"] = len(at)
         box = ", ".join(f"box.at[{i}]" for i in range(len(at)))

@@ -76,7 +76,7 @@ class CudnnConvolution(_Product):
     def call_at(self, layouts: Layouts) -> tuple[LibraryCall, Tensors] | None:
         template, op = self.template, self.template.op
         x, w = template.a, template.b
-        if not isinstance(op, Conv) or len(op.strides) not in (2, 3):
+        if type(op) is not Conv or len(op.strides) not in (2, 3):
             return None
         if template.dtype not in dtypes.HALVES or not self.is_plain:
             return None
