@@ -6,12 +6,9 @@ import itertools
 from functools import cached_property
 
 from glassrt import symbolic as sym
-from glassrt.compiler.codegen.template import Sizes
 from glassrt.compiler.fusion.demand import pieces_of
 from glassrt.compiler.templates.contraction import Segment
-from glassrt.compiler.templates.contraction_tactics import ContractionTactic
 from glassrt.compiler.templates.convolution import ConvolutionTemplate
-from glassrt.compiler.templates.matrix_vector import VectorTactic
 from glassrt.ir.ops.shortcut import ConvWithShortcut
 
 
@@ -28,10 +25,6 @@ class ShortcutTemplate(ConvolutionTemplate):
             for at, end in itertools.pairwise(edges)
         )
         return [Segment(terms, channels, 0, channels), *shortcuts]
-
-    def tactics(self, sizes: Sizes) -> list[ContractionTactic | VectorTactic]:
-        """Only tiles take the sum segment by segment."""
-        return [x for x in super().tactics(sizes) if isinstance(x, ContractionTactic)]
 
     def can_stack_planes(self) -> bool:
         return False

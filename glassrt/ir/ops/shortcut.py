@@ -46,11 +46,21 @@ class ConvWithShortcut(Conv):
         return windowed + MatMul().evaluate(shortcut, rest)
 
     def left(self, reader: Reader, x: Value, w: Value, at: Index, *when: Within) -> Element:
-        """`k` must be known to lie within one of the two parts."""
         _, pixel, k = at
-        position = unravel(pixel, x.shape[:-1])
-        if sym.provably_le(self.window_terms, k):
-            return reader.read(x, (*position, k - self.window_terms + self.channels), *when)
-        assert sym.provably_le(k + 1, self.window_terms)
-        *tap, channel = unravel(k, (*self.window, self.channels))
-        return self.tapped(reader, x, (*position, channel), tap, *when)
+        position, terms = unravel(pixel, x.shape[:-1]), self.window_terms
+        in_window, beyond = Within(k, 0, terms), Within(k, terms, w.shape[1])
+
+        def windowed(*also: Within) -> Element:
+            *tap, channel = unravel(k, (*self.window, self.channels))
+            return self.tapped(reader, x, (*position, channel), tap, *when, *also)
+
+        def shortcut(*also: Within) -> Element:
+            return reader.read(x, (*position, k - terms + self.channels), *when, *also)
+
+        if sym.provably_le(terms, k):
+            return shortcut()
+        if sym.provably_le(k + 1, terms):
+            return windowed()
+        first, second = windowed(in_window), shortcut(beyond)
+        here = reader.holds(in_window)
+        return first if here is None else reader.call("where", x.dtype, here, first, second)

@@ -5,6 +5,8 @@ import pytest
 
 import glassrt
 from glassrt.compiler.passes import summed_products
+from glassrt.compiler.templates.matrix_vector import VectorTactic
+from glassrt.compiler.templates.shortcut import ShortcutTemplate
 from tests.support.hopper_models import residual_block
 from tests.support.models import assert_matches, check, model, normal, oracle, step_titles
 
@@ -85,6 +87,17 @@ def block_engine(proto, feeds, target, precision="fp32", **options):
 def test_a_shortcut_joins_a_window(name, target):
     engine = block_engine(*residual_block(*WINDOWS[name], count=40), target)
     assert step_titles(engine) == merged(engine) and len(merged(engine)) == 1
+
+
+def test_for_a_few_pixels_the_sum_is_taken_whole(kernel_target, monkeypatch):
+    def vectors(template, sizes):
+        return [x for x in tactics(template, sizes) if isinstance(x, VectorTactic)]
+
+    tactics = ShortcutTemplate.tactics
+    monkeypatch.setattr(ShortcutTemplate, "tactics", vectors)
+    block = residual_block(2, "pads=[1,1,1,1]", 32, (48, 16), (1, 2, 2), count=40)
+    (step,) = block_engine(*block, kernel_target).describe()["steps"]
+    assert "matrix-vector" in step["tactic"]
 
 
 def test_a_shortcut_of_many_pieces_stays_apart():

@@ -16,6 +16,7 @@ from glassrt.plan.plan import Trial
 from glassrt.runtime.libraries import calls
 from glassrt.support.errors import LibraryError
 from tests.conftest import CUDA
+from tests.support.hopper_models import residual_block
 from tests.support.marks import thorough
 from tests.support.models import TOLERANCE, model, normal, oracle, relative_error
 from tests.support.projection_models import MODELS as PROJECTIONS
@@ -213,6 +214,9 @@ def test_what_a_library_cannot_do_is_not_offered(stand_ins, forced):
     assert not called(build(model(inside, w=normal(32, 32, dtype=HALF))))
     assert not called(build(model(masked, opset=23)))
     assert not called(build(in_half(attention(causal=1, keys=640))))
+    block, (feed,) = residual_block(2, "pads=[1,1,1,1]", 32, (48,), (2, 12, 10))
+    shapes, layouts = {x: feed[x].shape for x in feed}, dict.fromkeys(feed, "channels_last")
+    assert not called(build(in_half(block), shapes=shapes, io_layouts=layouts))
     assert not called(build(linear(), "fp32"))
     assert not called(build(in_half(linear()), tactic_sources=["cudnn"]))
     with pytest.raises(glassrt.BuildError, match="unknown name 'cublas'"):
