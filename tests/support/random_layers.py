@@ -52,7 +52,7 @@ def upsample(g, x):
     x = g.node("Conv", x, filters, shape=with_dim(x.shape, 1, 16))
     x = g.node("Resize", x, no_region, scales, shape=with_dim(shape, 1, 16), mode=mode)
     filters = g.weight(3, 16, *threes, scale=0.1)
-    return g.node("Conv", x, filters, shape=with_dim(shape, 1, 3), pads=ones * 2)
+    return g.node("Conv", x, filters, g.weight(3), shape=with_dim(shape, 1, 3), pads=ones * 2)
 
 
 def pixel_shuffle(g, x):
@@ -124,9 +124,10 @@ def wide_concat(g, x):
 
 def subgraph(g, build, inputs=()):
     """The nodes that `build` adds, as a graph of their own, and its last output."""
-    start, pool = len(g.nodes), list(g.pool)
+    start, pooled = len(g.nodes), len(g.pool)
     outputs = [g.view("Identity", x, shape=x.shape) for x in build()]
-    nodes, g.nodes, g.pool = g.nodes[start:], g.nodes[:start], pool
+    nodes = g.nodes[start:]
+    del g.nodes[start:], g.pool[pooled:]  # in place, since a move that fails is undone so too
     infos = [
         [
             helper.make_tensor_value_info(x.name, onnx_type(x.dtype), [None] * x.rank)
