@@ -14,7 +14,7 @@ from glassrt import symbolic as sym
 from glassrt.compiler.passes.rewrite import Rewriter, rewrite
 from glassrt.ir import Graph, Role, Value, ops
 from glassrt.ir.apply import apply
-from glassrt.ir.ops.assemble import MOST_PIECES, has_whole_tiles
+from glassrt.ir.ops.assemble import MOST_PIECES, Concat, has_whole_tiles
 from glassrt.ir.ops.elementwise import is_function
 from glassrt.ir.ops.linear import TENSOR_CORE_TYPES, Conv, MatMul
 from glassrt.ir.ops.shortcut import ConvWithShortcut
@@ -123,7 +123,7 @@ def _lies_in_rows(x: Value) -> bool:
     """Any other piece would slow the loads of the whole product."""
     while isinstance(x.op, Reshape):
         x = x.inputs[0]
-    return x.op.role is not Role.VIEW
+    return x.op.role is not Role.VIEW and not isinstance(x.op, Concat)
 
 
 def _keeps_image(op: Conv, product: Value) -> bool:

@@ -105,6 +105,19 @@ def test_a_shortcut_of_many_pieces_stays_apart():
     assert sum("conv" in title for title in step_titles(block_engine(*block, "cpu"))) == 2
 
 
+def test_a_window_still_reads_a_concat_where_its_pieces_lie():
+    proto, feeds = residual_block(2, "pads=[1,1,1,1]", 64, (16, 48), (1, 4, 5))
+    proto.graph.node[2].input[0] = "both"
+    assert step_titles(block_engine(proto, feeds, "cpu"))[:2] == ["concat+conv+add"] * 2
+
+
+def test_an_overflow_in_a_shortcut_is_widened(target):
+    engine = glassrt.build(bottleneck(taps=3), "fp16", target=target, opt_level=0)
+    feed = {"image": IMAGES[0]["image"] * 3e5}
+    with pytest.warns(glassrt.GlassWarning, match="FP16"):
+        assert_matches(engine.run(feed), oracle(bottleneck(taps=3))(feed), 5e-3)
+
+
 def test_the_shortcut_reads_no_neighbour(target):
     proto, feeds = residual_block(*WINDOWS["a UNet's"], count=40)
     engine, feed = block_engine(proto, feeds, target), feeds[0]
