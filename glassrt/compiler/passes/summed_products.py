@@ -14,17 +14,15 @@ from glassrt import symbolic as sym
 from glassrt.compiler.passes.rewrite import Rewriter, rewrite
 from glassrt.ir import Graph, Role, Value, ops
 from glassrt.ir.apply import apply
-from glassrt.ir.ops.assemble import MOST_PIECES, Concat, has_whole_tiles
+from glassrt.ir.ops.assemble import MOST_PIECES, WHOLE_TILE, Concat, has_whole_tiles
 from glassrt.ir.ops.elementwise import is_function
-from glassrt.ir.ops.linear import TENSOR_CORE_TYPES, Conv, MatMul
+from glassrt.ir.ops.linear import FEW_FILTERS, TENSOR_CORE_TYPES, Conv, MatMul
 from glassrt.ir.ops.shortcut import ConvWithShortcut
 from glassrt.ir.ops.views import Reshape, Slice
 from glassrt.plan.precisions import Precisions
 
 _LEAST_RESULTS = 1 << 20  # fewer stay in L2, and their two kernels can run side by side
 _WHOLE_STEP = 64  # channels, of which tensor cores take this many at a time
-_WHOLE_TILE = 16
-_FEW_FILTERS = 32  # up to here, a window is faster in stacks of planes, which take no shortcut
 
 
 class _Term(NamedTuple):
@@ -87,10 +85,10 @@ def _merge(value: Value, rewriter: Rewriter, precisions: Precisions) -> Value | 
 def _pays(terms: list[_Term], total: Value) -> bool:
     windowed, filters = terms[0].has_window, sym.hint(total.shape[-1])
     widths = [x.shape[-1] for term in terms for x in term.sources]
-    unit = _WHOLE_TILE if windowed else _WHOLE_STEP
+    unit = WHOLE_TILE if windowed else _WHOLE_STEP
     if len(widths) > MOST_PIECES or any(sym.modulo(width, unit) != 0 for width in widths):
         return False
-    if windowed and filters <= _FEW_FILTERS:
+    if windowed and filters <= FEW_FILTERS:  # stacks of planes take no shortcut
         return False
     # The pixels that a stride picks are copied first, which must move less than is saved.
     copied = sum(sym.hint(term.sources[0].shape[-1]) for term in terms if term.is_strided)

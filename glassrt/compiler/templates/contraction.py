@@ -91,7 +91,7 @@ class ContractionTemplate(Template):
         channels, pieces = self.b.shape[-1], pieces_of(self.a, self.group.reads)
         whole = len(pieces) == 1 or self.a.shape[-1] != channels
         widths = [channels] if whole else [piece.shape[-1] for piece in pieces]
-        taps = sym.product(self.b.shape[1:-1]) if isinstance(self.op, Conv) else 1
+        taps = sym.product(self.op.kernel(self.b)) if isinstance(self.op, Conv) else 1
         starts = itertools.accumulate(widths, initial=0)
         return [Segment(taps * n, n, at, channels, at) for n, at in zip(widths, starts)]
 

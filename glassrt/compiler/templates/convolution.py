@@ -21,7 +21,7 @@ from glassrt.compiler.templates.product_tiles import Accumulator
 from glassrt.compiler.templates.tensor_cores import operand_tile
 from glassrt.ir import Value
 from glassrt.ir.graph import on_device
-from glassrt.ir.ops.linear import Conv
+from glassrt.ir.ops.linear import FEW_FILTERS, Conv
 from glassrt.ir.ops.moments import PIXELS_PER_SLOT, PartialMoments
 from glassrt.ir.reader import Element
 from glassrt.support import dtypes
@@ -55,8 +55,8 @@ class ConvolutionTemplate(ContractionTemplate):
         reach = size_at(self.b.shape[1], sizes)
         problem = self.problem(sizes)
         stacked = ranked_plane_tactics(problem, depth, math.prod(plane), reach, self.hardware)
-        # Measured: stacks win up to 32 filters, and seldom beyond.
-        pairs = itertools.zip_longest(*((stacked, flat) if problem.n <= 32 else (flat, stacked)))
+        few = problem.n <= FEW_FILTERS
+        pairs = itertools.zip_longest(*((stacked, flat) if few else (flat, stacked)))
         return [tactic for pair in pairs for tactic in pair if tactic is not None]
 
     def can_stack_planes(self) -> bool:

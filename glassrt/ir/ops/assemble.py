@@ -20,6 +20,7 @@ from glassrt.symbolic import Dim, Shape
 from glassrt.symbolic.indexing import Index, Within
 
 MOST_PIECES = 4  # of a concat that a product reads where they lie, with a loop for each
+WHOLE_TILE = 16  # channels, of which each such piece has a multiple
 
 
 @dataclass(frozen=True)
@@ -127,7 +128,7 @@ class Pad(Op):
 def has_whole_tiles(value: Value) -> bool:
     """Whether it is a concat along the last axis, of pieces that tensor cores can take apart."""
     return value.op == Concat(value.rank - 1) and all(
-        isinstance(n := piece.shape[-1], int) and n % 16 == 0 for piece in value.inputs
+        isinstance(n := piece.shape[-1], int) and n % WHOLE_TILE == 0 for piece in value.inputs
     )
 
 

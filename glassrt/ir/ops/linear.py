@@ -30,6 +30,7 @@ from glassrt.symbolic.indexing import Index, Within, unravel
 TENSOR_CORE_TYPES = (dtypes.FLOAT32, *dtypes.HALVES)
 # Products of 8-bit operands are summed in, and give, a wider type.
 SUM_TYPES = {dtypes.INT8: dtypes.INT32, dtypes.FLOAT8: dtypes.FLOAT32}
+FEW_FILTERS = 32  # measured: up to here stacks of planes win a convolution, and seldom beyond
 
 
 @dataclass(frozen=True)

@@ -75,12 +75,11 @@ WINDOWS = {
 }
 
 
-def block_engine(proto, feeds, target, precision="fp32", **options):
+def block_engine(proto, feeds, target):
     layouts = dict.fromkeys(feeds[0], "channels_last")
     shapes = {name: [feed[name].shape for feed in feeds] for name in feeds[0]}
     shapes = {name: (np.min(x, 0).tolist(), x[0], x[0]) for name, x in shapes.items()}
-    options |= {"io_layouts": layouts, "shapes": shapes}
-    return check(proto, *feeds, target=target, precision=precision, **options)
+    return check(proto, *feeds, target=target, io_layouts=layouts, shapes=shapes)
 
 
 @pytest.mark.parametrize("name", WINDOWS)
